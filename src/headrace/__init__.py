@@ -1,0 +1,69 @@
+"""Headrace takes raw interaction logs to a trained recommender.
+
+Names are imported on first use, so that the command line starts without PyTorch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from headrace.version import __version__
+
+if TYPE_CHECKING:
+    from headrace import models, ops
+    from headrace.dataset import Dataset
+    from headrace.errors import HeadraceError
+    from headrace.inference import Recommender
+    from headrace.loader import Batch, Loader, Lookup, Pad, Ragged
+    from headrace.runtime.ranks import init
+    from headrace.schema import ColumnSchema, Schema, Tags
+    from headrace.training import Trainer
+    from headrace.workflow import Workflow
+
+__all__ = [
+    "Batch",
+    "ColumnSchema",
+    "Dataset",
+    "HeadraceError",
+    "Loader",
+    "Lookup",
+    "Pad",
+    "Ragged",
+    "Recommender",
+    "Schema",
+    "Tags",
+    "Trainer",
+    "Workflow",
+    "__version__",
+    "init",
+    "models",
+    "ops",
+]
+
+_HOMES = {
+    "Batch": "loader",
+    "ColumnSchema": "schema",
+    "Dataset": "dataset",
+    "HeadraceError": "errors",
+    "Loader": "loader",
+    "Lookup": "loader",
+    "Pad": "loader",
+    "Ragged": "loader",
+    "Recommender": "inference",
+    "Schema": "schema",
+    "Tags": "schema",
+    "Trainer": "training",
+    "Workflow": "workflow",
+    "init": "runtime.ranks",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"headrace.{_HOMES[name]}"), name)
+    if name in ("models", "ops"):
+        return import_module(f"headrace.{name}")
+    raise AttributeError(f"module 'headrace' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

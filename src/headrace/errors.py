@@ -1,0 +1,28 @@
+"""The exception for every mistake a user can make, and checks that raise it."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from numbers import Integral
+
+_NAMES_SHOWN = 12
+
+
+class HeadraceError(Exception):
+    """A mistake in the data, arguments or environment. The message names the cause and the fix."""
+
+
+def unknown_column(name: object, known: Iterable[str], where: str = "the data") -> HeadraceError:
+    names = list(known)
+    by_lower_case = {candidate.lower(): candidate for candidate in names}
+    close = get_close_matches(str(name).lower(), by_lower_case, n=1)
+    guess = f" Did you mean {by_lower_case[close[0]]!r}?" if close else ""
+    shown = ", ".join(map(repr, names[:_NAMES_SHOWN])) or "none"
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return HeadraceError(f"There is no column {name!r} in {where}.{guess} The columns are {shown}{more}.")
+
+
+def whole_number(argument: str, value: object, *, minimum: int) -> int:
+    """Return `value` as an int, or refuse it in the name of `argument`."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise HeadraceError(f"{argument} must be a whole number of at least {minimum}, not {value!r}.")
+    return int(value)

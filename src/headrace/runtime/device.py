@@ -1,0 +1,92 @@
+"""Choosing a device, and binding it in a thread.
+
+The current CUDA device and stream belong to the thread, and a new thread starts on GPU 0. So a GPU
+always has an index here, and every thread enters `device_scope` before it touches one.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+
+import torch
+
+from headrace.errors import HeadraceError
+from headrace.runtime.world import current_world, has_local_rank
+
+CPU = torch.device("cpu")
+
+DeviceLike = str | int | torch.device | None
+
+
+def resolve_device(device: DeviceLike) -> torch.device:
+    """The CPU, or a GPU with its index. `None` is this rank's GPU if the machine has any."""
+    if device is None:
+        return _existing_gpu(None) if torch.cuda.is_available() else CPU
+    try:
+        asked = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except (RuntimeError, TypeError):
+        asked = None
+    if asked is None or asked.type not in ("cpu", "cuda"):
+        raise HeadraceError(f"The device {device!r} is unknown. Use 'cpu', 'cuda' or 'cuda:N'.")
+    return CPU if asked.type == "cpu" else _existing_gpu(asked.index)
+
+
+def _existing_gpu(index: int | None) -> torch.device:
+    if not torch.cuda.is_available():
+        cause = "no GPU is visible" if torch.version.cuda else "this PyTorch was built without CUDA"
+        raise HeadraceError(f"A GPU was asked for, but {cause}. Use the device 'cpu' to run without one.")
+    count = torch.cuda.device_count()
+    if index is None:
+        # With one GPU visible, the launcher has already chosen for this rank.
+        index = 0 if count == 1 else _own_gpu_index()
+    if index >= count:
+        raise HeadraceError(
+            f"cuda:{index} was asked for, but the visible GPUs end at cuda:{count - 1}. "
+            "Name one of them, or start no more ranks on this machine than it has GPUs."
+        )
+    cupy()
+    return torch.device("cuda", index)
+
+
+def _own_gpu_index() -> int:
+    if has_local_rank():
+        return current_world().local_rank
+    return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+
+
+@cache
+def cupy() -> ModuleType:
+    try:
+        return import_module("cupy")
+    except ImportError as error:
+        major = (torch.version.cuda or "13").split(".")[0]
+        raise HeadraceError(
+            f"Headrace needs CuPy to use the GPU. Install it with the extra 'headrace[cuda{major}]', "
+            "or use the device 'cpu'."
+        ) from error
+
+
+def bind_device(device: torch.device) -> None:
+    """Make `device` current in this thread for PyTorch and CuPy, and leave it so."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        cupy().cuda.Device(device.index).use()
+
+
+@contextmanager
+def device_scope(device: torch.device) -> Iterator[None]:
+    """Make `device` current in a caller's thread, and restore the caller's own afterwards."""
+    if device.type == "cpu":
+        yield
+        return
+    # CuPy follows the context that PyTorch makes current. Its own scope would open GPU 0 on leaving.
+    with torch.cuda.device(device):
+        yield
+
+
+def synchronize(device: torch.device) -> None:
+    """Wait for this thread's stream, after which any stream may read what it wrote."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()

@@ -1,0 +1,60 @@
+"""How much memory this process may use, on its device and on the host."""
+
+import re
+from dataclasses import dataclass
+from numbers import Integral
+
+import psutil
+import torch
+
+from headrace.errors import HeadraceError
+from headrace.runtime.world import current_world
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+_SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*([kmgt]i?)?b?\s*", re.IGNORECASE)
+
+# The rest of what is free is left to the model and to other programs.
+_SHARE_OF_FREE = 0.6
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Bytes that may be held at once. On the CPU, `device` and `host` are the same memory."""
+
+    device: int
+    host: int
+
+    @property
+    def smallest(self) -> int:
+        return min(self.device, self.host)
+
+
+def budget_for(device: torch.device, memory_limit: int | None) -> Budget:
+    if memory_limit is not None:
+        return Budget(memory_limit, memory_limit)
+    host = int(psutil.virtual_memory().available * _SHARE_OF_FREE / current_world().local_size)
+    if device.type == "cpu":
+        return Budget(host, host)
+    free, _ = torch.cuda.mem_get_info(device)
+    reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return Budget(int((free + reusable) * _SHARE_OF_FREE), host)
+
+
+def parse_size(argument: str, size: int | str) -> int:
+    """Bytes from a number or from text such as "2GB" (10^9) or "512MiB" (2^20)."""
+    nbytes = 0
+    if isinstance(size, Integral) and not isinstance(size, bool):
+        nbytes = int(size)
+    elif isinstance(size, str) and (match := _SIZE.fullmatch(size)):
+        nbytes = int(float(match[1]) * _UNITS[(match[2] or "").lower()])
+    if nbytes <= 0:
+        raise HeadraceError(f"{argument}={size!r} is not a size. Give bytes, or text such as '2GB'.")
+    return nbytes
+
+
+def format_size(nbytes: float) -> str:
+    for unit in ("t", "g", "m", "k"):
+        if nbytes >= _UNITS[unit]:
+            return f"{nbytes / _UNITS[unit]:.1f}{unit.upper()}B"
+    return f"{nbytes:.0f}B"

@@ -1,0 +1,173 @@
+"""A crew of threads that are all bound to one device.
+
+Two levels share the crew: `Crew.submit` runs whole chunks, and inside a chunk `spread` lets idle
+threads help with its columns or files. So one wide chunk and many narrow ones both fill the cores.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from functools import cache
+from queue import SimpleQueue
+from typing import Self, TypeVar
+
+import torch
+
+from headrace.runtime.device import bind_device, synchronize
+from headrace.runtime.world import current_world
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# Enough for one chunk's copy to overlap another's kernels. More would only contend for the GIL.
+GPU_STREAMS = 4
+
+_this_thread = threading.local()
+
+
+def core_count() -> int:
+    """This rank's share of the cores that the process may run on."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, cores // current_world().local_size)
+
+
+def parallel_chunks(device: torch.device) -> int:
+    """The number of chunks worth working on at once."""
+    return core_count() if device.type == "cpu" else GPU_STREAMS
+
+
+class Crew:
+    """Threads for one pass over the data. Closing it leaves none behind."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._cores = core_count()
+        self._streams = [] if device.type == "cpu" else _streams(device)
+        self._unclaimed: SimpleQueue[torch.cuda.Stream] = SimpleQueue()
+        for stream in self._streams:
+            self._unclaimed.put(stream)
+        self._host = ThreadPoolExecutor(self._cores, "headrace-host", self._start_host_thread)
+        self._chunks = self._host
+        if self._streams:
+            self._chunks = ThreadPoolExecutor(GPU_STREAMS, "headrace-gpu", self._start_gpu_thread)
+
+    def submit(self, work: Callable[[Item], Result], item: Item) -> Future[Result]:
+        """Run `work(item)` on the device. Its kernels may still be queued when it returns."""
+        return self._chunks.submit(work, item)
+
+    def submit_host(self, work: Callable[[Item], Result], item: Item) -> Future[Result]:
+        """Run `work(item)`, which launches nothing on a GPU, without holding up a stream."""
+        return self._host.submit(work, item)
+
+    def map(self, work: Callable[[Item], Result], items: Iterable[Item], ahead: int) -> Iterator[Result]:
+        """Yield finished results in order, working on at most `ahead` items at once.
+
+        Each task waits for its stream before it lets go of its item and result. That is what makes
+        it safe for tensors to pass between the crew's streams.
+        """
+
+        def finished(item: Item) -> Result:
+            try:
+                return work(item)
+            finally:
+                synchronize(self.device)
+
+        pending: deque[Future[Result]] = deque()
+        for item in items:
+            pending.append(self.submit(finished, item))
+            if len(pending) >= ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+    def close(self) -> None:
+        # The collector may run a loader's finaliser in one of these threads, which cannot join itself.
+        join = getattr(_this_thread, "crew", None) is not self
+        self._chunks.shutdown(wait=join, cancel_futures=True)
+        self._host.shutdown(wait=join, cancel_futures=True)
+        for stream in self._streams:
+            stream.synchronize()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _start_host_thread(self) -> None:
+        bind_device(self.device)
+        _this_thread.crew = self
+        _run_torch_ops_serially()
+
+    def _start_gpu_thread(self) -> None:
+        self._start_host_thread()
+        torch.cuda.set_stream(self._unclaimed.get())
+
+    def _spread(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        results: dict[int, Result] = {}
+        errors: dict[int, BaseException] = {}
+        unclaimed = deque(enumerate(items))
+        # A cancelled helper stays in the pool's queue for a while, and must not keep the data alive.
+        shared = [work]
+
+        def drain() -> None:
+            while not errors:
+                try:
+                    index, item = unclaimed.popleft()
+                except IndexError:
+                    return
+                try:
+                    results[index] = shared[0](item)
+                except BaseException as error:
+                    errors[index] = error
+
+        helpers = []
+        with suppress(RuntimeError):  # The crew is closing: finish alone.
+            for _ in range(min(len(items), self._cores) - 1):
+                helpers.append(self._host.submit(drain))
+        drain()
+        wait([helper for helper in helpers if not helper.cancel()])
+        shared.clear()
+        if errors:
+            raise errors[min(errors)]
+        return [results.pop(index) for index in range(len(items))]
+
+
+def spread(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """`[work(item) for item in items]` for host work, with help from the crew this thread is in."""
+    crew: Crew | None = getattr(_this_thread, "crew", None)
+    return crew._spread(work, items) if crew and len(items) > 1 else [work(item) for item in items]
+
+
+def spread_on(device: torch.device, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """Like `spread` for work on `device`. On a GPU it stays in this thread, and so on one stream."""
+    return spread(work, items) if device.type == "cpu" else [work(item) for item in items]
+
+
+def on_all_cores(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """Like `spread`, from any thread: outside a crew it starts one."""
+    if len(items) <= 1 or hasattr(_this_thread, "crew"):
+        return spread(work, items)
+    with Crew(torch.device("cpu")) as crew:
+        return list(crew.map(work, items, ahead=4 * core_count()))
+
+
+@cache
+def _streams(device: torch.device) -> list[torch.cuda.Stream]:
+    # PyTorch pools freed memory by stream, so fresh streams would allocate afresh on every pass.
+    return [torch.cuda.Stream(device) for _ in range(GPU_STREAMS)]
+
+
+def _run_torch_ops_serially() -> None:
+    # The crew already fills the cores. torch.set_num_threads would also change the caller's threads;
+    # these two settings belong to this thread alone.
+    torch.get_num_threads()  # PyTorch applies its own default on a thread's first call.
+    for setter in ("omp_set_num_threads", "MKL_Set_Num_Threads_Local"):
+        with suppress(OSError, AttributeError):
+            getattr(ctypes.CDLL(torch._C.__file__), setter)(1)

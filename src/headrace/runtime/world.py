@@ -1,0 +1,48 @@
+"""This process's place among the ranks. No other module reads the launcher's variables."""
+
+import os
+from dataclasses import dataclass
+
+import torch.distributed as dist
+
+from headrace.errors import HeadraceError
+
+
+@dataclass(frozen=True)
+class World:
+    """`rank` picks the data and `local_rank` the GPU."""
+
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+
+
+def launched_by_torchrun() -> bool:
+    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
+
+
+def has_local_rank() -> bool:
+    return "LOCAL_RANK" in os.environ
+
+
+def restart_count() -> int:
+    return _variable("TORCHELASTIC_RESTART_COUNT", 0)
+
+
+def current_world() -> World:
+    """The process group's rank and size if there is one, else the launcher's."""
+    if dist.is_available() and dist.is_initialized():
+        rank, size = dist.get_rank(), dist.get_world_size()
+    elif "RANK" in os.environ:
+        rank, size = _variable("RANK", 0), _variable("WORLD_SIZE", 1)
+    else:
+        rank, size = 0, 1
+    return World(rank, size, _variable("LOCAL_RANK", 0), _variable("LOCAL_WORLD_SIZE", 1))
+
+
+def _variable(name: str, default: int) -> int:
+    text = os.environ.get(name, str(default))
+    if not text.isdecimal():
+        raise HeadraceError(f"The environment variable {name} is {text!r}. Unset it, or give a whole number.")
+    return int(text)

@@ -1,0 +1,172 @@
+"""What is known about columns without reading them: Arrow types, tags and cardinalities."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from headrace.errors import HeadraceError, unknown_column
+
+
+class Tags(StrEnum):
+    """The tags that Headrace acts on. Any other string is a valid tag too."""
+
+    CATEGORICAL = "categorical"
+    CONTINUOUS = "continuous"
+    TARGET = "target"
+
+
+@dataclass(frozen=True)
+class ColumnSchema:
+    """One column. `cardinality` is the number of ids, reserved ones included, once it is encoded."""
+
+    name: str
+    dtype: pa.DataType
+    tags: frozenset[str] = frozenset()
+    cardinality: int | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "tags", frozenset(map(str, self.tags)))
+
+    @property
+    def is_list(self) -> bool:
+        return is_list_type(self.dtype)
+
+    @property
+    def value_dtype(self) -> pa.DataType:
+        """The type of a list's elements, or of the column itself if it is flat."""
+        return self.dtype.value_type if self.is_list else self.dtype
+
+    def with_tags(self, *tags: str) -> ColumnSchema:
+        return replace(self, tags=self.tags | set(tags))
+
+    def with_value_dtype(self, dtype: pa.DataType) -> ColumnSchema:
+        """The same column holding other values. Lists stay lists, and keep a fixed length."""
+        if self.is_list:
+            dtype = pa.list_(dtype, getattr(self.dtype, "list_size", -1))
+        return replace(self, dtype=dtype)
+
+
+class Schema:
+    """Columns in order. Index it by name; iterating gives `ColumnSchema` objects."""
+
+    def __init__(self, columns: Iterable[ColumnSchema] = ()) -> None:
+        self._columns: dict[str, ColumnSchema] = {}
+        for column in columns:
+            if column.name in self._columns:
+                raise HeadraceError(f"Two columns are named {column.name!r}. Rename or drop one of them.")
+            self._columns[column.name] = column
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._columns)
+
+    def select(self, names: Iterable[str]) -> Schema:
+        return Schema(self[name] for name in names)
+
+    def tagged(self, tag: str) -> Schema:
+        return Schema(column for column in self if tag in column.tags)
+
+    def __getitem__(self, name: str) -> ColumnSchema:
+        if name not in self._columns:
+            raise unknown_column(name, self._columns)
+        return self._columns[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._columns
+
+    def __iter__(self) -> Iterator[ColumnSchema]:
+        return iter(self._columns.values())
+
+    def __len__(self) -> int:
+        return len(self._columns)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Schema) and list(self) == list(other)
+
+    def __repr__(self) -> str:
+        def line(column: ColumnSchema) -> str:
+            tags = f" [{', '.join(sorted(column.tags))}]" if column.tags else ""
+            ids = f" cardinality={column.cardinality}" if column.cardinality is not None else ""
+            return f"  {column.name}: {column.dtype}{tags}{ids}\n"
+
+        return f"Schema(\n{''.join(map(line, self))})"
+
+    @classmethod
+    def from_arrow(cls, schema: pa.Schema) -> Schema:
+        return cls(ColumnSchema(field.name, _without_dictionary(field.type)) for field in schema)
+
+    def to_arrow(self) -> pa.Schema:
+        return pa.schema([(column.name, column.dtype) for column in self])
+
+    def to_json(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "name": column.name,
+                "dtype": dtype_to_json(column.dtype),
+                "tags": sorted(column.tags),
+                "cardinality": column.cardinality,
+            }
+            for column in self
+        ]
+
+    @classmethod
+    def from_json(cls, columns: Iterable[dict[str, Any]]) -> Schema:
+        return cls(
+            ColumnSchema(item["name"], dtype_from_json(item["dtype"]), item["tags"], item["cardinality"])
+            for item in columns
+        )
+
+
+def is_list_type(dtype: pa.DataType) -> bool:
+    return isinstance(dtype, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def as_dtype(dtype: object, argument: str) -> pa.DataType:
+    """Read a type given as an Arrow, NumPy or PyTorch type, a Python type, or a name."""
+    if isinstance(dtype, pa.DataType):
+        return dtype
+    try:
+        if dtype is str or dtype == "str":
+            return pa.string()
+        if isinstance(dtype, type | np.dtype) or dtype in ("int", "float"):
+            return pa.from_numpy_dtype(np.dtype(dtype))
+        return pa.type_for_alias(str(dtype).removeprefix("torch."))
+    except (ValueError, TypeError, NotImplementedError):
+        raise HeadraceError(
+            f"{argument} has the unknown type {dtype!r}. Use a name such as 'int64', 'float32' or 'string'."
+        ) from None
+
+
+def dtype_to_json(dtype: pa.DataType) -> str | dict[str, Any]:
+    if isinstance(dtype, pa.ListType):
+        return {"list": dtype_to_json(dtype.value_type)}
+    try:
+        if pa.type_for_alias(str(dtype)) == dtype:
+            return str(dtype)
+    except ValueError:
+        pass
+    return {"arrow": base64.b64encode(pa.schema([("", dtype)]).serialize()).decode()}
+
+
+def dtype_from_json(saved: str | dict[str, Any]) -> pa.DataType:
+    if isinstance(saved, str):
+        return pa.type_for_alias(saved)
+    if "list" in saved:
+        return pa.list_(dtype_from_json(saved["list"]))
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(saved["arrow"]))).field(0).type
+
+
+def _without_dictionary(dtype: pa.DataType) -> pa.DataType:
+    # A dictionary is a way to store values, and two files may store one column differently.
+    if isinstance(dtype, pa.DictionaryType):
+        return dtype.value_type
+    if is_list_type(dtype) and isinstance(dtype.value_type, pa.DictionaryType):
+        return pa.list_(dtype.value_type.value_type)
+    return dtype
