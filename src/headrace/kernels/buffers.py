@@ -1,0 +1,67 @@
+"""Allocation, and copies between the host and a device that go through pinned memory.
+
+PyTorch's pinned allocator reuses a buffer only after the event of the last copy from it, so a
+staging buffer may be dropped as soon as its copy is queued.
+"""
+
+import math
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from headrace.runtime.device import synchronize
+
+_HUGE_PAGES_FROM = 4 << 20
+
+
+def empty(shape: int | tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    count = math.prod(shape) if isinstance(shape, tuple) else shape
+    if device.type == "cpu" and count * dtype.itemsize >= _HUGE_PAGES_FROM:
+        # NumPy asks for huge pages, which are much cheaper to fault in.
+        return torch.from_numpy(np.empty(shape, numpy_dtype(dtype)))
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
+def staging(count: int, device: torch.device, dtype: torch.dtype = torch.uint8) -> Tensor:
+    """A host buffer to fill and then move to `device` with `non_blocking=True`."""
+    if device.type == "cpu":
+        return empty(count, dtype, device)
+    return torch.empty(count, dtype=dtype, pin_memory=True)
+
+
+def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    """`array` as a tensor on `device`. On the CPU it shares memory, so nothing may write to it."""
+    tensor = torch.from_numpy(_as_writable(np.ascontiguousarray(array)))
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+def download(tensor: Tensor) -> NDArray[Any]:
+    """`tensor` on the host for a short while: a GPU's lands in pinned memory, which is scarce."""
+    if not tensor.is_cuda:
+        return tensor.numpy()
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+    pinned.copy_(tensor, non_blocking=True)
+    synchronize(tensor.device)
+    return pinned.numpy()
+
+
+@cache
+def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    return torch.empty(0, dtype=dtype).numpy().dtype
+
+
+class _WritableView:
+    def __init__(self, array: NDArray[Any]) -> None:
+        self._owner = array
+        self.__array_interface__ = {**array.__array_interface__, "data": (array.ctypes.data, False)}
+
+
+def _as_writable(array: NDArray[Any]) -> NDArray[Any]:
+    # PyTorch has no read-only tensors, and Numba would compile each kernel again for read-only arrays.
+    if array.flags.writeable and array.flags.aligned:
+        return array
+    return np.asarray(_WritableView(array)) if array.size and array.flags.aligned else array.copy()

@@ -1,0 +1,56 @@
+"""Gathers and the shuffle on the CPU. `kernels/gather.py` gives the layouts."""
+
+import numpy as np
+
+from headrace.kernels.cpu.primitives import Array, Bytes, compiled, copy_bytes, load64, mix, store64
+
+_ROUNDS = 6
+
+
+@compiled
+def gather(target: Array, values: Array, codes: Array, rows: Array) -> None:
+    # Unsigned indices spare Numba's test for negative ones.
+    if len(codes):
+        for index in range(len(rows)):
+            target[index] = values[np.uint32(codes[np.uint32(rows[index])])]
+    else:
+        for index in range(len(rows)):
+            target[index] = values[np.uint32(rows[index])]
+
+
+@compiled
+def gather_ranges(target: Bytes, offsets: Array, source: Bytes, starts: Array) -> None:
+    for row in range(len(starts)):
+        at, start, length = offsets[row], starts[row], offsets[row + 1] - offsets[row]
+        if length <= 8 and at + 8 <= len(target) and 0 <= start <= len(source) - 8:
+            store64(target, at, load64(source, start))  # Later rows overwrite the excess.
+        elif length:
+            copy_bytes(target, at, source, start, length)
+
+
+@compiled
+def range_positions(positions: Array, offsets: Array, starts: Array) -> None:
+    for row in range(len(starts)):
+        for element in range(offsets[row + 1] - offsets[row]):
+            positions[offsets[row] + element] = starts[row] + element
+
+
+@compiled
+def _feistel(position: int, bits: int, key: int) -> int:
+    low_bits = bits // 2
+    low_mask, high_mask = (1 << low_bits) - 1, (1 << (bits - low_bits)) - 1
+    low, high = position & low_mask, position >> low_bits
+    for turn in range(0, _ROUNDS, 2):
+        high ^= mix(key ^ (turn << 32) ^ low) & high_mask
+        low ^= mix(key ^ ((turn + 1) << 32) ^ high) & low_mask
+    return (high << low_bits) | low
+
+
+@compiled
+def shuffled_positions(positions: Array, start: int, size: int, bits: int, key: int) -> None:
+    # The first step has no branch, so it is vectorised.
+    for index in range(len(positions)):
+        positions[index] = _feistel(start + index, bits, key)
+    for index in range(len(positions)):
+        while positions[index] >= size:
+            positions[index] = _feistel(positions[index] + 0, bits, key)

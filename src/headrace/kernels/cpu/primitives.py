@@ -1,0 +1,124 @@
+"""The decorator for compiled code, and the machine operations that Numba lacks.
+
+Numba's cache notices changes to a kernel's own file only: after editing this one, delete `*.nbi`.
+The loads and stores obey NUMBA_BOUNDSCHECK=1, which the tests of the parsers turn on.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Array = NDArray[Any]
+Bytes = NDArray[np.uint8]
+
+
+def compiled(function: Function) -> Function:
+    return cast(Function, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
+
+
+def _byte_pointer(context: Any, builder: Any, array_type: Any, array: Any, at: Any, size: Any) -> Any:
+    fields = context.make_array(array_type)(context, builder, array)
+    if context.enable_boundscheck:
+        limit = builder.add(builder.mul(fields.nitems, fields.itemsize), at.type(1))
+        cgutils.do_boundscheck(context, builder, at, limit)
+        cgutils.do_boundscheck(context, builder, size, limit)
+        cgutils.do_boundscheck(context, builder, builder.add(at, size), limit)
+    return builder.gep(builder.bitcast(fields.data, cgutils.voidptr_t), [at])
+
+
+def _loader(bits: int) -> Callable[[Array, int], int]:
+    def load(_typing: Any, array: Any, at: Any) -> Any:
+        def generate(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+            pointer = _byte_pointer(context, builder, array, args[0], args[1], args[1].type(bits // 8))
+            value = builder.load(builder.bitcast(pointer, ir.IntType(bits).as_pointer()), align=1)
+            return value if bits == 64 else builder.zext(value, ir.IntType(64))
+
+        return types.int64(array, types.int64), generate
+
+    return cast(Callable[[Array, int], int], intrinsic(load))
+
+
+def _storer(bits: int) -> Callable[[Array, int, int], None]:
+    def store(_typing: Any, array: Any, at: Any, value: Any) -> Any:
+        def generate(context: Any, builder: Any, _signature: Any, args: Any) -> None:
+            pointer = _byte_pointer(context, builder, array, args[0], args[1], args[1].type(bits // 8))
+            narrowed = args[2] if bits == 64 else builder.trunc(args[2], ir.IntType(bits))
+            builder.store(narrowed, builder.bitcast(pointer, ir.IntType(bits).as_pointer()), align=1)
+
+        return types.void(array, types.int64, types.int64), generate
+
+    return cast(Callable[[Array, int, int], None], intrinsic(store))
+
+
+def _copy_bytes(_typing: Any, target: Any, target_at: Any, source: Any, source_at: Any, size: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        to = _byte_pointer(context, builder, target, args[0], args[1], args[4])
+        origin = _byte_pointer(context, builder, source, args[2], args[3], args[4])
+        cgutils.raw_memmove(builder, to, origin, args[4], 1)
+
+    return types.void(target, types.int64, source, types.int64, types.int64), generate
+
+
+def _prefetch(_typing: Any, array: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        data = context.make_array(array)(context, builder, args[0]).data
+        pointer = builder.bitcast(builder.gep(data, [args[1]]), cgutils.voidptr_t)
+        int32 = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, int32, int32, int32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [pointer, int32(0), int32(3), int32(1)])
+
+    return types.void(array, types.int64), generate
+
+
+def _pointer(_typing: Any, address: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], cgutils.voidptr_t)
+
+    return types.voidptr(types.int64), generate
+
+
+# Little-endian, at any byte offset of any array. Narrow loads are unsigned; all results are int64.
+load8, load16, load32, load64 = _loader(8), _loader(16), _loader(32), _loader(64)
+store8, store16, store32, store64 = _storer(8), _storer(16), _storer(32), _storer(64)
+copy_bytes = cast(Callable[[Array, int, Array, int, int], None], intrinsic(_copy_bytes))
+prefetch = cast(Callable[[Array, int], None], intrinsic(_prefetch))
+_pointer_at = intrinsic(_pointer)
+
+
+@compiled
+def bytes_at(address: int, size: int) -> Bytes:
+    """Memory that the caller keeps alive, for kernels that take many tensors as a table of addresses."""
+    view: Bytes = numba.carray(_pointer_at(address), size, np.uint8)
+    return view
+
+
+@compiled
+def shift_right(value: int, bits: int) -> int:
+    """A shift that brings in zeros. Numba would turn a mix of int64 and uint64 into a float."""
+    return cast(int, np.int64(np.uint64(value) >> np.uint64(bits)))
+
+
+@compiled
+def mix(value: int) -> int:
+    """Spread a value over all 64 bits, one to one (the finaliser of SplitMix64)."""
+    bits = np.uint64(value)
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return cast(int, np.int64(bits ^ (bits >> np.uint64(31))))
+
+
+@compiled
+def bit_length(value: int) -> int:
+    bits = 0
+    while value >> bits:
+        bits += 1
+    return bits

@@ -1,0 +1,28 @@
+// Put before every .cu file. NVRTC has no standard headers, so the integer types are named here.
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef int i32;
+typedef long long i64;
+
+#define KERNEL extern "C" __global__ void
+constexpr u32 ALL_LANES = 0xffffffffu;
+
+__device__ inline i64 thread_index() { return (i64)blockIdx.x * blockDim.x + threadIdx.x; }
+
+// The same function as `mix` in cpu/primitives.py.
+__device__ inline u64 mix(u64 bits) {
+    bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9ull;
+    bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EBull;
+    return bits ^ (bits >> 31);
+}
+
+// Up to eight little-endian bytes, at any alignment.
+__device__ inline u64 load_bytes(const u8* at, int count) {
+    u64 value = 0;
+    for (int i = 0; i < count; ++i) value |= (u64)at[i] << (8 * i);
+    return value;
+}
+

@@ -1,0 +1,93 @@
+"""Moving rows: gathers of flat and ragged columns, and a shuffle that is the same on every device."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headrace.kernels import cuda
+from headrace.kernels.buffers import empty, upload
+from headrace.kernels.cpu import gather as cpu
+from headrace.runtime.threads import spread
+
+_SAME_SIZE_INTEGER = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_LANES_PER_RANGE = 8
+_NO_CODES = np.empty(0, np.int32)
+
+
+class Values(NamedTuple):
+    """A flat column whose row i is `values[codes[i]]`, or `values[i]` if it has no codes."""
+
+    values: Tensor
+    codes: Tensor | None = None
+
+
+def gather_block(columns: Sequence[Values], rows: Tensor) -> Tensor:
+    """The int32 `rows` of columns of one type, as one tensor of shape [columns, rows]."""
+    dtype = columns[0].values.dtype
+    block = empty((len(columns), len(rows)), dtype, rows.device)
+    if rows.is_cuda:
+        addresses = [
+            (values.data_ptr(), 0 if codes is None else codes.data_ptr()) for values, codes in columns
+        ]
+        table = upload(np.array(addresses, np.int64), rows.device)
+        kernel = f"gather.gather_block_{dtype.itemsize}"
+        cuda.launch(kernel, len(rows), block, table, rows, len(rows), columns=len(columns))
+        return block
+
+    def gather(index: int) -> None:
+        values, codes = columns[index]
+        bits = _SAME_SIZE_INTEGER[dtype.itemsize]
+        target, source = block[index].view(bits).numpy(), values.view(bits).numpy()
+        cpu.gather(target, source, _NO_CODES if codes is None else codes.numpy(), rows.numpy())
+
+    spread(gather, range(len(columns)))
+    return block
+
+
+def offsets_from_lengths(lengths: Tensor) -> Tensor:
+    offsets = empty(len(lengths) + 1, torch.int64, lengths.device)
+    offsets[:1].zero_()
+    torch.cumsum(lengths, 0, out=offsets[1:])
+    return offsets
+
+
+def gather_ranges(source: Tensor, starts: Tensor, offsets: Tensor, size: int) -> Tensor:
+    """`size` bytes, of which `offsets[i]` to `offsets[i + 1]` are copied from `source[starts[i]:]`."""
+    target = empty(size, torch.uint8, source.device)
+    if source.is_cuda:
+        count = len(starts)
+        cuda.launch("gather.gather_ranges", count * _LANES_PER_RANGE, target, offsets, source, starts, count)
+    else:
+        cpu.gather_ranges(target.numpy(), offsets.numpy(), source.numpy(), starts.numpy())
+    return target
+
+
+def range_positions(starts: Tensor, offsets: Tensor, size: int) -> Tensor:
+    """The int32 positions that `gather_ranges` would read, for elements of any type."""
+    positions = empty(size, torch.int32, offsets.device)
+    if offsets.is_cuda:
+        count = len(starts)
+        cuda.launch("gather.range_positions", count * _LANES_PER_RANGE, positions, offsets, starts, count)
+    else:
+        cpu.range_positions(positions.numpy(), offsets.numpy(), starts.numpy())
+    return positions
+
+
+def shuffled_positions(size: int, key: int, start: int, stop: int, device: torch.device) -> Tensor:
+    """Items `start` to `stop` (int32) of the permutation of `range(size)` that the 63-bit `key` picks.
+
+    It is a Feistel network on the next power of two, repeated on results that fall outside the
+    range. Saved loader states rely on this order, so it must never change.
+    """
+    positions = empty(stop - start, torch.int32, device)
+    bits = max(2, (size - 1).bit_length())
+    if device.type == "cuda":
+        cuda.launch(
+            "gather.shuffled_positions", stop - start, positions, stop - start, start, size, bits, key
+        )
+    else:
+        cpu.shuffled_positions(positions.numpy(), start, size, bits, key)
+    return positions

@@ -1,0 +1,85 @@
+"""Exact counting and lookup of integers and strings.
+
+The hash table is open-addressed. A slot holds 32 bits of a key's hash above the key's row plus one,
+and 0 when empty. The keys stay where they are, and every match is confirmed against the key itself,
+so a collision costs time and never merges two values.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headrace.kernels import cuda
+from headrace.kernels.buffers import empty
+from headrace.kernels.cpu import hashing as cpu
+from headrace.kernels.cpu.primitives import Array
+
+_HISTOGRAM_CODES_PER_THREAD = 64
+
+
+class Keys(NamedTuple):
+    """`words` (int64) are the keys themselves, or the hashes of the strings in `data` and `offsets`."""
+
+    words: Tensor
+    data: Tensor | None = None
+    offsets: Tensor | None = None
+
+
+def string_keys(data: Tensor, offsets: Tensor) -> Keys:
+    words = empty(len(offsets) - 1, torch.int64, offsets.device)
+    if offsets.is_cuda:
+        cuda.launch("hashing.hash_strings", len(words), words, len(words), data, offsets)
+    else:
+        cpu.hash_strings(words.numpy(), data.numpy(), offsets.numpy())
+    return Keys(words, data, offsets)
+
+
+class HashIndex:
+    """Finds the rows of fewer than 2^31 keys.
+
+    `representatives[i]` is one row whose key equals that of row i, the same for all such rows.
+    """
+
+    def __init__(self, keys: Keys) -> None:
+        count, device = len(keys.words), keys.words.device
+        assert count < 2**31
+        self._keys = keys
+        self._slots = empty(1 << (count + count // 2).bit_length(), torch.int64, device).zero_()
+        self.representatives = empty(count, torch.int32, device)
+        if device.type == "cuda":
+            slots = self._slots
+            cuda.launch("hashing.insert", count, slots, len(slots), *keys, count, self.representatives)
+        else:
+            cpu.insert(self._slots.numpy(), *_arrays(keys), self.representatives.numpy())
+
+    def find(self, queries: Keys) -> Tensor:
+        """Each query's row among the keys, or -1."""
+        slots, count = self._slots, len(queries.words)
+        rows = empty(count, torch.int32, slots.device)
+        if slots.is_cuda:
+            cuda.launch("hashing.find", count, slots, len(slots), *self._keys, *queries, count, rows)
+        else:
+            cpu.find(slots.numpy(), *_arrays(self._keys), *_arrays(queries), rows.numpy())
+        return rows
+
+
+def histogram(codes: Tensor, size: int, weights: Tensor | None = None) -> Tensor:
+    """The total weight (int64, by default 1 each) of every int32 code below `size`."""
+    totals = empty(size, torch.int64, codes.device).zero_()
+    if codes.is_cuda:
+        threads = -(-len(codes) // _HISTOGRAM_CODES_PER_THREAD)
+        cuda.launch("hashing.histogram", threads, totals, codes, len(codes), weights)
+    else:
+        cpu.histogram(totals.numpy(), codes.numpy(), _NO_INTEGERS if weights is None else weights.numpy())
+    return totals
+
+
+_NO_BYTES, _NO_INTEGERS = np.empty(0, np.uint8), np.empty(0, np.int64)
+
+
+def _arrays(keys: Keys) -> tuple[Array, Array, Array]:
+    if keys.data is None or keys.offsets is None:
+        return keys.words.numpy(), _NO_BYTES, _NO_INTEGERS
+    return keys.words.numpy(), keys.data.numpy(), keys.offsets.numpy()

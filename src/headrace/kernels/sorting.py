@@ -1,0 +1,50 @@
+"""Stable sorts of integers, and of strings by their bytes."""
+
+import torch
+from torch import Tensor
+
+from headrace.kernels import cuda
+from headrace.kernels.buffers import empty
+from headrace.kernels.cpu import sorting as cpu
+
+_BYTES_PER_WORD = 7
+
+
+def order_of_integers(values: Tensor) -> Tensor:
+    """The rows (int64) in ascending order of their int64 `values`; equal values keep their order."""
+    if values.is_cuda:
+        return torch.argsort(values, stable=True)
+    return torch.from_numpy(cpu.radix_order(values.numpy()))
+
+
+def order_of_strings(data: Tensor, offsets: Tensor) -> Tensor:
+    """Sorts by the first bytes, then sorts only the rows that still tie by the next bytes, and so on."""
+    order = torch.arange(len(offsets) - 1, device=offsets.device)
+    tied_places, tie_groups, depth = order.clone(), None, 0
+    while len(tied_places) > 1:
+        rows = order[tied_places]
+        words = _words_at(depth, data, offsets, rows)
+        by_word = order_of_integers(words)
+        if tie_groups is not None:
+            by_word = by_word[order_of_integers(tie_groups[by_word])]
+        order[tied_places], words = rows[by_word], words[by_word]
+
+        ties_previous = torch.zeros(len(words) + 1, dtype=torch.bool, device=words.device)
+        ties_previous[1:-1] = (words[1:] == words[:-1]) & (words[1:] & 0xFF > _BYTES_PER_WORD)
+        if tie_groups is not None:
+            ties_previous[1:-1] &= tie_groups[1:] == tie_groups[:-1]
+        still_tied = (ties_previous[:-1] | ties_previous[1:]).nonzero().view(-1)
+        tie_groups = (~ties_previous[still_tied]).cumsum(0)
+        tied_places = tied_places[still_tied]
+        depth += _BYTES_PER_WORD
+    return order
+
+
+def _words_at(depth: int, data: Tensor, offsets: Tensor, rows: Tensor) -> Tensor:
+    """Seven bytes from `depth` on, then how many bytes are left (at most 8), as an int64 that sorts."""
+    words = empty(len(rows), torch.int64, rows.device)
+    if rows.is_cuda:
+        cuda.launch("sorting.words_at", len(rows), words, len(rows), depth, data, offsets, rows)
+    else:
+        cpu.words_at(words.numpy(), depth, data.numpy(), offsets.numpy(), rows.numpy())
+    return words
