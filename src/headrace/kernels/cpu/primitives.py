@@ -104,7 +104,7 @@ def bytes_at(address: int, size: int) -> Bytes:
 @compiled
 def shift_right(value: int, bits: int) -> int:
     """A shift that brings in zeros. Numba would turn a mix of int64 and uint64 into a float."""
-    return cast(int, np.int64(np.uint64(value) >> np.uint64(bits)))
+    return int(np.int64(np.uint64(value) >> np.uint64(bits)))
 
 
 @compiled
@@ -113,7 +113,7 @@ def mix(value: int) -> int:
     bits = np.uint64(value)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return cast(int, np.int64(bits ^ (bits >> np.uint64(31))))
+    return int(np.int64(bits ^ (bits >> np.uint64(31))))
 
 
 @compiled
