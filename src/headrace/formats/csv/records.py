@@ -1,0 +1,90 @@
+"""The grammar of a record, checked byte by byte. A record is a line, unless quotes hold line breaks.
+
+A quote is special only at the start of a field. Text ends with `PADDING` bytes, as for the kernels.
+"""
+
+from headrace.kernels.cpu.fields import CR, LF, PADDING, QUOTE, is_blank, new_tile
+from headrace.kernels.cpu.primitives import Array, Bytes, compiled, load8
+
+FINE, UNFINISHED, WRONG_WIDTH, TEXT_AFTER_QUOTE, STRAY_CR, NUL_BYTE, NOT_UTF8 = range(7)
+
+MAX_RECORD_BYTES = 64_000_000
+
+
+@compiled
+def _utf8_length(text: Bytes, at: int) -> int:
+    """The length of the character that starts with a byte above 127, or 0 if it is not valid."""
+    lead, second = load8(text, at), load8(text, at + 1)
+    # These limits rule out overlong forms, surrogates and anything above U+10FFFF.
+    lowest = 0xA0 if lead == 0xE0 else 0x90 if lead == 0xF0 else 0x80
+    highest = 0x9F if lead == 0xED else 0x8F if lead == 0xF4 else 0xBF
+    if not (0xC2 <= lead <= 0xF4 and lowest <= second <= highest):
+        return 0
+    length = 2 if lead < 0xE0 else 3 if lead < 0xF0 else 4
+    for step in range(2, length):
+        if load8(text, at + step) & 0xC0 != 0x80:
+            return 0
+    return length
+
+
+@compiled
+def split_record(
+    text: Bytes, start: int, separator: int, bounds: Array, base: int, width: int
+) -> tuple[int, int, int, int, bool]:
+    """Fill `bounds[base:]` like `split_line`. The bounds of a quoted field include its quotes.
+
+    Returns a problem or FINE, and how far it got: the position, the fields begun, the line breaks
+    passed, and whether a field was quoted.
+    """
+    at, field_start, fields, breaks = start, start, 1, 0
+    quoted = in_quotes = False
+    bounds[base] = start - 1
+    while at < len(text) - PADDING:
+        byte, step = load8(text, at), 1
+        if byte >= 0x80:
+            step = _utf8_length(text, at)
+            if step == 0:
+                return NOT_UTF8, at, fields, breaks, quoted
+        elif byte == 0:
+            return NUL_BYTE, at, fields, breaks, quoted
+        elif in_quotes:
+            breaks += byte == LF
+            if byte == QUOTE:
+                following = load8(text, at + 1)
+                if following == QUOTE:
+                    step = 2
+                elif following == separator or following == LF or following == CR:  # noqa: SIM109
+                    in_quotes = False
+                else:
+                    return TEXT_AFTER_QUOTE, at, fields, breaks, quoted
+        elif byte == separator:
+            if fields < width:
+                bounds[base + fields] = at
+            fields += 1
+            field_start = at + 1
+        elif byte in (LF, CR):
+            if not is_blank(text, at):
+                return STRAY_CR, at, fields, breaks, quoted
+            if fields != width:
+                return WRONG_WIDTH, at, fields, 0, quoted
+            bounds[base + width] = at
+            return FINE, at + 1 + (byte == CR), fields, breaks + 1, quoted
+        elif byte == QUOTE and at == field_start:
+            quoted = in_quotes = True
+        at += step
+    return UNFINISHED, at, fields, 0, quoted
+
+
+@compiled
+def lines_before_row(text: Bytes, separator: int, width: int, row: int) -> int:
+    bounds, _ = new_tile(width)
+    at = lines = 0
+    while at < len(text) - PADDING:
+        if width > 1 and is_blank(text, at):
+            at, lines = at + 1 + (load8(text, at) == CR), lines + 1
+            continue
+        problem, at, _, breaks, _ = split_record(text, at, separator, bounds, 0, width)
+        if row == 0 or problem != FINE:
+            break
+        row, lines = row - 1, lines + breaks
+    return lines

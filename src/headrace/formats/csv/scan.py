@@ -1,0 +1,76 @@
+"""The compiled loop of the survey, over one block."""
+
+from headrace.formats.csv.kinds import EMPTY, TEXT, kind_of, short_integer_kind
+from headrace.formats.csv.records import FINE, split_record
+from headrace.kernels.cpu.fields import CR, LF, field_at, is_blank, new_tile, split_line
+from headrace.kernels.cpu.primitives import Array, Bytes, compiled, load8, load64, mix
+
+
+@compiled
+def after_line_feed(text: Bytes, stop: int) -> int:
+    """The position after the first LF, or `stop` if none comes before it."""
+    for at in range(stop):
+        if load8(text, at) == LF:
+            return at + 1
+    return stop
+
+
+@compiled
+def scan_records(
+    text: Bytes, at: int, stop: int, separator: int, kinds: Array, sizes: Array
+) -> tuple[int, int, int, int, int, bool]:
+    """Check the records that start from `at` to `stop`, and add to each column's kinds and bytes.
+
+    Returns a problem or FINE, and how far it got: the position, the fields begun in the last record,
+    the line breaks passed, the rows, and whether a field was quoted.
+    """
+    width = len(kinds)
+    bounds, tile_rows = new_tile(width)
+    lines = rows = 0
+    any_quoted = False
+    while at < stop:
+        filled = 0
+        while filled < tile_rows and at < stop:
+            if width > 1 and is_blank(text, at):
+                at, lines = at + 1 + (load8(text, at) == CR), lines + 1
+                continue
+            base = filled * (width + 1)
+            end, has_width, is_plain = split_line(text, at, separator, bounds, base, width)
+            breaks = 1
+            if not (has_width and is_plain):
+                problem, end, fields, breaks, quoted = split_record(text, at, separator, bounds, base, width)
+                if problem != FINE:
+                    return problem, end, fields, lines + breaks, rows, any_quoted
+                any_quoted |= quoted
+            at, lines, filled = end, lines + breaks, filled + 1
+        _note_columns(text, bounds, filled, kinds, sizes)
+        rows += filled
+    return FINE, at, width, lines, rows, any_quoted
+
+
+@compiled
+def _note_columns(text: Bytes, bounds: Array, rows: int, kinds: Array, sizes: Array) -> None:
+    stride = len(kinds) + 1
+    for column in range(len(kinds)):
+        seen, size, row = kinds[column], 0, 0
+        while row < rows and not seen & TEXT:
+            start, length = field_at(bounds, row * stride + column)
+            seen |= short_integer_kind(text, start, length) or kind_of(text, start, start + length)
+            size, row = size + length, row + 1
+        # Once a column is text, its bytes no longer matter.
+        while row < rows:
+            _, length = field_at(bounds, row * stride + column)
+            seen |= EMPTY * (length == 0)
+            size, row = size + length, row + 1
+        kinds[column] = seen
+        sizes[column] += size
+
+
+@compiled
+def checksum(text: Bytes) -> int:
+    total, words = 0, len(text) // 8
+    for word in range(words):
+        total ^= mix(load64(text, 8 * word) ^ word * 0x2545F4914F6CDD1D)
+    for at in range(8 * words, len(text)):
+        total = mix(total ^ load8(text, at))
+    return total
