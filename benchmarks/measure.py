@@ -1,0 +1,69 @@
+"""Time a piece of work and find its peak memory, in a process of its own."""
+
+import gc
+import multiprocessing
+import re
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """Peaks cover the whole process, imports included. The GPU's is what PyTorch reserved."""
+
+    first_seconds: float
+    warm_seconds: list[float]
+    peak_host_bytes: int
+    peak_gpu_bytes: int | None = None
+    gpu: str | None = None
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.warm_seconds)
+
+
+def measure(
+    work: Callable[[], object], runs: int, *, device: str = "cpu", reset: Callable[[], object] = lambda: None
+) -> Measurement:
+    """Time `work` once cold and `runs` times warm, with an untimed `reset` before each."""
+    seconds = []
+    for _ in range(1 + runs):
+        reset()
+        gc.collect()
+        start = time.perf_counter()
+        work()
+        if device != "cpu":
+            _cuda().synchronize(device)
+        seconds.append(time.perf_counter() - start)
+    gpu = () if device == "cpu" else (_cuda().max_memory_reserved(device), _cuda().get_device_name(device))
+    return Measurement(seconds[0], seconds[1:], _peak_host_bytes(), *gpu)
+
+
+def in_fresh_process(function: Callable[..., T], *arguments: object) -> T:
+    """Keep one engine's thread pools, caches and memory from touching another's figures."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
+
+
+def _cuda():
+    # Imported late, so that PyTorch does not count toward the memory of peers that never use it.
+    import torch
+
+    return torch.cuda
+
+
+def _peak_host_bytes() -> int:
+    # On Linux, ru_maxrss starts from the parent's peak, while VmHWM is this program's alone.
+    status = Path("/proc/self/status")
+    if status.exists() and (found := re.search(r"VmHWM:\s*(\d+) kB", status.read_text())):
+        return int(found[1]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
