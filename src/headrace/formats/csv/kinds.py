@@ -21,6 +21,7 @@ ZONED_TIME = 1 << 12
 NANOSECONDS = 1 << 13
 DISTANT_YEAR = 1 << 14  # Outside the years that nanoseconds reach.
 TEXT = 1 << 15
+UNDECIDED = 1 << 16
 
 # None may end in a digit, which is how the kernels tell them from integers.
 NULL_WORDS = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "Null", "null", "None", "NaN", "NAN", "nan", "\\N")
@@ -43,15 +44,16 @@ def _first_bytes(count: int) -> int:
 
 
 @compiled
-def short_integer_kind(text: Bytes, start: int, length: int) -> int:
-    """Without a branch, the kind of an empty field or of an integer of up to eight bytes; else 0."""
-    negative = load8(text, start) == MINUS
-    digits = load64(text, start + negative) ^ 0x3030303030303030
+def short_integer_kind(word: int, length: int) -> int:
+    """Without a branch, the kind of an empty field or of an integer that fits in `word`; else UNDECIDED."""
+    negative = word & 0xFF == MINUS
+    digits = (word >> 8 * negative) ^ 0x3030303030303030
     above_nine = ((digits + 0x7676767676767676) | digits) >> 7 & 0x0101010101010101
     count = max(min(length, 8) - negative, 0)
-    padded = (digits & 0xFF == 0) & (length > 1)
-    is_integer = (above_nine & _first_bytes(count) == 0) & (count > 0) & (length <= 8) & (padded == 0)
-    return is_integer * (INTEGER + negative * NEGATIVE) + (length == 0) * EMPTY
+    is_unpadded = (digits & 0xFF != 0) | (length == 1)
+    is_integer = (above_nine & _first_bytes(count) == 0) & (count > 0) & (length <= 8) & is_unpadded
+    kind = INTEGER + negative * NEGATIVE if is_integer else UNDECIDED
+    return kind if length else EMPTY
 
 
 @compiled

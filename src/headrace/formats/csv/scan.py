@@ -1,8 +1,13 @@
-"""The compiled loop of the survey, over one block."""
+"""The compiled loop of the survey, over one block.
 
-from headrace.formats.csv.kinds import EMPTY, TEXT, kind_of, short_integer_kind
+Numba's cache notices changes to this file only: after editing what it calls, delete `*.nbi`.
+"""
+
+import numpy as np
+
+from headrace.formats.csv.kinds import EMPTY, TEXT, UNDECIDED, kind_of, short_integer_kind
 from headrace.formats.csv.records import FINE, split_record
-from headrace.kernels.cpu.fields import CR, LF, field_at, is_blank, new_tile, split_line
+from headrace.kernels.cpu.fields import CR, LF, field_at, gather_column, is_blank, new_tile, split_line
 from headrace.kernels.cpu.primitives import Array, Bytes, compiled, load8, load64, mix
 
 
@@ -26,6 +31,7 @@ def scan_records(
     """
     width = len(kinds)
     bounds, tile_rows = new_tile(width)
+    words, lengths = np.empty(tile_rows, np.int64), np.empty(tile_rows, np.int64)
     lines = rows = 0
     any_quoted = False
     while at < stop:
@@ -43,27 +49,35 @@ def scan_records(
                     return problem, end, fields, lines + breaks, rows, any_quoted
                 any_quoted |= quoted
             at, lines, filled = end, lines + breaks, filled + 1
-        _note_columns(text, bounds, filled, kinds, sizes)
+        _note_lengths(bounds, filled, kinds, sizes)
+        _note_kinds(text, bounds, words[:filled], lengths, kinds)
         rows += filled
     return FINE, at, width, lines, rows, any_quoted
 
 
 @compiled
-def _note_columns(text: Bytes, bounds: Array, rows: int, kinds: Array, sizes: Array) -> None:
-    stride = len(kinds) + 1
-    for column in range(len(kinds)):
-        seen, size, row = kinds[column], 0, 0
-        while row < rows and not seen & TEXT:
-            start, length = field_at(bounds, row * stride + column)
-            seen |= short_integer_kind(text, start, length) or kind_of(text, start, start + length)
-            size, row = size + length, row + 1
-        # Once a column is text, its bytes no longer matter.
-        while row < rows:
-            _, length = field_at(bounds, row * stride + column)
-            seen |= EMPTY * (length == 0)
-            size, row = size + length, row + 1
-        kinds[column] = seen
-        sizes[column] += size
+def _note_lengths(bounds: Array, rows: int, kinds: Array, sizes: Array) -> None:
+    for row in range(rows):
+        for column in range(len(kinds)):
+            _, length = field_at(bounds, row * (len(kinds) + 1) + column)
+            kinds[column] |= EMPTY * (length == 0)
+            sizes[column] += length
+
+
+@compiled
+def _note_kinds(text: Bytes, bounds: Array, words: Array, lengths: Array, kinds: Array) -> None:
+    width = len(kinds)
+    for column in range(width):
+        seen = kinds[column]
+        if seen & TEXT:  # Nothing can change its type now.
+            continue
+        gather_column(words, lengths, text, bounds, column, width)
+        for row in range(len(words)):
+            seen |= short_integer_kind(words[row], lengths[row])
+        for row in range(len(words) if seen & UNDECIDED else 0):
+            start, length = field_at(bounds, row * (width + 1) + column)
+            seen |= kind_of(text, start, start + length)
+        kinds[column] = seen & ~UNDECIDED
 
 
 @compiled

@@ -14,8 +14,6 @@ from headrace.kernels.cpu.primitives import (
     compiled,
     load8,
     load64,
-    shift_right,
-    store8,
     store64,
 )
 
@@ -94,49 +92,68 @@ def line_starts(starts: Array, text: Bytes, keep_blank: bool) -> int:
 
 
 @compiled
-def _integer(text: Bytes, start: int, length: int) -> tuple[int, bool]:
+def gather_column(words: Array, lengths: Array, text: Bytes, bounds: Array, column: int, width: int) -> None:
+    """The first eight bytes and the length of a column's fields, side by side for a vectorised loop."""
+    for line in range(len(words)):
+        start, lengths[line] = field_at(bounds, line * (width + 1) + column)
+        words[line] = load64(text, start)
+
+
+@compiled
+def _short_integer(word: int, length: int) -> tuple[int, bool]:
+    # With the field in the top bytes, add up neighbouring digits, then pairs, then fours.
+    negative = word & 0xFF == MINUS
+    aligned = (word ^ negative * MINUS) << ((64 - 8 * length) & 63)
+    present = (length > 0) & (aligned >> 56 >= ZERO) & (aligned >> 56 <= ZERO + 9)
+    value = ((aligned & 0x0F0F0F0F0F0F0F0F) * (1 + (10 << 8))) >> 8 & 0x00FF00FF00FF00FF
+    value = (value * (1 + (100 << 16))) >> 16 & 0x0000FFFF0000FFFF
+    value = (value * (1 + (10000 << 32))) >> 32
+    return (-value if negative else value) * present, present
+
+
+@compiled
+def _long_integer(text: Bytes, start: int, length: int) -> int:
     negative = load8(text, start) == MINUS
-    digits = length - negative
-    if digits <= 8:
-        # Add up neighbouring digits, then pairs, then fours.
-        value = (load64(text, start + negative) << ((64 - 8 * digits) & 63)) & 0x0F0F0F0F0F0F0F0F
-        value = shift_right(value * (1 + (10 << 8)), 8) & 0x00FF00FF00FF00FF
-        value = shift_right(value * (1 + (100 << 16)), 16) & 0x0000FFFF0000FFFF
-        value = shift_right(value * (1 + (10000 << 32)), 32)
-    else:
-        unsigned = np.uint64(0)
-        for at in range(start + negative, start + length):
-            unsigned = unsigned * np.uint64(10) + np.uint64(load8(text, at) & 15)
-        value = np.int64(unsigned)  # type: ignore[assignment]
-    last = load8(text, start + max(length - 1, 0))
-    present = (length > 0) & (last >= ZERO) & (last <= ZERO + 9)
-    return ((value ^ -int(negative)) + negative) * present, present
+    value = np.uint64(0)  # Unsigned, so that it may wrap.
+    for at in range(start + negative, start + length):
+        value = value * np.uint64(10) + np.uint64(load8(text, at) & 15)
+    return int(np.int64(np.uint64(0) - value if negative else value))
 
 
 @compiled
 def split_fields(targets: Array, text: Bytes, starts: Array, separator: int, first: int, last: int) -> None:
-    width, count = len(targets), len(starts)
+    width = len(targets)
     bounds, tile_lines = new_tile(width)
+    words, lengths = np.empty(tile_lines, np.int64), np.empty(tile_lines, np.int64)
+    unwanted = np.empty(tile_lines, np.uint8)
     for top in range(first, last, tile_lines):
         lines = min(tile_lines, last - top)
         for line in range(lines):
             base = line * (width + 1)
             if not split_line(text, starts[top + line], separator, bounds, base, width)[1]:
                 bounds[base : base + width + 1] = -1  # Fields of negative length, which are null.
-        for field in range(width):
-            if not targets[field, 0]:
+        for column in range(width):
+            values_at, lengths_at, valid_at = targets[column, 0], targets[column, 1], targets[column, 2]
+            if not values_at:
                 continue
-            values = bytes_at(targets[field, 0], 8 * count)
-            lengths = bytes_at(targets[field, 1], 8 * count)
-            valid = bytes_at(targets[field, 2], count)
-            is_text, has_valid = targets[field, 1] != 0, targets[field, 2] != 0
+            values = bytes_at(values_at + 8 * top, 8 * lines)
+            valid = bytes_at(valid_at + top, lines) if valid_at else unwanted
+            if lengths_at:
+                text_lengths = bytes_at(lengths_at + 8 * top, 8 * lines)
+                for line in range(lines):
+                    start, length = field_at(bounds, line * (width + 1) + column)
+                    store64(values, 8 * line, start)
+                    store64(text_lengths, 8 * line, max(length, 0))
+                    valid[line] = length > 0
+                continue
+            gather_column(words[:lines], lengths, text, bounds, column, width)
+            longest = 0
             for line in range(lines):
-                start, length = field_at(bounds, line * (width + 1) + field)
-                if is_text:
-                    value, present = start, length > 0
-                    store64(lengths, 8 * (top + line), max(length, 0))
-                else:
-                    value, present = _integer(text, start, length)
-                store64(values, 8 * (top + line), value)
-                if has_valid:
-                    store8(valid, top + line, present)
+                value, valid[line] = _short_integer(words[line], lengths[line])
+                store64(values, 8 * line, value)
+                longest = max(longest, lengths[line])
+            for line in range(lines if longest > 8 else 0):
+                start, length = field_at(bounds, line * (width + 1) + column)
+                if length > 8:
+                    store64(values, 8 * line, _long_integer(text, start, length))
+                    valid[line] = ZERO <= load8(text, start + length - 1) <= ZERO + 9
