@@ -1,0 +1,39 @@
+"""Writing small CSV files and reading them back, for the tests of the CSV reader."""
+
+from headrace.formats.csv import CsvSource
+from headrace.formats.files import InputFile
+from headrace.formats.source import Span
+from headrace.runtime.threads import Crew
+
+
+def source_at(*paths, names=None, sep=None, dtypes=None, **options):
+    files = [InputFile.at(path) for path in paths]
+    return CsvSource(files, names=names, sep=sep, dtypes=dtypes or {}, **options)
+
+
+def source_of(folder, *contents, **options):
+    """A source over the files 0.csv, 1.csv and so on, written from text or bytes."""
+    paths = [folder / f"{index}.csv" for index in range(len(contents))]
+    for path, content in zip(paths, contents, strict=True):
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return source_at(*paths, **options)
+
+
+def whole_spans(source):
+    return [Span(segment, 0, rows) for segment, rows in enumerate(source.segment_rows)]
+
+
+def read(source, device, spans=None, names=None):
+    """Read in a crew, as a Dataset does, and return an Arrow table."""
+    names = source.schema.names if names is None else names
+    spans = whole_spans(source) if spans is None else spans
+    with Crew(device) as crew:
+        [table] = crew.map(lambda spans: source.read(spans, names, device), [spans], ahead=1)
+    assert all(len(column) == table.num_rows for column in table.columns.values())
+    arrow = table.to_arrow(source.schema.select(names))
+    arrow.validate(full=True)
+    return arrow
+
+
+def kernel_decoder(device):
+    return "gpu" if device.type == "cuda" else "cpu"
