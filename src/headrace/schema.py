@@ -48,9 +48,19 @@ class ColumnSchema:
 
     def with_value_dtype(self, dtype: pa.DataType) -> ColumnSchema:
         """The same column holding other values. Lists stay lists, and keep a fixed length."""
+        if dtype == self.value_dtype:
+            return self
         if self.is_list:
             dtype = pa.list_(dtype, getattr(self.dtype, "list_size", -1))
         return replace(self, dtype=dtype)
+
+    def as_continuous(self, dtype: pa.DataType) -> ColumnSchema:
+        tags = self.tags - {Tags.CATEGORICAL} | {Tags.CONTINUOUS}
+        return replace(self.with_value_dtype(dtype), tags=tags, cardinality=None)
+
+    def as_categorical(self, dtype: pa.DataType, cardinality: int | None) -> ColumnSchema:
+        tags = self.tags - {Tags.CONTINUOUS} | {Tags.CATEGORICAL}
+        return replace(self.with_value_dtype(dtype), tags=tags, cardinality=cardinality)
 
 
 class Schema:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
@@ -21,6 +22,11 @@ class Span(NamedTuple):
     @property
     def rows(self) -> int:
         return self.stop - self.start
+
+    def split(self, count: int) -> list["Span"]:
+        """`count` pieces of nearly equal length."""
+        bounds = [self.start + self.rows * piece // count for piece in range(count + 1)]
+        return [Span(self.segment, start, stop) for start, stop in pairwise(bounds)]
 
 
 @dataclass(frozen=True)
@@ -60,3 +66,31 @@ class Source(ABC):
     @property
     def num_rows(self) -> int:
         return sum(self.segment_rows)
+
+    def spans(self, rows: range) -> list[Span]:
+        """The spans that hold a range of rows."""
+        bounds = pairwise(accumulate(self.segment_rows, initial=0))
+        return [
+            Span(segment, max(rows.start, first) - first, min(rows.stop, last) - first)
+            for segment, (first, last) in enumerate(bounds)
+            if max(rows.start, first) < min(rows.stop, last)
+        ]
+
+
+class SourceView(Source):
+    """A source that answers from another one. Subclasses override what they change."""
+
+    def __init__(self, parent: Source) -> None:
+        self.parent, self.schema, self.segment_rows = parent, parent.schema, parent.segment_rows
+
+    def read(self, spans: Sequence[Span], names: Sequence[str], device: torch.device) -> Table:
+        return self.parent.read(spans, names, device)
+
+    def decoded_bytes(self, spans: Sequence[Span], names: Sequence[str]) -> list[int]:
+        return self.parent.decoded_bytes(spans, names)
+
+    def read_paths(self, names: Sequence[str], device: torch.device) -> dict[str, ReadPath]:
+        return self.parent.read_paths(names, device)
+
+    def fingerprint(self) -> str:
+        return self.parent.fingerprint()

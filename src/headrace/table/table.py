@@ -11,7 +11,7 @@ import torch
 from headrace.runtime.threads import spread_on
 from headrace.schema import Schema
 from headrace.table.arrow import from_arrow, to_arrow
-from headrace.table.column import Column
+from headrace.table.column import Column, Numbers
 from headrace.table.concat import concat
 
 
@@ -23,6 +23,12 @@ class Table:
 
     def __getitem__(self, name: str) -> Column:
         return self.columns[name]
+
+    def tensor(self, name: str) -> torch.Tensor:
+        """The values of a column that is known to be flat numbers without nulls."""
+        column = self.columns[name]
+        assert isinstance(column, Numbers)
+        return column.values
 
     @property
     def nbytes(self) -> int:

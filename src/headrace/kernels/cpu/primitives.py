@@ -21,7 +21,16 @@ Bytes = NDArray[np.uint8]
 
 
 def compiled(function: Function) -> Function:
-    return cast(Function, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
+    dispatcher = numba.njit(nogil=True, cache=True, error_model="numpy", no_cfunc_wrapper=True)(function)
+    if resolve := getattr(dispatcher, "get_call_template", None):
+        # Numba would compile a helper afresh for each constant that it is called with.
+        dispatcher.get_call_template = lambda args, named: resolve([*map(types.unliteral, args)], named)
+    return cast(Function, dispatcher)
+
+
+def record(*fields: str) -> np.dtype[Any]:
+    """A row of a table that Python, Numba and CUDA all read: every field is an int64."""
+    return np.dtype([(field, np.int64) for field in fields])
 
 
 def _byte_pointer(context: Any, builder: Any, array_type: Any, array: Any, at: Any, size: Any) -> Any:

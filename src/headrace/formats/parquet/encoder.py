@@ -1,0 +1,121 @@
+"""Encodes a table into row groups on its device. Only the finished bytes reach the host."""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+
+from headrace.errors import HeadraceError
+from headrace.formats.parquet import spec
+from headrace.formats.parquet.leaves import Leaf
+from headrace.formats.parquet.new_footer import NEW_CHUNK
+from headrace.formats.parquet.page_layout import MOST_HEADER_BYTES, PIECES_PER_PAGE, lay_out, put_page_header
+from headrace.formats.parquet.page_plan import plan_pages
+from headrace.formats.parquet.statistics import find_ranges, ordering
+from headrace.formats.parquet.streams import Streams, streams_of
+from headrace.kernels.buffers import download
+from headrace.kernels.cpu.primitives import Array, Bytes
+from headrace.kernels.encode import assemble
+from headrace.runtime.threads import spread, spread_on
+from headrace.table import Table
+
+# The GPU decodes a page with one warp, so pages are kept short.
+_PAGE_ROWS = 1 << 14
+_PAGE_BYTES = 1 << 20
+_CODEC_NAMES = {spec.SNAPPY: "snappy", spec.ZSTD: "zstd"}
+
+
+@dataclass(frozen=True)
+class EncodedGroup:
+    num_rows: int
+    data: Bytes
+    chunks: Array
+    """A NEW_CHUNK for each column, with positions in `data`."""
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.data)
+
+
+def encode_groups(
+    table: Table, leaves: Sequence[Leaf], codecs: Sequence[int], groups: int
+) -> list[EncodedGroup]:
+    """The table as `groups` row groups of nearly equal length."""
+    columns, rows = list(table.columns.values()), table.num_rows
+    widest = max(column.nbytes for column in columns)
+    pages_per_group = -(-max(rows // _PAGE_ROWS + 1, widest // _PAGE_BYTES + 1) // groups)
+    page_count = groups * min(pages_per_group, rows // groups)
+    row_bounds = np.arange(page_count + 1) * rows // page_count
+
+    def take_apart(index: int) -> Streams:
+        return streams_of(columns[index], leaves[index], row_bounds)
+
+    streams = spread_on(table.device, take_apart, range(len(columns)))
+    plan = plan_pages(streams, leaves, groups, table.device)
+    pieces, literals = lay_out(plan.pages)
+    page_ends = (pieces["target"] + pieces["literal_bytes"] + pieces["bytes"])[
+        PIECES_PER_PAGE - 1 :: PIECES_PER_PAGE
+    ]
+    page_bounds = np.concatenate([[0], page_ends])
+    if (too_long := np.diff(page_bounds) >= 2**31).any():
+        name = list(table.columns)[plan.pages["chunk"][too_long.argmax()] % len(columns)]
+        raise HeadraceError(
+            f"Column {name!r} needs a page of over 2GB, which Parquet forbids. Shorten its values."
+        )
+    buffer = download(assemble(pieces, literals, int(page_bounds[-1]), table.device))
+
+    chunks = np.zeros((groups, len(leaves)), NEW_CHUNK)
+    chunks["physical_type"], chunks["width"] = zip(
+        *((leaf.physical_type, leaf.width) for leaf in leaves), strict=True
+    )
+    chunks["ordering"], chunks["codec"], chunks["nulls"] = list(map(ordering, leaves)), codecs, plan.nulls
+    group_rows = np.diff(row_bounds[:: page_count // groups]).tolist()
+    first_pages = plan.pages["chunk"].searchsorted(np.arange(groups + 1) * len(leaves)).tolist()
+
+    def finish(group: int) -> EncodedGroup:
+        first, last = first_pages[group : group + 2]
+        own_pieces = pieces[first * PIECES_PER_PAGE : last * PIECES_PER_PAGE]
+        find_ranges(buffer, plan.pages[first:last], own_pieces, chunks[group])
+        data = _stored_pages(
+            buffer, plan.pages[first:last], own_pieces, page_bounds[first : last + 1], chunks[group]
+        )
+        return EncodedGroup(group_rows[group], data, chunks[group])
+
+    return spread(finish, range(groups))
+
+
+def _stored_pages(buffer: Bytes, pages: Array, pieces: Array, bounds: Array, chunks: Array) -> Bytes:
+    """One row group's bytes, compressed where its chunks say so. Fills in their places and sizes."""
+    column_of, inflated = pages["chunk"] % len(chunks), np.diff(bounds)
+    data, stored = buffer[bounds[0] : bounds[-1]], inflated
+    if chunks["codec"].any():
+        codecs, header_bytes = chunks["codec"][column_of].tolist(), pieces["literal_bytes"][::PIECES_PER_PAGE]
+        parts, stored = [], inflated.copy()
+        for index, (start, end) in enumerate(pairwise(bounds.tolist())):
+            if codecs[index] == spec.UNCOMPRESSED:
+                parts.append(buffer[start:end])
+                continue
+            body = buffer[start + header_bytes[index] : end]
+            header, compressed = _compressed_page(pages[index], body, codecs[index])
+            parts += [header, compressed]
+            stored[index], inflated[index] = len(header) + len(compressed), len(header) + len(body)
+        data = np.concatenate(parts)
+
+    is_data = pages["type"] == spec.DATA_PAGE
+    chunks["stored"], chunks["inflated"] = np.bincount(column_of, stored), np.bincount(column_of, inflated)
+    chunks["slots"] = np.bincount(column_of, pages["slots"] * is_data)
+    chunks["at"] = chunks["stored"].cumsum() - chunks["stored"]
+    chunks["data_at"] = chunks["at"] + np.bincount(column_of, stored * ~is_data)
+    return data
+
+
+def _compressed_page(page: np.void, body: Bytes, codec: int) -> tuple[Bytes, Bytes]:
+    compressed = pa.compress(body, _CODEC_NAMES[codec])
+    # A checksum is what lets the reader hand a zstd page to nvCOMP.
+    checksum = zlib.crc32(compressed) if codec == spec.ZSTD else -1
+    header = np.empty(MOST_HEADER_BYTES, np.uint8)
+    end = put_page_header(header, 0, page, len(body), len(compressed), checksum)
+    return header[:end], np.frombuffer(compressed, np.uint8)

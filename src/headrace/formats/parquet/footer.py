@@ -1,0 +1,181 @@
+"""A file's footer: pyarrow reads the schema, and compiled code the table of column chunks."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from headrace.errors import HeadraceError
+from headrace.formats.files import InputFile
+from headrace.formats.parquet import spec, thrift
+from headrace.formats.parquet.leaves import Placement, place_columns
+from headrace.kernels.cpu.primitives import Array, Bytes, record
+from headrace.schema import Schema
+
+METADATA_KEY = b"headrace"
+FORMAT_VERSION = 1
+
+_CHUNK_FIELDS = {
+    "encodings": thrift.path(4, 1, 3, 2),
+    "codec": thrift.path(4, 1, 3, 4),
+    "slots": thrift.path(4, 1, 3, 5),
+    "inflated": thrift.path(4, 1, 3, 6),
+    "stored": thrift.path(4, 1, 3, 7),
+    "at": thrift.path(4, 1, 3, 9),
+    "dictionary_at": thrift.path(4, 1, 3, 11),
+    "other_file": thrift.path(4, 1, 1),
+}
+CHUNK = record(*_CHUNK_FIELDS)
+
+_OUR_ENCODINGS = (spec.PLAIN, spec.PLAIN_DICTIONARY, spec.RLE, spec.BIT_PACKED, spec.RLE_DICTIONARY)
+_NOT_OUR_ENCODINGS = ~sum(1 << encoding for encoding in _OUR_ENCODINGS)
+_TAIL = 4 + len(spec.MAGIC)
+
+# What pyarrow raises on a file that it cannot make sense of.
+ARROW_ERRORS = (pa.ArrowException, OSError, ValueError)
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """A schema and the way it is stored. The files of a dataset mostly share one."""
+
+    schema: Schema
+    columns: dict[str, Placement]
+    is_ours: bool
+
+
+@dataclass(frozen=True, eq=False)
+class ParquetFile:
+    file: InputFile
+    layout: Layout
+    group_rows: list[int]
+    chunks: Array
+    """A CHUNK for each row group and leaf, where `at` is the first page."""
+    obstacles: dict[str, str]
+    """Why the kernels cannot decode a column of this file."""
+    page_indexes: dict[tuple[int, int], Any] = field(default_factory=dict)
+
+
+def damaged(file: InputFile, column: str | None, fault: str) -> HeadraceError:
+    place = "" if column is None else f" in column {column!r}"
+    return HeadraceError(f"{file} is damaged{place}: {fault}. Restore it, or leave it out of the dataset.")
+
+
+def footer_metadata(schema: Schema) -> dict[bytes, bytes]:
+    """What Headrace adds to the footers it writes. Some readers fail on a side file."""
+    return {METADATA_KEY: json.dumps({"format": FORMAT_VERSION, "schema": schema.to_json()}).encode()}
+
+
+def read_footer_bytes(file: InputFile) -> Bytes:
+    """The footer, its length and the closing magic."""
+    tail = file.read(max(file.size - _TAIL, 0), _TAIL).tobytes()
+    if not tail.endswith(spec.MAGIC) or file.size < _TAIL + len(spec.MAGIC):
+        raise damaged(file, None, "it does not end as a Parquet file does, so it may be cut short")
+    length = int.from_bytes(tail[:4], "little") + _TAIL
+    if length > file.size:
+        raise damaged(file, None, "its footer is longer than the file")
+    return file.read(file.size - length, length)
+
+
+class FooterReader:
+    """Opens files, and works out each distinct layout once."""
+
+    def __init__(self) -> None:
+        self._known: list[tuple[Any, pa.Schema, Layout]] = []
+
+    def open(self, file: InputFile) -> ParquetFile:
+        footer = read_footer_bytes(file)
+        try:
+            parquet = pq.ParquetFile(pa.BufferReader(pa.py_buffer(footer)))
+            metadata, layout = parquet.metadata, self._layout(file, parquet)
+            group_rows = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
+        except ARROW_ERRORS as error:
+            raise damaged(file, None, f"its footer cannot be read ({str(error).strip()})") from error
+        # Some old writers leave the file's own count at 0.
+        if min(group_rows, default=0) < 0 or metadata.num_rows not in (0, sum(group_rows)):
+            raise damaged(file, None, "the row counts in its footer do not add up")
+        chunks = _read_chunks(file, footer, len(group_rows), metadata.num_columns)
+        return ParquetFile(file, layout, group_rows, chunks, _obstacles(file, layout, chunks, group_rows))
+
+    def _layout(self, file: InputFile, parquet: Any) -> Layout:
+        stored, arrow = parquet.schema, parquet.schema_arrow
+        for known_stored, known_arrow, layout in self._known[-4:]:
+            if arrow.equals(known_arrow, check_metadata=True) and stored.equals(known_stored):
+                return layout
+        layout = Layout(
+            _schema(file, arrow), place_columns(stored, arrow), METADATA_KEY in (arrow.metadata or {})
+        )
+        self._known.append((stored, arrow, layout))
+        return layout
+
+
+def _schema(file: InputFile, arrow: pa.Schema) -> Schema:
+    try:
+        schema = Schema.from_arrow(arrow)
+    except HeadraceError as error:
+        raise HeadraceError(f"{file}: {error}") from None
+    if METADATA_KEY not in (arrow.metadata or {}):
+        return schema
+    try:
+        saved = json.loads(arrow.metadata[METADATA_KEY])
+        if saved["format"] > FORMAT_VERSION:
+            raise HeadraceError(f"{file} was written by a newer Headrace. Upgrade Headrace to read it.")
+        described = Schema.from_json(saved["schema"])
+    except (KeyError, TypeError) as error:
+        raise damaged(file, None, "its Headrace metadata is incomplete") from error
+    # Another tool may have changed the columns and kept the metadata.
+    return Schema(
+        described[column.name]
+        if column.name in described and described[column.name].dtype == column.dtype
+        else column
+        for column in schema
+    )
+
+
+def _read_chunks(file: InputFile, footer: Bytes, groups: int, leaves: int) -> Array:
+    if groups * leaves > len(footer):
+        raise damaged(file, None, "its footer lacks some column chunks")
+    table = np.empty((groups * leaves, len(_CHUNK_FIELDS)), np.int64)
+    fields = np.array(list(_CHUNK_FIELDS.values()))
+    end, count = thrift.read_records(footer, 0, len(footer) - _TAIL, thrift.path(4, 1), fields, table)
+    if end < 0 or count != len(table):
+        raise damaged(file, None, "its footer does not list each column chunk once")
+    chunks = table.reshape(-1).view(CHUNK).reshape(groups, leaves)
+    has_dictionary = (chunks["dictionary_at"] > 0) & (chunks["dictionary_at"] < chunks["at"])
+    chunks["at"] = np.where(has_dictionary, chunks["dictionary_at"], chunks["at"])
+    return chunks
+
+
+def _obstacles(file: InputFile, layout: Layout, all_chunks: Array, group_rows: list[int]) -> dict[str, str]:
+    rows = np.array(group_rows, np.int64)[:, None]
+    chunks, rows = all_chunks[rows[:, 0] > 0], rows[rows[:, 0] > 0]
+    outside = (chunks["at"] < len(spec.MAGIC)) | (chunks["at"] > file.size) | (chunks["stored"] <= 0)
+    outside |= (
+        (chunks["stored"] > file.size - chunks["at"]) | (chunks["slots"] < 0) | (chunks["inflated"] < 0)
+    )
+    misplaced = outside.any(0).tolist()
+    too_few, too_many = (chunks["slots"] < rows).any(0).tolist(), (chunks["slots"] > rows).any(0).tolist()
+    elsewhere = (chunks["other_file"].max(0, initial=thrift.MISSING) > thrift.MISSING).tolist()
+    encodings = (np.bitwise_or.reduce(chunks["encodings"], 0) & _NOT_OUR_ENCODINGS).tolist()
+    is_ours = np.isin(chunks["codec"], (spec.UNCOMPRESSED, spec.SNAPPY, spec.ZSTD))
+    codecs = np.where(is_ours, 0, chunks["codec"].clip(0, 99) + 1).max(0, initial=0).tolist()
+
+    obstacles = {}
+    for name, placement in layout.columns.items():
+        index = placement.indices.start
+        if placement.leaf is None:
+            obstacles[name] = f"its type, {layout.schema[name].dtype}, is not one that the kernels decode"
+        elif elsewhere[index]:
+            obstacles[name] = "its pages are in another file"
+        elif misplaced[index] or too_few[index] or (too_many[index] and not placement.leaf.is_list):
+            raise damaged(file, name, "the footer gives it an impossible place or length")
+        elif encodings[index]:
+            encoding = spec.OTHER_ENCODINGS.get(encodings[index].bit_length() - 1, "an unknown encoding")
+            obstacles[name] = f"it is encoded with {encoding}"
+        elif codecs[index]:
+            codec = spec.OTHER_CODECS.get(codecs[index] - 1, "an unknown codec")
+            obstacles[name] = f"it is compressed with {codec}"
+    return obstacles

@@ -1,0 +1,136 @@
+"""Parquet files as a source whose segments are their row groups."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from headrace.formats.casting import common_schema
+from headrace.formats.files import InputFile
+from headrace.formats.parquet import spec
+from headrace.formats.parquet.arrow_reader import read_with_arrow
+from headrace.formats.parquet.decoder import GroupSpan, decode_columns
+from headrace.formats.parquet.footer import FooterReader, Layout, ParquetFile, read_footer_bytes
+from headrace.formats.parquet.sizes import SizeModel
+from headrace.formats.parquet.staging import UnsupportedPageError
+from headrace.formats.source import ReadPath, Source, Span
+from headrace.kernels.cpu.primitives import Array
+from headrace.kernels.inflate import has_nvcomp
+from headrace.runtime.threads import on_all_cores, spread, spread_on
+from headrace.table import Column, Table
+
+_FINGERPRINT_SAMPLES, _SAMPLE_BYTES = 16, 4096
+# A few columns at a time stay in the processor's cache from the read to the last step of decoding.
+_VALUES_PER_CPU_TASK = 1 << 21
+
+
+class ParquetSource(Source):
+    def __init__(self, files: Sequence[InputFile], dtypes: Mapping[str, pa.DataType]) -> None:
+        reader = FooterReader()
+        self.files = list(files)
+        self._parquets = [reader.open(files[0]), *on_all_cores(reader.open, files[1:])]
+        first_of_layout = {parquet.layout: parquet for parquet in reversed(self._parquets)}
+        representatives = [
+            parquet for parquet in self._parquets if first_of_layout[parquet.layout] is parquet
+        ]
+        self.schema = common_schema(
+            [(str(each.file), each.layout.schema) for each in representatives], dtypes
+        )
+        self._casts = {layout: self._casts_from(layout) for layout in first_of_layout}
+        self._groups = [
+            (parquet, group)
+            for parquet in self._parquets
+            for group, rows in enumerate(parquet.group_rows)
+            if rows
+        ]
+        self.segment_rows = [parquet.group_rows[group] for parquet, group in self._groups]
+
+    def read(self, spans: Sequence[Span], names: Sequence[str], device: torch.device) -> Table:
+        located = [self._locate(span) for span in spans]
+        while True:
+            runs = groupby(located, lambda span: (span.parquet.layout, self._obstacles(span.parquet).keys()))
+            try:
+                return Table.concat([self._read_alike(list(run), names, device) for _, run in runs])
+            except UnsupportedPageError as error:
+                for span in located:
+                    if span.parquet.file is error.file:
+                        span.parquet.obstacles[error.column] = "a page has an encoding that the kernels lack"
+
+    def decoded_bytes(self, spans: Sequence[Span], names: Sequence[str]) -> list[int]:
+        located = [self._locate(span) for span in spans]
+        models: dict[Layout, SizeModel] = {}
+        wholes: dict[ParquetFile, Array] = {}
+        for parquet in dict.fromkeys(span.parquet for span in located):
+            if parquet.layout not in models:
+                models[parquet.layout] = SizeModel(parquet, names)
+            wholes[parquet] = models[parquet.layout].of_groups(parquet)
+        return [
+            models[span.parquet.layout].of_span(span, wholes[span.parquet][span.group]) for span in located
+        ]
+
+    def read_paths(self, names: Sequence[str], device: torch.device) -> dict[str, ReadPath]:
+        obstacles = {
+            name: f"in {parquet.file.path.name} {reason}"
+            for parquet in reversed(self._parquets)
+            for name, reason in self._obstacles(parquet).items()
+        }
+        return {
+            name: ReadPath("pyarrow", obstacles[name])
+            if name in obstacles
+            else self._kernel_path(name, device)
+            for name in names
+        }
+
+    def fingerprint(self) -> str:
+        """Covers each footer, and samples of the pages: reading every byte would cost a whole pass."""
+
+        def digest(file: InputFile) -> bytes:
+            found = hashlib.sha256(read_footer_bytes(file).data)
+            for at in range(0, file.size, max(file.size // _FINGERPRINT_SAMPLES, _SAMPLE_BYTES)):
+                found.update(file.read(at, _SAMPLE_BYTES).data)
+            return found.digest()
+
+        return hashlib.sha256(b"".join(on_all_cores(digest, self.files))).hexdigest()
+
+    def _locate(self, span: Span) -> GroupSpan:
+        return GroupSpan(*self._groups[span.segment], span.start, span.stop)
+
+    def _casts_from(self, layout: Layout) -> dict[str, str]:
+        return {
+            column.name: f"it is cast from {column.dtype} to {self.schema[column.name].dtype}"
+            for column in layout.schema
+            if column.dtype != self.schema[column.name].dtype
+        }
+
+    def _obstacles(self, parquet: ParquetFile) -> dict[str, str]:
+        return self._casts[parquet.layout] | parquet.obstacles
+
+    def _kernel_path(self, name: str, device: torch.device) -> ReadPath:
+        if device.type == "cpu":
+            return ReadPath("cpu")
+        codecs = {
+            codec
+            for parquet in self._parquets
+            for codec in np.unique(parquet.chunks["codec"][:, parquet.layout.columns[name].indices])
+        }
+        if codecs - {spec.UNCOMPRESSED} and not has_nvcomp(device):
+            return ReadPath("gpu", "the host decompresses its pages, because nvCOMP is not installed")
+        if spec.ZSTD in codecs:
+            return ReadPath("gpu", "the host decompresses those of its zstd pages that have no checksum")
+        return ReadPath("gpu")
+
+    def _read_alike(self, spans: list[GroupSpan], names: Sequence[str], device: torch.device) -> Table:
+        rows, obstacles = sum(span.stop - span.start for span in spans), self._obstacles(spans[0].parquet)
+        ours = [name for name in names if name not in obstacles]
+        per_task = max(1, _VALUES_PER_CPU_TASK // rows if device.type == "cpu" else len(ours))
+        tasks = [ours[first : first + per_task] for first in range(0, len(ours), per_task)]
+        columns: dict[str, Column] = {}
+        for decoded in spread_on(device, lambda task: decode_columns(spans, task, device), tasks):
+            columns |= decoded
+        if others := self.schema.select(name for name in names if name in obstacles):
+            pieces = spread(lambda span: read_with_arrow(span, others), spans)
+            columns |= Table.concat([Table.from_arrow(piece, device) for piece in pieces]).columns
+        return Table({name: columns[name] for name in names}, rows, device)

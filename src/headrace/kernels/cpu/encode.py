@@ -1,0 +1,99 @@
+"""Dictionaries and bit packing on the CPU. `kernels/encode.py` gives the layouts."""
+
+from typing import Any
+
+import numpy as np
+
+from headrace.kernels.cpu.primitives import (
+    Array,
+    Bytes,
+    bit_length,
+    bytes_at,
+    compiled,
+    copy_bytes,
+    load8,
+    load16,
+    load32,
+    load64,
+    shift_right,
+    store8,
+    store16,
+    store32,
+    store64,
+)
+
+_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
+
+
+@compiled
+def _build_dictionary(job: Any, table: Array, keys: Array) -> int:
+    count, room, wide = job["count"], job["room"], job["width"] == 8
+    values, codes = bytes_at(job["values"], count * job["width"]), bytes_at(job["codes"], count * 2)
+    bits = bit_length(2 * room - 1)
+    mask, shift, size = np.uint64((1 << bits) - 1), np.uint64(64 - bits), 0
+    table[: 1 << bits] = 0
+    for row in range(count):
+        value = load64(values, row * 8) if wide else load32(values, row * 4)
+        place = (np.uint64(value) * _GOLDEN_RATIO) >> shift
+        while table[place] and keys[table[place]] != value:
+            place = (place + np.uint64(1)) & mask
+        if table[place] == 0:
+            if size == room:
+                return 0
+            size += 1
+            table[place], keys[size] = size, value
+        store16(codes, row * 2, int(table[place]) - 1)
+
+    entries = bytes_at(job["entries"], size * job["width"])
+    for entry in range(size):
+        if wide:
+            store64(entries, entry * 8, keys[entry + 1])
+        else:
+            store32(entries, entry * 4, keys[entry + 1])
+    return size
+
+
+@compiled
+def build_dictionaries(jobs: Array, sizes: Array) -> None:
+    most = 0
+    for job in jobs:
+        most = max(most, job["room"])
+    table, keys = np.empty(4 * most, np.uint32), np.empty(most + 1, np.int64)
+    for index in range(len(jobs)):
+        sizes[index] = _build_dictionary(jobs[index], table, keys) if jobs[index]["count"] else 0
+
+
+@compiled
+def _four_codes(source: Bytes, at: int, bits: int) -> int:
+    low = load16(source, at) | load16(source, at + 2) << bits
+    return low | (load16(source, at + 4) | load16(source, at + 6) << bits) << 2 * bits
+
+
+@compiled
+def _pack(target: Bytes, at: int, piece: Any) -> None:
+    count, bits, end = piece["count"], piece["bits"], at + piece["bytes"]
+    source, done = bytes_at(piece["source"], count * piece["item_bytes"]), 0
+    # Eight codes at a time, while whole words stay inside the piece.
+    while piece["item_bytes"] == 2 and done + 8 <= count and at + 16 <= end:
+        low, high = _four_codes(source, done * 2, bits), _four_codes(source, done * 2 + 8, bits)
+        store64(target, at, low | high << 2 * bits << 2 * bits)
+        store64(target, at + 8, shift_right(high, 64 - 4 * bits))
+        at, done = at + bits, done + 8
+    pending, held = 0, 0
+    while at < end:
+        while held < 8 and done < count:
+            pending |= (load16(source, done * 2) if piece["item_bytes"] == 2 else load8(source, done)) << held
+            held, done = held + bits, done + 1
+        store8(target, at, pending)
+        at, pending, held = at + 1, pending >> 8, held - 8
+
+
+@compiled
+def assemble(target: Bytes, pieces: Array, literals: Bytes) -> None:
+    for piece in pieces:
+        copy_bytes(target, piece["target"], literals, piece["literal_at"], piece["literal_bytes"])
+        at = piece["target"] + piece["literal_bytes"]
+        if piece["item_bytes"] == 1 and piece["bits"] == 8:
+            copy_bytes(target, at, bytes_at(piece["source"], piece["bytes"]), 0, piece["bytes"])
+        elif piece["bytes"]:
+            _pack(target, at, piece)

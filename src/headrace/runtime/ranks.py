@@ -1,0 +1,106 @@
+"""Starting a rank, and the little that ranks must tell each other outside of training."""
+
+import atexit
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
+
+from headrace.errors import HeadraceError
+from headrace.runtime.device import DeviceLike, bind_device, resolve_device
+from headrace.runtime.world import current_world, launched_by_torchrun, restart_count
+
+Result = TypeVar("Result")
+
+# A rank may wait here while another reads or writes a whole dataset.
+_PATIENCE = timedelta(hours=24)
+
+
+@dataclass(frozen=True)
+class Rank:
+    device: torch.device
+    rank: int
+    world_size: int
+
+
+def init(*, device: DeviceLike = None, backend: str | None = None) -> Rank:
+    """Bind this rank's device for PyTorch and CuPy, and start the process group under torchrun.
+
+    `backend` is NCCL on a GPU and Gloo on the CPU by default. Ranks that share a GPU need "gloo".
+    It is harmless in a plain process, and when a process group already exists.
+    """
+    resolved = resolve_device(device)
+    bind_device(resolved)
+    if launched_by_torchrun() and not dist.is_initialized():
+        backend = backend or ("nccl" if resolved.type == "cuda" else "gloo")
+        dist.init_process_group(backend, device_id=resolved if backend == "nccl" else None)
+        atexit.register(_leave_group)
+    world = current_world()
+    return Rank(resolved, world.rank, world.size)
+
+
+def _leave_group() -> None:
+    _group_beside.cache_clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def on_every_rank(work: Callable[[], Result]) -> list[Result]:
+    """Run `work` here, and return the results of all ranks. If one fails, all raise and none waits."""
+    if current_world().size == 1:
+        return [work()]
+    # Joining first lets the others see that this rank died, if it does.
+    group = _group_beside(dist.group.WORLD) if dist.is_initialized() else _private_group()
+    try:
+        result = work()
+    except Exception as error:
+        _all_gather(group, (str(error) or type(error).__name__, None))
+        raise
+    outcomes = _all_gather(group, (None, result))
+    for rank, (failure, _) in enumerate(outcomes):
+        if failure:
+            raise HeadraceError(f"Rank {rank} failed: {failure}")
+    return [result for _, result in outcomes]
+
+
+def check_same_on_every_rank(what: str, describe: Callable[[], object]) -> None:
+    if current_world().size > 1:
+        first, *others = on_every_rank(describe)
+        if differing := [rank for rank, other in enumerate(others, 1) if other != first]:
+            raise HeadraceError(
+                f"Ranks 0 and {differing[0]} were given different {what}. "
+                "Give every rank the same: Headrace divides the rows itself."
+            )
+
+
+@cache
+def _group_beside(default_group: object) -> Any:
+    return dist.new_group(backend="gloo", timeout=_PATIENCE)
+
+
+@cache
+def _private_group() -> Any:
+    """A group that leaves the caller free to start the default one later."""
+    if not launched_by_torchrun():
+        raise HeadraceError("RANK is set but MASTER_ADDR is not. Start the job with torchrun, or unset RANK.")
+    store, rank, size = next(rendezvous("env://", timeout=_PATIENCE))
+    own_keys = dist.PrefixStore(f"headrace/{restart_count()}", store)  # type: ignore[attr-defined]
+    return dist.ProcessGroupGloo(own_keys, rank, size, _PATIENCE)
+
+
+def _all_gather(group: Any, value: object) -> list[Any]:
+    def exchange(tensor: torch.Tensor) -> list[torch.Tensor]:
+        received = [torch.empty_like(tensor) for _ in range(group.size())]
+        group.allgather([received], [tensor]).wait()
+        return received
+
+    payload = pickle.dumps(value)
+    longest = max(int(size) for size in exchange(torch.tensor([len(payload)], device="cpu")))
+    padded = torch.frombuffer(bytearray(payload.ljust(longest)), dtype=torch.uint8)
+    return [pickle.loads(tensor.numpy().data) for tensor in exchange(padded)]
