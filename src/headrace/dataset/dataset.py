@@ -1,0 +1,182 @@
+"""The lazy table that workflows and loaders read."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import torch
+
+from headrace.dataset.opening import open_source
+from headrace.dataset.output import Output, write_output
+from headrace.dataset.views import Compute, Derived, Needs, RowRange
+from headrace.errors import HeadraceError, whole_number
+from headrace.execution.kept import KeptChunks
+from headrace.execution.passes import Pass
+from headrace.formats.frames import arrow_to_pandas
+from headrace.formats.parquet.writer import parquet_writer
+from headrace.formats.source import ReadPath, Source
+from headrace.runtime.device import DeviceLike, resolve_device
+from headrace.runtime.memory import budget_for, parse_size
+from headrace.runtime.ranks import check_same_on_every_rank
+from headrace.schema import Schema, as_dtype
+
+
+class Dataset:
+    """Rows in Parquet, CSV or TSV files, or in a frame, that are read in bounded chunks when needed.
+
+    Args:
+        source: A file, folder or glob, a list of those, or an Arrow, pandas or Polars frame.
+        columns: The columns to read. By default, all.
+        dtypes: Types by column, in place of those stored or inferred.
+        names: Column names for text files that have no header.
+        sep: The separator of text files. By default it is detected.
+        device: Where the work runs. By default this rank's GPU if there is one, else the CPU.
+        memory_limit: A cap on host and on device memory, such as "2GB". By default, a share of what is free.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        *,
+        columns: Sequence[str] | None = None,
+        dtypes: Mapping[str, Any] | None = None,
+        names: Sequence[str] | None = None,
+        sep: str | None = None,
+        device: DeviceLike = None,
+        memory_limit: int | str | None = None,
+    ) -> None:
+        self._device = resolve_device(device)
+        self._memory_limit = None if memory_limit is None else parse_size("memory_limit", memory_limit)
+        types = {name: as_dtype(dtype, f"dtypes[{name!r}]") for name, dtype in (dtypes or {}).items()}
+        opened, self._inputs = open_source(source, types, names, sep)
+        self._kept = KeptChunks(opened)
+        self._source: Source = self._kept
+        self._schema = opened.schema if columns is None else _selected(opened.schema, columns)
+
+    @property
+    def schema(self) -> Schema:
+        return self._schema
+
+    @property
+    def num_rows(self) -> int:
+        return self._source.num_rows
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    @property
+    def memory_limit(self) -> int | None:
+        return self._memory_limit
+
+    def __repr__(self) -> str:
+        return f"Dataset({self.num_rows:,} rows, {len(self.schema)} columns, on {self.device})"
+
+    def select(self, columns: Sequence[str]) -> Dataset:
+        """Only these columns. The others are neither read nor computed."""
+        selected = copy.copy(self)
+        selected._schema = _selected(self.schema, columns)
+        return selected
+
+    def slice(self, start: int, stop: int | None = None) -> Dataset:
+        """The rows `[start:stop]`."""
+        sliced = copy.copy(self)
+        sliced._source = sliced._kept = KeptChunks(RowRange(self._source, range(self.num_rows)[start:stop]))
+        return sliced
+
+    def with_device(self, device: DeviceLike) -> Dataset:
+        moved = copy.copy(self)
+        moved._device = resolve_device(device)
+        return moved
+
+    def read_paths(self) -> dict[str, ReadPath]:
+        """For each stored column that is read: its `.decoder` ("gpu", "cpu" or "pyarrow") and `.reason`."""
+        return self._source.read_paths(self.schema.names, self.device)
+
+    def head(self, n: int = 5) -> pa.Table:
+        return self.slice(0, whole_number("n", n, minimum=0)).to_arrow()
+
+    def to_arrow(self) -> pa.Table:
+        """All rows, in memory."""
+        with self.start_pass(range(self.num_rows)) as scan:
+            tables = list(scan.map("Reading", lambda table, _: table.to_arrow(self.schema)))
+        return pa.concat_tables(tables) if tables else self.schema.to_arrow().empty_table()
+
+    def compute(self) -> Any:
+        """All rows as a pandas frame."""
+        return arrow_to_pandas(self.to_arrow())
+
+    def to_parquet(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        output_files: int | None = None,
+        file_size: int | str = "256MB",
+        compression: str | None = "auto",
+        overwrite: bool = False,
+    ) -> Dataset:
+        """Write the rows in order to a new folder, which appears only when whole, and return its Dataset.
+
+        Under torchrun every rank must call it.
+
+        Args:
+            path: The folder.
+            output_files: Exactly this many files, within one row of each other, whatever their size.
+            file_size: The size at which to start another file.
+            compression: "none", "snappy" or "zstd". "auto" is snappy for text and none for numbers.
+            overwrite: Replace a folder that holds nothing but an earlier output.
+        """
+        file_bytes = parse_size("file_size", file_size)
+        file_count = None if output_files is None else whole_number("output_files", output_files, minimum=1)
+        if not self.schema:
+            raise HeadraceError(f"There are no columns to write to {path}. Select at least one.")
+        self._refuse_to_replace_input(path)
+        writer = parquet_writer(self.schema, compression, file_bytes)
+        self.check_same_on_every_rank()
+        rows = self.num_rows
+        nbytes = sum(self._source.decoded_bytes(self._source.spans(range(rows)), self.schema.names))
+        write_output(
+            Output(os.fspath(path), writer, file_bytes, file_count, overwrite), rows, nbytes, self.start_pass
+        )
+        return Dataset(path, device=self.device, memory_limit=self.memory_limit)
+
+    # What follows is for the other parts of Headrace, and is not public.
+
+    def derive(self, schema: Schema, needs: Needs, compute: Compute) -> Dataset:
+        """A lazy dataset with the same rows and the columns of `schema`.
+
+        To read some of its columns, `needs(names)` says which of this dataset's to read, and
+        `compute(table, names)` makes exactly `names` from them. It runs in several threads at once,
+        each bound to `table.device` and its own stream, and must not change its input.
+        """
+        derived = copy.copy(self)
+        derived._source, derived._schema = Derived(self._source, schema, needs, compute), schema
+        return derived
+
+    def start_pass(self, rows: range, *, keep: bool = False) -> Pass:
+        budget = budget_for(self.device, self.memory_limit)
+        return Pass(self._source, self._kept, self.schema.names, rows, self.device, budget, keep=keep)
+
+    def for_random_access(self) -> Source:
+        """The source, for a reader that plans its own spans and has no use for kept chunks."""
+        self._kept.release()
+        return self._source
+
+    def check_same_on_every_rank(self) -> None:
+        check_same_on_every_rank("datasets", lambda: (self.schema.names, self._source.fingerprint()))
+
+    def _refuse_to_replace_input(self, path: str | os.PathLike[str]) -> None:
+        target = Path(path).expanduser().resolve()
+        if target.is_dir() and any(file.resolve().is_relative_to(target) for file in self._inputs):
+            raise HeadraceError(
+                f"{path} already exists and holds this dataset's own input. Choose another folder."
+            )
+
+
+def _selected(schema: Schema, columns: Sequence[str]) -> Schema:
+    return schema.select([columns] if isinstance(columns, str) else columns)

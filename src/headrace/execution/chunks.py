@@ -1,0 +1,81 @@
+"""A chunk is a run of rows that is read and worked on as one table. Chunks are cut by rows, not files."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from headrace.errors import HeadraceError
+from headrace.formats.source import Source, Span
+from headrace.runtime.memory import Budget, format_size
+from headrace.runtime.threads import parallel_chunks
+
+Chunk = tuple[Span, ...]
+
+# A GPU needs long chunks to hide Python's overhead. On the CPU a column should stay in the cache.
+_MOST_ROWS = {"cuda": 1 << 22, "cpu": 1 << 20}
+# Positions within a column are int32.
+_MOST_BYTES = 1 << 31
+# A chunk in flight is also held as stored bytes, as the output of ops, and encoded.
+_COPIES = 4
+# Under a small budget, fewer chunks in flight cost less than tiny ones.
+_SMALL_CHUNK_BYTES = 64 << 20
+_MOST_IN_FLIGHT = 8
+
+
+@dataclass(frozen=True)
+class ChunkLimits:
+    """Half of the budget goes to chunks in flight. The rest holds statistics and kept chunks."""
+
+    rows: int
+    nbytes: int
+    in_flight: int
+    budget: int
+
+    @classmethod
+    def within(cls, budget: Budget, device: torch.device) -> Self:
+        room = budget.smallest // 2 // _COPIES
+        in_flight = min(parallel_chunks(device) + 1, _MOST_IN_FLIGHT, max(1, room // _SMALL_CHUNK_BYTES))
+        return cls(
+            _MOST_ROWS[device.type], min(_MOST_BYTES, max(1, room // in_flight)), in_flight, budget.smallest
+        )
+
+
+def rows_of(chunk: Sequence[Span]) -> int:
+    return sum(span.rows for span in chunk)
+
+
+def plan_chunks(source: Source, names: Sequence[str], rows: range, limits: ChunkLimits) -> list[Chunk]:
+    chunks: list[list[Span]] = []
+    chunk_rows = chunk_bytes = 0
+    for span, nbytes in _fitting(source, names, source.spans(rows), limits):
+        if not chunks or chunk_rows + span.rows > limits.rows or chunk_bytes + nbytes > limits.nbytes:
+            chunks.append([])
+            chunk_rows = chunk_bytes = 0
+        chunks[-1].append(span)
+        chunk_rows, chunk_bytes = chunk_rows + span.rows, chunk_bytes + nbytes
+    return [tuple(chunk) for chunk in chunks]
+
+
+def _fitting(
+    source: Source, names: Sequence[str], spans: list[Span], limits: ChunkLimits, shared: int = 0
+) -> list[tuple[Span, int]]:
+    """The spans with their sizes, each cut until it is within the limits or cutting stops helping."""
+    found = []
+    for span, nbytes in zip(spans, source.decoded_bytes(spans, names), strict=True):
+        pieces = min(span.rows, max(-(-span.rows // limits.rows), -(-nbytes // limits.nbytes)))
+        # Every piece of a row group carries its dictionaries, however few its rows.
+        mostly_shared = nbytes <= 2 * shared
+        if pieces > 1 and not (mostly_shared and span.rows <= limits.rows):
+            parts = span.split(pieces)
+            one_row = source.decoded_bytes([Span(span.segment, span.start, span.start + 1)], names)[0]
+            found += _fitting(source, names, parts, limits, one_row)
+        elif nbytes > limits.budget:
+            raise HeadraceError(
+                f"The smallest piece of the data needs {format_size(nbytes)}, and the memory budget is "
+                f"{format_size(limits.budget)}. Raise memory_limit, or read fewer columns."
+            )
+        else:
+            found.append((span, nbytes))
+    return found

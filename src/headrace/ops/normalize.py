@@ -1,0 +1,96 @@
+"""Standardising a column by its mean and standard deviation."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from headrace.errors import HeadraceError
+from headrace.ops.base import FittedOp
+from headrace.schema import Schema, as_dtype
+from headrace.table import Column, Flat, Numbers, Table
+from headrace.table.dtypes import storage_dtype
+
+_SUMMARY = ("count", "mean", "squares")
+
+
+@dataclass(frozen=True)
+class Moments:
+    count: int
+    mean: float
+    std: float
+
+
+@dataclass(frozen=True)
+class Normalize(FittedOp[Moments]):
+    """(x - mean) / std with ddof=1, computed in float64. A constant column is only centred.
+
+    Nulls and NaN are left out of the statistics, and stay as they are.
+    """
+
+    out_dtype: Any = "float32"
+
+    def __post_init__(self) -> None:
+        dtype = as_dtype("float32" if self.out_dtype is None else self.out_dtype, "Normalize's out_dtype")
+        if not pa.types.is_floating(dtype):
+            raise HeadraceError(f"Normalize's out_dtype is {dtype}. Use a float type, such as 'float32'.")
+        object.__setattr__(self, "out_dtype", dtype)
+
+    def describe(self, inputs: Schema, state: Moments | None) -> Schema:
+        (column,) = inputs
+        self._require_numbers(column)
+        return Schema([column.as_continuous(self.out_dtype)])
+
+    def summarise(self, inputs: Table) -> Table:
+        (column,) = inputs.columns.values()
+        numbers, counts = column.weighted_values()
+        assert isinstance(numbers, Numbers)
+        values, present = numbers.as_float64(), numbers.present()
+        weights = torch.ones_like(values) if counts is None else counts.double()
+        return _summary(values, weights if present is None else weights * present, None)
+
+    def merge(self, summaries: Table) -> Table:
+        counts, means, squares = (summaries.tensor(name) for name in _SUMMARY)
+        return _summary(means, counts, squares.sum())
+
+    def finish(self, summary: Table, inputs: Schema) -> Moments:
+        count, mean, squares = torch.cat([summary.tensor(name) for name in _SUMMARY]).tolist()
+        if not math.isfinite(mean + squares):
+            raise HeadraceError(
+                f"Normalize found an infinite value in column {inputs.names[0]!r}. Bound it with Clip first; "
+                "before LogOp, Clip(min_value=0) does that."
+            )
+        return Moments(int(count), mean, math.sqrt(squares / (count - 1)) if count > 1 else 0.0)
+
+    def apply(self, inputs: Table, state: Moments) -> dict[str, Column]:
+        def standardise(numbers: Flat) -> Flat:
+            assert isinstance(numbers, Numbers)
+            values = (numbers.as_float64() - state.mean).div_(state.std or 1.0)
+            return Numbers(self.out_dtype, values.to(storage_dtype(self.out_dtype)), numbers.valid)
+
+        return {name: column.map_values(standardise) for name, column in inputs.columns.items()}
+
+    def save_state(self, state: Moments) -> pa.Table:
+        return pa.Table.from_pylist([asdict(state)])
+
+    def load_state(self, saved: pa.Table) -> Moments:
+        return Moments(**saved.to_pylist()[0])
+
+
+def _summary(values: Tensor, weights: Tensor, squares_within: Tensor | None) -> Table:
+    """The count, mean and sum of squared deviations of weighted values, without waiting for the device."""
+    if len(values) == 0:
+        values = weights = values.new_zeros(1)
+    values = torch.where(weights > 0, values, 0.0)
+    # Measuring from one of the values keeps a constant column's deviation exactly 0.
+    origin, count = values.index_select(0, weights.argmax(0, keepdim=True)), weights.sum(0, keepdim=True)
+    shift = (values.sub_(origin) * weights).sum() / count.clamp(min=1)
+    squares = values.sub_(shift).square_().mul_(weights).sum(0, keepdim=True)
+    results = (count, origin + shift, squares if squares_within is None else squares + squares_within)
+    columns: dict[str, Column] = {
+        name: Numbers(pa.float64(), result) for name, result in zip(_SUMMARY, results, strict=True)
+    }
+    return Table(columns, 1, values.device)

@@ -1,0 +1,83 @@
+"""Arithmetic on single values. Nulls and NaN pass through, and lists are changed by element."""
+
+import math
+from dataclasses import dataclass
+
+import pyarrow as pa
+import torch
+
+from headrace.errors import HeadraceError
+from headrace.ops.base import Op
+from headrace.ops.scalars import as_stored, exact_in, integer_range, plain_number
+from headrace.schema import Schema
+from headrace.table import Column, Flat, Numbers, Table
+
+_SIGN_BIT = -(1 << 63)
+
+
+@dataclass(frozen=True)
+class Clip(Op):
+    """Keep values between two bounds. Integers stay integers unless a bound is one they cannot hold."""
+
+    min_value: float | None = None
+    max_value: float | None = None
+
+    def __post_init__(self) -> None:
+        for bound in ("min_value", "max_value"):
+            if (value := getattr(self, bound)) is not None:
+                object.__setattr__(self, bound, plain_number(f"Clip's {bound}", value))
+        lowest, highest = self._bounds()
+        if (self.min_value, self.max_value) == (None, None) or lowest > highest:
+            raise HeadraceError(f"{self} has no range. Give min_value, max_value or both, the smaller first.")
+
+    def describe(self, inputs: Schema, state: None) -> Schema:
+        (column,) = inputs
+        self._require_numbers(column)
+        return Schema([column.with_value_dtype(self._output_type(column.value_dtype))])
+
+    def apply(self, inputs: Table, state: None) -> dict[str, Column]:
+        return {name: column.map_values(self._clip) for name, column in inputs.columns.items()}
+
+    def _bounds(self, dtype: pa.DataType | None = None) -> tuple[float, float]:
+        lowest, highest = (
+            integer_range(dtype)
+            if dtype is not None and pa.types.is_integer(dtype)
+            else (-math.inf, math.inf)
+        )
+        return (
+            lowest if self.min_value is None else max(self.min_value, lowest),
+            highest if self.max_value is None else min(self.max_value, highest),
+        )
+
+    def _output_type(self, dtype: pa.DataType) -> pa.DataType:
+        return dtype if all(exact_in(dtype, bound) for bound in self._bounds(dtype)) else pa.float64()
+
+    def _clip(self, numbers: Flat) -> Flat:
+        assert isinstance(numbers, Numbers)
+        dtype = self._output_type(numbers.dtype)
+        values = numbers.values if dtype == numbers.dtype else numbers.as_float64()
+        lowest, highest = (as_stored(dtype, bound) for bound in self._bounds(dtype))
+        if dtype == pa.uint64():
+            flipped = (values ^ _SIGN_BIT).clamp(int(lowest) ^ _SIGN_BIT, int(highest) ^ _SIGN_BIT)
+            return Numbers(dtype, flipped ^ _SIGN_BIT, numbers.valid)
+        return Numbers(dtype, values.clamp(lowest, highest), numbers.valid)
+
+
+@dataclass(frozen=True)
+class LogOp(Op):
+    """ln(x + 1) as float32. Clip first if values can be -1 or less."""
+
+    def describe(self, inputs: Schema, state: None) -> Schema:
+        (column,) = inputs
+        self._require_numbers(column)
+        return Schema([column.as_continuous(pa.float32())])
+
+    def apply(self, inputs: Table, state: None) -> dict[str, Column]:
+        return {name: column.map_values(_log) for name, column in inputs.columns.items()}
+
+
+def _log(numbers: Flat) -> Flat:
+    assert isinstance(numbers, Numbers)
+    beyond_float32 = numbers.dtype in (pa.float64(), pa.uint64())
+    values = numbers.as_float64() if beyond_float32 else numbers.values.float()
+    return Numbers(pa.float32(), torch.log1p(values).float(), numbers.valid)

@@ -1,0 +1,112 @@
+"""Fits all the steps that do not depend on one another in one pass."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import pyarrow as pa
+
+from headrace.dataset import Dataset
+from headrace.ops.base import FittedOp
+from headrace.ops.graph import Node
+from headrace.runtime.ranks import on_every_rank
+from headrace.runtime.threads import Crew
+from headrace.runtime.world import current_world
+from headrace.table import Table
+from headrace.workflow.evaluation import evaluate
+from headrace.workflow.plan import Plan, StateKey, Step, inputs_behind, steps_behind
+
+Result = TypeVar("Result")
+
+_SHARE_FOR_SUMMARIES = 0.1
+_MOST_UNMERGED_BYTES = 4 << 30
+# What a summary costs beyond its values, so that millions of tiny ones do not pile up.
+_OVERHEAD_BYTES = 4096
+
+
+def fit_states(graph: Node, dataset: Dataset) -> dict[StateKey, Any]:
+    states: dict[StateKey, Any] = {}
+    while True:
+        plan = Plan(graph, dataset.schema, states)
+        ready = [
+            step
+            for step in plan.steps
+            if step.needs_fit and not any(earlier.needs_fit for earlier in steps_behind(step.inputs))
+        ]
+        if not ready:
+            return states
+        # Chunks are sized for all that a transform reads, so that it can use the ones that are kept.
+        found = _fit_steps(ready, dataset.select(plan.needs(plan.output_schema.names)))
+        states |= {step.key: state for step, state in zip(ready, found, strict=True)}
+
+
+def _fit_steps(steps: Sequence[Step], dataset: Dataset) -> list[Any]:
+    world, rows = current_world(), dataset.num_rows
+    share = range(rows * world.rank // world.size, rows * (world.rank + 1) // world.size)
+    if world.size == 1:
+        summaries = _summarise(steps, dataset, share)
+    else:
+        dataset.check_same_on_every_rank()
+        by_rank = on_every_rank(lambda: _for_sending(steps, _summarise(steps, dataset, share), dataset))
+        summaries = [list(parts) for parts in zip(*by_rank, strict=True)]
+
+    def finish(step: Step, parts: list[Any]) -> Any:
+        tables = [
+            part if isinstance(part, Table) else Table.from_arrow(part, dataset.device) for part in parts
+        ]
+        return _op(step).finish(_merge(step, tables), step.input_schema)
+
+    with Crew(dataset.device) as crew:
+        return _for_each_step(crew, finish, steps, summaries)
+
+
+def _summarise(steps: Sequence[Step], dataset: Dataset, rows: range) -> list[list[Table]]:
+    """For each step, some summaries that together cover the rows."""
+
+    def summarise(table: Table, first_row: int) -> list[Table]:
+        return evaluate(
+            table, [step.inputs for step in steps], lambda index, found: _op(steps[index]).summarise(found)
+        )
+
+    names = inputs_behind([value for step in steps for value in step.inputs])
+    summaries: list[list[Table]] = [[] for _ in steps]
+    held = merged = 0
+    with dataset.start_pass(rows, keep=True) as scan:
+        for chunk_summaries in scan.map("Fitting", summarise, names):
+            for parts, summary in zip(summaries, chunk_summaries, strict=True):
+                parts.append(summary)
+                held += summary.nbytes + _OVERHEAD_BYTES
+            # Waiting until the summaries double keeps the total work of merging linear.
+            if held > max(min(scan.budget.device * _SHARE_FOR_SUMMARIES, _MOST_UNMERGED_BYTES), 2 * merged):
+                summaries = [[summary] for summary in _for_each_step(scan.crew, _merge, steps, summaries)]
+                held = merged = sum(parts[0].nbytes for parts in summaries)
+        if not rows:
+            empty = dataset.schema.select(names).to_arrow().empty_table()
+            (found,) = scan.crew.map(
+                lambda rows: summarise(Table.from_arrow(rows, dataset.device), 0), [empty], 1
+            )
+            summaries = [[summary] for summary in found]
+    return summaries
+
+
+def _for_sending(steps: Sequence[Step], summaries: list[list[Table]], dataset: Dataset) -> list[pa.Table]:
+    with Crew(dataset.device) as crew:
+        return _for_each_step(crew, lambda step, parts: _merge(step, parts).to_arrow(), steps, summaries)
+
+
+def _for_each_step(
+    crew: Crew, work: Callable[[Step, list[Any]], Result], steps: Sequence[Step], summaries: list[list[Any]]
+) -> list[Result]:
+    # The largest go first, so that no thread is left with a long one at the end.
+    order = sorted(range(len(steps)), key=lambda index: -sum(part.nbytes for part in summaries[index]))
+    found = crew.map(lambda index: work(steps[index], summaries[index]), order, len(order))
+    results = dict(zip(order, found, strict=True))
+    return [results[index] for index in range(len(steps))]
+
+
+def _merge(step: Step, parts: list[Table]) -> Table:
+    return _op(step).merge(Table.concat(parts))
+
+
+def _op(step: Step) -> FittedOp[Any]:
+    assert isinstance(step.op, FittedOp)
+    return step.op

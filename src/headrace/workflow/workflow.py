@@ -1,0 +1,165 @@
+"""A graph of ops together with its fitted statistics."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from headrace.dataset import Dataset
+from headrace.errors import HeadraceError, unknown_column
+from headrace.formats.frames import frame_like, frame_to_arrow, is_frame
+from headrace.ops import Categorify
+from headrace.ops.graph import Columns, as_node
+from headrace.runtime.device import CPU, DeviceLike, device_scope, resolve_device
+from headrace.schema import Schema, Tags
+from headrace.table import Table
+from headrace.workflow.evaluation import outputs_of
+from headrace.workflow.fitting import fit_states
+from headrace.workflow.plan import Plan, StateKey
+from headrace.workflow.storage import load_workflow, save_workflow
+
+# Up to this many rows, starting threads would cost more than they save.
+_SMALL_FRAME_ROWS = 1 << 15
+
+
+class Workflow:
+    """Feature engineering that is fitted once and then gives the same values on every device.
+
+    >>> import pyarrow as pa
+    >>> from headrace import ops
+    >>> frame = pa.table({"item": ["b", "a", "b", None]})
+    >>> Workflow(["item"] >> ops.Categorify()).fit_transform(frame)["item"].to_pylist()
+    [3, 4, 3, 1]
+    """
+
+    def __init__(self, node: Columns) -> None:
+        self._graph = as_node(node)
+        self._set_fit(None, {})
+
+    @property
+    def input_schema(self) -> Schema:
+        """The columns that the workflow reads, as they were when it was fitted."""
+        if self._inputs is None:
+            raise _not_fitted()
+        return self._inputs
+
+    @property
+    def output_schema(self) -> Schema:
+        return self._plan_for(self.input_schema).output_schema
+
+    def fit(self, data: Any) -> Workflow:
+        """Fit all statistics afresh on a Dataset or a frame. Under torchrun every rank must call it."""
+        dataset = data if isinstance(data, Dataset) else Dataset(_checked_frame(data))
+        states = fit_states(self._graph, dataset)
+        self._set_fit(Plan(self._graph, dataset.schema, states).selected_inputs, states)
+        return self
+
+    def transform(self, data: Any, *, device: DeviceLike = None) -> Any:
+        """A lazy Dataset from a Dataset, or at once a frame of the same kind from a frame.
+
+        A target may be absent from the data, and is then left out of the result. `device` is by default
+        the Dataset's own; for a frame, the CPU if it is small and otherwise as for a Dataset.
+        """
+        if isinstance(data, Dataset):
+            return self._transform_dataset(data if device is None else data.with_device(device))
+        table = frame_to_arrow(_checked_frame(data), None if self._inputs is None else self._inputs.names)
+        if table.num_rows > _SMALL_FRAME_ROWS:
+            return frame_like(data, self._transform_dataset(Dataset(table, device=device)).to_arrow())
+        schema, place = Schema.from_arrow(table.schema), CPU if device is None else resolve_device(device)
+        plan = self._plan_for(schema)
+        outputs = _computable(plan, schema)
+        with device_scope(place):
+            return frame_like(
+                data, outputs_of(plan, Table.from_arrow(table, place), outputs.names).to_arrow(outputs)
+            )
+
+    def fit_transform(self, data: Any) -> Any:
+        return self.fit(data).transform(data)
+
+    def decode(self, column: str, ids: Any) -> NDArray[np.object_]:
+        """The values behind a Categorify column's ids, in the same shape. Reserved ids give None."""
+        outputs = self._plan_for(self.input_schema).outputs
+        if column not in outputs:
+            raise unknown_column(column, outputs, "the workflow's output")
+        step = outputs[column].step
+        while step and step.op.keeps_values:
+            step = next(value.step for value in step.inputs if value.name == column)
+        if step is None or not isinstance(step.op, Categorify):
+            raise HeadraceError(
+                f"Column {column!r} is not the output of Categorify, so it has no ids to decode."
+            )
+        array = np.asarray(ids.cpu() if isinstance(ids, torch.Tensor) else ids)
+        if array.size and array.dtype.kind not in "iu":
+            raise HeadraceError(f"The ids for column {column!r} are {array.dtype}. Give whole numbers.")
+        values = step.op.decode(step.key[1], step.state, array.astype(np.int64).reshape(-1))
+        return np.array(values, dtype=object).reshape(array.shape)
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write a folder of JSON and Parquet, which appears only when whole. Call it on one rank."""
+        save_workflow(path, self._graph, self._inputs, self._states, overwrite)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Workflow:
+        graph, inputs, states = load_workflow(path)
+        workflow = cls(graph)
+        workflow._set_fit(inputs, states)
+        return workflow
+
+    def _set_fit(self, inputs: Schema | None, states: dict[StateKey, Any]) -> None:
+        self._inputs, self._states = inputs, states
+        self._last_plan: tuple[Schema, Plan] | None = None
+
+    def _transform_dataset(self, dataset: Dataset) -> Dataset:
+        plan = self._plan_for(dataset.schema)
+        return dataset.derive(_computable(plan, dataset.schema), plan.needs, partial(outputs_of, plan))
+
+    def _plan_for(self, given: Schema) -> Plan:
+        """The plan for the fitted columns and tags, in the types that the data has now."""
+        if (last := self._last_plan) and last[0] == given:
+            return last[1]
+        inputs = given
+        if self._inputs is not None:
+            inputs = Schema(
+                replace(column, dtype=given[column.name].dtype) if column.name in given else column
+                for column in self._inputs
+            )
+        plan = Plan(self._graph, inputs, self._states)
+        if any(step.needs_fit for step in plan.steps):
+            raise _not_fitted()
+        self._last_plan = (given, plan)
+        return plan
+
+
+def _computable(plan: Plan, given: Schema) -> Schema:
+    """The plan's outputs, less the targets that the data lacks."""
+    if all(name in given for name in plan.selected_inputs.names):
+        return plan.output_schema
+    columns = []
+    for column in plan.output_schema:
+        missing = [name for name in plan.needs([column.name]) if name not in given]
+        if not missing:
+            columns.append(column)
+        elif Tags.TARGET not in column.tags:
+            raise unknown_column(missing[0], given.names, "the data, and the workflow needs it")
+    return Schema(columns)
+
+
+def _checked_frame(data: object) -> object:
+    if not is_frame(data):
+        raise HeadraceError(
+            f"A workflow needs a Dataset or an Arrow, pandas or Polars frame, not {type(data).__name__}. "
+            "For files, pass hr.Dataset(path)."
+        )
+    return data
+
+
+def _not_fitted() -> HeadraceError:
+    return HeadraceError(
+        "The workflow is not fitted. Call workflow.fit(dataset) first, and save it after that."
+    )
