@@ -1,0 +1,217 @@
+"""Named tensors for one step.
+
+Cutting a batch as forty tensors costs more than the GPU takes to make it. So flat columns of one type
+and role lie side by side in a block, a batch is a range of the blocks, and a column's view is made
+only when it is asked for.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from headrace.errors import HeadraceError, unknown_column
+from headrace.loader import conversions
+from headrace.loader.ragged import Ragged, concat_ragged
+from headrace.schema import Schema
+
+
+@dataclass(frozen=True, eq=False)
+class BlockLayout:
+    """`places` gives each name its block and its row there, or None if it is not in a block."""
+
+    schema: Schema
+    places: dict[str, tuple[int, int] | None]
+    _runs: dict[tuple[str, ...], tuple[int, int] | None] = field(default_factory=dict)
+
+    def run_of(self, names: tuple[str, ...]) -> tuple[int, int] | None:
+        """The place of the first name, if the others follow it in one block."""
+        if names not in self._runs:
+            first = self.places.get(names[0]) if names else None
+            follow = first and all(
+                self.places.get(name) == (first[0], first[1] + index) for index, name in enumerate(names)
+            )
+            self._runs[names] = first if follow else None
+        return self._runs[names]
+
+
+class Batch(Mapping[str, Any]):
+    """Maps a column's name to a tensor with a row for each row, or for a list column to a `Ragged`.
+
+    The tensors are views of the loader's window, which lives as long as any of them. Clone what you keep.
+    """
+
+    __slots__ = ("_blocks", "_host_offsets", "_layout", "_loose", "_start", "num_rows")
+
+    _blocks: Sequence[Tensor]
+    _host_offsets: Mapping[str, NDArray[np.int64]]
+    _layout: BlockLayout
+    _loose: Mapping[str, Tensor | Ragged]
+    _start: int
+    num_rows: int
+
+    def __init__(self, columns: Mapping[str, Tensor | Ragged], *, schema: Schema | None = None) -> None:
+        self._blocks, self._start, self._host_offsets = (), 0, {}
+        self._layout, self._loose = BlockLayout(schema or Schema(), dict.fromkeys(columns)), dict(columns)
+        self.num_rows = len(next(iter(columns.values()), ()))
+        _check_lengths(columns, self.num_rows)
+
+    @classmethod
+    def of_blocks(
+        cls,
+        layout: BlockLayout,
+        blocks: Sequence[Tensor],
+        loose: Mapping[str, Tensor | Ragged],
+        rows: range,
+        host_offsets: Mapping[str, NDArray[np.int64]],
+    ) -> Batch:
+        """Not public. Blocks are contiguous [columns, rows]; `host_offsets` let `slice` cut lists at once."""
+        batch = cls.__new__(cls)
+        batch._layout, batch._blocks, batch._loose, batch._host_offsets = layout, blocks, loose, host_offsets
+        batch._start, batch.num_rows = rows.start, len(rows)
+        return batch
+
+    @property
+    def schema(self) -> Schema:
+        """The loaded columns with their tags. It does not list those that a transform added."""
+        return self._layout.schema
+
+    def __getitem__(self, name: str) -> Any:
+        place = self._layout.places.get(name)
+        if place is not None:
+            block = self._blocks[place[0]]
+            return block.as_strided((self.num_rows,), (1,), place[1] * block.shape[1] + self._start)
+        if name not in self._loose:
+            raise _MissingColumnError(str(unknown_column(name, self, "the batch")))
+        return self._loose[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._layout.places
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._layout.places)
+
+    def __len__(self) -> int:
+        return len(self._layout.places)
+
+    def __repr__(self) -> str:
+        return f"Batch({self.num_rows} rows: {', '.join(self)})"
+
+    def stack(self, names: Sequence[str]) -> Tensor:
+        """Flat columns as [rows, len(names)].
+
+        Neighbouring columns of one type and role cost nothing: the result is a view, and not contiguous.
+        """
+        if run := self._layout.run_of(tuple(names)):
+            block = self._blocks[run[0]]
+            length = block.shape[1]
+            return block.as_strided((self.num_rows, len(names)), (1, length), run[1] * length + self._start)
+        columns = [self[name] for name in names]
+        for name, column in zip(names, columns, strict=True):
+            if not isinstance(column, Tensor) or column.dim() != 1:
+                raise HeadraceError(
+                    f"Column {name!r} is a list, so it cannot be stacked. Use batch[{name!r}]."
+                )
+        if not columns:
+            return torch.empty(
+                (self.num_rows, 0), device=next((each.device for each in self._tensors()), None)
+            )
+        return torch.stack(columns, 1)
+
+    def slice(self, start: int, stop: int) -> Batch:
+        rows = range(self._start, self._start + self.num_rows)[start:stop]
+        start, stop = rows.start - self._start, rows.start - self._start + len(rows)
+        loose = {name: self._sliced(name, start, stop) for name in self._loose}
+        return Batch.of_blocks(self._layout, self._blocks, loose, rows, {})
+
+    def with_columns(self, columns: Mapping[str, Tensor | Ragged]) -> Batch:
+        """A batch in which these columns are added or replaced."""
+        _check_lengths(columns, self.num_rows)
+        layout = BlockLayout(self.schema, self._layout.places | dict.fromkeys(columns))
+        rows = range(self._start, self._start + self.num_rows)
+        return Batch.of_blocks(layout, self._blocks, {**self._loose, **columns}, rows, {})
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Batch:
+        target = torch.empty(0, device=device).device
+        if all(tensor.device == target for tensor in self._tensors()):
+            return self
+        blocks = [block.contiguous().to(device, non_blocking=non_blocking) for block in self._own_blocks()]
+        loose = {name: column.to(device, non_blocking=non_blocking) for name, column in self._loose.items()}
+        return Batch.of_blocks(self._layout, blocks, loose, range(self.num_rows), {})
+
+    def record_stream(self, stream: torch.Stream) -> None:
+        """Keep the batch's memory from being reused until `stream` has done what is queued on it."""
+        for tensor in self._tensors():
+            if tensor.is_cuda:
+                tensor.record_stream(stream)
+
+    def to_merlin(self) -> tuple[dict[str, Tensor], Any]:
+        """Merlin's `(features, labels)`. A ragged column is `<name>__values` and `<name>__offsets`."""
+        return conversions.to_merlin(self)
+
+    def to_torchrec(self) -> Any:
+        """TorchRec's Batch, from the columns tagged continuous, categorical and target."""
+        return conversions.to_torchrec(self)
+
+    def to_numpy(self) -> dict[str, Any]:
+        """Arrays by name. A ragged column is a named tuple of `values` and `offsets`."""
+        return conversions.to_numpy(self)
+
+    def to_cupy(self) -> dict[str, Any]:
+        """Like `to_numpy`, sharing the batch's GPU memory."""
+        return conversions.to_cupy(self)
+
+    def to_jax(self) -> dict[str, Any]:
+        """Like `to_numpy`, on the batch's device."""
+        return conversions.to_jax(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Without this, pickling or copying a batch would take its whole window along.
+        blocks = [block.clone(memory_format=torch.contiguous_format) for block in self._own_blocks()]
+        return Batch.of_blocks, (self._layout, blocks, self._loose, range(self.num_rows), {})
+
+    @classmethod
+    def concat(cls, parts: Sequence[Batch]) -> Batch:
+        """Not public. The parts must come from one loader."""
+        blocks = [
+            torch.cat(pieces, 1) for pieces in zip(*(part._own_blocks() for part in parts), strict=True)
+        ]
+        loose: dict[str, Tensor | Ragged] = {}
+        for name, first in parts[0]._loose.items():
+            pieces = [part[name] for part in parts]
+            loose[name] = concat_ragged(pieces) if isinstance(first, Ragged) else torch.cat(pieces)
+        return cls.of_blocks(parts[0]._layout, blocks, loose, range(sum(part.num_rows for part in parts)), {})
+
+    def _own_blocks(self) -> list[Tensor]:
+        return [block.narrow(1, self._start, self.num_rows) for block in self._blocks]
+
+    def _tensors(self) -> Iterator[Tensor]:
+        yield from self._blocks
+        for column in self._loose.values():
+            yield from (column.values, column.offsets) if isinstance(column, Ragged) else (column,)
+
+    def _sliced(self, name: str, start: int, stop: int) -> Tensor | Ragged:
+        column = self._loose[name]
+        if isinstance(column, Tensor):
+            return column[start:stop]
+        offsets = self._host_offsets.get(name, column.offsets)
+        first, last = int(offsets[start]), int(offsets[stop])
+        return Ragged(column.values[first:last], column.offsets[start : stop + 1] - first)
+
+
+class _MissingColumnError(HeadraceError, KeyError):
+    """Also a KeyError, which `Mapping.get` relies on."""
+
+    __str__ = Exception.__str__
+
+
+def _check_lengths(columns: Mapping[str, Tensor | Ragged], rows: int) -> None:
+    for name, column in columns.items():
+        if len(column) != rows:
+            raise HeadraceError(f"Column {name!r} has {len(column)} rows, but the batch has {rows}.")

@@ -1,0 +1,111 @@
+"""From a table to a batch of all or some of its rows, in one gather for each block."""
+
+from typing import Any
+
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from headrace.errors import HeadraceError
+from headrace.kernels.gather import Values, gather_block
+from headrace.loader.batch import Batch, BlockLayout
+from headrace.loader.ragged import Ragged
+from headrace.schema import ColumnSchema, Schema, Tags
+from headrace.table import Coded, Column, Flat, Lists, Numbers, Table
+from headrace.table.dtypes import is_bytes, is_opaque, storage_dtype
+
+
+class Batcher:
+    """Makes batches with the columns of `schema`, and refuses a schema that tensors cannot hold."""
+
+    def __init__(self, schema: Schema) -> None:
+        blocks: dict[Any, list[str]] = {}
+        for column in schema:
+            _check_type(column)
+            if not column.is_list:
+                # Labels get a block of their own, so that keeping them does not keep the features.
+                role = (storage_dtype(column.dtype), column.dtype == pa.uint64(), column.tags & set(Tags))
+                blocks.setdefault(role, []).append(column.name)
+        self._schema, self._blocks = schema, list(blocks.values())
+        places = {
+            name: (block, row) for block, names in enumerate(self._blocks) for row, name in enumerate(names)
+        }
+        self._layout = BlockLayout(schema, {name: places.get(name) for name in schema.names})
+
+    def batch(self, table: Table, rows: Tensor | None = None) -> Batch:
+        """The int32 `rows`, or all. The batch shares no memory with the table."""
+        if rows is None:
+            rows = torch.arange(table.num_rows, dtype=torch.int32, device=table.device)
+        blocks = [
+            _as_declared(
+                gather_block([_values(name, table[name]) for name in names], rows), self._schema[names[0]]
+            )
+            for names in self._blocks
+        ]
+        loose: dict[str, Tensor | Ragged] = {}
+        for column in self._schema:
+            if column.is_list:
+                loose[column.name] = _list_column(column, table[column.name].take(rows))
+        host_offsets = {
+            name: each.offsets.cpu().numpy() for name, each in loose.items() if isinstance(each, Ragged)
+        }
+        return Batch.of_blocks(self._layout, blocks, loose, range(len(rows)), host_offsets)
+
+    def empty(self, device: torch.device) -> Batch:
+        return self.batch(Table.from_arrow(self._schema.to_arrow().empty_table(), device))
+
+
+def without_nulls(name: str, column: Column) -> Column:
+    """Float nulls become NaN. Others have no such value, and are refused."""
+    inner = column.elements if isinstance(column, Lists) else column
+    stored = inner.entries if isinstance(inner, Coded) else inner
+    assert isinstance(stored, Numbers)
+    if stored.valid is None:
+        return column
+    if stored.values.is_floating_point():
+        filled: Flat = Numbers(stored.dtype, torch.where(stored.valid, stored.values, torch.nan))
+    elif (stored.valid.index_select(0, inner.codes) if isinstance(inner, Coded) else stored.valid).all():
+        filled = Numbers(stored.dtype, stored.values)
+    else:
+        raise HeadraceError(
+            f"Column {name!r} has nulls, which a tensor of {stored.dtype} cannot hold. "
+            "Apply ops.FillMissing or ops.Categorify to it, or leave it out of `columns`."
+        )
+    return column.map_values(lambda _: filled)
+
+
+def _check_type(column: ColumnSchema) -> None:
+    if is_bytes(column.value_dtype):
+        raise HeadraceError(
+            f"Column {column.name!r} is text, which a tensor cannot hold. "
+            "Apply ops.Categorify to it, or leave it out of `columns`."
+        )
+    if is_opaque(column.dtype):
+        raise HeadraceError(
+            f"Column {column.name!r} is {column.dtype}, which a tensor cannot hold. "
+            "Cast it with Dataset(..., dtypes=...), or leave it out of `columns`."
+        )
+
+
+def _values(name: str, column: Column) -> Values:
+    column = without_nulls(name, column)
+    stored, codes = (column.entries, column.codes) if isinstance(column, Coded) else (column, None)
+    assert isinstance(stored, Numbers)
+    return Values(stored.values, codes)
+
+
+def _list_column(schema: ColumnSchema, lists: Column) -> Tensor | Ragged:
+    assert isinstance(lists, Lists)
+    values = _as_declared(_values(schema.name, lists.elements.expanded()).values, schema)
+    if not isinstance(schema.dtype, pa.FixedSizeListType):
+        return Ragged(values, lists.offsets)
+    if len(values) != len(lists) * schema.dtype.list_size:
+        raise HeadraceError(
+            f"Column {schema.name!r} is a list of fixed length with null rows, which a tensor cannot hold. "
+            "Read it as a plain list with Dataset(..., dtypes=...)."
+        )
+    return values.view(len(lists), schema.dtype.list_size)
+
+
+def _as_declared(tensor: Tensor, column: ColumnSchema) -> Tensor:
+    return tensor.view(torch.uint64) if column.value_dtype == pa.uint64() else tensor

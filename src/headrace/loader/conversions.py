@@ -1,0 +1,132 @@
+"""A batch in the forms that other libraries take. They share its memory where the layout allows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from headrace.errors import HeadraceError
+from headrace.loader.ragged import Ragged
+from headrace.runtime.device import cupy
+from headrace.schema import Tags
+
+if TYPE_CHECKING:
+    from headrace.loader.batch import Batch
+
+
+class RaggedArrays(NamedTuple):
+    values: Any
+    offsets: Any
+
+
+def to_merlin(batch: Batch) -> tuple[dict[str, Tensor], Any]:
+    targets = batch.schema.tagged(Tags.TARGET)
+    features: dict[str, Tensor] = {}
+    labels: dict[str, Tensor] = {}
+    for name, column in batch.items():
+        parts = {name: column}
+        if isinstance(column, Ragged):
+            parts = {f"{name}__values": column.values, f"{name}__offsets": column.offsets}
+        (labels if name in targets else features).update(parts)
+    return features, next(iter(labels.values())) if len(labels) == 1 else labels or None
+
+
+def to_torchrec(batch: Batch) -> Any:
+    datasets = _library("torchrec.datasets.utils", "TorchRec")
+    jagged = _library("torchrec.sparse.jagged_tensor", "TorchRec")
+    targets = batch.schema.tagged(Tags.TARGET).names
+    dense, keys = (
+        [name for name in batch.schema.tagged(tag).names if name not in targets]
+        for tag in (Tags.CONTINUOUS, Tags.CATEGORICAL)
+    )
+    dense_features = _dense_features(batch, dense)
+    values, lengths, length_per_key = _key_major(batch, keys, dense_features.device)
+    sparse_features = jagged.KeyedJaggedTensor(
+        keys=keys, values=values, lengths=lengths, stride=batch.num_rows, length_per_key=length_per_key
+    )
+    labels = batch[targets[0]] if len(targets) == 1 else batch.stack(targets)
+    return datasets.Batch(dense_features=dense_features, sparse_features=sparse_features, labels=labels)
+
+
+def _dense_features(batch: Batch, names: list[str]) -> Tensor:
+    if ragged := [name for name in names if isinstance(batch[name], Ragged)]:
+        raise HeadraceError(
+            f"TorchRec's dense features cannot be ragged, as {ragged[0]!r} is. Apply hr.Pad to it."
+        )
+    if not any(batch.schema[name].is_list for name in names):
+        return batch.stack(names).float()
+    return torch.cat([batch[name].float().unsqueeze(-1).flatten(1) for name in names], 1)
+
+
+def _key_major(batch: Batch, keys: list[str], device: torch.device) -> tuple[Tensor, Tensor, list[int]]:
+    """All values of the first key, then of the second, and so on; and their lengths in the same order."""
+    rows = batch.num_rows
+    if not any(batch.schema[key].is_list for key in keys):
+        values = batch.stack(keys).T.reshape(-1) if keys else torch.empty(0, dtype=torch.int64, device=device)
+        return values, torch.ones(len(values), dtype=torch.int32, device=device), [rows] * len(keys)
+    parts, lengths = [], []
+    for key in keys:
+        column = batch[key]
+        if isinstance(column, Ragged):
+            parts.append(column.values)
+            lengths.append(column.lengths.int())
+        else:
+            parts.append(column.reshape(-1))
+            lengths.append(torch.full((rows,), column.shape[1:].numel(), dtype=torch.int32, device=device))
+    return torch.cat(parts), torch.cat(lengths), [len(part) for part in parts]
+
+
+def to_numpy(batch: Batch) -> dict[str, Any]:
+    return _converted(batch.to("cpu"), Tensor.numpy)
+
+
+def to_cupy(batch: Batch) -> dict[str, Any]:
+    def convert(tensor: Tensor) -> Any:
+        if not tensor.is_cuda:
+            raise HeadraceError("CuPy needs a batch on a GPU. Load with device='cuda', or use to_numpy().")
+        # Given the tensor and not its capsule, CuPy has its stream wait for PyTorch's.
+        with torch.cuda.device(tensor.device):
+            return cupy().from_dlpack(tensor)
+
+    return _converted(batch, convert)
+
+
+def to_jax(batch: Batch) -> dict[str, Any]:
+    jax = _library("jax", "JAX")
+    if not jax.config.jax_enable_x64:
+        batch = batch.with_columns({name: _within_32_bits(name, column) for name, column in batch.items()})
+    return _converted(batch, jax.dlpack.from_dlpack)
+
+
+def _within_32_bits(name: str, column: Tensor | Ragged) -> Tensor | Ragged:
+    if isinstance(column, Ragged):
+        _within_32_bits(name, column.values)
+        return Ragged(column.values, column.offsets.int())
+    if column.dtype in (torch.int64, torch.uint64) and not torch.equal(
+        column.long(), column.long().int().long()
+    ):
+        raise HeadraceError(
+            f"JAX would cut column {name!r} to 32 bits. Turn on jax_enable_x64, or Categorify it."
+        )
+    return column
+
+
+def _converted(batch: Batch, convert: Callable[[Tensor], Any]) -> dict[str, Any]:
+    return {
+        name: RaggedArrays(convert(column.values), convert(column.offsets))
+        if isinstance(column, Ragged)
+        else convert(column)
+        for name, column in batch.items()
+    }
+
+
+def _library(module: str, name: str) -> ModuleType:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise HeadraceError(f"This conversion needs {name}, which cannot be imported ({error}).") from error

@@ -1,0 +1,283 @@
+"""The loader: a schedule says which positions, an order which rows, and a prefetcher brings them."""
+
+from __future__ import annotations
+
+import time
+import weakref
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, Self
+
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from headrace.dataset import Dataset
+from headrace.errors import HeadraceError, whole_number
+from headrace.kernels.gather import shuffled_positions
+from headrace.loader.batch import Batch
+from headrace.loader.batching import Batcher
+from headrace.loader.cache import WindowCache
+from headrace.loader.order import EpochOrder, Piece
+from headrace.loader.prefetch import Prefetcher
+from headrace.loader.schedule import Phase, Schedule, schedule_of
+from headrace.loader.state import OrderSettings, Position, loaded_state, saved_state
+from headrace.loader.stats import LoaderStats
+from headrace.loader.window_size import WindowSize, default_window, measure_window
+from headrace.runtime.device import DeviceLike, device_scope, resolve_device
+from headrace.runtime.memory import budget_for, parse_size
+from headrace.runtime.threads import GPU_STREAMS, Crew
+from headrace.runtime.world import current_world
+
+# On the CPU the cores share each window's columns, so two windows keep them all busy.
+_MOST_WINDOWS_AHEAD = {"cpu": 2, "cuda": GPU_STREAMS}
+
+
+class Loader(IterableDataset[Batch]):
+    """Batches on a device. Over all ranks every row comes once an epoch, and all take `len()` steps.
+
+    A finished pass moves to the next epoch. A new pass starts the current epoch from its beginning, or
+    from where `load_state_dict` left it.
+
+    Args:
+        dataset: The rows. A transformed Dataset is computed on the device as it is loaded.
+        batch_size: The rows in a batch, on each rank.
+        shuffle: Reorder the rows in each epoch.
+        seed: Picks the order. It must be the same on all ranks.
+        drop_last: Give only full batches.
+        columns: The columns to load. By default, all.
+        device: By default, the dataset's.
+        rank, world_size: By default, those of the process group or of torchrun.
+        memory_limit: By default, the dataset's.
+        shuffle_window: About how many rows are mixed at a time. By default 2^20, or fewer for heavy rows.
+        cache: Keep this rank's rows on the device, and shuffle all of them in each epoch.
+        transforms: Functions from Batch to Batch, such as `Pad` and `Lookup`.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        batch_size: int,
+        *,
+        shuffle: bool = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        columns: Sequence[str] | None = None,
+        device: DeviceLike = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        memory_limit: int | str | None = None,
+        shuffle_window: int | None = None,
+        cache: bool = False,
+        transforms: Sequence[Callable[[Batch], Batch]] = (),
+    ) -> None:
+        if not isinstance(dataset, Dataset):
+            raise HeadraceError(
+                f"A Loader needs a Dataset, not {type(dataset).__name__}. Pass hr.Dataset(source)."
+            )
+        self._batch_size = whole_number("batch_size", batch_size, minimum=1)
+        self._seed = whole_number("seed", seed, minimum=0)
+        self._shuffle, self._drop_last = bool(shuffle), bool(drop_last)
+        self._rank, self._world_size = _place_among_ranks(rank, world_size)
+        self._device = dataset.device if device is None else resolve_device(device)
+        self._transforms = _checked_transforms(transforms)
+        schema = (dataset if columns is None else dataset.select(columns)).schema
+        if not schema:
+            raise HeadraceError("There are no columns to load. Name at least one in `columns`.")
+        self._names, self._batcher, self._source = schema.names, Batcher(schema), dataset.for_random_access()
+
+        limit = dataset.memory_limit if memory_limit is None else parse_size("memory_limit", memory_limit)
+        self._budget = budget_for(self._device, limit)
+        self._cache = WindowCache(self._source, self._names, self._budget.device) if cache else None
+        if shuffle_window is None:
+            self._usual_window = default_window(self._source, self._names, self._batch_size, limit)
+        else:
+            self._usual_window = self._measure(whole_number("shuffle_window", shuffle_window, minimum=1))
+        self._stats = LoaderStats()
+        self._passes: weakref.WeakSet[Generator[Batch, None, None]] = weakref.WeakSet()
+        self._move_to(Position(), self._usual_window)
+        if self._cache:
+            order, pieces = self._plan(0, self._start.continued_by(self._world_size, self._batch_size))
+            self._cache.check_fits(order, _windows(pieces), self._window)
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    @property
+    def epoch(self) -> int:
+        return self._position.epoch
+
+    @property
+    def shuffle_window(self) -> int:
+        return self._window.rows
+
+    @property
+    def stats(self) -> LoaderStats:
+        return replace(self._stats)
+
+    @property
+    def steps_left(self) -> int:
+        """The steps of this epoch that have not been handed out. They are the same on every rank."""
+        phases = self._position.continued_by(self._world_size, self._batch_size)
+        return self._schedule(phases).steps - phases[-1].steps_done
+
+    @property
+    def sampler(self) -> Self:
+        """Lightning and many DDP loops call `loader.sampler.set_epoch`."""
+        return self
+
+    def __len__(self) -> int:
+        """The steps of a whole epoch."""
+        return self._schedule([Phase(self._world_size, self._batch_size, 0)]).steps
+
+    def __iter__(self) -> Iterator[Batch]:
+        if get_worker_info() is not None:
+            raise HeadraceError(
+                "A Loader cannot run in DataLoader workers, which would each repeat its rows. "
+                "Iterate over it directly: it batches and prefetches by itself."
+            )
+        batches = self._batches()
+        self._passes.add(batches)
+        return batches
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to the start of `epoch`, unless a loaded state has put the loader inside it."""
+        if whole_number("epoch", epoch, minimum=0) != self._start.epoch:
+            self._move_to(Position(int(epoch)), self._window)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch handed out: small, JSON-safe, and the same on all ranks."""
+        return saved_state(self._settings, self._window.rows, self._position)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a saved position. The world size and batch size may differ from those that saved it."""
+        window_rows, position = loaded_state(state, self._settings)
+        # Only a shuffled order depends on the window.
+        same_window = window_rows == self._window.rows or not self._shuffle
+        window = self._window if same_window else self._measure(window_rows)
+        self._end_passes()
+        self._move_to(position, window)
+
+    def close(self) -> None:
+        """Stop all threads and free all buffers. The loader can still start another pass."""
+        self._end_passes()
+        if self._cache:
+            self._cache.tables.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @cached_property
+    def _settings(self) -> OrderSettings:
+        source, cached = self._source, self._cache is not None
+        return OrderSettings(
+            source.fingerprint(), source.num_rows, self._shuffle, self._seed, self._drop_last, cached
+        )
+
+    def _measure(self, window_rows: int) -> WindowSize:
+        return measure_window(self._source, self._names, window_rows, self._batch_size)
+
+    def _move_to(self, position: Position, window: WindowSize) -> None:
+        self._ahead = window.windows_ahead(self._budget.smallest, _MOST_WINDOWS_AHEAD[self._device.type])
+        if self._cache and window is not self._usual_window:
+            self._cache.tables.clear()
+        self._window, self._start, self._position = window, position, position
+
+    def _end_passes(self) -> None:
+        for batches in list(self._passes):
+            batches.close()
+
+    def _schedule(self, phases: Sequence[Phase]) -> Schedule:
+        return schedule_of(phases, self._source.num_rows, self._drop_last)
+
+    def _plan(self, epoch: int, phases: Sequence[Phase]) -> tuple[EpochOrder, list[Piece]]:
+        seed, blocks = self._seed if self._shuffle else None, phases[0].world_size if self._cache else None
+        order = EpochOrder(self._window.units, self._window.rows, seed, epoch, blocks)
+        return order, list(order.pieces(self._schedule(phases).taken(self._rank, phases[-1].steps_done)))
+
+    def _batches(self) -> Generator[Batch, None, None]:
+        epoch, phases = self._start.epoch, self._start.continued_by(self._world_size, self._batch_size)
+        schedule, (order, pieces) = self._schedule(phases), self._plan(epoch, phases)
+        steps, first_step, stats, clock = (
+            schedule.steps,
+            phases[-1].steps_done,
+            self._stats,
+            time.perf_counter(),
+        )
+        beginning, next_epoch = Position(epoch), Position(epoch + 1)
+        if first_step == steps:
+            self._start = self._position = next_epoch
+        with Crew(self._device) as crew:
+            if self._cache:
+                self._cache.fill(crew, order, _windows(pieces), self._window)
+                stats.waiting_seconds += time.perf_counter() - clock
+            ahead = 1 if self._cache else self._ahead
+            prefetcher = Prefetcher(crew, partial(self._make_window, order), pieces, ahead, stats)
+            try:
+                for done, rows in enumerate(schedule.batch_sizes(self._rank, first_step), first_step + 1):
+                    batch = self._transformed(
+                        prefetcher.take(rows) if rows else self._batcher.empty(self._device)
+                    )
+                    if done < steps:
+                        phase = Phase(self._world_size, self._batch_size, done)
+                        self._start, self._position = beginning, Position(epoch, (*phases[:-1], phase))
+                    else:
+                        # Loops that count their steps never ask for the end.
+                        self._start = self._position = next_epoch
+                        prefetcher.drop_windows()
+                        crew.close()
+                    stats.rows, stats.batches, now = stats.rows + rows, stats.batches + 1, time.perf_counter()
+                    stats.seconds, clock = stats.seconds + now - clock, now
+                    yield batch
+            finally:
+                prefetcher.drop_windows()
+
+    def _make_window(self, order: EpochOrder, piece: Piece) -> Batch:
+        window, wanted = piece.window, piece.wanted
+        if piece.key is None and not self._cache:
+            spans = order.spans(window[wanted.start : wanted.stop])
+            return self._batcher.batch(self._source.read(spans, self._names, self._device))
+        if self._cache:
+            table = self._cache.tables[window]
+        else:
+            table = self._source.read(order.spans(window), self._names, self._device)
+        if piece.key is None:
+            rows = torch.arange(wanted.start, wanted.stop, dtype=torch.int32, device=self._device)
+        else:
+            rows = shuffled_positions(len(window), piece.key, wanted.start, wanted.stop, self._device)
+        return self._batcher.batch(table, rows)
+
+    def _transformed(self, batch: Batch) -> Batch:
+        for transform in self._transforms:
+            with device_scope(self._device):
+                batch = transform(batch)
+        return batch
+
+
+def _windows(pieces: Sequence[Piece]) -> list[range]:
+    return list(dict.fromkeys(piece.window for piece in pieces))
+
+
+def _place_among_ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    world = current_world()
+    size = world.size if world_size is None else whole_number("world_size", world_size, minimum=1)
+    if rank is None and size not in (1, world.size):
+        raise HeadraceError(
+            f"world_size={size} was given without `rank`. Give both, or neither under torchrun."
+        )
+    rank = min(world.rank, size - 1) if rank is None else whole_number("rank", rank, minimum=0)
+    if rank >= size:
+        raise HeadraceError(f"rank={rank} does not exist with world_size={size}. Ranks count from 0.")
+    return rank, size
+
+
+def _checked_transforms(
+    transforms: Sequence[Callable[[Batch], Batch]],
+) -> tuple[Callable[[Batch], Batch], ...]:
+    if callable(transforms) or not all(map(callable, transforms)):
+        raise HeadraceError(f"transforms={transforms!r} must be a list of functions, such as [hr.Pad(20)].")
+    return tuple(transforms)

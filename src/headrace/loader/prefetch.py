@@ -1,0 +1,83 @@
+"""Makes windows in the background, and cuts them into batches on the consumer's stream."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from itertools import islice
+
+import torch
+
+from headrace.loader.batch import Batch
+from headrace.loader.order import Piece
+from headrace.loader.stats import LoaderStats, sample_memory
+from headrace.runtime.threads import Crew
+
+_Made = tuple[Batch, torch.cuda.Event | None]
+
+
+class Prefetcher:
+    """The rows of `make(piece)` for each piece in turn, with `ahead` of them in the making."""
+
+    def __init__(
+        self,
+        crew: Crew,
+        make: Callable[[Piece], Batch],
+        pieces: Iterable[Piece],
+        ahead: int,
+        stats: LoaderStats,
+    ) -> None:
+        self._crew, self._make, self._pieces, self._stats = crew, make, iter(pieces), stats
+        self._pending: deque[Future[_Made]] = deque()
+        self._window = Batch({})
+        self._used = 0
+        self._ready: torch.cuda.Event | None = None
+        self._safe_on: torch.cuda.Stream | None = None
+        self._submit(ahead)
+
+    def take(self, rows: int) -> Batch:
+        """The next rows, at least one, safe to use on the caller's current stream."""
+        parts = []
+        while rows:
+            if self._used == self._window.num_rows:
+                self._next_window()
+            if self._ready is not None:
+                self._hand_to(torch.cuda.current_stream(self._crew.device), self._ready)
+            count = min(rows, self._window.num_rows - self._used)
+            parts.append(self._window.slice(self._used, self._used + count))
+            self._used, rows = self._used + count, rows - count
+        return parts[0] if len(parts) == 1 else Batch.concat(parts)
+
+    def drop_windows(self) -> None:
+        """A traceback can keep this object alive for long after its pass."""
+        self._pending.clear()
+        self._window = Batch({})
+
+    def _hand_to(self, stream: torch.cuda.Stream, ready: torch.cuda.Event) -> None:
+        if self._safe_on is None or stream.cuda_stream != self._safe_on.cuda_stream:
+            # The wait orders the reads after the writes. The record keeps the next window from being
+            # written over this one while reads are still queued.
+            stream.wait_event(ready)
+            self._window.record_stream(stream)
+            self._safe_on = stream
+
+    def _next_window(self) -> None:
+        began = time.perf_counter()
+        self._window, self._ready = self._pending.popleft().result()
+        self._stats.waiting_seconds += time.perf_counter() - began
+        self._used, self._safe_on = 0, None
+        self._submit(1)
+        sample_memory(self._stats, self._crew.device)
+
+    def _submit(self, count: int) -> None:
+        self._pending.extend(
+            self._crew.submit(self._make_window, piece) for piece in islice(self._pieces, count)
+        )
+
+    def _make_window(self, piece: Piece) -> _Made:
+        window = self._make(piece)
+        if self._crew.device.type == "cpu":
+            return window, None
+        ready = torch.cuda.Event()
+        ready.record(torch.cuda.current_stream(self._crew.device))
+        return window, ready
