@@ -1,0 +1,73 @@
+"""Which columns a model reads, and whether a dataset can supply them."""
+
+import pyarrow as pa
+from torch import nn
+
+from headrace.errors import HeadraceError
+from headrace.schema import ColumnSchema, Schema, Tags
+
+
+def tagged_features(schema: Schema) -> Schema:
+    """The categorical and continuous columns. A target is never a feature, whatever its other tags."""
+    if not isinstance(schema, Schema):
+        raise HeadraceError(
+            f"A model is built from a Schema, not a {type(schema).__name__}. Pass workflow.output_schema."
+        )
+    features = Schema(
+        column
+        for column in schema
+        if column.tags & {Tags.CATEGORICAL, Tags.CONTINUOUS} and Tags.TARGET not in column.tags
+    )
+    if not features:
+        raise HeadraceError(
+            "The schema has no column tagged 'categorical' or 'continuous'. Encode features with "
+            "ops.Categorify or ops.Normalize, and pass the fitted workflow's output_schema."
+        )
+    for column in features:
+        _check_feature(column)
+    return features
+
+
+def declared_features(model: nn.Module) -> Schema | None:
+    """The columns that a model says it reads, in its `schema` attribute. A user's module need not say."""
+    schema = getattr(model, "schema", None)
+    return schema if isinstance(schema, Schema) else None
+
+
+def check_supplies(schema: Schema, features: Schema, where: str) -> None:
+    """Refuse columns that are not the model's: an id out of range would read another column's vectors."""
+    for feature in features:
+        if feature.name not in schema:
+            raise HeadraceError(
+                f"The model reads {feature.name!r}, which is not in {where}. "
+                "Use the workflow that the model was built from."
+            )
+        column = schema[feature.name]
+        if column.is_list != feature.is_list or (
+            Tags.CATEGORICAL in feature.tags and column.cardinality != feature.cardinality
+        ):
+            raise HeadraceError(
+                f"The model reads {feature.name!r} as {_describe(feature)}, but in {where} it is "
+                f"{_describe(column)}. Transform the data with the workflow that the model was built from."
+            )
+
+
+def _check_feature(column: ColumnSchema) -> None:
+    name, dtype = column.name, column.dtype
+    if column.tags >= {Tags.CATEGORICAL, Tags.CONTINUOUS}:
+        raise HeadraceError(f"{name!r} is tagged both 'categorical' and 'continuous'. Keep one of the tags.")
+    if Tags.CATEGORICAL in column.tags:
+        if column.cardinality is None or not pa.types.is_integer(column.value_dtype):
+            raise HeadraceError(
+                f"The categorical column {name!r} is not encoded as ids of a known cardinality. Pass it "
+                "through ops.Categorify, and fit the workflow before taking its output_schema."
+            )
+    elif not (pa.types.is_floating(dtype) or pa.types.is_integer(dtype) or pa.types.is_boolean(dtype)):
+        raise HeadraceError(
+            f"The continuous column {name!r} is {dtype}, but the model needs one number per row. "
+            "Leave it out with schema.select."
+        )
+
+
+def _describe(column: ColumnSchema) -> str:
+    return f"{column.dtype}" + ("" if column.cardinality is None else f" with {column.cardinality} ids")
