@@ -1,0 +1,78 @@
+"""The whole job: check the data, choose features, fit them, train and test."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from headrace.errors import HeadraceError, unknown_column
+from headrace.models import DLRM
+from headrace.runtime.device import CPU
+from headrace.runtime.memory import budget_for
+from headrace.training.ctr.features import default_workflow
+from headrace.training.ctr.roles import ColumnRole, Role, assign_roles
+from headrace.training.ctr.splits import Splits
+from headrace.training.labels import count_positives
+from headrace.training.metrics import Metrics
+from headrace.training.randomness import seeded
+from headrace.training.trainer import Trainer
+from headrace.workflow import Workflow
+
+_SAMPLE_ROWS = 50_000
+
+
+@dataclass(frozen=True)
+class Features:
+    """What was decided about the raw columns, and the workflow fitted on the training rows."""
+
+    roles: list[ColumnRole]
+    workflow: Workflow
+
+
+@dataclass(frozen=True)
+class Trained:
+    model: DLRM
+    metrics: dict[str, Metrics]
+
+
+def fit_features(splits: Splits, given: Mapping[str, Role]) -> Features:
+    """Check everything that could fail later, then fit the default workflow on the training rows."""
+    train = splits.train.dataset
+    (label,) = (name for name, role in given.items() if role == Role.LABEL)
+    sample = train.select([name for name in train.schema.names if given.get(name) != Role.IGNORE]).head(
+        _SAMPLE_ROWS
+    )
+    roles = assign_roles(train.schema, given, sample)
+
+    for part in (splits.valid, splits.test):
+        for column in roles:
+            if column.role != Role.IGNORE and column.name not in part.dataset.schema:
+                raise unknown_column(column.name, part.dataset.schema.names, part.origin)
+    positives, *_ = [count_positives(part.dataset, label, part.origin, part.first_row) for part in splits]
+    if positives in (0, train.num_rows):
+        raise HeadraceError(
+            f"The label {label!r} is {int(positives > 0)} in all {train.num_rows:,} training rows, so "
+            "there is nothing to learn. If the data is sorted by label, shuffle it."
+        )
+
+    budget = budget_for(train.device, train.memory_limit).smallest
+    return Features(roles, default_workflow(roles, sample, rows=train.num_rows, budget=budget).fit(train))
+
+
+def train_model(
+    splits: Splits,
+    workflow: Workflow,
+    *,
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    seed: int = 0,
+) -> Trained:
+    train, valid, test = (workflow.transform(part.dataset) for part in splits)
+    with seeded(seed, CPU):
+        model = DLRM(train.schema, dropout=_dropout(train.num_rows))
+    trainer = Trainer(model, epochs=epochs, batch_size=batch_size, seed=seed, device=train.device)
+    return Trained(model, {"valid": trainer.fit(train, valid=valid), "test": trainer.evaluate(test)})
+
+
+def _dropout(rows: int) -> float:
+    """It helps while the model could memorise its data: 0.3 up to ten thousand rows, none from a million."""
+    return round(min(0.3, max(0.0, 0.15 * (6 - math.log10(rows)))), 2)

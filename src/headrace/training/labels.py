@@ -1,0 +1,52 @@
+"""The label of a binary task: which column it is, and that it holds only 0 and 1."""
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from headrace.dataset import Dataset
+from headrace.errors import HeadraceError
+from headrace.schema import Schema, Tags
+from headrace.table import Table
+from headrace.table.dtypes import is_numeric
+
+
+def label_name(schema: Schema, where: str) -> str:
+    names = schema.tagged(Tags.TARGET).names
+    if len(names) != 1:
+        found = ", ".join(map(repr, names)) or "none"
+        raise HeadraceError(
+            f"Exactly one column of {where} must be tagged 'target', but it has {found}. "
+            "Tag the label in the workflow with ops.AddTags(['target']), and pass the transformed Dataset."
+        )
+    return names[0]
+
+
+def count_positives(dataset: Dataset, label: str, where: str, first_row: int = 0) -> int:
+    """Read the whole label, so that a bad one stops the work before it starts and not hours into it."""
+    labels = dataset.select([label])
+    dtype = labels.schema[label].dtype
+    if dataset.num_rows == 0:
+        raise HeadraceError(f"There are no rows in {where}. Give data with at least one.")
+
+    def refusal(found: object, row: int) -> HeadraceError:
+        shown = "is empty" if found is None else f"is {found!r} ({dtype})"
+        return HeadraceError(
+            f"The label {label!r} must be 0 or 1 (or false or true), but in row {row + 1:,} of {where} it "
+            f"{shown}. Name a binary column as the label, or mend or drop such rows."
+        )
+
+    def count(table: Table, start: int) -> int:
+        values = table.to_arrow(labels.schema)[label]
+        numbers = values.cast(pa.float64(), safe=False)
+        row = pc.index(pc.is_in(pc.add(numbers, 0.0), pa.array([0.0, 1.0])), False).as_py()  # -0.0 + 0 is 0.
+        if row >= 0:
+            raise refusal(values[row].as_py(), first_row + start + row)
+        return int(pc.sum(numbers, min_count=0).as_py())
+
+    if not is_numeric(dtype):
+        raise HeadraceError(
+            f"The label {label!r} must be 0 or 1 (or false or true), but in {where} its type is {dtype}. "
+            "Name a binary column as the label, or convert this one."
+        )
+    with labels.start_pass(range(labels.num_rows)) as scan:
+        return sum(scan.map("Checking labels", count))

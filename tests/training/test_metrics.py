@@ -1,0 +1,49 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from sklearn.metrics import log_loss, roc_auc_score
+
+from headrace.training.metrics import EXACT_ROWS, BinaryMetrics
+
+
+def measure(logits, labels, device, batch_size):
+    metrics = BinaryMetrics(device)
+    logits, labels = torch.as_tensor(logits, device=device), torch.as_tensor(labels, device=device)
+    for some_logits, some_labels in zip(logits.split(batch_size), labels.split(batch_size), strict=True):
+        metrics.update(some_logits, some_labels)
+    return metrics.result()
+
+
+def noisy_scores(rows, decimals):
+    random = np.random.default_rng(0)
+    labels = random.random(rows) < 0.2
+    return (random.normal(size=rows) + labels - 2).round(decimals).astype(np.float32), labels
+
+
+@pytest.mark.parametrize("decimals", [0, 1, 7])
+@pytest.mark.parametrize("label_type", [bool, np.int8, np.float64])
+def test_equal_to_scikit_learn_with_and_without_ties(device, decimals, label_type):
+    logits, labels = noisy_scores(3000, decimals)
+    result = measure(logits, labels.astype(label_type), device, 700)
+    assert result["rows"] == 3000
+    assert result["auc"] == pytest.approx(roc_auc_score(labels, logits), abs=1e-12)
+    assert result["logloss"] == pytest.approx(log_loss(labels, 1 / (1 + np.exp(-logits.astype(float)))))
+
+
+def test_many_rows_are_binned_closely_and_however_they_are_cut(device):
+    logits, labels = noisy_scores(EXACT_ROWS + 70_000, 7)
+    logits[:4] = [-1e30, 1e30, -17, 17]
+    first, second = (measure(logits, labels, device, size)["auc"] for size in (50_000, 2**21))
+    assert first == second == pytest.approx(roc_auc_score(labels, logits), abs=1e-6)
+
+
+def test_equal_scores_are_no_better_than_chance(device):
+    assert measure([0.0, -0.0, 0.0, 0.0], [0, 0, 1, 1], device, 3)["auc"] == 0.5
+
+
+def test_one_class_has_a_loss_but_no_auc(device):
+    result = measure([-200.0, 200.0], [1, 1], device, 2)
+    assert math.isnan(result["auc"])
+    assert result["logloss"] == pytest.approx(100)
