@@ -1,0 +1,114 @@
+"""A recommender as a folder of JSON, safetensors and its workflow. Nothing is pickled."""
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+from headrace.errors import HeadraceError
+from headrace.models import DLRM
+from headrace.runtime.device import CPU
+from headrace.runtime.folders import check_output, whole_folder
+from headrace.schema import Schema
+from headrace.training.randomness import seeded
+from headrace.workflow import Workflow
+
+FORMAT_VERSION = 1
+
+_CONFIG, _WEIGHTS, _METRICS, _WORKFLOW = "config.json", "weights.safetensors", "metrics.json", "workflow"
+_MODELS = {"DLRM": DLRM}
+
+Folder = str | os.PathLike[str]
+
+
+def check_destination(path: Folder, *, overwrite: bool) -> None:
+    """Refuse now what `save_recommender` would refuse after the training."""
+    target = check_output(path, overwrite=overwrite, is_ours=_is_ours)
+    parent = next(folder for folder in target.parents if folder.exists())
+    if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
+        raise HeadraceError(f"Cannot write {path}: {parent} is not a writable folder. Choose another place.")
+
+
+def workflow_folder(path: Folder) -> Folder:
+    """The workflow inside `path` if that is a saved recommender, else `path` itself."""
+    folder = Path(path).expanduser()
+    return folder / _WORKFLOW if _is_recommender(folder) else path
+
+
+def save_recommender(
+    path: Folder, workflow: Workflow, model: nn.Module, metrics: Mapping[str, Any] | None, *, overwrite: bool
+) -> None:
+    kind = type(model).__name__
+    if not isinstance(model, DLRM) or _MODELS.get(kind) is not type(model):
+        raise HeadraceError(
+            f"{kind} is not one of Headrace's models, so it could not be rebuilt from a folder. "
+            "Save the workflow with workflow.save, and the model's state_dict yourself."
+        )
+    config = {
+        "format": FORMAT_VERSION,
+        "model": kind,
+        "arguments": asdict(model.config),
+        "features": model.schema.to_json(),
+    }
+    with whole_folder(path, overwrite=overwrite, is_ours=_is_ours) as folder:
+        workflow.save(folder / _WORKFLOW)
+        _write_json(folder / _CONFIG, config)
+        if metrics is not None:
+            _write_json(folder / _METRICS, metrics)
+        try:
+            save_file({name: tensor.cpu() for name, tensor in model.state_dict().items()}, folder / _WEIGHTS)
+        except SafetensorError as error:
+            raise HeadraceError(f"Could not write {path}: {error}.") from error
+        # safetensors makes its file private, whatever the umask.
+        (folder / _WEIGHTS).chmod((folder / _CONFIG).stat().st_mode)
+
+
+def load_recommender(path: Folder) -> tuple[Workflow, nn.Module]:
+    """The workflow, and the model on the CPU."""
+    folder = Path(path).expanduser()
+    file = folder / _CONFIG
+    if not file.is_file():
+        cause = f"it has no {_CONFIG}" if folder.exists() else "it does not exist"
+        raise HeadraceError(
+            f"{path} is not a saved recommender: {cause}. "
+            "Give the folder written by `headrace train` or Recommender.save."
+        )
+    try:
+        config = json.loads(file.read_text())
+        if config["format"] > FORMAT_VERSION or config["model"] not in _MODELS:
+            raise HeadraceError(f"{path} was saved by a newer Headrace. Upgrade Headrace to load it.")
+        with seeded(0, CPU):  # Loading should not use up the caller's random numbers.
+            model = _MODELS[config["model"]](Schema.from_json(config["features"]), **config["arguments"])
+        file = folder / _WEIGHTS
+        model.load_state_dict(load_file(file))
+    except (OSError, ValueError, LookupError, TypeError, RuntimeError, SafetensorError) as error:
+        cause = " ".join(repr(error).split())
+        raise HeadraceError(f"{file} is missing or damaged ({cause}). Save the recommender again.") from error
+    return Workflow.load(folder / _WORKFLOW), model
+
+
+def _is_recommender(folder: Path) -> bool:
+    return (folder / _CONFIG).is_file() and (folder / _WEIGHTS).is_file() and (folder / _WORKFLOW).is_dir()
+
+
+def _is_ours(entry: Path) -> bool:
+    # The names alone are too common to prove anything.
+    return entry.name in (_CONFIG, _WEIGHTS, _METRICS, _WORKFLOW) and _is_recommender(entry.parent)
+
+
+def _write_json(file: Path, content: Mapping[str, Any]) -> None:
+    file.write_text(json.dumps(_without_nan(content), indent=1) + "\n")
+
+
+def _without_nan(content: Any) -> Any:
+    """JSON has no NaN, so an undefined metric is null."""
+    if isinstance(content, Mapping):
+        return {key: _without_nan(value) for key, value in content.items()}
+    return None if isinstance(content, float) and math.isnan(content) else content
