@@ -1,0 +1,103 @@
+"""What the command line shows: results on stdout; progress, logs and errors on stderr."""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
+
+from headrace.runtime.progress import Advance, showing_progress
+
+_SECONDS_BETWEEN_LINES = 30
+
+# Column names and paths are the user's text, never markup.
+_results = Console(markup=False, emoji=False, highlight=False)
+_status = Console(markup=False, emoji=False, highlight=False, stderr=True)
+
+
+def say(line: str = "") -> None:
+    _results.print(line, soft_wrap=True)
+
+
+def say_error(message: str) -> None:
+    _status.print(Text.assemble(("Error: ", "bold red"), message), soft_wrap=True)
+
+
+def say_table(
+    headings: Sequence[str], rows: Sequence[Sequence[str]], *, numbers_from: int | None = None
+) -> None:
+    table = Table(box=None, pad_edge=False)
+    for index, heading in enumerate(headings):
+        is_number = numbers_from is not None and index >= numbers_from
+        table.add_column(heading, justify="right" if is_number else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*map(Text, row))
+    say()
+    _results.print(table)
+    say()
+
+
+@contextmanager
+def showing_status() -> Iterator[None]:
+    """Show the library's progress and logs: as bars on a terminal, and as a few plain lines elsewhere."""
+    logger, handler = logging.getLogger("headrace"), _StatusHandler()
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        with showing_progress(_Bars() if _status.is_interactive else _occasional_lines):
+            yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+class _StatusHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _status.print(record.getMessage(), soft_wrap=True)
+
+
+class _Bars:
+    """A bar for each piece of work under way. They nest, as validation does inside an epoch."""
+
+    def __init__(self) -> None:
+        self._bars = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            TaskProgressColumn(),
+            TextColumn("{task.completed:,} rows"),
+            TimeRemainingColumn(),
+            console=_status,
+            transient=True,
+            redirect_stdout=False,
+        )
+
+    @contextmanager
+    def __call__(self, description: str, total_rows: int) -> Iterator[Advance]:
+        task = self._bars.add_task(description, total=total_rows)
+        self._bars.start()
+        try:
+            yield lambda rows: self._bars.advance(task, rows)
+        finally:
+            self._bars.remove_task(task)
+            if not self._bars.tasks:
+                self._bars.stop()
+
+
+@contextmanager
+def _occasional_lines(description: str, total_rows: int) -> Iterator[Advance]:
+    """Silent about short work. Long work shows in a log that it is alive."""
+    done, last_line = 0, time.monotonic()
+
+    def advance(rows: int) -> None:
+        nonlocal done, last_line
+        done += rows
+        if time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
+            last_line = time.monotonic()
+            _status.print(f"{description}: {done:,} of {total_rows:,} rows", soft_wrap=True)
+
+    yield advance

@@ -1,0 +1,109 @@
+"""Opening the data that a command names."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from headrace.cli.options import Preset, listed
+from headrace.dataset import Dataset
+from headrace.dataset.opening import _files_at
+from headrace.errors import HeadraceError
+from headrace.formats.files import InputFile
+from headrace.formats.parquet.spec import MAGIC
+from headrace.schema import Schema
+from headrace.table.dtypes import is_numeric
+from headrace.training.ctr.roles import Role, given_roles
+from headrace.training.ctr.splits import Part
+
+_CRITEO_LABEL = "label"
+_CRITEO_COUNTS = [f"I{number}" for number in range(1, 14)]
+_CRITEO_IDS = [f"C{number}" for number in range(1, 27)]
+
+_FIRST_LINE_BYTES = 1 << 16
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The options that say how to read files, and where."""
+
+    names: str | None
+    preset: Preset | None
+    device: str | None
+    memory_limit: str | None
+
+    def __post_init__(self) -> None:
+        if self.names is not None and self.preset is not None:
+            raise HeadraceError("--names and --preset both name the columns. Give only one of them.")
+
+    def open(self, path: str, *, like: Schema | None = None) -> Dataset:
+        """With `like`, its columns are read in its types: a few ids may look like numbers by chance."""
+        return self._open_like(path, like or Schema())[0]
+
+    def open_held_out(self, path: str | None, like: Schema) -> Part | None:
+        """Validation or test rows. A value that does not fit its type is refused now, not after training."""
+        if path is None:
+            return None
+        dataset, converted = self._open_like(path, like)
+        if converted:
+            with dataset.select(converted).start_pass(range(dataset.num_rows)) as scan:
+                list(scan.map("Checking types", lambda table, start: None))
+        return Part(dataset, path)
+
+    def _open_like(self, path: str, like: Schema) -> tuple[Dataset, list[str]]:
+        dataset = self._open(path, {})
+        converted = {
+            column.name: column.dtype
+            for column in like
+            if column.name in dataset.schema and _differ(column.dtype, dataset.schema[column.name].dtype)
+        }
+        return self._open(path, converted) if converted else dataset, list(converted)
+
+    def _open(self, path: str, dtypes: Mapping[str, pa.DataType]) -> Dataset:
+        names = None if self.names is None else listed(self.names)
+        if self.preset == Preset.CRITEO:
+            names, text = _criteo_layout(path)
+            dtypes = {**dict.fromkeys(text, pa.string()), **dtypes}
+        return Dataset(path, names=names, dtypes=dtypes, device=self.device, memory_limit=self.memory_limit)
+
+
+def criteo_roles(schema: Schema, given: Mapping[str, Role], path: str) -> dict[str, Role]:
+    """The preset's role for every column that the user has given none. Extra columns are ignored."""
+    named = {Role.CONTINUOUS: _CRITEO_COUNTS, Role.CATEGORICAL: _CRITEO_IDS}
+    if Role.LABEL not in given.values():
+        labels = [name for name in schema.names if name.lower() == _CRITEO_LABEL and name not in given]
+        if not labels:
+            raise HeadraceError(
+                f"{path} has no label to train on. Give the logs that have one, or use --label."
+            )
+        named[Role.LABEL] = labels[:1]
+    left = {role: [name for name in names if name not in given] for role, names in named.items()}
+    return dict.fromkeys(schema.names, Role.IGNORE) | given_roles(schema, left, path) | dict(given)
+
+
+def _differ(fitted: pa.DataType, found: pa.DataType) -> bool:
+    # Ops take any number for another, whereas a cast would refuse 2.5 in a column fitted on integers.
+    return bool(fitted != found and fitted != pa.null() and not (is_numeric(fitted) and is_numeric(found)))
+
+
+def _criteo_layout(path: str) -> tuple[list[str] | None, list[str]]:
+    """The names to give the columns, if the files have none, and the columns to read as text."""
+    file = InputFile.at(_files_at(path)[0])
+    head = file.read(0, _FIRST_LINE_BYTES).tobytes()
+    if head.startswith(MAGIC):
+        return None, []
+    line = head.lstrip(b"\r\n").partition(b"\n")[0].decode(errors="replace")
+    fields = [field.strip('\r"\ufeff') for field in re.split("[\t,]", line)]
+    features = _CRITEO_COUNTS + _CRITEO_IDS
+    if set(features) <= set(fields):
+        return None, _CRITEO_IDS
+    if len(fields) == len(features):
+        return features, _CRITEO_IDS
+    # The reader has better advice for what is not text at all, such as a compressed file.
+    if len(fields) == len(features) + 1 or "\ufffd" in line:
+        return [_CRITEO_LABEL, *features], _CRITEO_IDS
+    raise HeadraceError(
+        f"The first line of {file} has {len(fields)} fields, but Criteo's logs have 40, or 39 without the "
+        "label. Leave out --preset for other data."
+    )

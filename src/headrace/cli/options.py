@@ -1,0 +1,37 @@
+"""The arguments that several commands share."""
+
+from enum import StrEnum
+from typing import Annotated
+
+from typer import Argument, Option
+
+
+class Preset(StrEnum):
+    CRITEO = "criteo"
+
+
+Data = Annotated[
+    str, Argument(metavar="DATA", help="A Parquet, CSV or TSV file, a folder of them, or a glob.")
+]
+Out = Annotated[str, Option(metavar="DIR", help="The folder to write. It appears only once it is whole.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier output of this kind in --out.")]
+Device = Annotated[
+    str | None, Option("--device", metavar="cpu|cuda|cuda:N", help="By default a GPU if there is one.")
+]
+MemoryLimit = Annotated[
+    str | None, Option(metavar="SIZE", help="Such as 2GB. By default a share of the free memory.")
+]
+Names = Annotated[
+    str | None, Option(metavar="A,B", help="The columns of a CSV or TSV file without a header.")
+]
+PresetOption = Annotated[
+    Preset | None, Option("--preset", help="A known layout. criteo: label, I1..I13 and C1..C26.")
+]
+Seed = Annotated[
+    int, Option(min=0, max=2**63 - 1, metavar="N", help="For the weights and the order of rows.")
+]
+
+
+def listed(names: str | None) -> list[str]:
+    """The names in a comma-separated option."""
+    return [name.strip() for name in (names or "").split(",") if name.strip()]

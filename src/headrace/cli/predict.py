@@ -1,0 +1,32 @@
+"""`headrace predict`."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from headrace.cli.display import say
+from headrace.cli.options import Data, Device, MemoryLimit, Names, Out, Overwrite, PresetOption, listed
+
+
+def predict(
+    run: Annotated[str, Argument(metavar="DIR", help="The folder that `headrace train` wrote.")],
+    data: Data,
+    out: Out,
+    keep: Annotated[str | None, Option(metavar="A,B", help="Raw columns to copy beside the score.")] = None,
+    preset: PresetOption = None,
+    names: Names = None,
+    device: Device = None,
+    memory_limit: MemoryLimit = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Score raw rows, and write the probabilities as Parquet in the same order."""
+    from headrace.cli.inputs import Reading
+    from headrace.dataset.output import is_our_part
+    from headrace.inference import Recommender
+    from headrace.runtime.folders import check_output
+
+    check_output(out, overwrite=overwrite, is_ours=is_our_part)
+    recommender = Recommender.load(run, device=device)
+    raw = Reading(names, preset, device, memory_limit).open(data, like=recommender.workflow.input_schema)
+    scores = recommender.predict_to_parquet(raw, out, keep=listed(keep), overwrite=overwrite)
+    say(f"Wrote {scores.num_rows:,} scores to {out}, working on {raw.device}.")

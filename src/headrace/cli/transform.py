@@ -1,0 +1,34 @@
+"""`headrace transform`."""
+
+from typing import Annotated
+
+from typer import Argument
+
+from headrace.cli.display import say
+from headrace.cli.options import Data, Device, MemoryLimit, Names, Out, Overwrite, PresetOption
+
+
+def transform(
+    workflow: Annotated[
+        str, Argument(metavar="WORKFLOW", help="A saved workflow, or the folder that `headrace train` wrote.")
+    ],
+    data: Data,
+    out: Out,
+    preset: PresetOption = None,
+    names: Names = None,
+    device: Device = None,
+    memory_limit: MemoryLimit = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Apply a fitted workflow to raw rows, and write the features as Parquet in the same order."""
+    from headrace.cli.inputs import Reading
+    from headrace.dataset.output import is_our_part
+    from headrace.inference.storage import workflow_folder
+    from headrace.runtime.folders import check_output
+    from headrace.workflow import Workflow
+
+    check_output(out, overwrite=overwrite, is_ours=is_our_part)
+    fitted = Workflow.load(workflow_folder(workflow))
+    raw = Reading(names, preset, device, memory_limit).open(data, like=fitted.input_schema)
+    features = fitted.transform(raw).to_parquet(out, overwrite=overwrite)
+    say(f"Wrote {features.num_rows:,} rows of features to {out}, working on {raw.device}.")
