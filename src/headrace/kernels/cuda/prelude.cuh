@@ -8,7 +8,7 @@ typedef int i32;
 typedef long long i64;
 
 #define KERNEL extern "C" __global__ void
-constexpr u32 ALL_LANES = 0xffffffffu;
+#define ALL_LANES 0xffffffffu
 
 __device__ inline i64 thread_index() { return (i64)blockIdx.x * blockDim.x + threadIdx.x; }
 
