@@ -10,7 +10,9 @@ settings.register_profile(
 )
 settings.load_profile("headrace")
 
-PUBLIC_DATA = Path(os.environ.get("HEADRACE_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+PUBLIC_DATA = Path(
+    os.environ.get("HEADRACE_TEST_DATA", Path(__file__).parents[2] / "shared" / "data")
+).resolve()
 
 
 def pytest_runtest_setup(item):

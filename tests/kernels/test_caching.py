@@ -7,7 +7,8 @@ import sys, pyarrow as pa, pyarrow.parquet as pq, headrace as hr
 from headrace import ops
 pq.write_table(pa.table({"a": ["x", "y", None] * 9, "b": [1, 2, None] * 9}), sys.argv[1] + "/in.parquet")
 raw = hr.Dataset(sys.argv[1] + "/in.parquet", device="cpu")
-written = hr.Workflow(["a", "b"] >> ops.Categorify()).fit_transform(raw).to_parquet(sys.argv[1] + "/out", overwrite=True)
+encoded = hr.Workflow(["a", "b"] >> ops.Categorify()).fit_transform(raw)
+written = encoded.to_parquet(sys.argv[1] + "/out", overwrite=True)
 assert len(list(hr.Loader(written, 9, shuffle=True))) == 3
 """
 

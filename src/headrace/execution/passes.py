@@ -46,18 +46,19 @@ class Pass:
             if keep and sum(map(self._size, chunks)) <= budget.device * _SHARE_FOR_KEPT_CHUNKS:
                 kept.keep(rows, chunks, device)
         self._chunks = chunks
+        self._keeps_what_it_reads = keep and source is kept and kept.chunks(rows, device) is not None
         self.crew = Crew(device)
 
     def map(
         self, description: str, work: Callable[[Table, int], Result], names: Sequence[str] | None = None
     ) -> Iterator[Result]:
-        """Yield `work(table, first_row)` for each chunk, in order. `names` may narrow the columns."""
+        """Yield `work(table, first_row)` for each chunk, in order. It may need only `names`."""
+        # Going back to the files for the other columns would mean splitting text files a second time.
+        wanted = self._names if names is None or self._keeps_what_it_reads else names
 
         def run(item: tuple[Chunk, int]) -> Result:
             chunk, first_row = item
-            return work(
-                self._source.read(chunk, self._names if names is None else names, self.crew.device), first_row
-            )
+            return work(self._source.read(chunk, wanted, self.crew.device), first_row)
 
         lengths = [rows_of(chunk) for chunk in self._chunks]
         items = zip(self._chunks, accumulate(lengths, initial=self._rows.start), strict=False)

@@ -9,20 +9,23 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from headrace.runtime.device import synchronize
 
-_HUGE_PAGES_FROM = 4 << 20
+_POOLED_FROM_BYTES = 1 << 18
 
 
 def empty(shape: int | tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     count = math.prod(shape) if isinstance(shape, tuple) else shape
-    if device.type == "cpu" and count * dtype.itemsize >= _HUGE_PAGES_FROM:
-        # NumPy asks for huge pages, which are much cheaper to fault in.
-        return torch.from_numpy(np.empty(shape, numpy_dtype(dtype)))
+    if device.type == "cpu" and count * dtype.itemsize >= _POOLED_FROM_BYTES:
+        # Arrow's pool reuses its pages and asks for huge ones. PyTorch would fault in fresh, small ones.
+        return torch.from_numpy(
+            np.ndarray(shape, numpy_dtype(dtype), pa.allocate_buffer(count * dtype.itemsize))
+        )
     return torch.empty(shape, dtype=dtype, device=device)
 
 

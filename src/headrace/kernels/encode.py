@@ -19,7 +19,8 @@ from headrace.runtime.threads import spread
 MOST_ENTRIES = 1 << 16
 
 # `count` values of `width` (4 or 8) bytes get uint16 `codes` into `entries`, which has room for `room`.
-DICTIONARY = record("values", "count", "width", "codes", "entries", "room")
+# Unless `picks` is 0, it holds an int32 for each that picks it from among `choices` values.
+DICTIONARY = record("values", "picks", "choices", "count", "width", "codes", "entries", "room")
 
 # `literal_bytes` ready-made bytes go to `target`. Then come `bytes` more, which are the `count` items of
 # `item_bytes` (1 or 2) at `source`, in `bits` bits each, lowest first and padded with zeros.

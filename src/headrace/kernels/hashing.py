@@ -52,7 +52,7 @@ class HashIndex:
             slots = self._slots
             cuda.launch("hashing.insert", count, slots, len(slots), *keys, count, self.representatives)
         else:
-            cpu.insert(self._slots.numpy(), *_arrays(keys), self.representatives.numpy())
+            cpu.probe(self._slots.numpy(), *_arrays(keys), *_arrays(keys), self.representatives.numpy(), True)
 
     def find(self, queries: Keys) -> Tensor:
         """Each query's row among the keys, or -1."""
@@ -61,7 +61,7 @@ class HashIndex:
         if slots.is_cuda:
             cuda.launch("hashing.find", count, slots, len(slots), *self._keys, *queries, count, rows)
         else:
-            cpu.find(slots.numpy(), *_arrays(self._keys), *_arrays(queries), rows.numpy())
+            cpu.probe(slots.numpy(), *_arrays(self._keys), *_arrays(queries), rows.numpy(), False)
         return rows
 
 

@@ -1,7 +1,7 @@
 """Decompresses blocks from one part of a buffer into another.
 
 nvCOMP's behaviour on a damaged block is undefined. So it gets only blocks known to be sound: snappy
-that the host has walked, and zstd whose checksum matched. The host inflates the rest.
+that a kernel of ours has walked, and zstd whose checksum matched. The host inflates the rest.
 """
 
 from typing import Literal
@@ -11,6 +11,8 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from headrace.kernels import cuda
+from headrace.kernels.buffers import download, upload
 from headrace.kernels.cpu import gather, snappy
 from headrace.kernels.cpu.primitives import Array, Bytes, record
 from headrace.kernels.cuda import nvcomp
@@ -25,15 +27,10 @@ def has_nvcomp(device: torch.device) -> bool:
     return device.type == "cuda" and nvcomp.library() is not None
 
 
-def first_damaged_snappy(buffer: Bytes, blocks: Array) -> int | None:
-    index = snappy.inflate_all(buffer, blocks, False)
-    return None if index < 0 else index
-
-
 def inflate_on_host(codec: Codec, buffer: Bytes, blocks: Array) -> bool:
     """Whether all blocks were sound. Their targets must follow one another without gaps."""
     if codec == "snappy":
-        return snappy.inflate_all(buffer, blocks, True) < 0
+        return snappy.inflate_all(buffer, blocks)
     # Zstd frames that are joined inflate to their joined contents, so one call does for all.
     offsets = np.concatenate([[0], np.cumsum(blocks["stored"])])
     frames = np.empty(offsets[-1], np.uint8)
@@ -47,6 +44,12 @@ def inflate_on_host(codec: Codec, buffer: Bytes, blocks: Array) -> bool:
     return True
 
 
-def inflate_on_gpu(codec: Codec, buffer: Tensor, blocks: Array) -> Tensor:
-    """Queue the blocks, and return a flag for each that says whether it failed."""
-    return nvcomp.inflate(codec, buffer, blocks)
+def inflate_on_gpu(codec: Codec, buffer: Tensor, blocks: Array) -> Array:
+    """Which of the blocks failed."""
+    if codec == "snappy":
+        damaged = torch.empty(len(blocks), dtype=torch.bool, device=buffer.device)
+        table = upload(blocks.view(np.int64), buffer.device)
+        cuda.launch("snappy.check_blocks", len(blocks) * cuda.WARP, buffer, table, len(blocks), damaged)
+        if (found := download(damaged)).any():
+            return found
+    return download(nvcomp.inflate(codec, buffer, blocks))

@@ -14,20 +14,23 @@ def order_of_integers(values: Tensor) -> Tensor:
     """The rows (int64) in ascending order of their int64 `values`; equal values keep their order."""
     if values.is_cuda:
         return torch.argsort(values, stable=True)
-    return torch.from_numpy(cpu.radix_order(values.numpy()))
+    items, spare = (empty(len(values), torch.int64, values.device).numpy() for _ in range(2))
+    return torch.from_numpy(cpu.radix_order(values.numpy(), items, spare))
 
 
 def order_of_strings(data: Tensor, offsets: Tensor) -> Tensor:
     """Sorts by the first bytes, then sorts only the rows that still tie by the next bytes, and so on."""
-    order = torch.arange(len(offsets) - 1, device=offsets.device)
-    tied_places, tie_groups, depth = order.clone(), None, 0
-    while len(tied_places) > 1:
-        rows = order[tied_places]
+    rows = torch.arange(len(offsets) - 1, device=offsets.device)
+    order, tied_places, tie_groups, depth = rows, rows, None, 0
+    while len(rows) > 1:
         words = _words_at(depth, data, offsets, rows)
         by_word = order_of_integers(words)
-        if tie_groups is not None:
+        if tie_groups is None:
+            order = by_word
+        else:
             by_word = by_word[order_of_integers(tie_groups[by_word])]
-        order[tied_places], words = rows[by_word], words[by_word]
+            order[tied_places] = rows[by_word]
+        words = words.index_select(0, by_word)
 
         ties_previous = torch.zeros(len(words) + 1, dtype=torch.bool, device=words.device)
         ties_previous[1:-1] = (words[1:] == words[:-1]) & (words[1:] & 0xFF > _BYTES_PER_WORD)
@@ -36,7 +39,7 @@ def order_of_strings(data: Tensor, offsets: Tensor) -> Tensor:
         still_tied = (ties_previous[:-1] | ties_previous[1:]).nonzero().view(-1)
         tie_groups = (~ties_previous[still_tied]).cumsum(0)
         tied_places = tied_places[still_tied]
-        depth += _BYTES_PER_WORD
+        rows, depth = order[tied_places], depth + _BYTES_PER_WORD
     return order
 
 

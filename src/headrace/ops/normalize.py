@@ -15,6 +15,8 @@ from headrace.table import Column, Flat, Numbers, Table
 from headrace.table.dtypes import storage_dtype
 
 _SUMMARY = ("count", "mean", "squares")
+# A short dictionary is its own summary, which spares a GPU twenty launches for each chunk.
+_MOST_UNMERGED_ENTRIES = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,10 @@ class Normalize(FittedOp[Moments]):
         assert isinstance(numbers, Numbers)
         values, present = numbers.as_float64(), numbers.present()
         weights = torch.ones_like(values) if counts is None else counts.double()
-        return _summary(values, weights if present is None else weights * present, None)
+        weights = weights if present is None else weights.mul_(present)
+        if counts is not None and len(values) <= _MOST_UNMERGED_ENTRIES:
+            return _as_table(weights, values, torch.zeros_like(values))
+        return _summary(values, weights, None)
 
     def merge(self, summaries: Table) -> Table:
         counts, means, squares = (summaries.tensor(name) for name in _SUMMARY)
@@ -89,8 +94,11 @@ def _summary(values: Tensor, weights: Tensor, squares_within: Tensor | None) -> 
     origin, count = values.index_select(0, weights.argmax(0, keepdim=True)), weights.sum(0, keepdim=True)
     shift = (values.sub_(origin) * weights).sum() / count.clamp(min=1)
     squares = values.sub_(shift).square_().mul_(weights).sum(0, keepdim=True)
-    results = (count, origin + shift, squares if squares_within is None else squares + squares_within)
+    return _as_table(count, origin + shift, squares if squares_within is None else squares + squares_within)
+
+
+def _as_table(*parts: Tensor) -> Table:
     columns: dict[str, Column] = {
-        name: Numbers(pa.float64(), result) for name, result in zip(_SUMMARY, results, strict=True)
+        name: Numbers(pa.float64(), part) for name, part in zip(_SUMMARY, parts, strict=True)
     }
-    return Table(columns, 1, values.device)
+    return Table(columns, len(parts[0]), parts[0].device)

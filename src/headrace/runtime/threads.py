@@ -48,6 +48,7 @@ class Crew:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._cores = core_count()
+        self._turn_to_launch = threading.RLock()
         self._streams = [] if device.type == "cpu" else _streams(device)
         self._unclaimed: SimpleQueue[torch.cuda.Stream] = SimpleQueue()
         for stream in self._streams:
@@ -146,8 +147,16 @@ def spread(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result
 
 
 def spread_on(device: torch.device, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """Like `spread` for work on `device`. On a GPU it stays in this thread, and so on one stream."""
-    return spread(work, items) if device.type == "cpu" else [work(item) for item in items]
+    """Like `spread` for work on `device`. On a GPU it stays in this thread, and so on one stream.
+
+    There the crew's threads take turns. Every torch call lets go of the GIL, and handing that back and
+    forth between threads takes several times as long as the calls do.
+    """
+    crew: Crew | None = getattr(_this_thread, "crew", None)
+    if device.type == "cpu" or crew is None or len(items) <= 1:
+        return spread(work, items)
+    with crew._turn_to_launch:
+        return [work(item) for item in items]
 
 
 def on_all_cores(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:

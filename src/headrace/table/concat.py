@@ -7,6 +7,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from headrace.kernels.buffers import empty
 from headrace.table.column import Coded, Column, Flat, Lists, Numbers, Opaque, Strings
 
 
@@ -33,7 +34,7 @@ def concat_flat(columns: Sequence[Flat]) -> Flat:
         return columns[0]
     dtype, valid = columns[0].dtype, _concat_valid(columns)
     if numbers := [column.values for column in columns if isinstance(column, Numbers)]:
-        return Numbers(dtype, torch.cat(numbers), valid)
+        return Numbers(dtype, _joined(numbers), valid)
     strings = [column for column in columns if isinstance(column, Strings)]
     # One wait for the device, not one for each part.
     bounds = torch.stack([part.offsets[end] for part in strings for end in (0, -1)]).view(-1, 2).tolist()
@@ -41,7 +42,7 @@ def concat_flat(columns: Sequence[Flat]) -> Flat:
     offsets = _concat_offsets(
         [part.offsets for part in strings], [len(piece) for piece in pieces], [first for first, _ in bounds]
     )
-    return Strings(dtype, torch.cat(pieces), offsets, valid)
+    return Strings(dtype, _joined(pieces), offsets, valid)
 
 
 def _with_codes(column: Column) -> Coded:
@@ -50,10 +51,17 @@ def _with_codes(column: Column) -> Coded:
 
 
 def _concat_offsets(parts: list[Tensor], sizes: list[int], firsts: list[int] | None = None) -> Tensor:
+    joined = empty(1 + sum(len(offsets) - 1 for offsets in parts), torch.int64, parts[0].device)
+    start, *targets = joined.split([1, *(len(offsets) - 1 for offsets in parts)])
+    start.zero_()
     bases = accumulate(sizes, initial=0)
-    shifts = [base - first for base, first in zip(bases, firsts or [0] * len(parts), strict=False)]
-    shifted = [offsets[1:] + shift for offsets, shift in zip(parts, shifts, strict=True)]
-    return torch.cat([parts[0].new_zeros(1), *shifted])
+    for offsets, target, base, first in zip(parts, targets, bases, firsts or [0] * len(parts), strict=False):
+        torch.add(offsets[1:], base - first, out=target)
+    return joined
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return torch.cat(parts, out=empty(sum(map(len, parts)), parts[0].dtype, parts[0].device))
 
 
 def _concat_valid(columns: Sequence[Flat] | Sequence[Lists]) -> Tensor | None:

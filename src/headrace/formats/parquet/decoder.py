@@ -19,7 +19,7 @@ from headrace.kernels.cpu import decode
 from headrace.kernels.cpu.primitives import Array
 from headrace.kernels.decode import Outputs, decode_pages
 from headrace.kernels.gather import gather_ranges, offsets_from_lengths
-from headrace.runtime.threads import spread
+from headrace.runtime.threads import spread, spread_on
 from headrace.table import Coded, Column, Flat, Lists, Numbers, Strings
 from headrace.table.concat import concat
 from headrace.table.dtypes import storage_dtype
@@ -79,19 +79,22 @@ def _decode(spans: Sequence[GroupSpan], names: Sequence[str], device: torch.devi
             f"{request.files[0]} has over 2^31 values in one chunk. Set a lower memory_limit."
         )
 
-    outputs = [_allocate(leaf, total, device) for leaf, total in zip(leaves, totals.tolist(), strict=True)]
+    sizes = totals.tolist()
+    outputs = spread_on(
+        device, lambda index: _allocate(leaves[index], sizes[index], device), range(len(names))
+    )
     results = decode_pages(buffer, jobs, outputs)
     if len(failed := np.flatnonzero(results["status"])):
         raise request.fault(pages["part"][failed[0]], _FAULTS[results["status"][failed[0]]])
     _check_rows(request, spans, np.bincount(pages["part"], results["rows"]))
     nulls, string_bytes = (np.bincount(jobs["column"], results[field]) for field in ("nulls", "string_bytes"))
 
-    columns: dict[str, Column] = {}
-    for index, (name, leaf) in enumerate(zip(names, leaves, strict=True)):
-        columns[name] = _slots(leaf, outputs[index], buffer, bool(nulls[index]), int(string_bytes[index]))
-        if leaf.is_list:
-            columns[name] = _lists(leaf, outputs[index], columns[name], spans, name)
-    return columns
+    def column(index: int) -> Column:
+        leaf = leaves[index]
+        slots = _slots(leaf, outputs[index], buffer, bool(nulls[index]), int(string_bytes[index]))
+        return _lists(leaf, outputs[index], slots, spans, names[index]) if leaf.is_list else slots
+
+    return dict(zip(names, spread_on(device, column, range(len(names))), strict=True))
 
 
 def _parts(spans: Sequence[GroupSpan], names: Sequence[str], leaves: list[Leaf]) -> Array:

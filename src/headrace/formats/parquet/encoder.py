@@ -25,6 +25,7 @@ from headrace.table import Table
 # The GPU decodes a page with one warp, so pages are kept short.
 _PAGE_ROWS = 1 << 14
 _PAGE_BYTES = 1 << 20
+_GROUPS_PER_TASK = 8
 _CODEC_NAMES = {spec.SNAPPY: "snappy", spec.ZSTD: "zstd"}
 
 
@@ -75,41 +76,55 @@ def encode_groups(
     group_rows = np.diff(row_bounds[:: page_count // groups]).tolist()
     first_pages = plan.pages["chunk"].searchsorted(np.arange(groups + 1) * len(leaves)).tolist()
 
-    def finish(group: int) -> EncodedGroup:
-        first, last = first_pages[group : group + 2]
+    def pages_of(first_group: int, last_group: int) -> tuple[Array, Array, Array]:
+        first, last = first_pages[first_group], first_pages[last_group]
         own_pieces = pieces[first * PIECES_PER_PAGE : last * PIECES_PER_PAGE]
-        find_ranges(buffer, plan.pages[first:last], own_pieces, chunks[group])
-        data = _stored_pages(
-            buffer, plan.pages[first:last], own_pieces, page_bounds[first : last + 1], chunks[group]
+        return plan.pages[first:last], own_pieces, page_bounds[first : last + 1]
+
+    def ranges(first: int) -> None:
+        last = min(first + _GROUPS_PER_TASK, groups)
+        find_ranges(buffer, *pages_of(first, last)[:2], chunks[first:last].reshape(-1))
+
+    spread(ranges, range(0, groups, _GROUPS_PER_TASK))
+    if any(codecs):
+        data, *sizes = zip(
+            *spread(lambda group: _compressed(buffer, *pages_of(group, group + 1), codecs), range(groups)),
+            strict=True,
         )
-        return EncodedGroup(group_rows[group], data, chunks[group])
+        _place_chunks(chunks, plan.pages, *map(np.concatenate, sizes))
+    else:
+        data = tuple(np.split(buffer, page_bounds[first_pages[1:-1]]))
+        _place_chunks(chunks, plan.pages, np.diff(page_bounds), np.diff(page_bounds))
+    return [EncodedGroup(*group) for group in zip(group_rows, data, chunks, strict=True)]
 
-    return spread(finish, range(groups))
 
-
-def _stored_pages(buffer: Bytes, pages: Array, pieces: Array, bounds: Array, chunks: Array) -> Bytes:
-    """One row group's bytes, compressed where its chunks say so. Fills in their places and sizes."""
-    column_of, inflated = pages["chunk"] % len(chunks), np.diff(bounds)
-    data, stored = buffer[bounds[0] : bounds[-1]], inflated
-    if chunks["codec"].any():
-        codecs, header_bytes = chunks["codec"][column_of].tolist(), pieces["literal_bytes"][::PIECES_PER_PAGE]
-        parts, stored = [], inflated.copy()
-        for index, (start, end) in enumerate(pairwise(bounds.tolist())):
-            if codecs[index] == spec.UNCOMPRESSED:
-                parts.append(buffer[start:end])
-                continue
-            body = buffer[start + header_bytes[index] : end]
-            header, compressed = _compressed_page(pages[index], body, codecs[index])
-            parts += [header, compressed]
-            stored[index], inflated[index] = len(header) + len(compressed), len(header) + len(body)
-        data = np.concatenate(parts)
+def _place_chunks(chunks: Array, pages: Array, stored: Array, inflated: Array) -> None:
+    def total(of_pages: Array) -> Array:
+        return np.bincount(pages["chunk"], of_pages).reshape(chunks.shape)
 
     is_data = pages["type"] == spec.DATA_PAGE
-    chunks["stored"], chunks["inflated"] = np.bincount(column_of, stored), np.bincount(column_of, inflated)
-    chunks["slots"] = np.bincount(column_of, pages["slots"] * is_data)
-    chunks["at"] = chunks["stored"].cumsum() - chunks["stored"]
-    chunks["data_at"] = chunks["at"] + np.bincount(column_of, stored * ~is_data)
-    return data
+    chunks["stored"], chunks["inflated"] = total(stored), total(inflated)
+    chunks["slots"] = total(pages["slots"] * is_data)
+    chunks["at"] = chunks["stored"].cumsum(1) - chunks["stored"]
+    chunks["data_at"] = chunks["at"] + total(stored * ~is_data)
+
+
+def _compressed(
+    buffer: Bytes, pages: Array, pieces: Array, bounds: Array, codecs: Sequence[int]
+) -> tuple[Bytes, Array, Array]:
+    """One row group's bytes, and the stored and inflated size of each page with its header."""
+    header_bytes, parts = pieces["literal_bytes"][::PIECES_PER_PAGE], []
+    stored, inflated = np.diff(bounds), np.diff(bounds)
+    for index, (start, end) in enumerate(pairwise(bounds.tolist())):
+        codec = codecs[pages[index]["chunk"] % len(codecs)]
+        if codec == spec.UNCOMPRESSED:
+            parts.append(buffer[start:end])
+            continue
+        body = buffer[start + header_bytes[index] : end]
+        header, compressed = _compressed_page(pages[index], body, codec)
+        parts += [header, compressed]
+        stored[index], inflated[index] = len(header) + len(compressed), len(header) + len(body)
+    return np.concatenate(parts), stored, inflated
 
 
 def _compressed_page(page: np.void, body: Bytes, codec: int) -> tuple[Bytes, Bytes]:

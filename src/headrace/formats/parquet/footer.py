@@ -1,6 +1,7 @@
 """A file's footer: pyarrow reads the schema, and compiled code the table of column chunks."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,8 @@ from headrace.formats.files import InputFile
 from headrace.formats.parquet import spec, thrift
 from headrace.formats.parquet.leaves import Placement, place_columns
 from headrace.kernels.cpu.primitives import Array, Bytes, record
+from headrace.runtime.device import CPU
+from headrace.runtime.threads import Crew
 from headrace.schema import Schema
 
 METADATA_KEY = b"headrace"
@@ -33,6 +36,7 @@ CHUNK = record(*_CHUNK_FIELDS)
 _OUR_ENCODINGS = (spec.PLAIN, spec.PLAIN_DICTIONARY, spec.RLE, spec.BIT_PACKED, spec.RLE_DICTIONARY)
 _NOT_OUR_ENCODINGS = ~sum(1 << encoding for encoding in _OUR_ENCODINGS)
 _TAIL = 4 + len(spec.MAGIC)
+_FOOTERS_AHEAD = 64
 
 # What pyarrow raises on a file that it cannot make sense of.
 ARROW_ERRORS = (pa.ArrowException, OSError, ValueError)
@@ -86,8 +90,16 @@ class FooterReader:
     def __init__(self) -> None:
         self._known: list[tuple[Any, pa.Schema, Layout]] = []
 
+    def open_all(self, files: Sequence[InputFile]) -> list[ParquetFile]:
+        # Threads hide a slow disk. Parsing holds the GIL, so they would only make that slower.
+        with Crew(CPU) as crew:
+            footers = crew.map(read_footer_bytes, files, _FOOTERS_AHEAD)
+            return [self._parse(file, footer) for file, footer in zip(files, footers, strict=True)]
+
     def open(self, file: InputFile) -> ParquetFile:
-        footer = read_footer_bytes(file)
+        return self._parse(file, read_footer_bytes(file))
+
+    def _parse(self, file: InputFile, footer: Bytes) -> ParquetFile:
         try:
             parquet = pq.ParquetFile(pa.BufferReader(pa.py_buffer(footer)))
             metadata, layout = parquet.metadata, self._layout(file, parquet)
@@ -160,7 +172,7 @@ def _obstacles(file: InputFile, layout: Layout, all_chunks: Array, group_rows: l
     too_few, too_many = (chunks["slots"] < rows).any(0).tolist(), (chunks["slots"] > rows).any(0).tolist()
     elsewhere = (chunks["other_file"].max(0, initial=thrift.MISSING) > thrift.MISSING).tolist()
     encodings = (np.bitwise_or.reduce(chunks["encodings"], 0) & _NOT_OUR_ENCODINGS).tolist()
-    is_ours = np.isin(chunks["codec"], (spec.UNCOMPRESSED, spec.SNAPPY, spec.ZSTD))
+    is_ours = (chunks["codec"][..., None] == (spec.UNCOMPRESSED, spec.SNAPPY, spec.ZSTD)).any(-1)
     codecs = np.where(is_ours, 0, chunks["codec"].clip(0, 99) + 1).max(0, initial=0).tolist()
 
     obstacles = {}

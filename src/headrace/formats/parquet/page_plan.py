@@ -18,6 +18,7 @@ from headrace.kernels.buffers import empty
 from headrace.kernels.cpu import decode
 from headrace.kernels.cpu.primitives import Array
 from headrace.kernels.encode import DICTIONARY, MOST_ENTRIES, build_dictionaries
+from headrace.runtime.threads import spread_on
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,12 @@ def plan_pages(
     counts = dictionaries["count"]
     pays = np.where(is_text, 2 * sizes <= counts, (counts - sizes) * widths * 8 > counts * bits)
     coded = (sizes > 0) & pays
+    has_plain_pages = (~coded).any(0).tolist()
+    streams = spread_on(
+        device,
+        lambda index: streams[index].expanded() if has_plain_pages[index] else streams[index],
+        range(len(streams)),
+    )
 
     pages = np.zeros((*slots.shape[:2], 1 + slots.shape[2]), NEW_PAGE)
     pages["chunk"] = np.arange(coded.size).reshape(*coded.shape, 1)
@@ -61,7 +68,7 @@ def plan_pages(
         by_code, bits[..., None], [[1 if leaf.width == decode.BOOLEAN else 8] for leaf in leaves]
     )
 
-    tensors = [scratch]
+    tensors = [scratch, *(column.values for column in streams)]
     for index in np.flatnonzero(is_text).tolist():
         tensors.append(_point_to_strings(pages[:, index], streams[index], scratch))
     listed = pages.reshape(-1)
@@ -83,9 +90,13 @@ def _dictionaries(
 ) -> tuple[Array, Array, Tensor]:
     """The jobs, the size of each dictionary (0 for none), and the tensor that holds entries and codes."""
     jobs = np.zeros(counts.shape, DICTIONARY)
-    jobs["values"] = _addresses([column.values for column in streams])[:, 0] + first_value * widths
+    picks = _addresses([column.picks for column in streams])[:, 0]
+    jobs["values"] = _addresses([column.values for column in streams])[:, 0]
+    jobs["values"] += np.where(picks, 0, first_value * widths)
+    jobs["picks"] = np.where(picks, picks + first_value * 4, 0)
+    jobs["choices"] = [len(column.values) for column in streams]
     jobs["count"], jobs["width"] = np.where(widths > 1, counts, 0), widths
-    jobs["room"] = np.minimum(jobs["count"], MOST_ENTRIES)
+    jobs["room"] = np.minimum(jobs["count"], jobs["choices"].clip(max=MOST_ENTRIES))
     entry_bytes = jobs["room"] * widths
     job_bytes = (entry_bytes + 2 * jobs["count"] + 7) // 8 * 8
     scratch = empty(int(job_bytes.sum()), torch.uint8, device)

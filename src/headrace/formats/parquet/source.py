@@ -29,9 +29,8 @@ _VALUES_PER_CPU_TASK = 1 << 21
 
 class ParquetSource(Source):
     def __init__(self, files: Sequence[InputFile], dtypes: Mapping[str, pa.DataType]) -> None:
-        reader = FooterReader()
         self.files = list(files)
-        self._parquets = [reader.open(files[0]), *on_all_cores(reader.open, files[1:])]
+        self._parquets = FooterReader().open_all(files)
         first_of_layout = {parquet.layout: parquet for parquet in reversed(self._parquets)}
         representatives = [
             parquet for parquet in self._parquets if first_of_layout[parquet.layout] is parquet

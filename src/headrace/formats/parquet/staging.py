@@ -64,11 +64,11 @@ def stage(request: Request, device: torch.device) -> tuple[Tensor, Array]:
     ends = np.cumsum(sizes)
     parts["staged_at"] = ends - sizes
     stored = staging(int(ends[-1]) + PADDING, device)
-    stored_bytes, has_nvcomp = stored.numpy(), inflate.has_nvcomp(device)
+    stored_bytes = stored.numpy()
 
     def load(bounds: tuple[int, int]) -> Array:
         _read(request, *bounds, stored_bytes)
-        return _scan(request, *bounds, stored_bytes, has_nvcomp).view(np.int64)
+        return _scan(request, *bounds, stored_bytes).view(np.int64)
 
     pages = np.concatenate(spread(load, _runs(parts["span"], parts["staged_at"] // _BYTES_PER_READ)))
     return _inflate(request, stored, pages.view(page_tables.PAGE), device)
@@ -96,7 +96,7 @@ def _read(request: Request, first: int, last: int, buffer: Bytes) -> None:
             place += size
 
 
-def _scan(request: Request, first: int, last: int, buffer: Bytes, has_nvcomp: bool) -> Array:
+def _scan(request: Request, first: int, last: int, buffer: Bytes) -> Array:
     capacity, status = 128 * (last - first), page_tables.TABLE_FULL
     while status == page_tables.TABLE_FULL:
         pages, capacity = np.empty(capacity, page_tables.PAGE), capacity * 8
@@ -109,10 +109,6 @@ def _scan(request: Request, first: int, last: int, buffer: Bytes, has_nvcomp: bo
     ].tolist():
         if zlib.crc32(buffer[start:end].data) != checksum:
             raise request.fault(part, "a page does not match its checksum")
-    if has_nvcomp and len(snappy := np.flatnonzero(pages["codec"] == spec.SNAPPY)):
-        bad = inflate.first_damaged_snappy(buffer, _blocks(pages, snappy))
-        if bad is not None:
-            raise request.fault(pages["part"][snappy[bad]], _NOT_INFLATED)
     return pages
 
 
@@ -136,7 +132,7 @@ def _inflate(request: Request, stored: Tensor, pages: Array, device: torch.devic
         if len(chosen := on_gpu[pages["codec"][on_gpu] == number]):
             failed = inflate.inflate_on_gpu(codec, buffer, _blocks(pages, chosen))
             if failed.any():
-                raise request.fault(pages["part"][chosen[int(failed.nonzero()[0])]], _NOT_INFLATED)
+                raise request.fault(pages["part"][chosen[failed.argmax()]], _NOT_INFLATED)
     return buffer, pages
 
 

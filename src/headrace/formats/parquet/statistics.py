@@ -35,7 +35,10 @@ def find_ranges(buffer: Bytes, pages: Array, pieces: Array, chunks: Array) -> No
     for chunk in chunks:
         chunk["lowest"], chunk["highest"] = _HIGHEST, _LOWEST
     for index in range(len(pages)):
-        chunk, piece = chunks[pages[index]["chunk"] % len(chunks)], pieces[(index + 1) * PIECES_PER_PAGE - 1]
+        chunk, piece = (
+            chunks[pages[index]["chunk"] - pages[0]["chunk"]],
+            pieces[(index + 1) * PIECES_PER_PAGE - 1],
+        )
         order, width, at = chunk["ordering"], chunk["width"], piece["target"]
         if order == UNORDERED or pages[index]["encoding"] != spec.PLAIN:
             continue

@@ -1,6 +1,8 @@
 """Takes a column apart as Parquet stores it: levels for each slot, and the values that are not null."""
 
-from dataclasses import dataclass
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -21,6 +23,8 @@ _LENGTH_BYTES = 4
 class Streams:
     values: Tensor
     """Numbers at their Parquet width, booleans, or for strings an int32 row of `strings` for each."""
+    picks: Tensor | None
+    """The column's codes, if it has them: each stands for one of `values`."""
     strings: Strings | None
     levels: Tensor | None
     """None if every slot holds a value."""
@@ -29,9 +33,18 @@ class Streams:
     value_bounds: Array
     """The slots and values before each page, and in all."""
 
+    def expanded(self) -> Streams:
+        if self.picks is None:
+            return self
+        return replace(self, values=self.values.index_select(0, self.picks), picks=None)
+
 
 def streams_of(column: Column, leaf: Leaf, row_bounds: Array) -> Streams:
-    values, valid, strings = _values(column.elements if isinstance(column, Lists) else column, leaf)
+    flat = column.elements if isinstance(column, Lists) else column
+    values, valid, strings = _values(flat.entries if isinstance(flat, Coded) else flat, leaf)
+    picks = flat.codes if isinstance(flat, Coded) else None
+    if picks is not None and valid is not None:
+        valid = valid.index_select(0, picks)
     levels, repeats, slot_bounds = valid, None, row_bounds
     if isinstance(column, Lists):
         levels, repeats, slot_offsets = _list_levels(column, valid, leaf)
@@ -41,10 +54,10 @@ def streams_of(column: Column, leaf: Leaf, row_bounds: Array) -> Streams:
         levels = levels.view(torch.uint8)
         value_bounds = _at(offsets_from_lengths(levels == leaf.max_level), slot_bounds)
     if valid is not None:
-        values = values[valid]
+        values, picks = (values[valid], None) if picks is None else (values, picks[valid])
     if value_bounds[-1] == slot_bounds[-1]:
         levels = None
-    return Streams(values, strings, levels, repeats, slot_bounds, value_bounds)
+    return Streams(values, picks, strings, levels, repeats, slot_bounds, value_bounds)
 
 
 def plain_strings(strings: Strings, rows: Tensor, bounds: Array) -> tuple[Tensor, Array]:
@@ -62,20 +75,11 @@ def plain_strings(strings: Strings, rows: Tensor, bounds: Array) -> tuple[Tensor
 
 
 def _values(column: Column, leaf: Leaf) -> tuple[Tensor, Tensor | None, Strings | None]:
-    entries = column.entries if isinstance(column, Coded) else column
-    strings = None
-    if isinstance(entries, Strings):
-        strings = entries
-        values = HashIndex(string_keys(strings.data, strings.offsets)).representatives
-    else:
-        assert isinstance(entries, Numbers)
-        values = entries.values
-        if leaf.width != decode.BOOLEAN and values.itemsize != leaf.width:
-            values = values.to(torch.int32)
-    numbers = Numbers(entries.dtype, values, entries.valid)
-    if isinstance(column, Coded):
-        numbers = numbers.take(column.codes)
-    return numbers.values, numbers.valid, strings
+    if isinstance(column, Strings):
+        return HashIndex(string_keys(column.data, column.offsets)).representatives, column.valid, column
+    assert isinstance(column, Numbers)
+    is_narrow = leaf.width != decode.BOOLEAN and column.values.itemsize != leaf.width
+    return column.values.to(torch.int32) if is_narrow else column.values, column.valid, None
 
 
 def _list_levels(lists: Lists, element_valid: Tensor | None, leaf: Leaf) -> tuple[Tensor, Tensor, Tensor]:

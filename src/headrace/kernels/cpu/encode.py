@@ -26,10 +26,9 @@ _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
 
 @compiled
-def _build_dictionary(job: Any, table: Array, keys: Array) -> int:
-    count, room, wide = job["count"], job["room"], job["width"] == 8
-    values, codes = bytes_at(job["values"], count * job["width"]), bytes_at(job["codes"], count * 2)
-    bits = bit_length(2 * room - 1)
+def _code_values(job: Any, values: Bytes, count: int, codes: Bytes, table: Array, keys: Array) -> int:
+    room, wide = min(job["room"], count), job["width"] == 8
+    bits = bit_length(4 * room - 1)
     mask, shift, size = np.uint64((1 << bits) - 1), np.uint64(64 - bits), 0
     table[: 1 << bits] = 0
     for row in range(count):
@@ -54,13 +53,48 @@ def _build_dictionary(job: Any, table: Array, keys: Array) -> int:
 
 
 @compiled
+def _code_picks(job: Any, codes: Bytes, table: Array, keys: Array) -> int:
+    """Hashes each value that is picked once, however often it is picked."""
+    count, choices, width = job["count"], job["choices"], job["width"]
+    values, picks = bytes_at(job["values"], choices * width), bytes_at(job["picks"], count * 4)
+    is_picked = np.zeros(choices, np.uint8)
+    for row in range(count):
+        store8(is_picked, load32(picks, row * 4), 1)
+    picked, distinct = np.empty(min(count, choices) + 1, np.uint32), 0
+    for choice in range(choices):
+        store32(picked, distinct * 4, choice)
+        distinct += load8(is_picked, choice)
+
+    picked_values, picked_codes = np.empty(distinct * width, np.uint8), np.empty(distinct * 2, np.uint8)
+    for index in range(distinct):
+        if width == 8:
+            store64(picked_values, index * 8, load64(values, load32(picked, index * 4) * 8))
+        else:
+            store32(picked_values, index * 4, load32(values, load32(picked, index * 4) * 4))
+    size = _code_values(job, picked_values, distinct, picked_codes, table, keys)
+    if size:
+        code_of = np.empty(choices, np.uint16)
+        for index in range(distinct):
+            store16(code_of, load32(picked, index * 4) * 2, load16(picked_codes, index * 2))
+        for row in range(count):
+            store16(codes, row * 2, load16(code_of, load32(picks, row * 4) * 2))
+    return size
+
+
+@compiled
 def build_dictionaries(jobs: Array, sizes: Array) -> None:
     most = 0
     for job in jobs:
         most = max(most, job["room"])
-    table, keys = np.empty(4 * most, np.uint32), np.empty(most + 1, np.int64)
+    table, keys = np.empty(8 * most, np.uint32), np.empty(most + 1, np.int64)
     for index in range(len(jobs)):
-        sizes[index] = _build_dictionary(jobs[index], table, keys) if jobs[index]["count"] else 0
+        job = jobs[index]
+        count, codes = job["count"], bytes_at(job["codes"], job["count"] * 2)
+        if count and job["picks"]:
+            sizes[index] = _code_picks(job, codes, table, keys)
+        elif count:
+            values = bytes_at(job["values"], count * job["width"])
+            sizes[index] = _code_values(job, values, count, codes, table, keys)
 
 
 @compiled

@@ -2,11 +2,22 @@
 
 import numpy as np
 
-from headrace.kernels.cpu.primitives import Array, Bytes, compiled, load8, load64, mix, prefetch
+from headrace.kernels.cpu.primitives import (
+    Array,
+    Bytes,
+    compiled,
+    load8,
+    load64,
+    mix,
+    prefetch,
+    store32,
+    store64,
+)
 
 _ROW_BITS = 0xFFFFFFFF
-# Large tables miss the cache on every key, so each key's slot is asked for this far ahead.
-_AHEAD = 16
+# Large tables miss the cache at each step from slot to key to bytes. So each step is taken for a whole
+# batch of keys before the next, which lets the misses overlap.
+_BATCH = 256
 
 
 @compiled
@@ -23,44 +34,24 @@ def hash_strings(words: Array, data: Bytes, offsets: Array) -> None:
 
 
 @compiled
-def _same_bytes(data: Bytes, at: int, end: int, other: Bytes, other_at: int, other_end: int) -> bool:
-    length = end - at
-    if length != other_end - other_at:
-        return False
-    difference = 0
-    for word in range(length >> 3):
-        difference |= load64(data, at + 8 * word) ^ load64(other, other_at + 8 * word)
-    for byte in range(length & ~7, length):
-        difference |= load8(data, at + byte) ^ load8(other, other_at + byte)
-    return difference == 0
+def _fetch_batch(
+    hashes: Array, queries: Array, slots: Array, words: Array, data: Bytes, offsets: Array
+) -> None:
+    """Fill `hashes` for the queries, and bring into the cache what looking them up is likely to read."""
+    mask, is_text = len(slots) - 1, len(offsets) > 0
+    for query in range(len(queries)):
+        hashes[query] = mix(queries[query])
+        prefetch(slots, hashes[query] & mask)
+    for query in range(len(queries)):
+        held = (load64(slots, 8 * (hashes[query] & mask)) & _ROW_BITS) - 1
+        prefetch(offsets if is_text else words, held)
+    for query in range(len(queries) if is_text else 0):
+        held = (load64(slots, 8 * (hashes[query] & mask)) & _ROW_BITS) - 1
+        prefetch(data, load64(offsets, 8 * max(held, 0)))
 
 
 @compiled
-def insert(slots: Array, words: Array, data: Bytes, offsets: Array, representatives: Array) -> None:
-    mask, count, is_text = len(slots) - 1, len(words), len(offsets) > 0
-    for row in range(count):
-        prefetch(slots, mix(words[min(row + _AHEAD, count - 1)]) & mask)
-        hashed = mix(words[row])
-        tag, place = hashed & ~_ROW_BITS, hashed & mask
-        while True:
-            slot = slots[place]
-            if slot == 0:
-                slots[place] = tag | (row + 1)
-                representatives[row] = row
-                break
-            held = (slot & _ROW_BITS) - 1
-            if slot & ~_ROW_BITS == tag and (
-                _same_bytes(data, offsets[row], offsets[row + 1], data, offsets[held], offsets[held + 1])
-                if is_text
-                else words[held] == words[row]
-            ):
-                representatives[row] = held
-                break
-            place = (place + 1) & mask
-
-
-@compiled
-def find(
+def probe(
     slots: Array,
     words: Array,
     data: Bytes,
@@ -69,34 +60,43 @@ def find(
     query_data: Bytes,
     query_offsets: Array,
     rows: Array,
+    inserts: bool,
 ) -> None:
-    mask, count, is_text = len(slots) - 1, len(query_words), len(offsets) > 0
-    for query in range(count):
-        prefetch(slots, mix(query_words[min(query + _AHEAD, count - 1)]) & mask)
-        likely = slots[mix(query_words[min(query + _AHEAD // 2, count - 1)]) & mask] & _ROW_BITS
-        prefetch(offsets if is_text else words, likely - 1)
-        hashed = mix(query_words[query])
-        tag, place = hashed & ~_ROW_BITS, hashed & mask
-        while True:
-            slot = slots[place]
-            held = (slot & _ROW_BITS) - 1
-            if slot == 0:
-                break
-            if slot & ~_ROW_BITS == tag and (
-                _same_bytes(
-                    query_data,
-                    query_offsets[query],
-                    query_offsets[query + 1],
-                    data,
-                    offsets[held],
-                    offsets[held + 1],
-                )
-                if is_text
-                else words[held] == query_words[query]
-            ):
-                break
-            place = (place + 1) & mask
-        rows[query] = held
+    """Find each query's row, or -1. With `inserts` the queries are the keys, and a new one takes a slot."""
+    mask, is_text, hashes = len(slots) - 1, len(offsets) > 0, np.empty(_BATCH, np.int64)
+    for first in range(0, len(query_words), _BATCH):
+        batch = query_words[first : first + _BATCH]
+        _fetch_batch(hashes, batch, slots, words, data, offsets)
+        for index in range(len(batch)):
+            query, tag, place = first + index, hashes[index] & ~_ROW_BITS, hashes[index] & mask
+            while True:
+                slot = load64(slots, 8 * place)
+                held = (slot & _ROW_BITS) - 1
+                if slot == 0:
+                    if inserts:
+                        store64(slots, 8 * place, tag | (query + 1))
+                        held = query
+                    break
+                place = (place + 1) & mask
+                if slot & ~_ROW_BITS != tag:
+                    continue
+                if not is_text:
+                    if load64(words, 8 * held) == batch[index]:
+                        break
+                    continue
+                # Written out, because a call would count references to its arrays for every key.
+                at, query_at = load64(offsets, 8 * held), load64(query_offsets, 8 * query)
+                left = load64(offsets, 8 * held + 8) - at
+                difference = left ^ (load64(query_offsets, 8 * query + 8) - query_at)
+                while difference == 0 and left >= 8:
+                    left -= 8
+                    difference = load64(data, at + left) ^ load64(query_data, query_at + left)
+                while difference == 0 and left:
+                    left -= 1
+                    difference = load8(data, at + left) ^ load8(query_data, query_at + left)
+                if difference == 0:
+                    break
+            store32(rows, 4 * query, held)
 
 
 @compiled

@@ -1,18 +1,40 @@
-"""Snappy's raw format, checked at every step.
+"""Snappy's raw format, checked at every step. Calling pyarrow for each page would take the GIL as often."""
 
-It inflates pages on the CPU, where a call to pyarrow for each would hold the GIL between pages.
-Without a target it only checks a page, which nvCOMP does not do.
-"""
+import numpy as np
 
-from headrace.kernels.cpu.primitives import Array, Bytes, compiled, copy_bytes, load8, load64, store8, store64
+from headrace.kernels.cpu.primitives import (
+    Array,
+    Bytes,
+    compiled,
+    copy_bytes,
+    load8,
+    load32,
+    load64,
+    store8,
+    store64,
+)
+
+# An element this short is copied as two whole words, whichever kind it is.
+_SHORT = 16
+
+
+def _tag_table() -> Array:
+    """For each tag: its operand's bytes, its length, the top bits of its distance, and its operand's mask."""
+    tag = np.arange(256)
+    kind, length = tag & 3, (tag >> 2) + 1
+    operand_bytes = np.where(kind == 0, np.maximum(length - 60, 0), 1 << kind >> 1)
+    lengths = np.where(kind == 1, (tag >> 2 & 7) + 4, length)
+    return np.stack(
+        [operand_bytes, lengths, np.where(kind == 1, tag >> 5 << 8, 0), (1 << 8 * operand_bytes) - 1], 1
+    )
+
+
+_TAGS = _tag_table()
 
 
 @compiled
-def inflate(buffer: Bytes, at: int, end: int, size: int, target: int) -> bool:
-    """Whether `buffer[at:end]` inflates to exactly `size` bytes, written at `target` unless that is -1.
-
-    The buffer must go on for 8 bytes after `end`.
-    """
+def _inflate(buffer: Bytes, at: int, end: int, size: int, target: int) -> bool:
+    """Whether `buffer[at:end]` inflates to exactly `size` bytes at `target`. Loads overrun `end` by 16."""
     declared, shift = 0, 0
     while True:
         if at >= end or shift > 28:
@@ -25,34 +47,36 @@ def inflate(buffer: Bytes, at: int, end: int, size: int, target: int) -> bool:
     if declared != size:
         return False
 
-    done = 0
+    to, limit = target, target + size
     while at < end:
-        tag, following = load8(buffer, at), load64(buffer, at + 1)
-        length = (tag >> 2) + 1
-        if tag & 3 == 0:
-            extra = max(length - 60, 0)
-            if extra:
-                length = (following & ((1 << 8 * extra) - 1)) + 1
-            at += 1 + extra
-            if length > end - at or length > size - done:
+        tag = load8(buffer, at)
+        row = np.uint64(tag)
+        length, operand = _TAGS[row, 1], load32(buffer, at + 1) & _TAGS[row, 3]
+        # All ones for a literal. Literals and copies alternate at random, so a branch would be mispredicted.
+        literal = -int(tag & 3 == 0)
+        distance = operand | _TAGS[row, 2]
+        following = at + (((tag >> 2) + 2) if tag & 3 == 0 else (tag & 3) + 1)
+        is_plain = (literal != 0) | ((distance >= 8) & (distance <= to - target) & (tag & 3 != 3))
+        if is_plain & (length <= _SHORT) & (to + _SHORT <= limit):
+            source = ((at + 1) & literal) | ((to - distance) & ~literal)
+            store64(buffer, to, load64(buffer, source))
+            store64(buffer, to + 8, load64(buffer, source + 8))
+            at, to = following, to + length
+            continue
+
+        at += 1 + _TAGS[row, 0]
+        if literal:
+            length = operand + 1 if _TAGS[row, 0] else length
+            if length > end - at or length > limit - to:
                 return False
-            if target >= 0 and length <= 8 <= size - done:
-                store64(buffer, target + done, following if extra == 0 else load64(buffer, at))
-            elif target >= 0:
-                copy_bytes(buffer, target + done, buffer, at, length)
+            copy_bytes(buffer, to, buffer, at, length)
             at += length
         else:
-            extra = 1 << ((tag & 3) - 1)
-            distance = following & ((1 << 8 * extra) - 1)
-            if extra == 1:
-                length, distance = ((tag >> 2) & 7) + 4, distance | (tag >> 5 << 8)
-            at += 1 + extra
-            if at > end or distance == 0 or distance > done or length > size - done:
+            if distance == 0 or distance > to - target or length > limit - to:
                 return False
-            if target >= 0:
-                _repeat(buffer, target + done, distance, length, size - done)
-        done += length
-    return done == size
+            _repeat(buffer, to, distance, length, limit - to)
+        to += length
+    return at == end and to == limit
 
 
 @compiled
@@ -66,11 +90,9 @@ def _repeat(buffer: Bytes, at: int, distance: int, length: int, room: int) -> No
 
 
 @compiled
-def inflate_all(buffer: Bytes, blocks: Array, write: bool) -> int:
-    """The first block that is damaged, or -1."""
-    for index in range(len(blocks)):
-        block = blocks[index]
-        at, target = block["at"], block["target"] if write else -1
-        if not inflate(buffer, at, at + block["stored"], block["size"], target):
-            return index
-    return -1
+def inflate_all(buffer: Bytes, blocks: Array) -> bool:
+    """Whether all the blocks were sound."""
+    for block in blocks:
+        if not _inflate(buffer, block["at"], block["at"] + block["stored"], block["size"], block["target"]):
+            return False
+    return True

@@ -2,42 +2,68 @@
 
 import numpy as np
 
-from headrace.kernels.cpu.primitives import Array, Bytes, compiled, load8, shift_right
+from headrace.kernels.cpu.primitives import (
+    Array,
+    Bytes,
+    bit_length,
+    compiled,
+    load8,
+    load64,
+    shift_right,
+    store64,
+)
 
 _SIGN = -(1 << 63)
-_DIGIT_BITS = 11
-_DIGIT_MASK = (1 << _DIGIT_BITS) - 1
+_MOST_DIGIT_BITS = 11
 
 
 @compiled
-def radix_order(values: Array) -> Array:
-    """A stable argsort that skips the bits all values share. PyTorch's and NumPy's compare instead."""
+def _sort_by_bits(items: Array, spare: Array, low: int, high: int) -> tuple[Array, Array]:
+    """Sort stably by the bits from `low` up to `high`. Returns the result, and the other array."""
+    passes = -(-(high - low) // _MOST_DIGIT_BITS)
+    bits = -(-(high - low) // passes)
+    mask = (1 << bits) - 1
+    for shift in range(low, high, bits):
+        places, total = np.zeros(mask + 1, np.int64), 0
+        for item in items:
+            places[np.uint64(shift_right(item, shift) & mask)] += 1
+        for digit in range(mask + 1):
+            places[digit], total = total, total + places[digit]
+        for item in items:
+            digit = np.uint64(shift_right(item, shift) & mask)
+            store64(spare, 8 * places[digit], item)
+            places[digit] += 1
+        items, spare = spare, items
+    return items, spare
+
+
+@compiled
+def radix_order(values: Array, items: Array, spare: Array) -> Array:
+    """A stable argsort, in `items` or `spare`. PyTorch's and NumPy's compare, which is slower.
+
+    An item is a row's number below as many bits of its value as fit, so that one array moves, not two.
+    Bits that all values share are skipped.
+    """
     count = len(values)
-    order, spare_order = np.arange(count), np.empty(count, np.int64)
-    if count == 0:
-        return order
-    keys = (values.view(np.uint64) - np.uint64(values.min())).view(np.int64)
-    spare_keys = np.empty_like(keys)
-    varying = 0
+    lowest, varying = values.min() if count else 0, 0
     for row in range(count):
-        varying |= keys[row]
-    shift = 0
+        items[row] = row
+        varying |= values[row] - lowest
+    row_bits = bit_length(count)
+    row_mask, shift = (1 << row_bits) - 1, 0
     while shift < 64 and shift_right(varying, shift):
         if not shift_right(varying, shift) & 1:
             shift += 1
             continue
-        places = np.zeros(_DIGIT_MASK + 2, np.int64)
-        for row in range(count):
-            places[(shift_right(keys[row], shift) & _DIGIT_MASK) + 1] += 1
-        places = np.cumsum(places)
-        for row in range(count):
-            digit = shift_right(keys[row], shift) & _DIGIT_MASK
-            place = np.uint64(places[digit])
-            places[digit] += 1
-            spare_keys[place], spare_order[place] = keys[row], order[row]
-        keys, spare_keys, order, spare_order = spare_keys, keys, spare_order, order
-        shift += _DIGIT_BITS
-    return order
+        for index in range(count):
+            row = items[index] & row_mask
+            items[index] = shift_right(load64(values, 8 * row) - lowest, shift) << row_bits | row
+        bits = bit_length(shift_right(varying, shift) & shift_right(-1, row_bits))
+        items, spare = _sort_by_bits(items, spare, row_bits, row_bits + bits)
+        shift += bits
+    for index in range(count):
+        items[index] &= row_mask
+    return items
 
 
 @compiled

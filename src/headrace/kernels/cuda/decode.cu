@@ -12,14 +12,6 @@ struct Job {
 struct Result { i64 status, nulls, rows, string_bytes; };
 struct Outputs { u8* entries; i32* lengths; i32* codes; u8* levels; u8* repeats; };
 
-// 32 bits from any bit of the buffer, which is aligned and padded.
-__device__ inline u32 bits_at(const u8* buffer, i64 bit) {
-    const u32* word = (const u32*)buffer + (bit >> 5);
-    return __funnelshift_r(__ldg(word), __ldg(word + 1), (u32)bit & 31);
-}
-
-__device__ inline u32 word_at(const u8* buffer, i64 at) { return bits_at(buffer, at * 8); }
-
 // A reader of the RLE and bit-packed hybrid.
 struct Runs {
     i64 at = 0, end = 0, bit = -1, left = 0;  // `bit` is the next packed value, or -1 in a repeated run

@@ -1,13 +1,13 @@
 // Dictionaries and bit packing. kernels/encode.py gives the layouts.
 
-struct Dictionary { const void* values; i64 count, width; u16* codes; void* entries; i64 room; };
+struct Dictionary { const void* values; const i32* picks; i64 choices, count, width; u16* codes; void* entries; i64 room; };
 struct Piece { i64 target, literal_at, literal_bytes; const u8* source; i64 count, item_bytes, bits, bytes; };
 
 // One block builds one dictionary. A slot of its table holds a row plus one. The row that claims a slot
 // takes the next code, and after a barrier every other row copies the code of the row in its slot.
 template <typename T>
 __device__ u32 build_dictionary(const Dictionary job, u32* table, volatile u32* size) {
-    const T* values = (const T*)job.values;
+    const auto value_of = [&](i64 row) { return ((const T*)job.values)[job.picks ? job.picks[row] : row]; };
     // Threads may overshoot `room` by one entry each, which the table must still hold.
     const int bits = 32 - __clz((u32)(2 * job.room - 1));
     const u32 mask = (1u << bits) - 1;
@@ -16,7 +16,7 @@ __device__ u32 build_dictionary(const Dictionary job, u32* table, volatile u32* 
     __syncthreads();
 
     for (i64 row = threadIdx.x; row < job.count && *size <= job.room; row += blockDim.x) {
-        const T value = values[row];
+        const T value = value_of(row);
         for (u32 place = value * 0x9E3779B97F4A7C15ull >> (64 - bits);; place = (place + 1) & mask) {
             u32 slot = table[place];
             if (slot == 0) slot = atomicCAS(table + place, 0u, (u32)row + 1);
@@ -24,16 +24,16 @@ __device__ u32 build_dictionary(const Dictionary job, u32* table, volatile u32* 
                 const u32 code = atomicAdd((u32*)size, 1u);
                 if (code < job.room) ((T*)job.entries)[code] = value, job.codes[row] = code;
             }
-            if (slot == 0 || values[slot - 1] == value) break;
+            if (slot == 0 || value_of(slot - 1) == value) break;
         }
     }
     __syncthreads();
     const u32 entries = *size;
     for (i64 row = threadIdx.x; row < job.count && entries <= job.room; row += blockDim.x) {
-        const T value = values[row];
+        const T value = value_of(row);
         u32 place = value * 0x9E3779B97F4A7C15ull >> (64 - bits), holder;
         // The atomics went to the L2 cache, so the table is read there.
-        while (holder = __ldcg(table + place) - 1, values[holder] != value) place = (place + 1) & mask;
+        while (holder = __ldcg(table + place) - 1, value_of(holder) != value) place = (place + 1) & mask;
         if (holder != row) job.codes[row] = job.codes[holder];
     }
     __syncthreads();

@@ -26,3 +26,10 @@ __device__ inline u64 load_bytes(const u8* at, int count) {
     return value;
 }
 
+// 32 bits from any bit of a buffer that is aligned and padded.
+__device__ inline u32 bits_at(const u8* buffer, i64 bit) {
+    const u32* word = (const u32*)buffer + (bit >> 5);
+    return __funnelshift_r(__ldg(word), __ldg(word + 1), (u32)bit & 31);
+}
+
+__device__ inline u32 word_at(const u8* buffer, i64 at) { return bits_at(buffer, at * 8); }
