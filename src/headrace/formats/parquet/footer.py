@@ -1,7 +1,8 @@
 """A file's footer: pyarrow reads the schema, and compiled code the table of column chunks."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -91,21 +92,18 @@ class FooterReader:
         self._known: list[tuple[Any, pa.Schema, Layout]] = []
 
     def open_all(self, files: Sequence[InputFile]) -> list[ParquetFile]:
-        # Threads hide a slow disk. Parsing holds the GIL, so they would only make that slower.
+        # Only the first step lets go of the GIL. Threads would make the second slower.
         with Crew(CPU) as crew:
-            footers = crew.map(read_footer_bytes, files, _FOOTERS_AHEAD)
-            return [self._parse(file, footer) for file, footer in zip(files, footers, strict=True)]
+            loaded = crew.map(_load, files, _FOOTERS_AHEAD)
+            return [self._describe(file, *footer) for file, footer in zip(files, loaded, strict=True)]
 
     def open(self, file: InputFile) -> ParquetFile:
-        return self._parse(file, read_footer_bytes(file))
+        return self._describe(file, *_load(file))
 
-    def _parse(self, file: InputFile, footer: Bytes) -> ParquetFile:
-        try:
-            parquet = pq.ParquetFile(pa.BufferReader(pa.py_buffer(footer)))
+    def _describe(self, file: InputFile, footer: Bytes, parquet: Any) -> ParquetFile:
+        with _footer_errors(file):
             metadata, layout = parquet.metadata, self._layout(file, parquet)
             group_rows = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
-        except ARROW_ERRORS as error:
-            raise damaged(file, None, f"its footer cannot be read ({str(error).strip()})") from error
         # Some old writers leave the file's own count at 0.
         if min(group_rows, default=0) < 0 or metadata.num_rows not in (0, sum(group_rows)):
             raise damaged(file, None, "the row counts in its footer do not add up")
@@ -113,7 +111,7 @@ class FooterReader:
         return ParquetFile(file, layout, group_rows, chunks, _obstacles(file, layout, chunks, group_rows))
 
     def _layout(self, file: InputFile, parquet: Any) -> Layout:
-        stored, arrow = parquet.schema, parquet.schema_arrow
+        stored, arrow = parquet.metadata.schema, parquet.schema_arrow
         for known_stored, known_arrow, layout in self._known[-4:]:
             if arrow.equals(known_arrow, check_metadata=True) and stored.equals(known_stored):
                 return layout
@@ -122,6 +120,21 @@ class FooterReader:
         )
         self._known.append((stored, arrow, layout))
         return layout
+
+
+def _load(file: InputFile) -> tuple[Bytes, Any]:
+    footer, parquet = read_footer_bytes(file), pq.ParquetReader()
+    with _footer_errors(file):
+        parquet.open(pa.BufferReader(pa.py_buffer(footer)), arrow_extensions_enabled=True)
+    return footer, parquet
+
+
+@contextmanager
+def _footer_errors(file: InputFile) -> Iterator[None]:
+    try:
+        yield
+    except ARROW_ERRORS as error:
+        raise damaged(file, None, f"its footer cannot be read ({str(error).strip()})") from error
 
 
 def _schema(file: InputFile, arrow: pa.Schema) -> Schema:
@@ -164,7 +177,7 @@ def _read_chunks(file: InputFile, footer: Bytes, groups: int, leaves: int) -> Ar
 def _obstacles(file: InputFile, layout: Layout, all_chunks: Array, group_rows: list[int]) -> dict[str, str]:
     rows = np.array(group_rows, np.int64)[:, None]
     chunks, rows = all_chunks[rows[:, 0] > 0], rows[rows[:, 0] > 0]
-    outside = (chunks["at"] < len(spec.MAGIC)) | (chunks["at"] > file.size) | (chunks["stored"] <= 0)
+    outside: Any = (chunks["at"] < len(spec.MAGIC)) | (chunks["at"] > file.size) | (chunks["stored"] <= 0)
     outside |= (
         (chunks["stored"] > file.size - chunks["at"]) | (chunks["slots"] < 0) | (chunks["inflated"] < 0)
     )
@@ -172,8 +185,9 @@ def _obstacles(file: InputFile, layout: Layout, all_chunks: Array, group_rows: l
     too_few, too_many = (chunks["slots"] < rows).any(0).tolist(), (chunks["slots"] > rows).any(0).tolist()
     elsewhere = (chunks["other_file"].max(0, initial=thrift.MISSING) > thrift.MISSING).tolist()
     encodings = (np.bitwise_or.reduce(chunks["encodings"], 0) & _NOT_OUR_ENCODINGS).tolist()
-    is_ours = (chunks["codec"][..., None] == (spec.UNCOMPRESSED, spec.SNAPPY, spec.ZSTD)).any(-1)
-    codecs = np.where(is_ours, 0, chunks["codec"].clip(0, 99) + 1).max(0, initial=0).tolist()
+    codec = chunks["codec"]
+    is_ours = (codec == spec.UNCOMPRESSED) | (codec == spec.SNAPPY) | (codec == spec.ZSTD)
+    codecs = np.where(is_ours, 0, codec.clip(0, 99) + 1).max(0, initial=0).tolist()
 
     obstacles = {}
     for name, placement in layout.columns.items():
@@ -188,6 +202,6 @@ def _obstacles(file: InputFile, layout: Layout, all_chunks: Array, group_rows: l
             encoding = spec.OTHER_ENCODINGS.get(encodings[index].bit_length() - 1, "an unknown encoding")
             obstacles[name] = f"it is encoded with {encoding}"
         elif codecs[index]:
-            codec = spec.OTHER_CODECS.get(codecs[index] - 1, "an unknown codec")
-            obstacles[name] = f"it is compressed with {codec}"
+            other = spec.OTHER_CODECS.get(codecs[index] - 1, "an unknown codec")
+            obstacles[name] = f"it is compressed with {other}"
     return obstacles

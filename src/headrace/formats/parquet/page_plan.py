@@ -43,7 +43,7 @@ def plan_pages(
     counts = dictionaries["count"]
     pays = np.where(is_text, 2 * sizes <= counts, (counts - sizes) * widths * 8 > counts * bits)
     coded = (sizes > 0) & pays
-    has_plain_pages = (~coded).any(0).tolist()
+    has_plain_pages = coded.sum(0) < groups
     streams = spread_on(
         device,
         lambda index: streams[index].expanded() if has_plain_pages[index] else streams[index],

@@ -67,17 +67,18 @@ def stage(request: Request, device: torch.device) -> tuple[Tensor, Array]:
     stored_bytes = stored.numpy()
 
     def load(bounds: tuple[int, int]) -> Array:
-        _read(request, *bounds, stored_bytes)
+        first, last = bounds
+        for start, stop in _runs(parts["span"][first:last]):
+            _read(request, first + start, first + stop, stored_bytes)
         return _scan(request, *bounds, stored_bytes).view(np.int64)
 
-    pages = np.concatenate(spread(load, _runs(parts["span"], parts["staged_at"] // _BYTES_PER_READ)))
+    pages = np.concatenate(spread(load, _runs(parts["staged_at"] // _BYTES_PER_READ)))
     return _inflate(request, stored, pages.view(page_tables.PAGE), device)
 
 
-def _runs(*keys: Array) -> list[tuple[int, int]]:
-    """The bounds of each run over which none of `keys` changes."""
-    changes = np.flatnonzero(np.logical_or.reduce([key[1:] != key[:-1] for key in keys])) + 1
-    return list(pairwise([0, *changes.tolist(), len(keys[0])]))
+def _runs(keys: Array) -> list[tuple[int, int]]:
+    """The bounds of each run of equal keys."""
+    return list(pairwise([0, *(np.flatnonzero(keys[1:] != keys[:-1]) + 1).tolist(), len(keys)]))
 
 
 def _read(request: Request, first: int, last: int, buffer: Bytes) -> None:

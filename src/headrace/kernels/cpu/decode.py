@@ -16,6 +16,7 @@ from headrace.kernels.cpu.primitives import (
     store8,
     store32,
     store64,
+    unpack_four,
 )
 
 # Kinds of page, special widths and statuses. cuda/decode.cu has the same numbers.
@@ -44,6 +45,12 @@ def _expand_runs(buffer: Bytes, at: int, end: int, bits: int, count: int, target
                 return False
             for group in range((run + 7) >> 3):
                 source, place = at + group * bits, (done + group * 8) * 4
+                if bits <= 16:
+                    unpack_four(target, place, load64(buffer, source), bits)
+                    unpack_four(
+                        target, place + 16, load64(buffer, source + (bits >> 1)) >> 4 * (bits & 1), bits
+                    )
+                    continue
                 for lane in range(8):
                     word = load64(buffer, source + (lane * bits >> 3))
                     store32(target, place + lane * 4, (word >> (lane * bits & 7)) & mask)
@@ -53,8 +60,8 @@ def _expand_runs(buffer: Bytes, at: int, end: int, bits: int, count: int, target
             if value_bytes > end - at:
                 return False
             value = load64(buffer, at) & ((1 << 8 * value_bytes) - 1)
-            for index in range(run):
-                store32(target, (done + index) * 4, value)
+            for pair in range((run + 7) >> 3 << 2):
+                store64(target, done * 4 + pair * 8, value << 32 | value)
             at += value_bytes
         done += run
     return True
@@ -70,10 +77,10 @@ def _largest(values: Array, count: int) -> int:
 
 @compiled
 def _count_equal(values: Array, start: int, stop: int, wanted: int) -> int:
-    part, count = values[start:stop], 0
+    part, count = values[start:stop], np.uint32(0)
     for index in range(len(part)):
-        count += part[index] == np.uint32(wanted)
-    return count
+        count = np.uint32(count + np.uint32(part[index] == np.uint32(wanted)))
+    return int(np.int64(count))
 
 
 @compiled

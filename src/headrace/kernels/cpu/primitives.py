@@ -76,6 +76,24 @@ def _copy_bytes(_typing: Any, target: Any, target_at: Any, source: Any, source_a
     return types.void(target, types.int64, source, types.int64, types.int64), generate
 
 
+def _unpack_four(_typing: Any, target: Any, at: Any, word: Any, bits: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        _, place, packed, width = args
+        wide, narrow = ir.VectorType(ir.IntType(64), 4), ir.VectorType(ir.IntType(32), 4)
+
+        def in_all_lanes(value: Any) -> Any:
+            first = builder.insert_element(wide(None), value, ir.IntType(32)(0))
+            return builder.shuffle_vector(first, first, narrow(None))
+
+        shifted = builder.lshr(in_all_lanes(packed), builder.mul(in_all_lanes(width), wide([0, 1, 2, 3])))
+        mask = in_all_lanes(builder.sub(builder.shl(width.type(1), width), width.type(1)))
+        pointer = _byte_pointer(context, builder, target, args[0], place, place.type(16))
+        values = builder.trunc(builder.and_(shifted, mask), narrow)
+        builder.store(values, builder.bitcast(pointer, narrow.as_pointer()), align=1)
+
+    return types.void(target, types.int64, types.int64, types.int64), generate
+
+
 def _prefetch(_typing: Any, array: Any, index: Any) -> Any:
     def generate(context: Any, builder: Any, _signature: Any, args: Any) -> None:
         data = context.make_array(array)(context, builder, args[0]).data
@@ -99,6 +117,8 @@ def _pointer(_typing: Any, address: Any) -> Any:
 load8, load16, load32, load64 = _loader(8), _loader(16), _loader(32), _loader(64)
 store8, store16, store32, store64 = _storer(8), _storer(16), _storer(32), _storer(64)
 copy_bytes = cast(Callable[[Array, int, Array, int, int], None], intrinsic(_copy_bytes))
+# Stores the lowest four fields of `bits` bits (at most 16) in a word as uint32, in one vector operation.
+unpack_four = cast(Callable[[Array, int, int, int], None], intrinsic(_unpack_four))
 prefetch = cast(Callable[[Array, int], None], intrinsic(_prefetch))
 _pointer_at = intrinsic(_pointer)
 

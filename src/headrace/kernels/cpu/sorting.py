@@ -30,9 +30,9 @@ def _sort_by_bits(items: Array, spare: Array, low: int, high: int) -> tuple[Arra
         for digit in range(mask + 1):
             places[digit], total = total, total + places[digit]
         for item in items:
-            digit = np.uint64(shift_right(item, shift) & mask)
-            store64(spare, 8 * places[digit], item)
-            places[digit] += 1
+            own = np.uint64(shift_right(item, shift) & mask)
+            store64(spare, 8 * places[own], item)
+            places[own] += 1
         items, spare = spare, items
     return items, spare
 

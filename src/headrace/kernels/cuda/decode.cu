@@ -170,11 +170,6 @@ __device__ Status decode_page(const u8* buffer, const Job& job, const Outputs& o
     return OK;
 }
 
-__device__ inline i64 warp_sum(i64 value) {
-    for (int distance = 16; distance; distance /= 2) value += __shfl_xor_sync(ALL_LANES, value, distance);
-    return value;
-}
-
 KERNEL decode_pages(const u8* buffer, const Job* jobs, i64 count, const Outputs* outputs, Result* results) {
     const i64 page = thread_index() / 32;
     if (page >= count) return;

@@ -33,3 +33,8 @@ __device__ inline u32 bits_at(const u8* buffer, i64 bit) {
 }
 
 __device__ inline u32 word_at(const u8* buffer, i64 at) { return bits_at(buffer, at * 8); }
+
+__device__ inline i64 warp_sum(i64 value) {
+    for (int distance = 16; distance; distance /= 2) value += __shfl_xor_sync(ALL_LANES, value, distance);
+    return value;
+}

@@ -1,5 +1,7 @@
 // Checks snappy blocks before nvCOMP reads them, one warp a block. kernels/inflate.py gives the layout.
 
+constexpr int PREFETCH_BYTES = 512;
+
 struct Block { i64 at, stored, target, size; };
 
 // A literal or a copy: the bytes that it takes up, the bytes that it makes, and how far back it reads.
@@ -15,6 +17,15 @@ __device__ inline Element element_at(const u8* buffer, i64 at) {
     return {1 + extra + literal, (u32)literal, 0, false};
 }
 
+__device__ inline u32 sum_before(u32 own) {
+    u32 sum = own;
+    for (int distance = 1; distance < 32; distance *= 2) {
+        const u32 before = __shfl_up_sync(ALL_LANES, sum, distance);
+        if (threadIdx.x % 32 >= distance) sum += before;
+    }
+    return sum - own;
+}
+
 // Only the element before says where one starts. So each lane reads one at each of the next 32 bytes,
 // and the warp then follows their chain from lane 0, doubling its stride.
 __device__ bool is_sound(const u8* buffer, const Block block) {
@@ -27,7 +38,11 @@ __device__ bool is_sound(const u8* buffer, const Block block) {
         declared |= (i64)(byte & 0x7f) << shift;
         if (byte < 0x80) break;
     }
+    // `done` lags behind by the sum of all lanes' `made`. That is only added up when a copy may reach too far.
+    u64 made = 0;
+    bool overruns = false;
     while (at < end) {
+        if (at + PREFETCH_BYTES < end) asm("prefetch.global.L1 [%0];" ::"l"(buffer + at + PREFETCH_BYTES));
         const Element element = element_at(buffer, at + lane);
         const i64 left = end - at - lane;
         const bool fits = (i64)element.stored <= left;
@@ -37,17 +52,17 @@ __device__ bool is_sound(const u8* buffer, const Block block) {
             if (next < 32) next = further, chain |= more;
         }
         const bool is_real = (__shfl_sync(ALL_LANES, chain, 0) >> lane & 1) && left > 0;
-        u32 made = is_real ? element.length : 0;
-        for (int distance = 1; distance < 32; distance *= 2) {
-            const u32 before = __shfl_up_sync(ALL_LANES, made, distance);
-            if (lane >= distance) made += before;
+        const bool is_copy = is_real && element.is_copy;
+        const u32 length = is_real ? element.length : 0;
+        at += __shfl_sync(ALL_LANES, next, 0);
+        overruns |= (is_real && !fits) || (is_copy && element.distance == 0);
+        if (__any_sync(ALL_LANES, is_copy && element.distance > done)) {
+            done += warp_sum(made), made = 0;
+            overruns |= (done + sum_before(length) < element.distance) & is_copy;
         }
-        const bool reads_outside =
-            element.is_copy && (element.distance == 0 || element.distance > done + made - element.length);
-        if (__any_sync(ALL_LANES, is_real && (!fits || reads_outside))) return false;
-        at += __shfl_sync(ALL_LANES, next, 0), done += __shfl_sync(ALL_LANES, made, 31);
+        made += length;
     }
-    return done == block.size && declared == block.size;
+    return (done + warp_sum(made) == block.size) & (declared == block.size) & !__any_sync(ALL_LANES, overruns);
 }
 
 KERNEL check_blocks(const u8* buffer, const Block* blocks, i64 count, bool* damaged) {
