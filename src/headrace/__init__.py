@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from headrace.errors import HeadraceError
     from headrace.inference import Recommender
     from headrace.loader import Batch, Loader, Lookup, Pad, Ragged
+    from headrace.ops.expressions import col
+    from headrace.ops.graph import ColumnSelector
     from headrace.runtime.ranks import init
     from headrace.schema import ColumnSchema, Schema, Tags
     from headrace.training import Trainer
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Batch",
     "ColumnSchema",
+    "ColumnSelector",
     "Dataset",
     "HeadraceError",
     "Loader",
@@ -34,6 +37,7 @@ __all__ = [
     "Trainer",
     "Workflow",
     "__version__",
+    "col",
     "init",
     "models",
     "ops",
@@ -42,6 +46,7 @@ __all__ = [
 _HOMES = {
     "Batch": "loader",
     "ColumnSchema": "schema",
+    "ColumnSelector": "ops.graph",
     "Dataset": "dataset",
     "HeadraceError": "errors",
     "Loader": "loader",
@@ -53,6 +58,7 @@ _HOMES = {
     "Tags": "schema",
     "Trainer": "training",
     "Workflow": "workflow",
+    "col": "ops.expressions",
     "init": "runtime.ranks",
 }
 

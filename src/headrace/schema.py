@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
@@ -15,11 +15,17 @@ from headrace.errors import HeadraceError, unknown_column
 
 
 class Tags(StrEnum):
-    """The tags that Headrace acts on. Any other string is a valid tag too."""
+    """The tags that Headrace sets or acts on. Any other string is a valid tag too."""
 
     CATEGORICAL = "categorical"
     CONTINUOUS = "continuous"
     TARGET = "target"
+    LIST = "list"
+    ID = "id"
+    USER = "user"
+    USER_ID = "user_id"
+    ITEM = "item"
+    ITEM_ID = "item_id"
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,7 @@ class ColumnSchema:
     dtype: pa.DataType
     tags: frozenset[str] = frozenset()
     cardinality: int | None = None
+    properties: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "tags", frozenset(map(str, self.tags)))
@@ -45,6 +52,9 @@ class ColumnSchema:
 
     def with_tags(self, *tags: str) -> ColumnSchema:
         return replace(self, tags=self.tags | set(tags))
+
+    def with_properties(self, properties: Mapping[str, Any]) -> ColumnSchema:
+        return replace(self, properties={**self.properties, **properties})
 
     def with_value_dtype(self, dtype: pa.DataType) -> ColumnSchema:
         """The same column holding other values. Lists stay lists, and keep a fixed length."""
@@ -104,13 +114,14 @@ class Schema:
         def line(column: ColumnSchema) -> str:
             tags = f" [{', '.join(sorted(column.tags))}]" if column.tags else ""
             ids = f" cardinality={column.cardinality}" if column.cardinality is not None else ""
-            return f"  {column.name}: {column.dtype}{tags}{ids}\n"
+            properties = "".join(f" {name}={value!r}" for name, value in column.properties.items())
+            return f"  {column.name}: {column.dtype}{tags}{ids}{properties}\n"
 
         return f"Schema(\n{''.join(map(line, self))})"
 
     @classmethod
     def from_arrow(cls, schema: pa.Schema) -> Schema:
-        return cls(ColumnSchema(field.name, _without_dictionary(field.type)) for field in schema)
+        return cls(ColumnSchema(each.name, _without_dictionary(each.type)) for each in schema)
 
     def to_arrow(self) -> pa.Schema:
         return pa.schema([(column.name, column.dtype) for column in self])
@@ -123,13 +134,20 @@ class Schema:
                 "tags": sorted(column.tags),
                 "cardinality": column.cardinality,
             }
+            | ({"properties": dict(column.properties)} if column.properties else {})
             for column in self
         ]
 
     @classmethod
     def from_json(cls, columns: Iterable[dict[str, Any]]) -> Schema:
         return cls(
-            ColumnSchema(item["name"], dtype_from_json(item["dtype"]), item["tags"], item["cardinality"])
+            ColumnSchema(
+                item["name"],
+                dtype_from_json(item["dtype"]),
+                item["tags"],
+                item["cardinality"],
+                item.get("properties", {}),
+            )
             for item in columns
         )
 

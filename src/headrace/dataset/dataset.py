@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,10 @@ import pyarrow as pa
 import torch
 
 from headrace.dataset.opening import open_source
+from headrace.dataset.origin import Origin
 from headrace.dataset.output import Output, write_output
-from headrace.dataset.views import Compute, Derived, Needs, RowRange
+from headrace.dataset.views import Beside, Compute, Derived, Needs, RowRange
 from headrace.errors import HeadraceError, whole_number
-from headrace.execution.kept import KeptChunks
 from headrace.execution.passes import Pass
 from headrace.formats.frames import arrow_to_pandas
 from headrace.formats.parquet.writer import parquet_writer
@@ -54,8 +55,7 @@ class Dataset:
         self._memory_limit = None if memory_limit is None else parse_size("memory_limit", memory_limit)
         types = {name: as_dtype(dtype, f"dtypes[{name!r}]") for name, dtype in (dtypes or {}).items()}
         opened, self._inputs = open_source(source, types, names, sep)
-        self._kept = KeptChunks(opened)
-        self._source: Source = self._kept
+        self._origin = Origin.of(opened)
         self._schema = opened.schema if columns is None else _selected(opened.schema, columns)
 
     @property
@@ -64,7 +64,8 @@ class Dataset:
 
     @property
     def num_rows(self) -> int:
-        return self._source.num_rows
+        """After a workflow that changes the rows, the first call runs it as far as it must to count them."""
+        return self.source.num_rows
 
     @property
     def device(self) -> torch.device:
@@ -75,7 +76,8 @@ class Dataset:
         return self._memory_limit
 
     def __repr__(self) -> str:
-        return f"Dataset({self.num_rows:,} rows, {len(self.schema)} columns, on {self.device})"
+        rows = f"{self.num_rows:,} rows" if self._origin.is_open else "rows not yet counted"
+        return f"Dataset({rows}, {len(self.schema)} columns, on {self.device})"
 
     def select(self, columns: Sequence[str]) -> Dataset:
         """Only these columns. The others are neither read nor computed."""
@@ -86,7 +88,7 @@ class Dataset:
     def slice(self, start: int, stop: int | None = None) -> Dataset:
         """The rows `[start:stop]`."""
         sliced = copy.copy(self)
-        sliced._source = sliced._kept = KeptChunks(RowRange(self._source, range(self.num_rows)[start:stop]))
+        sliced._origin = Origin.of(RowRange(self.source, range(self.num_rows)[start:stop]))
         return sliced
 
     def with_device(self, device: DeviceLike) -> Dataset:
@@ -94,9 +96,14 @@ class Dataset:
         moved._device = resolve_device(device)
         return moved
 
+    def shuffle_by_keys(self, keys: str | Sequence[str], *tuning: object, **more_tuning: object) -> Dataset:
+        """This same dataset, for scripts from Merlin: Groupby and DifferenceLag see all its rows anyway."""
+        _selected(self.schema, keys)
+        return self
+
     def read_paths(self) -> dict[str, ReadPath]:
         """For each stored column that is read: its `.decoder` ("gpu", "cpu" or "pyarrow") and `.reason`."""
-        return self._source.read_paths(self.schema.names, self.device)
+        return self.source.read_paths(self.schema.names, self.device)
 
     def head(self, n: int = 5) -> pa.Table:
         return self.slice(0, whole_number("n", n, minimum=0)).to_arrow()
@@ -139,7 +146,7 @@ class Dataset:
         writer = parquet_writer(self.schema, compression, file_bytes)
         self.check_same_on_every_rank()
         rows = self.num_rows
-        nbytes = sum(self._source.decoded_bytes(self._source.spans(range(rows)), self.schema.names))
+        nbytes = sum(self.source.decoded_bytes(self.source.spans(range(rows)), self.schema.names))
         write_output(
             Output(os.fspath(path), writer, file_bytes, file_count, overwrite), rows, nbytes, self.start_pass
         )
@@ -155,20 +162,38 @@ class Dataset:
         each bound to `table.device` and its own stream, and must not change its input.
         """
         derived = copy.copy(self)
-        derived._source, derived._schema = Derived(self._source, schema, needs, compute), schema
+        derived._origin = self._origin.viewed(partial(Derived, schema=schema, needs=needs, compute=compute))
+        derived._schema = schema
         return derived
+
+    def with_other_rows(self, schema: Schema, make: Callable[[], Source]) -> Dataset:
+        """A dataset with these settings, whose source is made when its rows are first asked for."""
+        other = copy.copy(self)
+        other._origin, other._schema = Origin(make), schema
+        return other
+
+    def with_more_columns(self, schema: Schema, make: Callable[[], Source]) -> Dataset:
+        """Like `with_other_rows` for a source with this dataset's segments, whose columns are added."""
+        wider = copy.copy(self)
+        wider._origin = Origin(partial(_beside, self._origin, make), self._origin)
+        wider._schema = Schema([*self.schema, *schema])
+        return wider
+
+    @property
+    def source(self) -> Source:
+        return self._origin.open()
 
     def start_pass(self, rows: range, *, keep: bool = False) -> Pass:
         budget = budget_for(self.device, self.memory_limit)
-        return Pass(self._source, self._kept, self.schema.names, rows, self.device, budget, keep=keep)
+        return Pass(self.source, self._origin.kept, self.schema.names, rows, self.device, budget, keep=keep)
 
     def for_random_access(self) -> Source:
         """The source, for a reader that plans its own spans and has no use for kept chunks."""
-        self._kept.release()
-        return self._source
+        self._origin.kept.release()
+        return self.source
 
     def check_same_on_every_rank(self) -> None:
-        check_same_on_every_rank("datasets", lambda: (self.schema.names, self._source.fingerprint()))
+        check_same_on_every_rank("datasets", lambda: (self.schema.names, self.source.fingerprint()))
 
     def _refuse_to_replace_input(self, path: str | os.PathLike[str]) -> None:
         target = Path(path).expanduser().resolve()
@@ -176,6 +201,10 @@ class Dataset:
             raise HeadraceError(
                 f"{path} already exists and holds this dataset's own input. Choose another folder."
             )
+
+
+def _beside(origin: Origin, make: Callable[[], Source]) -> Source:
+    return Beside(origin.open(), make())
 
 
 def _selected(schema: Schema, columns: Sequence[str]) -> Schema:

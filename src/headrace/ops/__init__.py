@@ -1,9 +1,68 @@
 """The operators of a workflow. Apply one with `columns >> op`."""
 
+from headrace.ops.buckets import Bucketize, HashBucket, HashedCross
 from headrace.ops.categorify import Categorify
-from headrace.ops.fill import FillMissing
-from headrace.ops.metadata import AddTags
+from headrace.ops.custom import FittedTensorOp, TensorOp
+from headrace.ops.fill import FillMedian, FillMissing
+from headrace.ops.filters import Dropna, Filter
+from headrace.ops.functions import Derive, LambdaOp
+from headrace.ops.groupby import Groupby
+from headrace.ops.join_external import JoinExternal
+from headrace.ops.join_groupby import JoinGroupby
+from headrace.ops.lag import DifferenceLag
+from headrace.ops.lists import ListSlice
+from headrace.ops.metadata import (
+    AddMetadata,
+    AddProperties,
+    AddTags,
+    DropLowCardinality,
+    Rename,
+    TagAsItemFeatures,
+    TagAsItemID,
+    TagAsUserFeatures,
+    TagAsUserID,
+)
 from headrace.ops.normalize import Normalize
 from headrace.ops.numeric import Clip, LogOp
+from headrace.ops.profiles import DataStats, ValueCount
+from headrace.ops.ranges import NormalizeMinMax, ReduceDtypeSize
+from headrace.ops.similarity import ColumnSimilarity
+from headrace.ops.target_encoding import TargetEncoding
 
-__all__ = ["AddTags", "Categorify", "Clip", "FillMissing", "LogOp", "Normalize"]
+__all__ = [
+    "AddMetadata",
+    "AddProperties",
+    "AddTags",
+    "Bucketize",
+    "Categorify",
+    "Clip",
+    "ColumnSimilarity",
+    "DataStats",
+    "Derive",
+    "DifferenceLag",
+    "DropLowCardinality",
+    "Dropna",
+    "FillMedian",
+    "FillMissing",
+    "Filter",
+    "FittedTensorOp",
+    "Groupby",
+    "HashBucket",
+    "HashedCross",
+    "JoinExternal",
+    "JoinGroupby",
+    "LambdaOp",
+    "ListSlice",
+    "LogOp",
+    "Normalize",
+    "NormalizeMinMax",
+    "ReduceDtypeSize",
+    "Rename",
+    "TagAsItemFeatures",
+    "TagAsItemID",
+    "TagAsUserFeatures",
+    "TagAsUserID",
+    "TargetEncoding",
+    "TensorOp",
+    "ValueCount",
+]

@@ -3,29 +3,80 @@
 An op is a frozen dataclass of its arguments. The workflow cuts its input into units, by default one
 column each, and fits and applies every unit on its own: so it can skip the unused ones and run the
 rest side by side. An op sees tables on some device, and never a thread, a file or a scheduler.
+
+A plain `Op` gives a value for each row of a chunk. A `RowOp` drops or repeats rows, and a `KeyedOp`
+is shown all the rows of a key together.
 """
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, Generic, TypeVar
+from dataclasses import Field, dataclass, fields, is_dataclass
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import pyarrow as pa
+import torch
 
 from headrace.errors import HeadraceError
 from headrace.ops.graph import Apply, Columns, Node, as_node
 from headrace.schema import ColumnSchema, Schema
-from headrace.table import Column, Table
-from headrace.table.dtypes import is_numeric
+from headrace.table import Column, Numbers, Table
+from headrace.table.dtypes import is_numeric, is_opaque
 
 State = TypeVar("State")
 Unit = tuple[str, ...]
 
 
+ROW_NUMBER = "\0row"
+"""The name of the input that an op with `numbers_rows` gets: each row's place in the whole dataset."""
+
+
+@dataclass(frozen=True)
+class Binding:
+    """Where one copy of an op stands: its unit, which is `number` of `total`, and what it `also_reads`."""
+
+    columns: Unit = ()
+    dtypes: tuple[pa.DataType, ...] = ()
+    """The types of the values in `columns`, as the schema has them."""
+    others: Unit = ()
+    number: int = 0
+    total: int = 1
+    on_fitted_rows: bool = False
+    """Whether the rows are the very ones that the workflow is fitted on."""
+
+
 class Op(ABC):
     keeps_values: ClassVar[bool] = False
     """Whether each output is its input of the same name, with only the schema changed."""
+    numbers_rows: ClassVar[bool] = False
+    binding = Binding()
+
+    @property
+    def changes_rows(self) -> bool:
+        return False
+
+    def also_reads(self) -> Node | Unit:
+        """Columns that every unit gets besides its own, such as a key or a target."""
+        return ()
+
+    def sources(self, output: str, inputs: Unit) -> Unit:
+        """The inputs behind one output. `apply` may be given only those of the outputs in use."""
+        return inputs
+
+    def origin(self, output: str) -> str | None:
+        """The input whose values an output holds unchanged, if there is one."""
+        return output if self.keeps_values else None
+
+    def arguments(self) -> list[Field[Any]]:
+        subject: Any = self
+        return list(fields(subject)) if is_dataclass(subject) else []
+
+    def bound(self, binding: Binding) -> Self:
+        op = copy.copy(self)
+        op._settle("binding", binding)
+        return op
 
     def units(self, groups: Sequence[Unit]) -> list[Unit]:
         """Which columns must be seen together. A column outside any nested list is a group of one."""
@@ -41,12 +92,72 @@ class Op(ABC):
     def __rrshift__(self, columns: Columns) -> Node:
         return Apply(as_node(columns), self)
 
+    def _settle(self, attribute: str, value: object) -> None:
+        """Store an argument in its checked form, although the op is frozen."""
+        object.__setattr__(self, attribute, value)
+
+    def _require_readable(self, column: ColumnSchema, *, lists: bool = True) -> None:
+        if is_opaque(column.dtype) or (column.is_list and not lists):
+            kinds = "numbers, text or times" + (", or lists of those" if lists else ", one in each row")
+            raise HeadraceError(
+                f"{type(self).__name__} cannot use column {column.name!r}, which is {column.dtype}. "
+                f"Give it {kinds}."
+            )
+
     def _require_numbers(self, column: ColumnSchema) -> None:
         if not is_numeric(column.value_dtype):
             raise HeadraceError(
                 f"{type(self).__name__} needs numbers, but column {column.name!r} is {column.dtype}. "
                 "Give it a numeric type with Dataset(..., dtypes=...), or use Categorify on it."
             )
+
+
+class JointOp(Op):
+    """An op that sees all of its columns as one unit."""
+
+    def units(self, groups: Sequence[Unit]) -> list[Unit]:
+        return [tuple(dict.fromkeys(name for group in groups for name in group))]
+
+
+class RowOp(JointOp):
+    """Keeps, drops or repeats each row on its own, in order. `apply` returns at least one column."""
+
+    keeps_values = True
+
+    @property
+    def changes_rows(self) -> bool:
+        return True
+
+    def deciding(self, inputs: Unit) -> Unit:
+        """The columns that `repeats` reads."""
+        return inputs
+
+    @abstractmethod
+    def repeats(self, inputs: Table) -> torch.Tensor:
+        """How many rows `apply` makes of each row."""
+
+    def sources(self, output: str, inputs: Unit) -> Unit:
+        return self.deciding(inputs) + ((output,) if output in inputs else ())
+
+
+class KeyedOp(JointOp):
+    """`apply` gets every row of the keys that it is shown, in the dataset's order.
+
+    If it changes the rows, it returns its keys too, in ascending order.
+    """
+
+    @abstractmethod
+    def keys(self) -> Unit: ...
+
+
+class RowNumbers(Op):
+    """The step behind ROW_NUMBER. Applied to a table, it takes that for the whole dataset."""
+
+    def describe(self, inputs: Schema, state: None) -> Schema:
+        return Schema([ColumnSchema(ROW_NUMBER, pa.int64())])
+
+    def apply(self, inputs: Table, state: None) -> dict[str, Column]:
+        return {ROW_NUMBER: Numbers(pa.int64(), torch.arange(inputs.num_rows, device=inputs.device))}
 
 
 class FittedOp(Op, Generic[State]):

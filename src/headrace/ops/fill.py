@@ -1,6 +1,9 @@
 """Filling in nulls and NaN."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
 import torch
@@ -8,9 +11,10 @@ import torch
 from headrace.errors import HeadraceError
 from headrace.ops.base import Op
 from headrace.ops.scalars import as_stored, exact_in, plain_number
+from headrace.ops.summaries import CountingOp, Summary
 from headrace.schema import ColumnSchema, Schema
 from headrace.table import Column, Flat, Numbers, Strings, Table
-from headrace.table.arrow import flat_from_arrow
+from headrace.table.arrow import flat_from_arrow, to_arrow
 from headrace.table.concat import concat_flat
 from headrace.table.dtypes import is_numeric, is_text, storage_dtype
 
@@ -38,17 +42,10 @@ class FillMissing(Op):
                 f"FillMissing cannot put {self.fill_val!r} in column {column.name!r}, which is "
                 f"{column.dtype}. Give a fill_val of the column's kind: a number for numbers, text for text."
             )
-        outputs = [column.with_value_dtype(self._output_type(dtype))]
-        if self.add_binary_cols:
-            outputs.append(ColumnSchema(f"{column.name}_filled", column.dtype).with_value_dtype(pa.bool_()))
-        return Schema(outputs)
+        return _filled_schema(column.with_value_dtype(self._output_type(dtype)), self.add_binary_cols)
 
     def apply(self, inputs: Table, state: None) -> dict[str, Column]:
-        ((name, column),) = inputs.columns.items()
-        outputs = {name: column.map_values(self._fill)}
-        if self.add_binary_cols:
-            outputs[f"{name}_filled"] = column.map_values(_is_missing)
-        return outputs
+        return _filled(inputs, self._fill, self.add_binary_cols)
 
     def _output_type(self, dtype: pa.DataType) -> pa.DataType:
         if isinstance(self.fill_val, str):
@@ -74,6 +71,58 @@ class FillMissing(Op):
         if present is None:
             return Numbers(dtype, numbers)
         return Numbers(dtype, torch.where(present, numbers, as_stored(dtype, self.fill_val)))
+
+
+@dataclass(frozen=True)
+class FillMedian(CountingOp):
+    """FillMissing with the exact median, which takes a count of every distinct value.
+
+    A column that had no values when it was fitted keeps its nulls.
+    """
+
+    add_binary_cols: bool = False
+
+    def describe(self, inputs: Schema, state: Summary | None) -> Schema:
+        (column,) = inputs
+        self._require_numbers(column)
+        if state is None or (median := self.findings(state)["median"]) is None:
+            return _filled_schema(column, self.add_binary_cols)
+        if not math.isfinite(median):
+            raise HeadraceError(
+                f"The median of column {column.name!r} is {median}. Bound it with Clip first."
+            )
+        return FillMissing(median, self.add_binary_cols).describe(inputs, None)
+
+    def apply(self, inputs: Table, state: Summary) -> dict[str, Column]:
+        if (median := self.findings(state)["median"]) is None:
+            return _filled(inputs, lambda values: values, self.add_binary_cols)
+        return FillMissing(median, self.add_binary_cols).apply(inputs, None)
+
+    def conclude(self, summary: Table) -> dict[str, Any]:
+        known = self._without_nulls(summary)
+        if not known.num_rows:
+            return {"median": None}
+        ends = known.tensor("count").cumsum(0)
+        middles = torch.searchsorted(ends, torch.stack([ends[-1] - 1, ends[-1]]) // 2, right=True)
+        rows = torch.cat([middles, middles.new_tensor([0, known.num_rows - 1])])
+        lower, upper, lowest, highest = to_arrow(known["value"].take(rows)).to_pylist()
+        # A half would turn the column into floats, which cannot hold its larger integers.
+        if isinstance(lower, int) and ((lower + upper) % 2 == 0 or max(-lowest, highest) > 2**53):
+            return {"median": (lower + upper) // 2}
+        return {"median": lower / 2 + upper / 2}
+
+
+def _filled_schema(column: ColumnSchema, with_flag: bool) -> Schema:
+    flag = ColumnSchema(f"{column.name}_filled", column.dtype).with_value_dtype(pa.bool_())
+    return Schema([column, flag] if with_flag else [column])
+
+
+def _filled(inputs: Table, fill: Callable[[Flat], Flat], with_flag: bool) -> dict[str, Column]:
+    ((name, column),) = inputs.columns.items()
+    outputs = {name: column.map_values(fill)}
+    if with_flag:
+        outputs[f"{name}_filled"] = column.map_values(_is_missing)
+    return outputs
 
 
 def _is_missing(values: Flat) -> Flat:

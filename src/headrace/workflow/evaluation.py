@@ -1,18 +1,66 @@
 """Running the steps of a plan on one table."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TypeVar
 
+from headrace.errors import HeadraceError
 from headrace.runtime.threads import spread_on
 from headrace.table import Column, Table
-from headrace.workflow.plan import Group, Plan, Step, steps_behind
+from headrace.workflow.plan import Group, Plan, Step, Value, steps_behind, values_behind
 
 Result = TypeVar("Result")
 
 
 def outputs_of(plan: Plan, table: Table, names: Sequence[str]) -> Table:
-    targets = [(plan.outputs[name],) for name in names]
-    columns = evaluate(table, targets, lambda index, found: found[names[index]])
+    """The outputs for one chunk of the input, row for row."""
+    for value in values_behind(plan.outputs[name] for name in names) if plan.has_stages else ():
+        if value.step and value.step.ends_stage:
+            raise HeadraceError(
+                f"The workflow's {type(value.step.op).__name__} cannot answer each raw row on its own. "
+                "Apply that part first with workflow.transform, and give the result to the rest."
+            )
+    return computed(plan.outputs, table, names)
+
+
+def outputs_of_whole(plan: Plan, table: Table, names: Sequence[str]) -> Table:
+    """The outputs for a table that holds all the rows there are."""
+    targets = [plan.outputs[name] for name in names]
+    in_use = values_behind(targets) if plan.has_stages else {}
+    for step in steps_behind(targets, in_use):
+        if step.ends_stage:
+            inputs = inputs_in_use(step, in_use)
+            made = applied(step, outputs_in_use(step, in_use), computed(inputs, table, list(inputs)))
+            table = (
+                made
+                if step.op.changes_rows
+                else Table(table.columns | made.columns, made.num_rows, made.device)
+            )
+    return computed(plan.outputs, table, names)
+
+
+def inputs_in_use(step: Step, in_use: Collection[Value]) -> dict[str, Value]:
+    return {value.name: value for value in step.inputs if value in in_use}
+
+
+def outputs_in_use(step: Step, in_use: Iterable[Value]) -> list[Value]:
+    return [value for value in in_use if value.step is step]
+
+
+def applied(step: Step, outputs: Iterable[Value], inputs: Table) -> Table:
+    """Some outputs of a step that ends a stage, under the names by which the next stage reads them."""
+    made = step.op.apply(inputs, step.state)
+    rows = len(next(iter(made.values())))
+    return Table({value.slot: made[value.name] for value in outputs}, rows, inputs.device)
+
+
+def slots_behind(values: dict[str, Value], names: Sequence[str]) -> list[str]:
+    """The columns that a chunk must have for `computed`."""
+    behind = values_behind((values[name] for name in names), within_stage=True)
+    return [value.slot for value in behind if value.is_read]
+
+
+def computed(values: dict[str, Value], table: Table, names: Sequence[str]) -> Table:
+    columns = evaluate(table, [(values[name],) for name in names], lambda index, found: found[names[index]])
     return Table(dict(zip(names, columns, strict=True)), table.num_rows, table.device)
 
 
@@ -23,16 +71,20 @@ def evaluate(table: Table, targets: Sequence[Group], then: Callable[[int, Table]
     """
 
     def run(indices: list[int]) -> dict[int, Result]:
-        made: dict[Step, dict[str, Column]] = {}
+        wanted = [value for index in indices for value in targets[index]]
+        in_use = values_behind(wanted, within_stage=True)
+        made: dict[Step | None, dict[str, Column]] = {}
 
-        def gather(values: Group) -> Table:
+        def gather(values: Iterable[Value]) -> Table:
             columns = {
-                value.name: (made[value.step] if value.step else table)[value.name] for value in values
+                value.name: made[value.step][value.name] if value.step in made else table[value.slot]
+                for value in values
             }
             return Table(columns, table.num_rows, table.device)
 
-        for step in steps_behind(value for index in indices for value in targets[index]):
-            made[step] = step.op.apply(gather(step.inputs), step.state)
+        for step in steps_behind(wanted, in_use):
+            if not step.ends_stage:
+                made[step] = step.op.apply(gather(inputs_in_use(step, in_use).values()), step.state)
         return {index: then(index, gather(targets[index])) for index in indices}
 
     results: dict[int, Result] = {}
@@ -44,12 +96,14 @@ def evaluate(table: Table, targets: Sequence[Group], then: Callable[[int, Table]
 def _independent(targets: Sequence[Group]) -> list[list[int]]:
     """The targets' indices, in sets that share no step."""
     sets: dict[int, list[int]] = {}
-    owners: dict[Step, int] = {}
-    for index, target in enumerate(targets):
+    owners: dict[Step | None, int] = {}
+    steps = [
+        {value.step for value in values_behind(target, within_stage=True) if not value.is_read}
+        for target in targets
+    ]
+    for index in range(len(targets)):
         sets[index] = [index]
-        for other in {owners[step] for step in steps_behind(target) if step in owners}:
+        for other in {owners[step] for step in steps[index] if step in owners}:
             sets[index] += sets.pop(other)
-        owners |= dict.fromkeys(
-            steps_behind(value for member in sets[index] for value in targets[member]), index
-        )
+        owners |= {step: index for member in sets[index] for step in steps[member]}
     return list(sets.values())

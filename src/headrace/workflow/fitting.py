@@ -1,4 +1,4 @@
-"""Fits all the steps that do not depend on one another in one pass."""
+"""Fits all the steps that have the same rows, and do not depend on one another, in one pass."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -13,7 +13,8 @@ from headrace.runtime.threads import Crew
 from headrace.runtime.world import current_world
 from headrace.table import Table
 from headrace.workflow.evaluation import evaluate
-from headrace.workflow.plan import Plan, StateKey, Step, inputs_behind, steps_behind
+from headrace.workflow.plan import Plan, StateKey, Step, steps_behind, values_behind
+from headrace.workflow.stages import Stages
 
 Result = TypeVar("Result")
 
@@ -23,20 +24,21 @@ _MOST_UNMERGED_BYTES = 4 << 30
 _OVERHEAD_BYTES = 4096
 
 
-def fit_states(graph: Node, dataset: Dataset) -> dict[StateKey, Any]:
+def fit_states(graph: Node, stages: Stages) -> dict[StateKey, Any]:
     states: dict[StateKey, Any] = {}
     while True:
-        plan = Plan(graph, dataset.schema, states)
+        plan = Plan(graph, stages.input_schema, states, on_fitted_rows=True)
         ready = [
             step
             for step in plan.steps
-            if step.needs_fit and not any(earlier.needs_fit for earlier in steps_behind(step.inputs))
+            if step.needs_fit and not any(each.needs_fit for each in steps_behind(step.inputs, plan.values))
         ]
         if not ready:
             return states
+        ready = [step for step in ready if step.rows_from is ready[0].rows_from]
         # Chunks are sized for all that a transform reads, so that it can use the ones that are kept.
-        found = _fit_steps(ready, dataset.select(plan.needs(plan.output_schema.names)))
-        states |= {step.key: state for step, state in zip(ready, found, strict=True)}
+        dataset = stages.before([value for step in ready for value in step.inputs], plan.values)
+        states |= {step.key: state for step, state in zip(ready, _fit_steps(ready, dataset), strict=True)}
 
 
 def _fit_steps(steps: Sequence[Step], dataset: Dataset) -> list[Any]:
@@ -67,7 +69,8 @@ def _summarise(steps: Sequence[Step], dataset: Dataset, rows: range) -> list[lis
             table, [step.inputs for step in steps], lambda index, found: _op(steps[index]).summarise(found)
         )
 
-    names = inputs_behind([value for step in steps for value in step.inputs])
+    behind = values_behind((value for step in steps for value in step.inputs), within_stage=True)
+    names = [value.slot for value in behind if value.is_read]
     summaries: list[list[Table]] = [[] for _ in steps]
     held = merged = 0
     with dataset.start_pass(rows, keep=True) as scan:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from headrace.errors import HeadraceError, unknown_column
-from headrace.ops.base import FittedOp, Op, Unit
-from headrace.ops.graph import Apply, Choice, Drop, Join, Node, Select, in_order
-from headrace.schema import ColumnSchema, Schema, Tags
+from headrace.ops.base import ROW_NUMBER, Binding, FittedOp, KeyedOp, Op, RowNumbers, Unit
+from headrace.ops.graph import Apply, Choice, Drop, Join, Node, Select, Tagged, in_order
+from headrace.schema import ColumnSchema, Schema
 
 StateKey = tuple[int, Unit]
 """A node's place in the graph, and the columns of one of its units."""
@@ -20,37 +20,62 @@ class Value:
     """A column at one point of the graph. `step` is None for a column of the input."""
 
     schema: ColumnSchema
-    step: Step | None
+    step: Step | None = None
+    sources: Group = ()
 
     @property
     def name(self) -> str:
         return self.schema.name
+
+    @property
+    def is_read(self) -> bool:
+        """Whether a chunk arrives with this column, from the input or from an earlier stage."""
+        return self.step is None or self.step.ends_stage
+
+    @property
+    def slot(self) -> str:
+        """Its name in such a chunk, where two columns of the graph may have the same one."""
+        return self.name if self.step is None else f"\0{self.step.key[0]} {self.name}"
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
     key: StateKey
     op: Op
-    inputs: tuple[Value, ...]
-    state: Any = field(repr=False)
+    inputs: Group
+    state: Any = field(default=None, repr=False)
+    rows_from: Node | None = None
+    """The node that made the rows of its inputs, or None for the workflow's input."""
 
     @property
     def needs_fit(self) -> bool:
         return isinstance(self.op, FittedOp) and self.state is None
 
     @property
+    def ends_stage(self) -> bool:
+        """Whether a chunk of its output takes more than the same rows of its input."""
+        return self.op.changes_rows or isinstance(self.op, KeyedOp | RowNumbers)
+
+    @property
     def input_schema(self) -> Schema:
         return Schema(value.schema for value in self.inputs)
+
+    def origin_of(self, output: Value) -> Value | None:
+        """The input whose values an output holds unchanged."""
+        name = self.op.origin(output.name)
+        return next((value for value in self.inputs if value.name == name), None)
 
 
 Group = tuple[Value, ...]
 
 
 class Plan:
-    def __init__(self, graph: Node, inputs: Schema, states: Mapping[StateKey, Any]) -> None:
-        self._states = states
-        self._inputs = [(Value(column, None),) for column in inputs]
-        self._groups: dict[Node, list[Group]] = {}
+    def __init__(
+        self, graph: Node, inputs: Schema, states: Mapping[StateKey, Any], *, on_fitted_rows: bool = False
+    ) -> None:
+        self._states, self._on_fitted_rows = states, on_fitted_rows
+        self._groups: dict[Node | None, list[Group]] = {None: [(Value(column),) for column in inputs]}
+        self._selected: set[Value] = set()
         for place, node in enumerate(in_order(graph)):
             self._groups[node] = self._resolve(place, node)
         self.outputs = _by_name(self._groups[graph])
@@ -59,22 +84,20 @@ class Plan:
                 "The workflow has no output columns. Check the names and tags that it selects."
             )
         self.output_schema = Schema(value.schema for value in self.outputs.values())
-        self.steps = steps_behind(self.outputs.values())
-        selections = (groups for node, groups in self._groups.items() if isinstance(node, Select))
-        selected = {
-            value.name for groups in selections for group in groups for value in group if not value.step
-        }
-        self.selected_inputs = Schema(column for column in inputs if column.name in selected)
+        self.values = values_behind(self.outputs.values())
+        self.steps = list(dict.fromkeys(value.step for value in self.values if value.step))
+        self.has_stages = any(step.ends_stage for step in self.steps)
+        self.selected_inputs = Schema(
+            value.schema for (value,) in self._groups[None] if value in self._selected
+        )
 
     def needs(self, names: Sequence[str]) -> list[str]:
         """The input columns behind some outputs."""
-        return inputs_behind([self.outputs[name] for name in names])
+        return [value.name for value in values_behind(self.outputs[name] for name in names) if not value.step]
 
     def _resolve(self, place: int, node: Node) -> list[Group]:
         if isinstance(node, Select):
-            where = "the data" if node.parent is None else "that part of the workflow"
-            available = _by_name(self._inputs if node.parent is None else self._groups[node.parent])
-            return [group for choice in node.choices for group in _choose(choice, available, where)]
+            return self._select(node.parent, node.choices)
         if isinstance(node, Join):
             return list(dict.fromkeys(group for branch in node.branches for group in self._groups[branch]))
         if isinstance(node, Drop):
@@ -85,15 +108,39 @@ class Plan:
             )
             return [group for group in groups if group]
         assert isinstance(node, Apply)
-        return self._apply(place, node.op, self._groups[node.parent])
+        return self._apply(place, node)
 
-    def _apply(self, place: int, op: Op, groups: list[Group]) -> list[Group]:
-        available, made = _by_name(groups), []
-        for unit in dict.fromkeys(op.units([tuple(value.name for value in group) for group in groups])):
-            step = Step(
-                (place, unit), op, tuple(available[name] for name in unit), self._states.get((place, unit))
-            )
-            made += [Value(column, step) for column in op.describe(step.input_schema, step.state)]
+    def _select(self, parent: Node | None, choices: Iterable[Choice], purpose: str = "") -> list[Group]:
+        where = ("the data" if parent is None else "that part of the workflow") + purpose
+        available = _by_name(self._groups[parent])
+        groups = [group for choice in choices for group in _choose(choice, available, where)]
+        self._selected.update(value for group in groups for value in group)
+        return groups
+
+    def _others(self, node: Apply) -> Group:
+        """A name means a column of the op's input, or else one of those that its rows began with."""
+        wanted = node.op.also_reads()
+        if isinstance(wanted, Node):
+            return tuple(_by_name(self._groups[wanted]).values())
+        own, purpose = _by_name(self._groups[node.parent]), f", which {type(node.op).__name__} needs"
+        return tuple(
+            own.get(name) or self._select(node.parent.rows_from, [name], purpose)[0][0]
+            for name in dict.fromkeys(wanted)
+        )
+
+    def _apply(self, place: int, node: Apply) -> list[Group]:
+        groups, others, op = self._groups[node.parent], self._others(node), node.op
+        available, other_names = _by_name(groups), tuple(value.name for value in others)
+        if op.numbers_rows:
+            others += tuple(_outputs(Step((place, (ROW_NUMBER,)), RowNumbers(), ())))
+        units = dict.fromkeys(op.units([tuple(value.name for value in group) for group in groups]))
+        made = []
+        for number, unit in enumerate(unit for unit in units if unit):
+            dtypes = tuple(available[name].schema.value_dtype for name in unit)
+            bound = op.bound(Binding(unit, dtypes, other_names, number, len(units), self._on_fitted_rows))
+            inputs = tuple(_by_name([tuple(available[name] for name in unit), others]).values())
+            state = self._states.get((place, unit))
+            made += _outputs(Step((place, unit), bound, inputs, state, node.parent.rows_from))
         outputs = _by_name([(value,) for value in made])
         # A group stays one for as long as its columns keep their names.
         kept = [
@@ -105,20 +152,30 @@ class Plan:
         return kept + [(value,) for value in made if value not in grouped]
 
 
+def _outputs(step: Step) -> list[Value]:
+    inputs = {value.name: value for value in step.inputs}
+
+    def sources(output: str) -> Group:
+        names = inputs if step.needs_fit else step.op.sources(output, tuple(inputs))
+        return tuple(inputs[name] for name in names)
+
+    return [Value(each, step, sources(each.name)) for each in step.op.describe(step.input_schema, step.state)]
+
+
 def _by_name(groups: Iterable[Group]) -> dict[str, Value]:
     found: dict[str, Value] = {}
     for value in (value for group in groups for value in group):
         if found.setdefault(value.name, value) is not value:
             raise HeadraceError(
                 f"Two branches of the workflow both give a column {value.name!r}. "
-                f"Drop it from one of them with `- [{value.name!r}]`."
+                f"Drop it from one of them with `- [{value.name!r}]`, or rename it with ops.Rename."
             )
     return found
 
 
 def _choose(choice: Choice, available: dict[str, Value], where: str) -> list[Group]:
-    if isinstance(choice, Tags):
-        return [(value,) for value in available.values() if choice in value.schema.tags]
+    if isinstance(choice, Tagged):
+        return [(value,) for value in available.values() if choice.tag in value.schema.tags]
     names = (choice,) if isinstance(choice, str) else choice
     for name in names:
         if name not in available:
@@ -126,21 +183,31 @@ def _choose(choice: Choice, available: dict[str, Value], where: str) -> list[Gro
     return [tuple(available[name] for name in dict.fromkeys(names))]
 
 
-def steps_behind(values: Iterable[Value]) -> list[Step]:
-    """The steps that the values depend on, each after those that it depends on."""
-    ordered: dict[Step, None] = {}
+def values_behind(values: Iterable[Value], *, within_stage: bool = False) -> dict[Value, None]:
+    """The values and all that they are computed from, each after its sources."""
+    ordered: dict[Value, None] = {}
 
-    def visit(step: Step | None) -> None:
-        if step is not None and step not in ordered:
-            for value in step.inputs:
-                visit(value.step)
-            ordered[step] = None
+    def visit(value: Value) -> None:
+        if value not in ordered:
+            for source in () if within_stage and value.is_read else value.sources:
+                visit(source)
+            ordered[value] = None
 
     for value in values:
-        visit(value.step)
+        visit(value)
+    return ordered
+
+
+def steps_behind(values: Iterable[Value], in_use: Collection[Value]) -> list[Step]:
+    """The steps before the values, in order. A step counts whole, with all of its inputs that are in use."""
+    ordered: dict[Step, None] = {}
+
+    def visit(value: Value) -> None:
+        if value.step and value.step not in ordered and value in in_use:
+            for source in value.step.inputs:
+                visit(source)
+            ordered[value.step] = None
+
+    for value in values:
+        visit(value)
     return list(ordered)
-
-
-def inputs_behind(values: Sequence[Value]) -> list[str]:
-    reached = [*values, *(value for step in steps_behind(values) for value in step.inputs)]
-    return list(dict.fromkeys(value.name for value in reached if value.step is None))

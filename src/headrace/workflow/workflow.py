@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import os
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
 from headrace.dataset import Dataset
 from headrace.errors import HeadraceError, unknown_column
-from headrace.formats.frames import frame_like, frame_to_arrow, is_frame
+from headrace.formats.frames import arrow_to_pandas, frame_like, frame_to_arrow, is_frame
 from headrace.ops import Categorify
 from headrace.ops.graph import Columns, as_node
 from headrace.runtime.device import CPU, DeviceLike, device_scope, resolve_device
 from headrace.schema import Schema, Tags
 from headrace.table import Table
-from headrace.workflow.evaluation import outputs_of
+from headrace.workflow.evaluation import outputs_of_whole
 from headrace.workflow.fitting import fit_states
 from headrace.workflow.plan import Plan, StateKey
+from headrace.workflow.printing import workflow_text
+from headrace.workflow.stages import Stages
 from headrace.workflow.storage import load_workflow, save_workflow
 
 # Up to this many rows, starting threads would cost more than they save.
@@ -53,11 +55,12 @@ class Workflow:
     def output_schema(self) -> Schema:
         return self._plan_for(self.input_schema).output_schema
 
+    def __repr__(self) -> str:
+        return workflow_text(self._graph, self._inputs, self._states)
+
     def fit(self, data: Any) -> Workflow:
         """Fit all statistics afresh on a Dataset or a frame. Under torchrun every rank must call it."""
-        dataset = data if isinstance(data, Dataset) else Dataset(_checked_frame(data))
-        states = fit_states(self._graph, dataset)
-        self._set_fit(Plan(self._graph, dataset.schema, states).selected_inputs, states)
+        self._fit(data)
         return self
 
     def transform(self, data: Any, *, device: DeviceLike = None) -> Any:
@@ -70,26 +73,29 @@ class Workflow:
             return self._transform_dataset(data if device is None else data.with_device(device))
         table = frame_to_arrow(_checked_frame(data), None if self._inputs is None else self._inputs.names)
         if table.num_rows > _SMALL_FRAME_ROWS:
-            return frame_like(data, self._transform_dataset(Dataset(table, device=device)).to_arrow())
+            return self._like(data, self._transform_dataset(Dataset(table, device=device)).to_arrow())
         schema, place = Schema.from_arrow(table.schema), CPU if device is None else resolve_device(device)
         plan = self._plan_for(schema)
         outputs = _computable(plan, schema)
         with device_scope(place):
-            return frame_like(
-                data, outputs_of(plan, Table.from_arrow(table, place), outputs.names).to_arrow(outputs)
-            )
+            result = outputs_of_whole(plan, Table.from_arrow(table, place), outputs.names)
+            return self._like(data, result.to_arrow(outputs))
 
     def fit_transform(self, data: Any) -> Any:
-        return self.fit(data).transform(data)
+        """`fit` and then `transform`, except that TargetEncoding leaves out each row's own fold."""
+        stages = self._fit(data)
+        plan = Plan(self._graph, self.input_schema, self._states, on_fitted_rows=True)
+        result = stages.outputs(plan, plan.output_schema)
+        return result if isinstance(data, Dataset) else self._like(data, result.to_arrow())
 
     def decode(self, column: str, ids: Any) -> NDArray[np.object_]:
         """The values behind a Categorify column's ids, in the same shape. Reserved ids give None."""
         outputs = self._plan_for(self.input_schema).outputs
         if column not in outputs:
             raise unknown_column(column, outputs, "the workflow's output")
-        step = outputs[column].step
-        while step and step.op.keeps_values:
-            step = next(value.step for value in step.inputs if value.name == column)
+        value = outputs[column]
+        while (step := value.step) and (earlier := step.origin_of(value)):
+            value = earlier
         if step is None or not isinstance(step.op, Categorify):
             raise HeadraceError(
                 f"Column {column!r} is not the output of Categorify, so it has no ids to decode."
@@ -105,11 +111,23 @@ class Workflow:
         save_workflow(path, self._graph, self._inputs, self._states, overwrite)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Workflow:
-        graph, inputs, states = load_workflow(path)
+    def load(cls, path: str | os.PathLike[str], *, allow_imports: bool = False) -> Workflow:
+        """`allow_imports` lets it import the functions and ops that it names. That runs their code."""
+        graph, inputs, states = load_workflow(path, allow_imports)
         workflow = cls(graph)
         workflow._set_fit(inputs, states)
         return workflow
+
+    def _fit(self, data: Any) -> Stages:
+        stages = Stages(data if isinstance(data, Dataset) else Dataset(_checked_frame(data)))
+        states = fit_states(self._graph, stages)
+        self._set_fit(Plan(self._graph, stages.input_schema, states).selected_inputs, states)
+        return stages
+
+    def _like(self, frame: Any, table: pa.Table) -> Any:
+        """A pandas frame keeps its index, unless the rows have changed."""
+        has_stale_index = self._graph.rows_from is not None and hasattr(frame, "iloc")
+        return arrow_to_pandas(table) if has_stale_index else frame_like(frame, table)
 
     def _set_fit(self, inputs: Schema | None, states: dict[StateKey, Any]) -> None:
         self._inputs, self._states = inputs, states
@@ -117,7 +135,7 @@ class Workflow:
 
     def _transform_dataset(self, dataset: Dataset) -> Dataset:
         plan = self._plan_for(dataset.schema)
-        return dataset.derive(_computable(plan, dataset.schema), plan.needs, partial(outputs_of, plan))
+        return Stages(dataset).outputs(plan, _computable(plan, dataset.schema))
 
     def _plan_for(self, given: Schema) -> Plan:
         """The plan for the fitted columns and tags, in the types that the data has now."""

@@ -1,0 +1,115 @@
+"""One row for each key."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from headrace.errors import HeadraceError, unknown_column
+from headrace.ops.aggregates import AGGREGATIONS, SELECTING, aggregate, aggregate_schema
+from headrace.ops.arguments import by_column, names_in, one_of
+from headrace.ops.base import KeyedOp, Unit
+from headrace.runtime.threads import spread_on
+from headrace.schema import Schema
+from headrace.table import Column, Table
+from headrace.table.groups import Groups
+from headrace.table.ordering import sort_fields
+
+
+@dataclass(frozen=True)
+class Groupby(KeyedOp):
+    """Aggregate the rows of each key over the whole dataset, into columns named `<column>_<agg>`.
+
+    Keys come out in ascending order, and a null key is one more group, the last.
+
+    Args:
+        groupby_cols: The key. Its columns are in the output if they are in the op's input.
+        sort_cols: The order within a group. Nulls go last, and ties keep the dataset's order.
+        aggs: "list", "first", "last", "count", "nunique", "sum", "mean", "median", "min", "max", "std"
+            or "var"; a list of those; or a dict of either by column. All but the first three skip nulls.
+        name_sep: What joins a column's name to the aggregation's.
+        ascending: False reverses the lists. As in NVTabular, "first" is still the lowest by `sort_cols`.
+    """
+
+    groupby_cols: str | Sequence[str]
+    sort_cols: str | Sequence[str] | None = None
+    aggs: str | Sequence[str] | Mapping[str, str | Sequence[str]] = "list"
+    name_sep: str = "_"
+    ascending: bool = True
+
+    def __post_init__(self) -> None:
+        self._settle("groupby_cols", names_in("Groupby's groupby_cols", self.groupby_cols, required=True))
+        self._settle("sort_cols", names_in("Groupby's sort_cols", self.sort_cols))
+        self._settle("aggs", by_column(self.aggs, _checked_aggregations))
+        if self.ascending not in (True, False):
+            raise HeadraceError(f"Groupby's ascending must be True or False, not {self.ascending!r}.")
+
+    @property
+    def changes_rows(self) -> bool:
+        return True
+
+    def keys(self) -> Unit:
+        return tuple(self.groupby_cols)
+
+    def also_reads(self) -> Unit:
+        return (*self.groupby_cols, *(self.sort_cols or ()))
+
+    def sources(self, output: str, inputs: Unit) -> Unit:
+        return self.also_reads() + tuple(column for name, column, _ in self._outputs() if name == output)
+
+    def origin(self, output: str) -> str | None:
+        selected = {name: column for name, column, aggregation in self._outputs() if aggregation in SELECTING}
+        return output if output in self.keys() else selected.get(output)
+
+    def describe(self, inputs: Schema, state: None) -> Schema:
+        for name in self.also_reads():
+            self._require_readable(inputs[name], lists=False)
+        own = self.binding.columns
+        if isinstance(self.aggs, dict) and (strangers := [name for name in self.aggs if name not in own]):
+            raise unknown_column(strangers[0], own, "the input of Groupby, for its aggs")
+        aggregates = [aggregate_schema(inputs[column], how, name) for name, column, how in self._outputs()]
+        return Schema([*(inputs[name] for name in self.keys() if name in own), *aggregates])
+
+    def apply(self, inputs: Table, state: None) -> dict[str, Column]:
+        ascending = self.ascending or not self.sort_cols
+        then_by = [
+            field for name in self.sort_cols or () for field in sort_fields(inputs[name], ascending=ascending)
+        ]
+        groups = Groups([inputs[name] for name in self.keys()], then_by)
+        ends = (
+            {"first": groups.first, "last": groups.last}
+            if ascending
+            else {"first": groups.last, "last": groups.first}
+        )
+
+        def aggregates(column: str) -> dict[str, Column]:
+            wanted = {name: aggregation for name, source, aggregation in self._outputs() if source == column}
+            made = {name: ends[how](inputs[column]) for name, how in wanted.items() if how in ends}
+            if len(made) < len(wanted):
+                arranged = groups.arranged(inputs[column])
+                made |= {
+                    name: aggregate(groups, arranged, how, name)
+                    for name, how in wanted.items()
+                    if how not in ends
+                }
+            return made
+
+        outputs = {name: groups.first(inputs[name]) for name in self.keys()}
+        for made in spread_on(inputs.device, aggregates, list(inputs.columns)):
+            outputs |= made
+        return outputs
+
+    def _outputs(self) -> list[tuple[str, str, str]]:
+        """Each aggregate's name, column and aggregation."""
+        aggs: Any = self.aggs
+        if not isinstance(aggs, dict):
+            aggs = {column: aggs for column in self.binding.columns if column not in self.keys()}
+        return [(f"{column}{self.name_sep}{how}", column, how) for column in aggs for how in aggs[column]]
+
+
+def _checked_aggregations(given: Any) -> tuple[str, ...]:
+    several = given if isinstance(given, list | tuple) else [given]
+    return tuple(
+        dict.fromkeys(
+            one_of("Groupby's aggs", "list" if how is list else how, AGGREGATIONS) for how in several
+        )
+    )

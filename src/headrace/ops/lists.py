@@ -1,0 +1,133 @@
+"""Cutting and padding lists."""
+
+from dataclasses import KW_ONLY, dataclass, replace
+
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from headrace.errors import HeadraceError
+from headrace.kernels.gather import offsets_from_lengths, range_positions
+from headrace.ops.arguments import integer, one_of
+from headrace.ops.base import Op
+from headrace.ops.scalars import as_stored, exact_in, plain_number
+from headrace.schema import ColumnSchema, Schema, Tags
+from headrace.table import Column, Flat, Lists, Numbers, Table
+from headrace.table.arrow import flat_from_arrow
+from headrace.table.concat import concat
+from headrace.table.dtypes import is_bytes, is_time, storage_dtype
+
+_MOST_ELEMENTS = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class ListSlice(Op):
+    """Python's `[start:end]` of each list. A lone n is the first n elements, and a lone -n the last n.
+
+    `pad` fills each list with `pad_value`, on `pad_side`, to the most that the slice can hold.
+    A null list stays null.
+    """
+
+    start: int
+    end: int | None = None
+    pad: bool = False
+    pad_value: float | str = 0
+    _: KW_ONLY
+    pad_side: str = "right"
+
+    keeps_values = True
+
+    def __post_init__(self) -> None:
+        self._settle("start", integer("ListSlice's start", self.start))
+        self._settle("end", None if self.end is None else integer("ListSlice's end", self.end))
+        one_of("ListSlice's pad_side", self.pad_side, ("left", "right"))
+        if not isinstance(self.pad_value, str):
+            self._settle("pad_value", plain_number("ListSlice's pad_value", self.pad_value))
+        if self.pad and self._width is None:
+            raise HeadraceError(
+                f"ListSlice({self.start}, {self.end}) has no length to pad to. Give it a limit."
+            )
+
+    def describe(self, inputs: Schema, state: None) -> Schema:
+        (column,) = inputs
+        self._require_readable(column)
+        if not column.is_list:
+            raise HeadraceError(
+                f"ListSlice needs lists, but column {column.name!r} is {column.dtype}. Use Groupby first."
+            )
+        properties = {name: value for name, value in column.properties.items() if name != "value_count"}
+        if self.pad:
+            self._check_pad_value(column)
+            properties["value_count"] = {"min": self._width, "max": self._width}
+        return Schema(
+            [replace(column, dtype=pa.list_(column.value_dtype), properties=properties).with_tags(Tags.LIST)]
+        )
+
+    def apply(self, inputs: Table, state: None) -> dict[str, Column]:
+        ((name, lists),) = inputs.columns.items()
+        assert isinstance(lists, Lists)
+        lengths, (start, end) = lists.offsets.diff(), self._bounds
+        first = _place(start, lengths)
+        kept = ((lengths if end is None else _place(end, lengths)) - first).clamp_(min=0)
+        offsets = offsets_from_lengths(kept)
+        positions = range_positions(first.add_(lists.offsets[:-1]), offsets, int(offsets[-1]))
+        sliced = Lists(offsets, lists.elements.take(positions), lists.valid)
+        return {name: self._padded(name, sliced, kept) if self.pad else sliced}
+
+    @property
+    def _bounds(self) -> tuple[int, int | None]:
+        return (0, self.start) if self.end is None and self.start > 0 else (self.start, self.end)
+
+    @property
+    def _width(self) -> int | None:
+        start, end = self._bounds
+        if start < 0:
+            return max(0, -start if end is None else end - start if end < 0 else min(-start, end))
+        return None if end is None or end < 0 else max(0, end - start)
+
+    def _check_pad_value(self, column: ColumnSchema) -> None:
+        dtype, value = column.value_dtype, self.pad_value
+        suits = (
+            is_bytes(dtype)
+            if isinstance(value, str)
+            else exact_in(dtype, value) or (is_time(dtype) and value == 0)
+        )
+        if not suits and not pa.types.is_null(dtype):
+            raise HeadraceError(
+                f"ListSlice cannot pad column {column.name!r}, which is {column.dtype}, with {value!r}. "
+                "Give a pad_value that its type holds."
+            )
+
+    def _padded(self, name: str, lists: Lists, lengths: Tensor) -> Lists:
+        widths = torch.full_like(lengths, self._width or 0)
+        offsets = offsets_from_lengths(widths if lists.valid is None else widths.mul_(lists.valid))
+        size, count = int(offsets[-1]), len(lists.elements)
+        if size > _MOST_ELEMENTS:
+            raise HeadraceError(
+                f"Padding column {name!r} to {self._width} gives a chunk over 2^31 values. "
+                "Lower memory_limit."
+            )
+        starts = offsets[1:] - lengths if self.pad_side == "left" else offsets[:-1]
+        # Every place reads the padding, which follows the elements, until an element claims it.
+        sources = torch.full((size,), count, dtype=torch.int32, device=lists.device)
+        sources[range_positions(starts, lists.offsets, count)] = torch.arange(
+            count, dtype=torch.int32, device=lists.device
+        )
+        return Lists(
+            offsets, concat([lists.elements, self._padding(lists.device)]).take(sources), lists.valid
+        )
+
+    def _padding(self, device: torch.device) -> Flat:
+        (dtype,) = self.binding.dtypes
+        if pa.types.is_null(dtype):
+            return flat_from_arrow(pa.nulls(1), device)
+        if isinstance(self.pad_value, str):
+            return flat_from_arrow(pa.array([self.pad_value]), device)
+        return Numbers(
+            dtype,
+            torch.full((1,), as_stored(dtype, self.pad_value), dtype=storage_dtype(dtype), device=device),
+        )
+
+
+def _place(index: int, lengths: Tensor) -> Tensor:
+    return (lengths + index).clamp_(min=0) if index < 0 else lengths.clamp(max=index)

@@ -1,0 +1,104 @@
+"""Fitted ops whose state is their merged summary, so that more data can later be merged into it."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import pyarrow as pa
+import torch
+
+from headrace.ops.base import FittedOp
+from headrace.ops.conversion import both
+from headrace.runtime.device import CPU
+from headrace.runtime.prepared import Prepared
+from headrace.schema import Schema
+from headrace.table import Column, Numbers, Table
+from headrace.table.arrow import to_arrow
+from headrace.table.groups import Groups
+from headrace.table.ordering import ordered_words, present_rows
+
+Built = TypeVar("Built")
+
+
+class Summary:
+    def __init__(self, rows: pa.Table) -> None:
+        self.rows, self._prepared = rows, Prepared()
+
+    def on(self, device: torch.device) -> Table:
+        """The summary as `merge` takes it."""
+        return Table.from_arrow(self.rows, device)
+
+    def prepared(self, device: torch.device, build: Callable[[Table], Built]) -> Built:
+        """`build(summary)`, made once for each device."""
+        return self._prepared.get(build.__name__, device, lambda: build(self.on(device)))
+
+
+class SummaryOp(FittedOp[Summary]):
+    @abstractmethod
+    def conclude(self, summary: Table) -> dict[str, Any]:
+        """What was fitted, in plain numbers."""
+
+    def findings(self, state: Summary) -> dict[str, Any]:
+        return state.prepared(CPU, self.conclude)
+
+    def finish(self, summary: Table, inputs: Schema) -> Summary:
+        return Summary(summary.to_arrow())
+
+    def save_state(self, state: Summary) -> pa.Table:
+        return state.rows
+
+    def load_state(self, saved: pa.Table) -> Summary:
+        return Summary(saved)
+
+
+class CountingOp(SummaryOp):
+    """Its summary is each "value" with its "count", in ascending order. The nulls are one last row."""
+
+    def summarise(self, inputs: Table) -> Table:
+        (column,) = inputs.columns.values()
+        values, counts = column.weighted_values()
+        if counts is None:
+            counts = torch.ones(len(values), dtype=torch.int64, device=inputs.device)
+        return self.merge(table_of({"value": values, "count": Numbers(pa.int64(), counts)}))
+
+    def merge(self, summaries: Table) -> Table:
+        groups = Groups([summaries["value"]])
+        counts = groups.add_up(summaries.tensor("count").index_select(0, groups.order))
+        used = counts.nonzero().view(-1)
+        values = groups.first(summaries["value"]).take(used)
+        return table_of({"value": values, "count": Numbers(pa.int64(), counts.index_select(0, used))})
+
+    def _without_nulls(self, summary: Table) -> Table:
+        present = present_rows(summary["value"])
+        return summary if present is None else summary.slice(0, int(present.sum()))
+
+
+class RangeOp(SummaryOp):
+    """Its summary is the lowest and the highest "value", or no rows if there were only nulls."""
+
+    def summarise(self, inputs: Table) -> Table:
+        (column,) = inputs.columns.values()
+        values, counts = column.weighted_values()
+        return _range(values, both(values.present(), None if counts is None else counts > 0))
+
+    def merge(self, summaries: Table) -> Table:
+        return _range(summaries["value"], None)
+
+    def conclude(self, summary: Table) -> dict[str, Any]:
+        lowest, highest = to_arrow(summary["value"]).to_pylist() or (None, None)
+        return {"min": lowest, "max": highest}
+
+
+def _range(values: Column, counted: torch.Tensor | None) -> Table:
+    if counted is not None:
+        values = values.take(counted.nonzero().view(-1))
+    if len(values):
+        words = ordered_words(values)
+        values = values.take(torch.stack([words.argmin(), words.argmax()]))
+    return table_of({"value": values})
+
+
+def table_of(columns: dict[str, Column]) -> Table:
+    """A table from at least one column that is not opaque."""
+    first = next(iter(columns.values()))
+    return Table(columns, len(first), first.device)
