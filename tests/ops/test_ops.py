@@ -1,120 +1,58 @@
-"""Hand-worked results. Each row runs from a frame, from small files, one row at a time and after loading."""
-
-import math
-from dataclasses import dataclass
+"""Every op against hand-worked results, and the mistakes that each must name."""
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 import headrace as hr
 from headrace import ops
+from tests.ops import own_code
+from tests.ops.column_cases import COLUMN_CASES
+from tests.ops.harness import BIG, check
+from tests.ops.table_cases import TABLE_CASES
 
-NAN = math.nan
-BIG = 1_700_000_000_000_000_000
-U64 = pa.uint64()
-
-
-@dataclass
-class Case:
-    op: object
-    fit: object
-    expected: object
-    transform: object = None
-    dtype: str = "int32"
-
-
-CASES = {
-    "max_size": Case(ops.Categorify(max_size=5), [*"pppqqr", None], [3, 4, 2, 1, 2], [*"pqr", None, "z"]),
-    "typed nulls": Case(ops.Categorify(), [7, 7, 9], [1, 1], pa.array([None, None], pa.int64())),
-    "untyped nulls": Case(ops.Categorify(), [7, 7, 9], [1, 1], pa.nulls(2)),
-    "untyped nulls for text": Case(ops.Categorify(), ["a"], [1], pa.nulls(1)),
-    "fitted on nulls": Case(ops.Categorify(), pa.nulls(2), [2, 1], ["a", None]),
-    "fitted on nothing": Case(ops.Categorify(), pa.array([], pa.string()), [2, 1], ["a", None]),
-    "lists": Case(ops.Categorify(), [[1, None], [2], [3], None, []], [[3, 1], [4], [5], None, []]),
-    "lists of text": Case(ops.Categorify(), [["b", "a"], ["b"]], [[4, 2], []], [["a", "c"], []]),
-    "threshold": Case(ops.Categorify(freq_threshold=2), [5, 5, 6, 7, 7, 7], [4, 4, 2, 3, 3, 3]),
-    "threshold by column": Case(ops.Categorify({"x": 2}), [5, 5, 6], [3, 3, 2]),
-    "ties by bytes": Case(ops.Categorify(), ["é", "b", "B", "", "b\0"], [7, 5, 4, 3, 6]),
-    "ties by sign": Case(ops.Categorify(), [1, -1, 0], [5, 3, 4]),
-    "unsigned": Case(ops.Categorify(), pa.array([2**64 - 1, 1], U64), [4, 3]),
-    "signed is not unsigned": Case(ops.Categorify(), pa.array([2**64 - 1, 1], U64), [2, 3], [-1, 1]),
-    "other width": Case(ops.Categorify(), [300, 44, 44], [3, 2], pa.array([44, 1], pa.int8())),
-    "floats": Case(ops.Categorify(), [0.0, -0.0, NAN, -2.5, -1.0, None], [3, 3, 1, 4, 5, 1]),
-    "floats for integers": Case(ops.Categorify(), [7, 0], [4, 2, 1, 2], [7.0, 7.5, NAN, 1e30]),
-    "integers for floats": Case(ops.Categorify(), [2.0**53], [3, 2], [2**53, 2**53 + 1]),
-    "booleans": Case(ops.Categorify(dtype=np.int64), [True, True, False, None], [3, 3, 4, 1], dtype="int64"),
-    "fill": Case(ops.FillMissing(), [BIG + 1, None], [BIG + 1, 0], dtype="int64"),
-    "fill NaN": Case(ops.FillMissing(-1), [0.5, NAN, None], [0.5, -1, -1], dtype="double"),
-    "fill a fraction": Case(ops.FillMissing(0.5), [1, None], [1, 0.5], dtype="double"),
-    "fill out of range": Case(
-        ops.FillMissing(-1), pa.array([255, None], pa.uint8()), [255, -1], dtype="int64"
-    ),
-    "fill booleans": Case(ops.FillMissing(), [True, None], [True, False], dtype="bool"),
-    "fill text": Case(ops.FillMissing("?"), ["a", None, ""], ["a", "?", ""], dtype="string"),
-    "fill untyped": Case(ops.FillMissing("?"), pa.nulls(2), ["?", "?"], dtype="string"),
-    "fill lists": Case(ops.FillMissing(9), [[1, None], None], [[1, 9], None], dtype="int64"),
-    "clip": Case(ops.Clip(min_value=0), [-2, BIG + 1, None], [0, BIG + 1, None], dtype="int64"),
-    "clip NaN": Case(ops.Clip(-1, 1), [-2.0, NAN, 3.0], [-1, NAN, 1], dtype="double"),
-    "clip a fraction": Case(ops.Clip(max_value=1.5), [1, 2], [1, 1.5], dtype="double"),
-    "clip wide": Case(ops.Clip(-999, 999), pa.array([-128, 127], pa.int8()), [-128, 127], dtype="int8"),
-    "clip unsigned": Case(ops.Clip(5), pa.array([1, 2**64 - 1], U64), [5, 2**64 - 1], dtype="uint64"),
-    "log": Case(ops.LogOp(), [0, 9, None], [0, math.log(10), None], dtype="float"),
-    "log of a double": Case(ops.LogOp(), [1e300], [300 * math.log(10)], dtype="float"),
-    "normalize": Case(ops.Normalize(), [1_700_000_000 + n for n in (1, 2, 3)], [-1, 0, 1], dtype="float"),
-    "normalize nulls": Case(
-        ops.Normalize("float64"), [1, None, NAN, 3, 5], [-1, None, NAN, 0, 1], dtype="double"
-    ),
-    "normalize a constant": Case(ops.Normalize(), [0.1] * 7, [0, 2], [0.1, 2.1], dtype="float"),
-    "normalize lists": Case(ops.Normalize(), [[2, 4], [], [6]], [[-1, 0], [], [1]], dtype="float"),
-    "normalize nothing": Case(ops.Normalize(), pa.nulls(2), [3], [3], dtype="float"),
-}
-
-
-def approximately(expected):
-    if isinstance(expected, list):
-        return [approximately(value) for value in expected]
-    return (
-        pytest.approx(expected, rel=1e-5, abs=1e-6, nan_ok=True) if isinstance(expected, float) else expected
-    )
+CASES = COLUMN_CASES | TABLE_CASES
+col = hr.col
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_op(device, tmp_path, case):
-    def from_file(table):
-        path = tmp_path / f"{len(list(tmp_path.iterdir()))}.parquet"
-        pq.write_table(table, path, row_group_size=2)
-        return hr.Dataset(path, device=device, memory_limit=600)
+    check(case, device, tmp_path)
 
-    fit = pa.table({"x": case.fit})
-    given = fit if case.transform is None else pa.table({"x": case.transform})
-    workflow = hr.Workflow(["x"] >> case.op).fit(hr.Dataset(fit, device=device))
-    workflow.save(tmp_path / "workflow")
-    results = [
-        workflow.transform(given, device=device),
-        hr.Workflow(["x"] >> case.op).fit(from_file(fit)).transform(from_file(given)).to_arrow(),
-        pa.concat_tables(workflow.transform(given[row : row + 1], device="cpu") for row in range(len(given))),
-        hr.Workflow.load(tmp_path / "workflow")
-        .transform(from_file(given))
-        .to_parquet(tmp_path / "out")
-        .to_arrow(),
+
+def test_every_op_has_a_case():
+    tested = {kind.__name__ for case in CASES.values() for op in case.ops for kind in type(op).__mro__}
+    assert set(ops.__all__) - tested == set()
+
+
+def test_tuning_arguments_give_one_warning():
+    with pytest.warns(UserWarning, match="JoinGroupby ignores out_path, on_host") as caught:
+        op = ops.JoinGroupby("x", ["sum"], out_path="stats", on_host=True)
+    assert [warning.filename for warning in caught] == [__file__]
+    assert op == ops.JoinGroupby("x", ["sum"])
+    with pytest.raises(TypeError, match="out_paht"):
+        ops.JoinGroupby(out_paht="stats")
+
+
+@pytest.mark.parametrize("value", [128, -129])
+def test_a_value_beyond_the_narrowed_type_is_refused(device, value):
+    workflow = hr.Workflow(["x"] >> ops.ReduceDtypeSize()).fit(pa.table({"x": [1]}))
+    with pytest.raises(hr.HeadraceError, match="'x' has a value outside the int8"):
+        workflow.transform(pa.table({"x": [value]}), device=device)
+
+
+def test_dictionary_entries_that_no_row_uses_do_not_count(device):
+    table = pa.table({"x": pa.DictionaryArray.from_arrays([1, 2, 2], [BIG, 1, 3])})
+    kinds = [ops.ReduceDtypeSize(), ops.NormalizeMinMax(), ops.DataStats(), ops.Derive(x=col("x") * 99)]
+    results = [hr.Workflow(["x"] >> op).fit_transform(hr.Dataset(table, device=device)) for op in kinds]
+    assert [each.to_arrow()["x"].to_pylist() for each in results] == [
+        [1, 3, 3],
+        [0, 1, 1],
+        [1, 3, 3],
+        [99, 297, 297],
     ]
-    for result in results:
-        assert result["x"].to_pylist() == approximately(case.expected)
-        assert str(getattr(result["x"].type, "value_type", result["x"].type)) == case.dtype
-    assert workflow.transform(given[:0], device=device).schema == results[0].schema
-
-
-def test_fill_missing_says_where(device):
-    workflow = hr.Workflow(["x", "y"] >> ops.FillMissing(add_binary_cols=True))
-    result = workflow.transform(pa.table({"x": [1.0, NAN, None], "y": [1, 2, 3]}), device=device).to_pydict()
-    assert result == {
-        "x": [1, 0, 0],
-        "y": [1, 2, 3],
-        "x_filled": [False, True, True],
-        "y_filled": [False] * 3,
-    }
+    assert results[0].schema["x"].dtype == pa.int8()
+    assert results[2].schema["x"].properties["stats"]["cardinality"] == 2
 
 
 @pytest.mark.parametrize(
@@ -134,9 +72,75 @@ def test_fill_missing_says_where(device):
         (lambda: [["x", "text"]] >> ops.Categorify(), "cannot share a vocabulary"),
         (lambda: ["struct"] >> ops.Categorify(), "cannot read column 'struct'"),
         (lambda: ["x"] >> ops.LogOp() >> ops.Normalize, r"Call it: Normalize\(\)"),
+        (lambda: ["x"] >> ops.LogOp() >> ops.NormalizeMinMax(), "infinite value in column 'x'"),
+        (lambda: ["text"] >> ops.FillMedian(), "FillMedian needs numbers"),
+        (lambda: ["x"] >> ops.Bucketize([2, 1]), "out of order"),
+        (lambda: ["x", "big"] >> ops.Bucketize({"x": [1]}), "nothing for column 'big'"),
+        (lambda: ["x"] >> ops.HashBucket({"x": 2, "y": 2}), "no column 'y'.*num_buckets"),
+        (lambda: ["struct"] >> ops.HashBucket(9), "cannot use column 'struct'"),
+        (lambda: ["x"] >> ops.HashedCross(9), "no column to cross 'x' with"),
+        (lambda: ["x", "list"] >> ops.HashedCross(9), "'list'.*one in each row"),
+        (lambda: ["x"] >> ops.ListSlice(2), "needs lists"),
+        (lambda: ["list"] >> ops.ListSlice(1, -1, pad=True), "no length to pad to"),
+        (lambda: ["list"] >> ops.ListSlice(2, pad=True, pad_value=0.5), "cannot pad column 'list'"),
+        (lambda: ["x"] >> ops.Groupby("txt"), "no column 'txt'.*Groupby needs.*Did you mean 'text'"),
+        (lambda: ["x"] >> ops.Groupby("text", aggs="mode"), "aggs is 'mode'"),
+        (lambda: ["x"] >> ops.Groupby("text", aggs={"big": "sum"}), "no column 'big'.*aggs"),
+        (lambda: ["text"] >> ops.Groupby("x", aggs="mean"), "'mean' needs numbers, but column 'text'"),
+        (lambda: ["list"] >> ops.Groupby("x"), "'list' needs numbers, text or times"),
+        (lambda: ["big"] >> ops.Groupby("text", aggs="sum"), "'big_sum' does not fit in 64 bits"),
+        (lambda: ["text"] >> ops.JoinGroupby("big", ["sum"]), "'text_big_sum' does not fit in 64 bits"),
+        (lambda: ["text"] >> ops.JoinGroupby(stats=["sum"]), "Give cont_cols"),
+        (lambda: ["text"] >> ops.DifferenceLag("x"), "needs numbers or timestamps"),
+        (lambda: ["x"] >> ops.TargetEncoding("text"), "one number in each row of column 'text'"),
+        (lambda: ["x", "text"] >> ops.TargetEncoding("big", out_col="a"), "1 names for 2 outputs"),
+        (lambda: ["x"] >> ops.JoinExternal(pa.table({"x": ["a"]}), "x"), "'x' is int64, but the key"),
+        (
+            lambda: ["x"] >> ops.JoinExternal(pa.table({"y": [1]}), "x"),
+            "no column 'x' in JoinExternal's table",
+        ),
+        (
+            lambda: ["x", "big"] >> ops.JoinExternal(pa.table({"x": [1], "big": [1]}), "x"),
+            "both have a column 'big'",
+        ),
+        (lambda: ["x"] >> ops.JoinExternal(pa.table({"x": [1]}), "x", "outer"), "how is 'outer'"),
+        (lambda: [["x", "big"]] >> ops.ColumnSimilarity(np.eye(3)), "'x' has the id -1.*rows 0 to 2"),
+        (lambda: ["x"] >> ops.ColumnSimilarity(np.eye(3)), "needs pairs"),
+        (lambda: ["x"] >> ops.ColumnSimilarity([1, 2]), "left_features must be"),
+        (lambda: ["x", "big"] >> ops.Rename(name="y"), "two of the columns"),
+        (lambda: ["x"] >> ops.AddProperties({"a": object()}), "must be a dict of numbers"),
+        (lambda: ["x"] >> ops.Filter(col("x")), "true or false for each row"),
+        (
+            lambda: ["x"] >> ops.Filter(lambda df: df[df.x > 5].reset_index(drop=True)),
+            "index and values unchanged",
+        ),
+        (lambda: ["x"] >> ops.Filter(lambda df: df.x), "a boolean for each row"),
+        (lambda: ["x"] >> ops.LambdaOp(lambda x: x[x > 0]), "198 values for 200 rows"),
+        (
+            lambda: ["x"] >> ops.LambdaOp(lambda x: x.map(lambda n: "7" if n > 9 else None)),
+            r"LambdaOp\(f, dtype=...\)",
+        ),
+        (lambda: ["big"] >> ops.Derive(y=col("big") * 9), "does not fit in 64 bits"),
+        (lambda: ["x"] >> ops.Derive(y=col("x").cast("int8")), r"does not fit the type of col\('x'\).cast"),
+        (lambda: ["x"] >> ops.Derive(y=col("text") + 1), "got string and int64"),
+        (lambda: ["x"] >> ops.Derive(y=col("x") == "a"), "two values of one kind"),
+        (lambda: ["x"] >> ops.Derive(y=col("x").hour()), "needs a timestamp"),
+        (lambda: ["x"] >> ops.Derive(y=col("x") + col("list")), "combines a list"),
+        (lambda: ["x"] >> ops.Derive(y=0 < col("x") < 5), "in place of and"),
+        (lambda: ["x"] >> ops.Derive(y=col("x") == None), "is_null"),  # noqa: E711
+        (lambda: ["x"] >> ops.LogOp() >> col("x"), "goes in ops.Derive"),
+        (lambda: ["x"] >> ops.Derive(x=col("x") % 0) >> own_code.Centre(), "found no values in column 'x'"),
     ],
 )
 def test_mistakes_are_named(device, make, message):
-    table = pa.table({"x": range(-1, 199), "text": ["a"] * 200, "struct": [{"a": 1}] * 200})
+    table = pa.table(
+        {
+            "x": range(-1, 199),
+            "text": ["a"] * 200,
+            "struct": [{"a": 1}] * 200,
+            "big": [BIG] * 200,
+            "list": [[1]] * 200,
+        }
+    )
     with pytest.raises(hr.HeadraceError, match=message):
-        hr.Workflow(make()).fit(hr.Dataset(table, device=device))
+        hr.Workflow(make()).fit_transform(hr.Dataset(table, device=device)).to_arrow()

@@ -124,6 +124,17 @@ def test_selecting_dropping_and_tags(device):
     assert hr.Workflow(node).transform(table, device=device).to_pydict() == {"c": [-1], "b": [0], "a": [-1]}
 
 
+def test_functions_own_tags_and_lists_of_nodes(device):
+    tagged = hr.Workflow([["a"] >> ops.AddTags("mine"), "b", "c"]).transform(
+        hr.Dataset(pa.table({name: [1] for name in "abc"}), device=device)
+    )
+    negated = hr.ColumnSelector("c", tags="mine") >> (lambda column: -column) >> ops.Rename(postfix="2")
+    node = (negated - "c2") + (["a", "b"] - hr.ColumnSelector(tags=["mine"]))
+    assert hr.Workflow(node).transform(tagged).to_arrow().to_pydict() == {"a2": [-1], "b": [1]}
+    with pytest.raises(hr.HeadraceError, match="no column 'c' in that part"):
+        hr.Workflow(negated - "c").transform(tagged)
+
+
 def test_only_a_target_may_be_absent(device, logs):
     raw = hr.Dataset(logs, device=device)
     workflow = hr.Workflow(graph()).fit(raw)
