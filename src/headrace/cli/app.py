@@ -1,5 +1,6 @@
 """The entry point: the commands by name, and how a mistake ends one."""
 
+import os
 import sys
 from typing import Annotated
 
@@ -39,6 +40,8 @@ def _headrace(
 
 
 def main() -> None:
+    # PyTorch's idle threads spin by default, which makes training several times slower on shared cores.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     try:
         with showing_status():
             app(prog_name="headrace")

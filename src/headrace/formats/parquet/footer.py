@@ -175,9 +175,9 @@ def _read_chunks(file: InputFile, footer: Bytes, groups: int, leaves: int) -> Ar
 
 
 def _obstacles(file: InputFile, layout: Layout, all_chunks: Array, group_rows: list[int]) -> dict[str, str]:
-    rows = np.array(group_rows, np.int64)[:, None]
+    rows: Any = np.array(group_rows, np.int64)[:, None]
     chunks, rows = all_chunks[rows[:, 0] > 0], rows[rows[:, 0] > 0]
-    outside: Any = (chunks["at"] < len(spec.MAGIC)) | (chunks["at"] > file.size) | (chunks["stored"] <= 0)
+    outside = (chunks["at"] < len(spec.MAGIC)) | (chunks["at"] > file.size) | (chunks["stored"] <= 0)
     outside |= (
         (chunks["stored"] > file.size - chunks["at"]) | (chunks["slots"] < 0) | (chunks["inflated"] < 0)
     )
