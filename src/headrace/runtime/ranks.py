@@ -36,6 +36,12 @@ def init(*, device: DeviceLike = None, backend: str | None = None) -> Rank:
     It is harmless in a plain process, and when a process group already exists.
     """
     resolved = resolve_device(device)
+    if backend == "nccl" and resolved.type == "cpu":
+        raise HeadraceError("backend='nccl' needs a GPU, but the device is the CPU. Use 'gloo'.")
+    if backend not in (None, "nccl", "gloo"):
+        raise HeadraceError(
+            f"backend={backend!r} is unknown. Use 'nccl' or 'gloo', or start the process group yourself."
+        )
     bind_device(resolved)
     if launched_by_torchrun() and not dist.is_initialized():
         backend = backend or ("nccl" if resolved.type == "cuda" else "gloo")
@@ -58,11 +64,11 @@ def on_every_rank(work: Callable[[], Result]) -> list[Result]:
     # Joining first lets the others see that this rank died, if it does.
     group = _group_beside(dist.group.WORLD) if dist.is_initialized() else _private_group()
     try:
-        result = work()
+        payload = pickle.dumps((None, work()))
     except Exception as error:
-        _all_gather(group, (str(error) or type(error).__name__, None))
+        _all_gather(group, pickle.dumps((str(error) or type(error).__name__, None)))
         raise
-    outcomes = _all_gather(group, (None, result))
+    outcomes = _all_gather(group, payload)
     for rank, (failure, _) in enumerate(outcomes):
         if failure:
             raise HeadraceError(f"Rank {rank} failed: {failure}")
@@ -94,13 +100,14 @@ def _private_group() -> Any:
     return dist.ProcessGroupGloo(own_keys, rank, size, _PATIENCE)
 
 
-def _all_gather(group: Any, value: object) -> list[Any]:
+def _all_gather(group: Any, payload: bytes) -> list[Any]:
+    """What each rank pickled."""
+
     def exchange(tensor: torch.Tensor) -> list[torch.Tensor]:
         received = [torch.empty_like(tensor) for _ in range(group.size())]
         group.allgather([received], [tensor]).wait()
         return received
 
-    payload = pickle.dumps(value)
     longest = max(int(size) for size in exchange(torch.tensor([len(payload)], device="cpu")))
     padded = torch.frombuffer(bytearray(payload.ljust(longest)), dtype=torch.uint8)
     return [pickle.loads(tensor.numpy().data) for tensor in exchange(padded)]

@@ -36,6 +36,11 @@ def current_world() -> World:
         rank, size = dist.get_rank(), dist.get_world_size()
     elif "RANK" in os.environ:
         rank, size = _variable("RANK", 0), _variable("WORLD_SIZE", 1)
+        if rank >= size:
+            raise HeadraceError(
+                f"The environment has RANK={rank}, which does not exist with WORLD_SIZE={size}. "
+                "Start the job with torchrun, or unset RANK."
+            )
     else:
         rank, size = 0, 1
     return World(rank, size, _variable("LOCAL_RANK", 0), _variable("LOCAL_WORLD_SIZE", 1))
