@@ -141,7 +141,11 @@ class Batch(Mapping[str, Any]):
         target = torch.empty(0, device=device).device
         if all(tensor.device == target for tensor in self._tensors()):
             return self
-        blocks = [block.contiguous().to(device, non_blocking=non_blocking) for block in self._own_blocks()]
+        # A block must start its storage, even one that is on the device already.
+        blocks = [
+            block.contiguous().to(device, non_blocking=non_blocking, copy=True)
+            for block in self._own_blocks()
+        ]
         loose = {name: column.to(device, non_blocking=non_blocking) for name, column in self._loose.items()}
         return Batch.of_blocks(self._layout, blocks, loose, range(self.num_rows), {})
 
@@ -174,7 +178,11 @@ class Batch(Mapping[str, Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         # Without this, pickling or copying a batch would take its whole window along.
         blocks = [block.clone(memory_format=torch.contiguous_format) for block in self._own_blocks()]
-        return Batch.of_blocks, (self._layout, blocks, self._loose, range(self.num_rows), {})
+        loose = {
+            name: Ragged(each.values.clone(), each.offsets) if isinstance(each, Ragged) else each.clone()
+            for name, each in self._loose.items()
+        }
+        return Batch.of_blocks, (self._layout, blocks, loose, range(self.num_rows), {})
 
     @classmethod
     def concat(cls, parts: Sequence[Batch]) -> Batch:

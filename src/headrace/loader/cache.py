@@ -6,7 +6,8 @@ from headrace.errors import HeadraceError
 from headrace.formats.source import Source, Span
 from headrace.loader.batching import without_nulls
 from headrace.loader.order import EpochOrder
-from headrace.loader.window_size import WindowSize
+from headrace.loader.reading import read_window, return_freed_memory, runs_of
+from headrace.loader.window_size import Pace, WindowSize
 from headrace.runtime.memory import format_size
 from headrace.runtime.threads import Crew
 from headrace.table import Column, Table
@@ -19,8 +20,11 @@ class WindowCache:
         self._source, self._names, self._budget = source, names, budget
         self.tables: dict[range, Table] = {}
 
-    def check_fits(self, order: EpochOrder, windows: Sequence[range], size: WindowSize) -> None:
-        """Streaming instead would change the order, and only on the ranks that are short of memory."""
+    def check_fits(self, order: EpochOrder, windows: Sequence[range], size: WindowSize) -> int:
+        """The bytes that the windows leave free.
+
+        Streaming instead would change the order, and only on the ranks that are short of memory.
+        """
         columns = self._source.schema.select(self._names)
         rows = sum(map(len, windows))
         nbytes = rows * sum(bytes_per_value(column.dtype) for column in columns if not column.is_list)
@@ -35,33 +39,26 @@ class WindowCache:
                 f"cache=True needs {format_size(needed)} for {rows:,} rows, but the memory budget is "
                 f"{format_size(self._budget)}. Use cache=False, more ranks or a higher memory_limit."
             )
+        return self._budget - nbytes
 
     def fill(self, crew: Crew, order: EpochOrder, windows: Sequence[range], size: WindowSize) -> None:
         """Hold these windows and no others."""
         self.tables = {window: table for window, table in self.tables.items() if window in windows}
         if missing := [window for window in windows if window not in self.tables]:
-            self.check_fits(order, windows, size)
-        for window in missing:
-            self.tables[window] = self._read(crew, _runs(order.spans(window), size.rows))
+            pace = size.pace_within(self.check_fits(order, windows, size), most_ahead=2)
+            for window in missing:
+                self.tables[window] = self._read(crew, runs_of(order.spans(window), size.rows), pace)
 
-    def _read(self, crew: Crew, runs: list[list[Span]]) -> Table:
+    def _read(self, crew: Crew, runs: list[list[Span]], pace: Pace) -> Table:
         def read(spans: list[Span]) -> dict[str, Column]:
-            table = self._source.read(spans, self._names, crew.device)
+            table = read_window(self._source, spans, self._names, crew.device, pace.part)
             return {name: without_nulls(name, column).expanded() for name, column in table.columns.items()}
 
-        pieces = list(crew.map(read, runs, ahead=2))
+        def join(parts: list[Column]) -> Column:
+            return_freed_memory(crew.device)
+            return concat(parts)
+
+        pieces = list(crew.map(read, runs, pace.ahead))
         parts = ([piece.pop(name) for piece in pieces] for name in self._names)
-        columns = dict(zip(self._names, crew.map(concat, parts, ahead=1), strict=True))
+        columns = dict(zip(self._names, crew.map(join, parts, ahead=1), strict=True))
         return Table(columns, sum(span.rows for run in runs for span in run), crew.device)
-
-
-def _runs(spans: list[Span], most_rows: int) -> list[list[Span]]:
-    runs: list[list[Span]] = []
-    room = 0
-    for span in (piece for whole in spans for piece in whole.split(-(-whole.rows // most_rows))):
-        if span.rows > room:
-            runs.append([])
-            room = most_rows
-        runs[-1].append(span)
-        room -= span.rows
-    return runs

@@ -12,11 +12,14 @@ from torch import Tensor
 
 from headrace.errors import HeadraceError
 from headrace.loader.ragged import Ragged
-from headrace.runtime.device import cupy
+from headrace.runtime.device import cupy, device_scope
 from headrace.schema import Tags
 
 if TYPE_CHECKING:
     from headrace.loader.batch import Batch
+
+# On a GPU, XLA takes a view at any address but then refuses to compute on it.
+_XLA_ALIGNMENT = 16
 
 
 class RaggedArrays(NamedTuple):
@@ -44,6 +47,11 @@ def to_torchrec(batch: Batch) -> Any:
         [name for name in batch.schema.tagged(tag).names if name not in targets]
         for tag in (Tags.CONTINUOUS, Tags.CATEGORICAL)
     )
+    if not dense and not keys:
+        raise HeadraceError(
+            "TorchRec needs columns tagged 'continuous' or 'categorical', and the batch has none. "
+            "Apply ops.Normalize, ops.Categorify or ops.AddTags to them."
+        )
     dense_features = _dense_features(batch, dense)
     values, lengths, length_per_key = _key_major(batch, keys, dense_features.device)
     sparse_features = jagged.KeyedJaggedTensor(
@@ -100,7 +108,12 @@ def to_jax(batch: Batch) -> dict[str, Any]:
     jax = _library("jax", "JAX")
     if not jax.config.jax_enable_x64:
         batch = batch.with_columns({name: _within_32_bits(name, column) for name, column in batch.items()})
-    return _converted(batch, jax.dlpack.from_dlpack)
+
+    def convert(tensor: Tensor) -> Any:
+        with device_scope(tensor.device):
+            return jax.dlpack.from_dlpack(tensor.clone() if tensor.data_ptr() % _XLA_ALIGNMENT else tensor)
+
+    return _converted(batch, convert)
 
 
 def _within_32_bits(name: str, column: Tensor | Ragged) -> Tensor | Ragged:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 import weakref
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Self
@@ -14,12 +14,14 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from headrace.dataset import Dataset
 from headrace.errors import HeadraceError, whole_number
+from headrace.formats.source import Span
 from headrace.kernels.gather import shuffled_positions
 from headrace.loader.batch import Batch
 from headrace.loader.batching import Batcher
 from headrace.loader.cache import WindowCache
 from headrace.loader.order import EpochOrder, Piece
 from headrace.loader.prefetch import Prefetcher
+from headrace.loader.reading import read_window
 from headrace.loader.schedule import Phase, Schedule, schedule_of
 from headrace.loader.state import OrderSettings, Position, loaded_state, saved_state
 from headrace.loader.stats import LoaderStats
@@ -28,6 +30,7 @@ from headrace.runtime.device import DeviceLike, device_scope, resolve_device
 from headrace.runtime.memory import budget_for, parse_size
 from headrace.runtime.threads import GPU_STREAMS, Crew
 from headrace.runtime.world import current_world
+from headrace.table import Table
 
 # On the CPU the cores share each window's columns, so two windows keep them all busy.
 _MOST_WINDOWS_AHEAD = {"cpu": 2, "cuda": GPU_STREAMS}
@@ -48,7 +51,7 @@ class Loader(IterableDataset[Batch]):
         columns: The columns to load. By default, all.
         device: By default, the dataset's.
         rank, world_size: By default, those of the process group or of torchrun.
-        memory_limit: By default, the dataset's.
+        memory_limit: By default, the dataset's. It may shrink the window, so give all ranks the same.
         shuffle_window: About how many rows are mixed at a time. By default 2^20, or fewer for heavy rows.
         cache: Keep this rank's rows on the device, and shuffle all of them in each epoch.
         transforms: Functions from Batch to Batch, such as `Pad` and `Lookup`.
@@ -78,7 +81,9 @@ class Loader(IterableDataset[Batch]):
         self._batch_size = whole_number("batch_size", batch_size, minimum=1)
         self._seed = whole_number("seed", seed, minimum=0)
         self._shuffle, self._drop_last = bool(shuffle), bool(drop_last)
-        self._rank, self._world_size = _place_among_ranks(rank, world_size)
+        # Asked anew for each pass: Lightning starts its process group after its loaders are made.
+        self._place = partial(_place_among_ranks, rank, world_size)
+        rank, world_size = self._place()
         self._device = dataset.device if device is None else resolve_device(device)
         self._transforms = _checked_transforms(transforms)
         schema = (dataset if columns is None else dataset.select(columns)).schema
@@ -90,14 +95,15 @@ class Loader(IterableDataset[Batch]):
         self._budget = budget_for(self._device, limit)
         self._cache = WindowCache(self._source, self._names, self._budget.device) if cache else None
         if shuffle_window is None:
-            self._usual_window = default_window(self._source, self._names, self._batch_size, limit)
+            window = default_window(self._source, self._names, self._batch_size, limit)
         else:
-            self._usual_window = self._measure(whole_number("shuffle_window", shuffle_window, minimum=1))
+            window = self._measure(whole_number("shuffle_window", shuffle_window, minimum=1))
         self._stats = LoaderStats()
         self._passes: weakref.WeakSet[Generator[Batch, None, None]] = weakref.WeakSet()
-        self._move_to(Position(), self._usual_window)
+        self._start = self._position = Position()
+        self._use_window(window)
         if self._cache:
-            order, pieces = self._plan(0, self._start.continued_by(self._world_size, self._batch_size))
+            order, pieces = self._plan(rank, 0, [Phase(world_size, self._batch_size, 0)])
             self._cache.check_fits(order, _windows(pieces), self._window)
 
     @property
@@ -119,7 +125,7 @@ class Loader(IterableDataset[Batch]):
     @property
     def steps_left(self) -> int:
         """The steps of this epoch that have not been handed out. They are the same on every rank."""
-        phases = self._position.continued_by(self._world_size, self._batch_size)
+        phases = self._position.continued_by(self._place()[1], self._batch_size)
         return self._schedule(phases).steps - phases[-1].steps_done
 
     @property
@@ -127,9 +133,13 @@ class Loader(IterableDataset[Batch]):
         """Lightning and many DDP loops call `loader.sampler.set_epoch`."""
         return self
 
+    @property
+    def batch_sampler(self) -> None:
+        """Lightning expects this of whatever has a `sampler`."""
+
     def __len__(self) -> int:
         """The steps of a whole epoch."""
-        return self._schedule([Phase(self._world_size, self._batch_size, 0)]).steps
+        return self._schedule([Phase(self._place()[1], self._batch_size, 0)]).steps
 
     def __iter__(self) -> Iterator[Batch]:
         if get_worker_info() is not None:
@@ -144,7 +154,8 @@ class Loader(IterableDataset[Batch]):
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`, unless a loaded state has put the loader inside it."""
         if whole_number("epoch", epoch, minimum=0) != self._start.epoch:
-            self._move_to(Position(int(epoch)), self._window)
+            self._start = Position(int(epoch))
+        self._position = self._start
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out: small, JSON-safe, and the same on all ranks."""
@@ -153,11 +164,11 @@ class Loader(IterableDataset[Batch]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position. The world size and batch size may differ from those that saved it."""
         window_rows, position = loaded_state(state, self._settings)
-        # Only a shuffled order depends on the window.
-        same_window = window_rows == self._window.rows or not self._shuffle
-        window = self._window if same_window else self._measure(window_rows)
         self._end_passes()
-        self._move_to(position, window)
+        # Only a shuffled order depends on the window.
+        if self._shuffle and window_rows != self._window.rows:
+            self._use_window(self._measure(window_rows))
+        self._start = self._position = position
 
     def close(self) -> None:
         """Stop all threads and free all buffers. The loader can still start another pass."""
@@ -171,6 +182,13 @@ class Loader(IterableDataset[Batch]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Launchers that spawn their processes pickle the loader. Running passes stay behind."""
+        return {name: value for name, value in vars(self).items() if name != "_passes"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _passes=weakref.WeakSet())
+
     @cached_property
     def _settings(self) -> OrderSettings:
         source, cached = self._source, self._cache is not None
@@ -181,11 +199,11 @@ class Loader(IterableDataset[Batch]):
     def _measure(self, window_rows: int) -> WindowSize:
         return measure_window(self._source, self._names, window_rows, self._batch_size)
 
-    def _move_to(self, position: Position, window: WindowSize) -> None:
-        self._ahead = window.windows_ahead(self._budget.smallest, _MOST_WINDOWS_AHEAD[self._device.type])
-        if self._cache and window is not self._usual_window:
+    def _use_window(self, window: WindowSize) -> None:
+        self._pace = window.pace_within(self._budget.smallest, _MOST_WINDOWS_AHEAD[self._device.type])
+        self._window = window
+        if self._cache:
             self._cache.tables.clear()
-        self._window, self._start, self._position = window, position, position
 
     def _end_passes(self) -> None:
         for batches in list(self._passes):
@@ -194,20 +212,17 @@ class Loader(IterableDataset[Batch]):
     def _schedule(self, phases: Sequence[Phase]) -> Schedule:
         return schedule_of(phases, self._source.num_rows, self._drop_last)
 
-    def _plan(self, epoch: int, phases: Sequence[Phase]) -> tuple[EpochOrder, list[Piece]]:
+    def _plan(self, rank: int, epoch: int, phases: Sequence[Phase]) -> tuple[EpochOrder, list[Piece]]:
         seed, blocks = self._seed if self._shuffle else None, phases[0].world_size if self._cache else None
         order = EpochOrder(self._window.units, self._window.rows, seed, epoch, blocks)
-        return order, list(order.pieces(self._schedule(phases).taken(self._rank, phases[-1].steps_done)))
+        return order, list(order.pieces(self._schedule(phases).taken(rank, phases[-1].steps_done)))
 
     def _batches(self) -> Generator[Batch, None, None]:
-        epoch, phases = self._start.epoch, self._start.continued_by(self._world_size, self._batch_size)
-        schedule, (order, pieces) = self._schedule(phases), self._plan(epoch, phases)
-        steps, first_step, stats, clock = (
-            schedule.steps,
-            phases[-1].steps_done,
-            self._stats,
-            time.perf_counter(),
-        )
+        stats, clock = self._stats, time.perf_counter()
+        rank, world_size = self._place()
+        epoch, phases = self._start.epoch, self._start.continued_by(world_size, self._batch_size)
+        schedule, (order, pieces) = self._schedule(phases), self._plan(rank, epoch, phases)
+        steps, first_step = schedule.steps, phases[-1].steps_done
         beginning, next_epoch = Position(epoch), Position(epoch + 1)
         if first_step == steps:
             self._start = self._position = next_epoch
@@ -215,15 +230,13 @@ class Loader(IterableDataset[Batch]):
             if self._cache:
                 self._cache.fill(crew, order, _windows(pieces), self._window)
                 stats.waiting_seconds += time.perf_counter() - clock
-            ahead = 1 if self._cache else self._ahead
+            ahead = 1 if self._cache else self._pace.ahead
             prefetcher = Prefetcher(crew, partial(self._make_window, order), pieces, ahead, stats)
             try:
-                for done, rows in enumerate(schedule.batch_sizes(self._rank, first_step), first_step + 1):
-                    batch = self._transformed(
-                        prefetcher.take(rows) if rows else self._batcher.empty(self._device)
-                    )
+                for done, rows in enumerate(schedule.batch_sizes(rank, first_step), first_step + 1):
+                    batch = self._transformed(prefetcher.take(rows) if rows else self._empty_batch())
                     if done < steps:
-                        phase = Phase(self._world_size, self._batch_size, done)
+                        phase = Phase(world_size, self._batch_size, done)
                         self._start, self._position = beginning, Position(epoch, (*phases[:-1], phase))
                     else:
                         # Loops that count their steps never ask for the end.
@@ -234,22 +247,27 @@ class Loader(IterableDataset[Batch]):
                     stats.seconds, clock = stats.seconds + now - clock, now
                     yield batch
             finally:
+                # A traceback keeps this frame, and a batch keeps its window.
+                batch = Batch({})
                 prefetcher.drop_windows()
+
+    def _empty_batch(self) -> Batch:
+        with device_scope(self._device):
+            return self._batcher.empty(self._device)
 
     def _make_window(self, order: EpochOrder, piece: Piece) -> Batch:
         window, wanted = piece.window, piece.wanted
         if piece.key is None and not self._cache:
-            spans = order.spans(window[wanted.start : wanted.stop])
-            return self._batcher.batch(self._source.read(spans, self._names, self._device))
-        if self._cache:
-            table = self._cache.tables[window]
-        else:
-            table = self._source.read(order.spans(window), self._names, self._device)
+            return self._batcher.batch(self._read(order.spans(window[wanted.start : wanted.stop])))
+        table = self._cache.tables[window] if self._cache else self._read(order.spans(window))
         if piece.key is None:
             rows = torch.arange(wanted.start, wanted.stop, dtype=torch.int32, device=self._device)
         else:
             rows = shuffled_positions(len(window), piece.key, wanted.start, wanted.stop, self._device)
         return self._batcher.batch(table, rows)
+
+    def _read(self, spans: list[Span]) -> Table:
+        return read_window(self._source, spans, self._names, self._device, self._pace.part)
 
     def _transformed(self, batch: Batch) -> Batch:
         for transform in self._transforms:
@@ -278,6 +296,7 @@ def _place_among_ranks(rank: int | None, world_size: int | None) -> tuple[int, i
 def _checked_transforms(
     transforms: Sequence[Callable[[Batch], Batch]],
 ) -> tuple[Callable[[Batch], Batch], ...]:
-    if callable(transforms) or not all(map(callable, transforms)):
+    listed = tuple(transforms) if isinstance(transforms, Iterable) else None
+    if listed is None or not all(map(callable, listed)):
         raise HeadraceError(f"transforms={transforms!r} must be a list of functions, such as [hr.Pad(20)].")
-    return tuple(transforms)
+    return listed

@@ -1,6 +1,9 @@
 """Makes windows in the background, and cuts them into batches on the consumer's stream."""
 
+from __future__ import annotations
+
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
@@ -13,7 +16,7 @@ from headrace.loader.order import Piece
 from headrace.loader.stats import LoaderStats, sample_memory
 from headrace.runtime.threads import Crew
 
-_Made = tuple[Batch, torch.cuda.Event | None]
+_Made = tuple[Batch, "torch.cuda.Event | None"]
 
 
 class Prefetcher:
@@ -75,7 +78,12 @@ class Prefetcher:
         )
 
     def _make_window(self, piece: Piece) -> _Made:
-        window = self._make(piece)
+        try:
+            window = self._make(piece)
+        except Exception as error:
+            # The traceback would keep the half-made window for as long as the error is kept.
+            traceback.clear_frames(error.__traceback__)
+            raise
         if self._crew.device.type == "cpu":
             return window, None
         ready = torch.cuda.Event()

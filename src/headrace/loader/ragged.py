@@ -50,6 +50,11 @@ class Ragged:
         `side` is where the padding goes, and by default also the end that a longer row loses.
         """
         check_sides(side, truncate)
+        if self.values.dtype == torch.uint64:
+            # PyTorch can neither index nor fill this type.
+            bits = Ragged(self.values.view(torch.int64), self.offsets)
+            signed = value - 2**64 if value >= 2**63 else value
+            return bits.to_padded(length, side=side, truncate=truncate, value=signed).view(torch.uint64)
         if length is None:
             length = int(self.lengths.max()) if len(self) else 0
         shape = (len(self), length, *self.values.shape[1:])

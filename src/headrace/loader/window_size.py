@@ -7,14 +7,29 @@ import numpy as np
 
 from headrace.errors import HeadraceError
 from headrace.formats.source import Source, Span
-from headrace.loader.order import units_of
+from headrace.loader.order import UNITS_PER_WINDOW, units_of
+from headrace.loader.reading import PartSize
+from headrace.runtime.device import CPU
 from headrace.runtime.memory import format_size
 
 DEFAULT_ROWS = 1 << 20
 _DEFAULT_MOST_BYTES = 512 * 10**6
 _FEWEST_ROWS = 64
-# A window being made exists as stored, decoded and shuffled. The loop may hold batches of two more.
-_COPIES_IN_MAKING, _WINDOWS_IN_USE = 3, 2
+# A window that is read in parts exists as parts, joined and shuffled. One that is read at once also
+# exists as stored, inflated and in each step of decoding, and the allocator keeps some of that.
+_COPIES_IN_PARTS, _COPIES_AT_ONCE = 3, 8
+# The loop may hold two more. A batch that spans windows exists in pieces and joined, beside the last one.
+_WINDOWS_IN_USE, _BATCHES_IN_USE = 2, 3
+# A piece of a column chunk brings its dictionary and whole pages. Writers keep each to about 1 MB.
+_BYTES_PER_CUT_CHUNK = 6 * 10**6
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How many windows are made at a time, and the size of their parts unless they are read at once."""
+
+    ahead: int
+    part: PartSize | None
 
 
 @dataclass(frozen=True)
@@ -25,19 +40,27 @@ class WindowSize:
     units: list[Span]
     nbytes: int
     batch_bytes: int
+    cut_chunks: int
 
-    def memory_needed(self, ahead: int = 1) -> int:
-        joined_batches = 2 * self.batch_bytes if self.batch_bytes > self.nbytes else 0
-        return self.nbytes * (_COPIES_IN_MAKING * ahead + _WINDOWS_IN_USE) + joined_batches
+    def memory_needed(self) -> int:
+        return self._in_use() + _COPIES_IN_PARTS * self.nbytes
 
-    def windows_ahead(self, budget: int, most: int) -> int:
+    def pace_within(self, budget: int, most_ahead: int) -> Pace:
         if self.memory_needed() > budget:
             raise HeadraceError(
                 f"A shuffle window of {self.rows:,} rows and its batches need "
                 f"{format_size(self.memory_needed())}, but the memory budget is {format_size(budget)}. "
                 "Lower shuffle_window or batch_size, load fewer columns, or raise memory_limit."
             )
-        return max(ahead for ahead in range(1, most + 1) if self.memory_needed(ahead) <= budget)
+        at_once = _COPIES_AT_ONCE * self.nbytes + _BYTES_PER_CUT_CHUNK * self.cut_chunks
+        if ahead := min(most_ahead, (budget - self._in_use()) // at_once):
+            return Pace(ahead, None)
+        # While a part is decoded, the window's shuffled copy does not exist yet.
+        columns = (budget - self.memory_needed() + self.nbytes) // _BYTES_PER_CUT_CHUNK
+        return Pace(1, PartSize(max(1, self.rows // UNITS_PER_WINDOW), max(1, columns)))
+
+    def _in_use(self) -> int:
+        return _WINDOWS_IN_USE * self.nbytes + _BATCHES_IN_USE * self.batch_bytes
 
 
 def measure_window(source: Source, names: Sequence[str], rows: int, batch_size: int) -> WindowSize:
@@ -47,7 +70,10 @@ def measure_window(source: Source, names: Sequence[str], rows: int, batch_size: 
     total_rows, total_bytes = (np.cumsum([0, *each[densest]]) for each in (lengths, sizes))
     # Windows end at a unit's end, so one may run over by almost a unit.
     window, batch = np.interp([rows + lengths.max(initial=0), batch_size], total_rows, total_bytes)
-    return WindowSize(rows, units, int(window), int(batch))
+    # A rank's share may start and end inside a segment, even where no unit does.
+    cut_spans = 2 + (UNITS_PER_WINDOW if len(units) > len(source.segment_rows) else 0)
+    stored_columns = max(1, len(source.read_paths(names, CPU)))
+    return WindowSize(rows, units, int(window), int(batch), cut_spans * stored_columns)
 
 
 def default_window(
@@ -59,7 +85,8 @@ def default_window(
         window.nbytes > _DEFAULT_MOST_BYTES
         or (memory_limit is not None and window.memory_needed() > memory_limit)
     ):
-        if memory_limit is not None and 2 * window.batch_bytes > memory_limit and window.rows < batch_size:
+        batches = _BATCHES_IN_USE * window.batch_bytes
+        if memory_limit is not None and batches > memory_limit and window.rows < batch_size:
             break
         window = measure_window(source, names, window.rows // 2, batch_size)
     return window
