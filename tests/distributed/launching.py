@@ -1,0 +1,69 @@
+"""Real jobs on the loopback interface."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from tempfile import TemporaryFile
+
+import psutil
+
+import headrace as hr
+
+TIMEOUT_SECONDS = 240
+
+
+def torchrun(script, *arguments, ranks_by_node, device):
+    """Start one launcher for each node, and return what the job printed."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    launcher.append(f"--nnodes={len(ranks_by_node)}")
+    commands = [
+        [*launcher, f"--node-rank={node}", f"--nproc-per-node={ranks}", script, *arguments]
+        for node, ranks in enumerate(ranks_by_node)
+    ]
+    return run_python(*commands, device=device)
+
+
+def run_python(*commands, device):
+    """Run the commands side by side, seeing one GPU or none. All must succeed in time."""
+    first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    search_path = [str(Path(hr.__file__).parents[1]), os.environ.get("PYTHONPATH")]
+    environment = os.environ | {
+        "CUDA_VISIBLE_DEVICES": first_gpu if str(device).startswith("cuda") else "",
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+        "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
+    }
+    with TemporaryFile("w+", errors="replace") as log:
+        with ExitStack() as running:
+            processes = []
+            for command in commands:
+                line = [sys.executable, *map(str, command)]
+                processes.append(subprocess.Popen(line, env=environment, stdout=log, stderr=log))
+                running.callback(_kill_with_children, processes[-1])
+            deadline = time.monotonic() + TIMEOUT_SECONDS
+            while None in (statuses := [process.poll() for process in processes]):
+                if any(statuses) or time.monotonic() > deadline:
+                    break
+                time.sleep(0.05)
+        log.seek(0)
+        output = log.read()
+    assert statuses == [0] * len(commands), f"The statuses are {statuses}; None is still running.\n{output}"
+    return output
+
+
+def _kill_with_children(process):
+    if process.poll() is None:
+        for child in psutil.Process(process.pid).children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
+        process.kill()
+        process.wait()
