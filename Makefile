@@ -3,6 +3,7 @@ BIN := .venv/bin
 # On a machine with an NVIDIA GPU, add its extra: make demo EXTRAS=dev,cuda13
 EXTRAS ?= dev
 INSTALLED := .venv/installed-$(EXTRAS)
+PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
 .PHONY: demo test lint install
 
@@ -22,5 +23,10 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[$(EXTRAS)]"
+	$(PIP_INSTALL) --editable ".[$(EXTRAS)]"
+# The tests use TorchRec's CPU build where there is one. Its own requirements would pull the CUDA build.
+ifeq ($(EXTRAS) $(shell uname -sm),dev Linux x86_64)
+	$(PIP_INSTALL) pyre-extensions tensordict
+	$(PIP_INSTALL) --no-deps torchrec==1.8.0 fbgemm-gpu-cpu==1.8.0
+endif
 	touch $@
