@@ -101,7 +101,7 @@ def test_every_thread_and_allocation_is_given_the_gpus_index(raw_file, monkeypat
 CPU_KERNELS = {
     decode: ["decode_pages"],
     gather: ["gather", "gather_ranges", "range_positions", "shuffled_positions"],
-    hashing: ["hash_strings", "insert", "find", "histogram"],
+    hashing: ["hash_strings", "probe", "histogram"],
     sorting: ["radix_order", "words_at"],
 }
 # Stored bytes wait on the host for their copy, and each window's list offsets are copied back.

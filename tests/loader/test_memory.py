@@ -71,7 +71,7 @@ def test_a_run_of_long_lists_among_short_ones_stays_within_the_budget(tmp_path, 
 
 def test_memory_is_flat_over_a_long_run_of_batches_larger_than_the_window(tmp_path, device):
     options = {"batch_size": 200_000, "shuffle_window": 100_000, "memory_limit": "64MB"}
-    peaks = peaks_of(wide_table(1_000_000, 4), 50_000, tmp_path, device, epochs=8, **options)
+    peaks = peaks_of(wide_table(600_000, 4), 12_500, tmp_path, device, epochs=8, **options)
     assert max(peaks) <= 64 * MB
     # Losing one batch in each epoch would add 26 MB between the two halves.
     assert np.median(peaks[4:]) <= np.median(peaks[:4]) + 14 * MB

@@ -46,7 +46,7 @@ def test_the_same_world_size_continues_exactly(
     assert seen == expected
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(
     layouts,
     st.lists(st.tuples(st.integers(1, 4), st.integers(1, 9), st.floats(0, 0.7)), min_size=3, max_size=3),

@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import pyarrow as pa
 import torch
 
 from headrace.formats.source import Source, Span
@@ -50,6 +51,8 @@ def runs_of(spans: list[Span], most_rows: int) -> list[list[Span]]:
 
 
 def return_freed_memory(device: torch.device) -> None:
-    """glibc keeps what each thread has freed, which can double the resident memory."""
-    if _malloc_trim and device.type == "cpu":
-        _malloc_trim(0)
+    """Arrow's pool and glibc keep what each thread has freed, which can double the resident memory."""
+    if device.type == "cpu":
+        pa.default_memory_pool().release_unused()
+        if _malloc_trim:
+            _malloc_trim(0)
