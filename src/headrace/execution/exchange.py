@@ -26,8 +26,8 @@ from headrace.table.runs import joined_ranges
 _SEGMENT_ROWS = 1 << 17
 # The rows exist as gathered, as sorted, and as the result.
 _COPIES = 3
-# Sort keys, positions and the sort's own buffers.
-_WORKING_BYTES_PER_ROW = 96
+# For each row: positions and the sort's own buffers, and the words of each column that is sorted by.
+_SORT_BYTES, _SORT_COLUMN_BYTES = 64, 32
 # Positions within a column are int32.
 _MOST_VALUES = 2**31 - 1
 _SIZE_SAMPLES = 1 << 16
@@ -38,10 +38,12 @@ class Exchange:
     """`work` makes the columns of `schema` from a table that holds every row of its `keys`, in order.
 
     With `keeps_rows` it answers each row in its place. Otherwise its rows are in ascending order of key.
+    `sort_columns` is how many columns it sorts by, keys included.
     """
 
     label: str
     keys: Sequence[str]
+    sort_columns: int
     keeps_rows: bool
     schema: Schema
     work: Callable[[Table], Table]
@@ -70,7 +72,7 @@ def _gathered(exchange: Exchange, source: Source, scan: Pass) -> list[Table]:
 
     rows, room = source.num_rows, scan.budget.device
     result_row_bytes = sum(bytes_per_value(column.value_dtype) for column in exchange.schema)
-    working = rows * (_WORKING_BYTES_PER_ROW + result_row_bytes)
+    working = rows * (_SORT_BYTES + _SORT_COLUMN_BYTES * exchange.sort_columns + result_row_bytes)
     what = f"{exchange.label} must hold all {rows:,} rows at once to group them by {list(exchange.keys)}"
     parts, held_rows, held_bytes, held_values = [], 0, 0, rows
     for part in scan.map("Grouping", without_dictionaries):

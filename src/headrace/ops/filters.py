@@ -67,7 +67,10 @@ class Filter(_Dropping):
         return self.also_reads() or inputs
 
     def describe(self, inputs: Schema, state: None) -> Schema:
-        if isinstance(self.f, Expression) and (dtype := result_type(self.f, inputs)) != pa.bool_():
+        if isinstance(self.f, Expression) and (dtype := result_type(self.f, inputs)) not in (
+            pa.bool_(),
+            pa.null(),
+        ):
             raise HeadraceError(
                 f"Filter needs true or false for each row, but {self.f} is {dtype}. Compare it with a value."
             )

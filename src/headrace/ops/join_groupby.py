@@ -58,7 +58,7 @@ class JoinGroupby(ByKeyOp):
         columns = [ColumnSchema(self._name("count"), pa.int32())] if "count" in self.stats else []
         for column, stat in self._measures():
             # The values are the fitted ones, whatever type the column has now.
-            dtype = inputs[column].dtype if state is None else state.rows[f"min {column}"].type
+            dtype = inputs[column].dtype if state is None else state.rows[f"first {column}"].type
             columns.append(aggregate_schema(ColumnSchema(column, dtype), stat, self._name(column, stat)))
         return Schema(column.with_tags(Tags.CONTINUOUS) for column in columns)
 
@@ -73,7 +73,7 @@ class JoinGroupby(ByKeyOp):
                 f"mean {column}": Numbers(pa.float64(), zero_where_missing(numbers.as_float64(), present)),
                 f"squares {column}": Numbers(pa.float64(), torch.zeros_like(ones, dtype=torch.float64)),
             }
-            rows |= {f"{stat} {column}": numbers for stat in ("min", "max", "sum")}
+            rows |= {f"{stat} {column}": numbers for stat in ("first", "min", "max", "sum")}
         return self.merge(table_of(rows))
 
     def merge(self, summaries: Table) -> Table:
@@ -95,9 +95,13 @@ class JoinGroupby(ByKeyOp):
                 f"count {column}": Numbers(pa.int64(), count),
                 f"mean {column}": Numbers(pa.float64(), mean),
                 f"squares {column}": Numbers(pa.float64(), groups.add_up(squares + between)),
-                f"min {column}": groups.extreme(arranged(f"min {column}"), highest=False),
-                f"max {column}": groups.extreme(arranged(f"max {column}"), highest=True),
+                # It is there for its type, which the outputs follow.
+                f"first {column}": groups.first(summaries[f"first {column}"]),
             }
+            for stat in (stat for stat in self.stats if stat in ("min", "max")):
+                merged[f"{stat} {column}"] = groups.extreme(
+                    arranged(f"{stat} {column}"), highest=stat == "max"
+                )
             if "sum" in self.stats:
                 merged[f"sum {column}"] = sum_of(groups, arranged(f"sum {column}"), self._name(column, "sum"))
         return table_of(merged)
@@ -137,7 +141,7 @@ def _statistic(summary: Table, column: str, stat: str) -> Column:
         return stored_as(pa.float32(), summary.tensor(f"mean {column}"), counts > 0)
     if stat == "sum":
         return stored_as(
-            sum_type(numbers_of(summary[f"min {column}"]).dtype), summary.tensor(f"sum {column}")
+            sum_type(numbers_of(summary[f"first {column}"]).dtype), summary.tensor(f"sum {column}")
         )
     return summary[f"{stat} {column}"]
 

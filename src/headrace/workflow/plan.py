@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from headrace.errors import HeadraceError, unknown_column
@@ -51,7 +52,7 @@ class Step:
     def needs_fit(self) -> bool:
         return isinstance(self.op, FittedOp) and self.state is None
 
-    @property
+    @cached_property
     def ends_stage(self) -> bool:
         """Whether a chunk of its output takes more than the same rows of its input."""
         return self.op.changes_rows or isinstance(self.op, KeyedOp | RowNumbers)

@@ -57,9 +57,8 @@ def _after(step: Step, dataset: Dataset, in_use: Collection[Value]) -> Dataset:
     op, schema = step.op, Schema(replace(value.schema, name=slot) for slot, value in outputs.items())
     if isinstance(op, KeyedOp):
         work = partial(applied, step, list(outputs.values()))
-        make = partial(
-            _exchanged, inputs, Exchange(op_text(op), op.keys(), not op.changes_rows, schema, work)
-        )
+        exchange = Exchange(op_text(op), op.keys(), len(op.binding.others), not op.changes_rows, schema, work)
+        make = partial(_exchanged, inputs, exchange)
     elif isinstance(op, RowOp):
         needs, compute = partial(_sources, outputs), partial(_changed, step, outputs)
         deciding = op.deciding(tuple(step.input_schema.names))
