@@ -1,0 +1,36 @@
+"""Time Sessions (Categorify, Groupby in order of time, ListSlice and write) in Headrace, Polars and DuckDB.
+
+Each engine runs in a process of its own, and its output is compared with the first engine's.
+"""
+
+import shutil
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+
+from benchmarks.arguments import add_names, timing_parser
+from benchmarks.comparison import compare
+from benchmarks.criteo_shaped import Logs
+from benchmarks.measure import Measurement, measure
+from benchmarks.report import HEADRACE, Report
+from benchmarks.sessions.events import generate
+from benchmarks.sessions.outputs import differences
+
+ENGINES = (HEADRACE, "polars", "polars_streaming", "duckdb")
+
+
+def time_engine(engine: str, logs: Logs, out: Path, device: str, runs: int) -> tuple[Measurement, None]:
+    work = partial(import_module(f"benchmarks.sessions.with_{engine}").sessions, logs, out)
+    place = {"device": device} if engine == HEADRACE else {}
+    reset = partial(shutil.rmtree, out, ignore_errors=True)
+    return measure(partial(work, **place), runs, reset=reset, **place), None
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = timing_parser(__doc__)
+    add_names(parser, "--engines", ENGINES)
+    arguments = parser.parse_args(argv)
+    report = Report("sessions", arguments.rows, arguments.device, arguments.json)
+    logs, engines = generate(arguments.data, arguments.rows), sorted(arguments.engines, key=ENGINES.index)
+    compare(engines, logs, time_engine, differences, arguments, report)
+    return report.finish()
