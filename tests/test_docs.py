@@ -1,0 +1,34 @@
+"""Runs the Python examples of the docs: a page's blocks in order, as one script in an empty folder.
+
+A `text` block that directly follows a `python` block is what that one must print.
+"""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from headrace import ops
+
+DOCS = Path(__file__).parents[1] / "docs"
+PAGES = ["ops.md"]
+
+_EXAMPLE = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```\n)?", re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_examples_run_and_print_what_they_show(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    text, names = (DOCS / page).read_text(), {"__name__": "__main__"}
+    examples = list(_EXAMPLE.finditer(text))
+    assert len(examples) == text.count("```python") > 0
+    for example in examples:
+        # Blank lines make a traceback point at the page's own line.
+        exec(compile("\n" * text.count("\n", 0, example.start(1)) + example[1], DOCS / page, "exec"), names)
+        printed = capsys.readouterr().out
+        assert example[2] in (None, printed), printed
+
+
+def test_the_reference_has_every_op():
+    text = (DOCS / "ops.md").read_text()
+    assert [name for name in ops.__all__ if not re.search(rf"`(ops\.)?{name}[(`]", text)] == []
