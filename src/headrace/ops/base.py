@@ -13,8 +13,8 @@ from __future__ import annotations
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import Field, dataclass, fields, is_dataclass
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from dataclasses import Field, fields, is_dataclass
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import pyarrow as pa
 import torch
@@ -33,8 +33,7 @@ ROW_NUMBER = "\0row"
 """The name of the input that an op with `numbers_rows` gets: each row's place in the whole dataset."""
 
 
-@dataclass(frozen=True)
-class Binding:
+class Binding(NamedTuple):
     """Where one copy of an op stands: its unit, which is `number` of `total`, and what it `also_reads`."""
 
     columns: Unit = ()

@@ -24,7 +24,8 @@ _MOST_UNMERGED_BYTES = 4 << 30
 _OVERHEAD_BYTES = 4096
 
 
-def fit_states(graph: Node, stages: Stages) -> dict[StateKey, Any]:
+def fit_states(graph: Node, stages: Stages) -> tuple[dict[StateKey, Any], Plan]:
+    """The states, and the plan that applies them to the rows that they were fitted on."""
     states: dict[StateKey, Any] = {}
     while True:
         plan = Plan(graph, stages.input_schema, states, on_fitted_rows=True)
@@ -34,7 +35,7 @@ def fit_states(graph: Node, stages: Stages) -> dict[StateKey, Any]:
             if step.needs_fit and not any(each.needs_fit for each in steps_behind(step.inputs, plan.values))
         ]
         if not ready:
-            return states
+            return states, plan
         ready = [step for step in ready if step.rows_from is ready[0].rows_from]
         # Chunks are sized for all that a transform reads, so that it can use the ones that are kept.
         dataset = stages.before([value for step in ready for value in step.inputs], plan.values)

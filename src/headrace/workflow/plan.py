@@ -15,6 +15,8 @@ from headrace.schema import ColumnSchema, Schema
 StateKey = tuple[int, Unit]
 """A node's place in the graph, and the columns of one of its units."""
 
+_ACROSS_CHUNKS = (KeyedOp, RowNumbers)
+
 
 @dataclass(frozen=True, eq=False)
 class Value:
@@ -55,7 +57,7 @@ class Step:
     @cached_property
     def ends_stage(self) -> bool:
         """Whether a chunk of its output takes more than the same rows of its input."""
-        return self.op.changes_rows or isinstance(self.op, KeyedOp | RowNumbers)
+        return self.op.changes_rows or isinstance(self.op, _ACROSS_CHUNKS)
 
     @property
     def input_schema(self) -> Schema:
@@ -137,9 +139,10 @@ class Plan:
         units = dict.fromkeys(op.units([tuple(value.name for value in group) for group in groups]))
         made = []
         for number, unit in enumerate(unit for unit in units if unit):
-            dtypes = tuple(available[name].schema.value_dtype for name in unit)
+            inputs = tuple(available[name] for name in unit)
+            dtypes = tuple(value.schema.value_dtype for value in inputs)
             bound = op.bound(Binding(unit, dtypes, other_names, number, len(units), self._on_fitted_rows))
-            inputs = tuple(_by_name([tuple(available[name] for name in unit), others]).values())
+            inputs = tuple(_by_name([inputs, others]).values()) if others else inputs
             state = self._states.get((place, unit))
             made += _outputs(Step((place, unit), bound, inputs, state, node.parent.rows_from))
         outputs = _by_name([(value,) for value in made])
@@ -157,8 +160,9 @@ def _outputs(step: Step) -> list[Value]:
     inputs = {value.name: value for value in step.inputs}
 
     def sources(output: str) -> Group:
-        names = inputs if step.needs_fit else step.op.sources(output, tuple(inputs))
-        return tuple(inputs[name] for name in names)
+        if len(inputs) == 1 or step.needs_fit:
+            return step.inputs
+        return tuple(inputs[name] for name in step.op.sources(output, tuple(inputs)))
 
     return [Value(each, step, sources(each.name)) for each in step.op.describe(step.input_schema, step.state)]
 

@@ -83,8 +83,7 @@ class Workflow:
 
     def fit_transform(self, data: Any) -> Any:
         """`fit` and then `transform`, except that TargetEncoding leaves out each row's own fold."""
-        stages = self._fit(data)
-        plan = Plan(self._graph, self.input_schema, self._states, on_fitted_rows=True)
+        stages, plan = self._fit(data)
         result = stages.outputs(plan, plan.output_schema)
         return result if isinstance(data, Dataset) else self._like(data, result.to_arrow())
 
@@ -118,11 +117,11 @@ class Workflow:
         workflow._set_fit(inputs, states)
         return workflow
 
-    def _fit(self, data: Any) -> Stages:
+    def _fit(self, data: Any) -> tuple[Stages, Plan]:
         stages = Stages(data if isinstance(data, Dataset) else Dataset(_checked_frame(data)))
-        states = fit_states(self._graph, stages)
-        self._set_fit(Plan(self._graph, stages.input_schema, states).selected_inputs, states)
-        return stages
+        states, plan = fit_states(self._graph, stages)
+        self._set_fit(plan.selected_inputs, states)
+        return stages, plan
 
     def _like(self, frame: Any, table: pa.Table) -> Any:
         """A pandas frame keeps its index, unless the rows have changed."""
