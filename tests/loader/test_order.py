@@ -36,6 +36,7 @@ def test_the_order_ignores_device_cores_and_timing(
         patch.setattr(threads, "core_count", lambda: 1)
         expected = epoch_on("cpu")
         patch.setattr(threads, "core_count", lambda: 7)
+        patch.setitem(loader_module._FASTEST_PACE, "cpu", loader_module._FASTEST_PACE["cuda"])
         patch.setattr(ParquetSource, "read", late_read)
         assert epoch_on(device) == expected
 

@@ -44,9 +44,9 @@ def after_first_window(patch, then):
     """Have the thread that makes the first window call `then(window)` before it hands it over."""
     make = hr.Loader._make_window
 
-    def make_window(loader, order, piece):
-        window = make(loader, order, piece)
-        if piece.window.start == 0:
+    def make_window(loader, order, pieces):
+        window = make(loader, order, pieces)
+        if pieces[0].window.start == 0:
             then(window)
         return window
 

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import accumulate
 from typing import Any, Self
 
 import torch
@@ -25,15 +26,16 @@ from headrace.loader.reading import read_window
 from headrace.loader.schedule import Phase, Schedule, schedule_of
 from headrace.loader.state import OrderSettings, Position, loaded_state, saved_state
 from headrace.loader.stats import LoaderStats
-from headrace.loader.window_size import WindowSize, default_window, measure_window
+from headrace.loader.window_size import Pace, WindowSize, default_window, measure_window
 from headrace.runtime.device import DeviceLike, device_scope, resolve_device
 from headrace.runtime.memory import budget_for, parse_size
-from headrace.runtime.threads import GPU_STREAMS, Crew
+from headrace.runtime.threads import Crew
 from headrace.runtime.world import current_world
 from headrace.table import Table
 
-# On the CPU the cores share each window's columns, so two windows keep them all busy.
-_MOST_WINDOWS_AHEAD = {"cpu": 2, "cuda": GPU_STREAMS}
+# On the CPU the cores share each window's columns, so two windows keep them all busy. A GPU makes a
+# window faster than Python can issue the calls for it, so there several windows share each call.
+_FASTEST_PACE = {"cpu": Pace(ahead=2), "cuda": Pace(ahead=3, together=4)}
 
 
 class Loader(IterableDataset[Batch]):
@@ -200,7 +202,7 @@ class Loader(IterableDataset[Batch]):
         return measure_window(self._source, self._names, window_rows, self._batch_size)
 
     def _use_window(self, window: WindowSize) -> None:
-        self._pace = window.pace_within(self._budget.smallest, _MOST_WINDOWS_AHEAD[self._device.type])
+        self._pace = window.pace_within(self._budget.smallest, _FASTEST_PACE[self._device.type])
         self._window = window
         if self._cache:
             self._cache.tables.clear()
@@ -230,8 +232,9 @@ class Loader(IterableDataset[Batch]):
             if self._cache:
                 self._cache.fill(crew, order, _windows(pieces), self._window)
                 stats.waiting_seconds += time.perf_counter() - clock
-            ahead = 1 if self._cache else self._pace.ahead
-            prefetcher = Prefetcher(crew, partial(self._make_window, order), pieces, ahead, stats)
+            pace = Pace(ahead=1) if self._cache else self._pace
+            runs = _runs(pieces, pace.together)
+            prefetcher = Prefetcher(crew, partial(self._make_window, order), runs, pace.ahead, stats)
             try:
                 for done, rows in enumerate(schedule.batch_sizes(rank, first_step), first_step + 1):
                     batch = self._transformed(prefetcher.take(rows) if rows else self._empty_batch())
@@ -255,16 +258,24 @@ class Loader(IterableDataset[Batch]):
         with device_scope(self._device):
             return self._batcher.empty(self._device)
 
-    def _make_window(self, order: EpochOrder, piece: Piece) -> Batch:
-        window, wanted = piece.window, piece.wanted
-        if piece.key is None and not self._cache:
-            return self._batcher.batch(self._read(order.spans(window[wanted.start : wanted.stop])))
-        table = self._cache.tables[window] if self._cache else self._read(order.spans(window))
+    def _make_window(self, order: EpochOrder, pieces: Sequence[Piece]) -> Batch:
+        """The rows of some pieces, end to end."""
+        if self._cache:
+            (piece,) = pieces
+            return self._batcher.batch(self._cache.tables[piece.window], self._rows_of(piece))
+        if not self._shuffle:
+            parts = [piece.window[piece.wanted.start : piece.wanted.stop] for piece in pieces]
+            return self._batcher.batch(self._read([span for part in parts for span in order.spans(part)]))
+        table = self._read([span for piece in pieces for span in order.spans(piece.window)])
+        firsts = accumulate((len(piece.window) for piece in pieces), initial=0)
+        rows = [self._rows_of(piece).add_(first) for piece, first in zip(pieces, firsts, strict=False)]
+        return self._batcher.batch(table, torch.cat(rows))
+
+    def _rows_of(self, piece: Piece) -> torch.Tensor:
+        start, stop = piece.wanted.start, piece.wanted.stop
         if piece.key is None:
-            rows = torch.arange(wanted.start, wanted.stop, dtype=torch.int32, device=self._device)
-        else:
-            rows = shuffled_positions(len(window), piece.key, wanted.start, wanted.stop, self._device)
-        return self._batcher.batch(table, rows)
+            return torch.arange(start, stop, dtype=torch.int32, device=self._device)
+        return shuffled_positions(len(piece.window), piece.key, start, stop, self._device)
 
     def _read(self, spans: list[Span]) -> Table:
         return read_window(self._source, spans, self._names, self._device, self._pace.part)
@@ -274,6 +285,14 @@ class Loader(IterableDataset[Batch]):
             with device_scope(self._device):
                 batch = transform(batch)
         return batch
+
+
+def _runs(pieces: Sequence[Piece], longest: int) -> Iterator[Sequence[Piece]]:
+    """The first runs are short, so that the first batch comes early."""
+    start, length = 0, 1
+    while start < len(pieces):
+        yield pieces[start : start + length]
+        start, length = start + length, min(length + 1, longest)
 
 
 def _windows(pieces: Sequence[Piece]) -> list[range]:

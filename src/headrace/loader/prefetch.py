@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from itertools import islice
 
@@ -20,17 +20,17 @@ _Made = tuple[Batch, "torch.cuda.Event | None"]
 
 
 class Prefetcher:
-    """The rows of `make(piece)` for each piece in turn, with `ahead` of them in the making."""
+    """The rows of `make(run)` for each run of pieces in turn, with `ahead` of them in the making."""
 
     def __init__(
         self,
         crew: Crew,
-        make: Callable[[Piece], Batch],
-        pieces: Iterable[Piece],
+        make: Callable[[Sequence[Piece]], Batch],
+        runs: Iterable[Sequence[Piece]],
         ahead: int,
         stats: LoaderStats,
     ) -> None:
-        self._crew, self._make, self._pieces, self._stats = crew, make, iter(pieces), stats
+        self._crew, self._make, self._runs, self._stats = crew, make, iter(runs), stats
         self._pending: deque[Future[_Made]] = deque()
         self._window = Batch({})
         self._used = 0
@@ -73,13 +73,11 @@ class Prefetcher:
         sample_memory(self._stats, self._crew.device)
 
     def _submit(self, count: int) -> None:
-        self._pending.extend(
-            self._crew.submit(self._make_window, piece) for piece in islice(self._pieces, count)
-        )
+        self._pending.extend(self._crew.submit(self._make_window, run) for run in islice(self._runs, count))
 
-    def _make_window(self, piece: Piece) -> _Made:
+    def _make_window(self, run: Sequence[Piece]) -> _Made:
         try:
-            window = self._make(piece)
+            window = self._make(run)
         except Exception as error:
             # The traceback would keep the half-made window for as long as the error is kept.
             traceback.clear_frames(error.__traceback__)

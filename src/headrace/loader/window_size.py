@@ -15,6 +15,7 @@ from headrace.runtime.memory import format_size
 DEFAULT_ROWS = 1 << 20
 _DEFAULT_MOST_BYTES = 512 * 10**6
 _FEWEST_ROWS = 64
+_MOST_BYTES_TOGETHER = 10**9
 # A window that is read in parts exists as parts, joined and shuffled. One that is read at once also
 # exists as stored, inflated and in each step of decoding, and the allocator keeps some of that.
 _COPIES_IN_PARTS, _COPIES_AT_ONCE = 3, 8
@@ -26,10 +27,11 @@ _BYTES_PER_CUT_CHUNK = 6 * 10**6
 
 @dataclass(frozen=True)
 class Pace:
-    """How many windows are made at a time, and the size of their parts unless they are read at once."""
+    """`ahead` threads each make `together` windows as one, reading them at once or else in parts."""
 
     ahead: int
-    part: PartSize | None
+    together: int = 1
+    part: PartSize | None = None
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class WindowSize:
     def memory_needed(self) -> int:
         return self._in_use() + _COPIES_IN_PARTS * self.nbytes
 
-    def pace_within(self, budget: int, most_ahead: int) -> Pace:
+    def pace_within(self, budget: int, fastest: Pace) -> Pace:
         if self.memory_needed() > budget:
             raise HeadraceError(
                 f"A shuffle window of {self.rows:,} rows and its batches need "
@@ -53,11 +55,13 @@ class WindowSize:
                 "Lower shuffle_window or batch_size, load fewer columns, or raise memory_limit."
             )
         at_once = _COPIES_AT_ONCE * self.nbytes + _BYTES_PER_CUT_CHUNK * self.cut_chunks
-        if ahead := min(most_ahead, (budget - self._in_use()) // at_once):
-            return Pace(ahead, None)
+        if ahead := min(fastest.ahead, (budget - self._in_use()) // at_once):
+            affordable = budget // (ahead * at_once + self._in_use())
+            small_enough = _MOST_BYTES_TOGETHER // max(1, self.nbytes)
+            return Pace(ahead, max(1, min(fastest.together, affordable, small_enough)))
         # While a part is decoded, the window's shuffled copy does not exist yet.
         columns = (budget - self.memory_needed() + self.nbytes) // _BYTES_PER_CUT_CHUNK
-        return Pace(1, PartSize(max(1, self.rows // UNITS_PER_WINDOW), max(1, columns)))
+        return Pace(1, part=PartSize(max(1, self.rows // UNITS_PER_WINDOW), max(1, columns)))
 
     def _in_use(self) -> int:
         return _WINDOWS_IN_USE * self.nbytes + _BATCHES_IN_USE * self.batch_bytes

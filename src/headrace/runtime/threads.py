@@ -136,7 +136,10 @@ class Crew:
         wait([helper for helper in helpers if not helper.cancel()])
         shared.clear()
         if errors:
-            raise errors[min(errors)]
+            try:
+                raise errors[min(errors)]
+            finally:
+                errors.clear()  # Their tracebacks refer to this dict, and hold the tasks' buffers.
         return [results.pop(index) for index in range(len(items))]
 
 
