@@ -52,7 +52,9 @@ def common_schema(schemas: Iterable[tuple[str, Schema]], dtypes: Mapping[str, pa
                 typed_by[column.name] = origin
             cardinalities = (known.cardinality, column.cardinality)
             cardinality = None if None in cardinalities else max(filter(None, cardinalities))
-            columns[column.name] = ColumnSchema(column.name, dtype, known.tags & column.tags, cardinality)
+            columns[column.name] = replace(
+                known, dtype=dtype, tags=known.tags & column.tags, cardinality=cardinality
+            )
     return Schema(columns.values())
 
 

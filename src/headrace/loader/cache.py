@@ -7,7 +7,7 @@ from headrace.formats.source import Source, Span
 from headrace.loader.batching import without_nulls
 from headrace.loader.order import EpochOrder
 from headrace.loader.reading import read_window, return_freed_memory, runs_of
-from headrace.loader.window_size import Pace, WindowSize
+from headrace.loader.window_size import Pace, Pace, WindowSize
 from headrace.runtime.memory import format_size
 from headrace.runtime.threads import Crew
 from headrace.table import Column, Table
@@ -45,7 +45,7 @@ class WindowCache:
         """Hold these windows and no others."""
         self.tables = {window: table for window, table in self.tables.items() if window in windows}
         if missing := [window for window in windows if window not in self.tables]:
-            pace = size.pace_within(self.check_fits(order, windows, size), most_ahead=2)
+            pace = size.pace_within(self.check_fits(order, windows, size), Pace(ahead=2))
             for window in missing:
                 self.tables[window] = self._read(crew, runs_of(order.spans(window), size.rows), pace)
 
