@@ -14,7 +14,7 @@ from benchmarks.outputs import bytes_in, read_output
 from benchmarks.report import HEADRACE, Report, Result, failure
 
 TimeEngine = Callable[[str, Logs, Path, str, int], tuple[Measurement, int | None]]
-Differences = Callable[[pa.Table, pa.Table], list[str]]
+Differences = Callable[[pa.Table, pa.Table, set[str]], list[str]]
 
 
 def compare(
@@ -43,7 +43,7 @@ def compare(
         if first is None:
             first = engine, output
         else:
-            wrong = differences(output, first[1])
+            wrong = differences(output, first[1], {engine, first[0]})
             note = f"DIFFERS from {first[0]}: {'; '.join(wrong[:3])}" if wrong else f"equals {first[0]}"
         del output
         report.add(Result(logs.form, engine, timed, note, bool(wrong), written, snappy_bytes))

@@ -62,7 +62,7 @@ def generate(data: Path, rows: int, forms: Sequence[str]) -> list[Logs]:
         table = draw_rows(min(ROWS_PER_FILE, rows - part * ROWS_PER_FILE), part)
         with_text = with_hex_keys(table) if missing != ["int32"] else None
         for form in missing:
-            _write(table if form == "int32" else with_text, paths[form])
+            write_whole(table if form == "int32" else with_text, paths[form])
 
     with ThreadPoolExecutor(CORES) as pool:
         list(pool.map(write_part, range(_file_count(rows))))
@@ -85,7 +85,7 @@ def draw_rows(rows: int, part: int) -> pa.Table:
         counts = random.lognormal(2.0, 1.5, rows).astype(np.int32) - 1
         columns[name] = with_nulls(counts, NULL_COUNT_RATE)
     for salt, (name, id_space) in enumerate(zip(CATEGORICAL, ID_SPACES, strict=True)):
-        columns[name] = with_nulls(_scramble(zipf_ranks(random, id_space, rows), salt), NULL_KEY_RATE)
+        columns[name] = with_nulls(scramble(zipf_ranks(random, id_space, rows), salt), NULL_KEY_RATE)
     return pa.table(columns)
 
 
@@ -104,7 +104,7 @@ def zipf_ranks(random: np.random.Generator, id_space: int, size: int) -> np.ndar
     return ranks.astype(np.uint32)
 
 
-def _scramble(ranks: np.ndarray, salt: int) -> np.ndarray:
+def scramble(ranks: np.ndarray, salt: int) -> np.ndarray:
     """MurmurHash3's finaliser. It is one-to-one, so distinct ranks stay distinct keys."""
     keys = ranks + np.uint32(salt * 0x9E3779B9 % 2**32)
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
@@ -132,7 +132,7 @@ def _four_hex_digits() -> np.ndarray:
     return np.frombuffer(np.arange(2**16).astype(">u2").tobytes().hex().encode(), np.uint32)
 
 
-def _write(table: pa.Table, path: Path) -> None:
+def write_whole(table: pa.Table, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     # A file gets its name only once it is whole, so an interrupted run is never mistaken for data.
     unfinished = path.with_name(f".{path.name}.unfinished")

@@ -3,20 +3,20 @@
 Each engine runs in a process of its own, and its output is compared with the first engine's.
 """
 
-import argparse
 import shutil
 import sys
 from functools import partial
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
-from tempfile import TemporaryDirectory
+
+import pyarrow as pa
 
 from benchmarks.arguments import add_names, timing_parser
+from benchmarks.comparison import compare
 from benchmarks.criteo_shaped import FORMS, Logs, generate
-from benchmarks.measure import Measurement, in_fresh_process, measure
-from benchmarks.outputs import bytes_in, differences, read_output
-from benchmarks.report import HEADRACE, Report, Result, failure
+from benchmarks.measure import Measurement, measure
+from benchmarks.outputs import differences
+from benchmarks.report import HEADRACE, Report
 
 ENGINES = (HEADRACE, "pyarrow", "polars", "duckdb")
 LOSES_ROW_ORDER = {"duckdb"}
@@ -32,30 +32,8 @@ def time_engine(engine: str, logs: Logs, out: Path, device: str, runs: int) -> t
     return measure(work, runs, reset=reset), module.snappy_size(out) if engine == "polars" else None
 
 
-def compare_engines(logs: Logs, arguments: argparse.Namespace, report: Report) -> None:
-    reference_engine = reference = None
-    for engine in sorted(arguments.engines, key=ENGINES.index):
-        if not find_spec(engine):
-            report.add(Result(logs.form, engine, note="skipped: not installed"))
-            continue
-        runs = arguments.runs if engine == HEADRACE else arguments.peer_runs or arguments.runs
-        with TemporaryDirectory(prefix="output-", dir=arguments.data) as scratch:
-            out = Path(scratch) / engine
-            try:
-                timed, snappy_bytes = in_fresh_process(time_engine, engine, logs, out, arguments.device, runs)
-                written, output = bytes_in(out), read_output(out)
-            except Exception as error:
-                report.add(failure(logs.form, engine, error))
-                continue
-        if reference is None:
-            reference_engine, reference = engine, output
-            wrong, note = [], "the reference for any others"
-        else:
-            wrong = differences(output, reference, ordered=not {engine, reference_engine} & LOSES_ROW_ORDER)
-            note = f"DIFFERS from {reference_engine}: {'; '.join(wrong[:3])}"
-            note = note if wrong else f"equals {reference_engine}"
-        del output
-        report.add(Result(logs.form, engine, timed, note, bool(wrong), written, snappy_bytes))
+def differences_between(actual: pa.Table, expected: pa.Table, engines: set[str]) -> list[str]:
+    return differences(actual, expected, ordered=not engines & LOSES_ROW_ORDER)
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -65,7 +43,14 @@ def main(argv: list[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     report = Report("preprocess", arguments.rows, arguments.device, arguments.json)
     for logs in generate(arguments.data, arguments.rows, arguments.forms):
-        compare_engines(logs, arguments, report)
+        compare(
+            sorted(arguments.engines, key=ENGINES.index),
+            logs,
+            time_engine,
+            differences_between,
+            arguments,
+            report,
+        )
     return report.finish()
 
 

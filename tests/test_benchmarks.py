@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from benchmarks import chart, criteo_shaped, epoch, preprocess
+from benchmarks import chart, comparison, criteo_shaped, epoch, preprocess
 from benchmarks.checksum import checksum, stored_rows
 from benchmarks.criteo_shaped import FORMS, generate
 from benchmarks.engines import with_pyarrow
@@ -115,7 +115,7 @@ def test_the_ratio_is_against_the_fastest_correct_peer():
 
 
 def test_a_run_skips_what_is_missing_and_can_be_charted(tmp_path, monkeypatch):
-    monkeypatch.setattr(preprocess, "find_spec", lambda engine: engine != "duckdb")
+    monkeypatch.setattr(comparison, "find_spec", lambda engine: engine != "duckdb")
     results = tmp_path / "results.json"
     flags = ["--rows=100", "--forms=int32", "--engines=pyarrow,duckdb", "--runs=1"]
     assert preprocess.main([*flags, f"--data={tmp_path}", f"--json={results}"]) == 0

@@ -20,7 +20,7 @@ def preprocess(logs: Logs, out: Path) -> None:
         run(_source(logs))
         # Queries side by side keep the cores busy through each one's serial stretches.
         with ThreadPoolExecutor(CORES) as pool:
-            vocabularies = pool.map(run, map(_vocabulary, CATEGORICAL))
+            vocabularies = pool.map(run, map(vocabulary_of, CATEGORICAL))
             moments = [rows[0] for rows in pool.map(run, map(_moments, CONTINUOUS))]
             list(vocabularies)
         # The joins are already in their best order, with the vocabularies as the hash tables.
@@ -41,7 +41,7 @@ def _source(logs: Logs) -> str:
     return f"CREATE TABLE raw AS FROM read_csv({logs.files}, {options})"
 
 
-def _vocabulary(name: str) -> str:
+def vocabulary_of(name: str) -> str:
     rank = f"row_number() OVER (ORDER BY count(*) DESC, {name})"
     return (
         f"CREATE TABLE ids_{name} AS SELECT {name} AS key, ({rank} + {FIRST_ID - 1})::INTEGER AS id "

@@ -14,7 +14,7 @@ from benchmarks.outputs import parquet_files
 def preprocess(logs: Logs, out: Path) -> None:
     raw = _read(logs)
     # The streaming engine splits one column's rows over the cores, which five huge vocabularies need.
-    vocabularies = pl.collect_all([_vocabulary(raw, name) for name in CATEGORICAL], engine="streaming")
+    vocabularies = pl.collect_all([vocabulary_of(raw, name) for name in CATEGORICAL], engine="streaming")
     ids = _ids_by_join(raw, vocabularies) if logs.form == "int32" else _ids_by_enum(raw, vocabularies)
     logged = raw.select(LABEL, pl.col(CONTINUOUS).fill_null(0).clip(0).cast(pl.Float32).log1p())
     counts = pl.col(CONTINUOUS)
@@ -45,7 +45,7 @@ def _read(logs: Logs) -> pl.DataFrame:
     return pl.scan_csv(logs.files, separator="\t", has_header=False, schema=schema, quote_char=None).collect()
 
 
-def _vocabulary(raw: pl.DataFrame, name: str) -> pl.LazyFrame:
+def vocabulary_of(raw: pl.DataFrame, name: str) -> pl.LazyFrame:
     counted = raw.lazy().select(name).drop_nulls().group_by(name).len()
     ranked = counted.sort("len", name, descending=[True, False])
     return ranked.select(name, id=pl.int_range(FIRST_ID, FIRST_ID + pl.len(), dtype=pl.Int32))

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from benchmarks.criteo_shaped import ROWS_PER_FILE, SEED, Logs, _scramble, _write, zipf_ranks
+from benchmarks.criteo_shaped import ROWS_PER_FILE, SEED, Logs, scramble, write_whole, zipf_ranks
 from benchmarks.machine import CORES
 
 SHORTEST, LONGEST = 2, 50
@@ -42,10 +42,10 @@ def generate(data: Path, rows: int, rows_per_file: int = ROWS_PER_FILE) -> Logs:
         columns = {
             "session": sessions.astype(np.int64),
             "time": origins[sessions] + events * MINUTE + random.integers(0, MINUTE, size),
-            "item": _scramble(items, 0),
-            "category": _scramble(items % CATEGORIES, 1),
+            "item": scramble(items, 0),
+            "category": scramble(items % CATEGORIES, 1),
         }
-        _write(pa.table(columns), files[part])
+        write_whole(pa.table(columns), files[part])
 
     with ThreadPoolExecutor(CORES) as pool:
         list(pool.map(write_part, range(len(files))))

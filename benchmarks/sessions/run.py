@@ -32,5 +32,5 @@ def main(argv: list[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     report = Report("sessions", arguments.rows, arguments.device, arguments.json)
     logs, engines = generate(arguments.data, arguments.rows), sorted(arguments.engines, key=ENGINES.index)
-    compare(engines, logs, time_engine, differences, arguments, report)
+    compare(engines, logs, time_engine, lambda ours, theirs, _: differences(ours, theirs), arguments, report)
     return report.finish()

@@ -5,7 +5,7 @@ from pathlib import Path
 import duckdb
 
 from benchmarks.criteo_shaped import Logs
-from benchmarks.engines.with_duckdb import _vocabulary
+from benchmarks.engines.with_duckdb import vocabulary_of
 from benchmarks.machine import CORES
 from benchmarks.sessions import ENCODED, KEPT_EVENTS, LISTED
 
@@ -21,6 +21,6 @@ def sessions(logs: Logs, out: Path) -> None:
     with duckdb.connect(config={"threads": CORES, "preserve_insertion_order": False}) as database:
         database.execute(f"CREATE VIEW raw AS FROM read_parquet({logs.files})")
         for name in ENCODED:
-            database.execute(_vocabulary(name))
+            database.execute(vocabulary_of(name))
         options = "FORMAT parquet, PER_THREAD_OUTPUT, COMPRESSION uncompressed, DICTIONARY_SIZE_LIMIT 0"
         database.execute(f"COPY ({query}) TO $out ({options})", {"out": str(out)})

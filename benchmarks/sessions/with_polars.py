@@ -7,7 +7,7 @@ from pathlib import Path
 import polars as pl
 
 from benchmarks.criteo_shaped import Logs
-from benchmarks.engines.with_polars import _vocabulary
+from benchmarks.engines.with_polars import vocabulary_of
 from benchmarks.machine import CORES
 from benchmarks.sessions import ENCODED, KEPT_EVENTS, LISTED
 
@@ -22,7 +22,7 @@ def _by_sorting(events: pl.LazyFrame) -> pl.DataFrame:
 
 def sessions(logs: Logs, out: Path, group: Callable[[pl.LazyFrame], pl.DataFrame] = _by_sorting) -> None:
     raw = pl.read_parquet(logs.files)
-    vocabularies = pl.collect_all([_vocabulary(raw, name) for name in ENCODED], engine="streaming")
+    vocabularies = pl.collect_all([vocabulary_of(raw, name) for name in ENCODED], engine="streaming")
     events = raw.lazy()
     for name, vocabulary in zip(ENCODED, vocabularies, strict=True):
         events = events.join(vocabulary.lazy(), on=name).drop(name).rename({"id": name})

@@ -7,7 +7,7 @@ from headrace.formats.source import Source, Span
 from headrace.loader.batching import without_nulls
 from headrace.loader.order import EpochOrder
 from headrace.loader.reading import read_window, return_freed_memory, runs_of
-from headrace.loader.window_size import Pace, Pace, WindowSize
+from headrace.loader.window_size import Pace, WindowSize
 from headrace.runtime.memory import format_size
 from headrace.runtime.threads import Crew
 from headrace.table import Column, Table
