@@ -2,7 +2,9 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from functools import cache
 from itertools import groupby
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +12,7 @@ import torch
 
 from headrace.formats.casting import common_schema
 from headrace.formats.files import InputFile
+from headrace.formats.merlin.schema import described_by, schema_file_of
 from headrace.formats.parquet import spec
 from headrace.formats.parquet.arrow_reader import read_with_arrow
 from headrace.formats.parquet.decoder import GroupSpan, decode_columns
@@ -20,6 +23,7 @@ from headrace.formats.source import ReadPath, Source, Span
 from headrace.kernels.cpu.primitives import Array
 from headrace.kernels.inflate import has_nvcomp
 from headrace.runtime.threads import on_all_cores, spread, spread_on
+from headrace.schema import Schema
 from headrace.table import Column, Table
 
 _FINGERPRINT_SAMPLES, _SAMPLE_BYTES = 16, 4096
@@ -31,14 +35,10 @@ class ParquetSource(Source):
     def __init__(self, files: Sequence[InputFile], dtypes: Mapping[str, pa.DataType]) -> None:
         self.files = list(files)
         self._parquets = FooterReader().open_all(files)
-        first_of_layout = {parquet.layout: parquet for parquet in reversed(self._parquets)}
-        representatives = [
-            parquet for parquet in self._parquets if first_of_layout[parquet.layout] is parquet
-        ]
-        self.schema = common_schema(
-            [(str(each.file), each.layout.schema) for each in representatives], dtypes
-        )
-        self._casts = {layout: self._casts_from(layout) for layout in first_of_layout}
+        self.schema = common_schema(_schemas(self._parquets), dtypes)
+        self._casts = {
+            layout: self._casts_from(layout) for layout in {each.layout for each in self._parquets}
+        }
         self._groups = [
             (parquet, group)
             for parquet in self._parquets
@@ -133,3 +133,14 @@ class ParquetSource(Source):
             pieces = spread(lambda span: read_with_arrow(span, others), spans)
             columns |= Table.concat([Table.from_arrow(piece, device) for piece in pieces]).columns
         return Table({name: columns[name] for name in names}, rows, device)
+
+
+def _schemas(parquets: Sequence[ParquetFile]) -> list[tuple[str, Schema]]:
+    """Each distinct schema, after the first file that has it. Merlin keeps tags beside its files."""
+    beside = cache(schema_file_of)
+    firsts: dict[tuple[Layout, Path | None], InputFile] = {}
+    for each in parquets:
+        firsts.setdefault(
+            (each.layout, None if each.layout.is_ours else beside(each.file.path.parent)), each.file
+        )
+    return [(str(file), described_by(side, layout.schema)) for (layout, side), file in firsts.items()]

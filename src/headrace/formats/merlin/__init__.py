@@ -1,0 +1,1 @@
+"""The files in which Merlin keeps schemas and vocabularies."""
