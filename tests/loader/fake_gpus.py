@@ -39,6 +39,7 @@ class FakeGpus:
         }
         for name, replacement in replacements.items():
             monkeypatch.setattr(torch.cuda, name, replacement)
+        monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0, raising=False)
         cupy = SimpleNamespace(cuda=SimpleNamespace(Device=self._cupy_device))
         monkeypatch.setattr(devices, "cupy", lambda: cupy)
         monkeypatch.setattr(threads, "_streams", threads._streams.__wrapped__)

@@ -143,16 +143,19 @@ def test_L10_a_damaged_file_is_named_in_the_loop(tmp_path, device, options):
 @given(st.integers(0, 5), st.sampled_from([OSError, MemoryError, StopIteration, SystemExit]))
 def test_any_error_of_a_reader_reaches_the_loop_after_the_rows_before_it(dataset, window, error):
     def failing_read(source, spans, names, device):
-        if spans[0].segment == 4 * window:
+        if any(span.segment == 4 * window for span in spans):
+            rows_before.append(25 * spans[0].segment)
             raise error
         return read(source, spans, names, device)
 
-    read, seen, before = ParquetSource.read, [], held()
+    read, seen, rows_before, before = ParquetSource.read, [], [], held()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ParquetSource, "read", failing_read)
         with pytest.raises(RuntimeError if error is StopIteration else error):
             seen.extend(map(ids_of, hr.Loader(dataset, 50, shuffle_window=100)))
-    assert flat(seen) == list(range(100 * window))
+    assert flat(seen) == list(range(rows_before[0]))
+    # A GPU reads several windows at a time.
+    assert rows_before[0] == 100 * window or dataset.device.type == "cuda"
     assert held() == before
 
 

@@ -126,6 +126,8 @@ class Batch(Mapping[str, Any]):
 
     def slice(self, start: int, stop: int) -> Batch:
         rows = range(self._start, self._start + self.num_rows)[start:stop]
+        if not self._loose:
+            return Batch.of_blocks(self._layout, self._blocks, self._loose, rows, self._host_offsets)
         start, stop = rows.start - self._start, rows.start - self._start + len(rows)
         loose = {name: self._sliced(name, start, stop) for name in self._loose}
         return Batch.of_blocks(self._layout, self._blocks, loose, rows, {})

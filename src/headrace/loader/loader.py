@@ -35,7 +35,7 @@ from headrace.table import Table
 
 # On the CPU the cores share each window's columns, so two windows keep them all busy. A GPU makes a
 # window faster than Python can issue the calls for it, so there several windows share each call.
-_FASTEST_PACE = {"cpu": Pace(ahead=2), "cuda": Pace(ahead=3, together=4)}
+_FASTEST_PACE = {"cpu": Pace(ahead=2), "cuda": Pace(ahead=2, together=4)}
 
 
 class Loader(IterableDataset[Batch]):

@@ -14,6 +14,7 @@ import torch
 from headrace.loader.batch import Batch
 from headrace.loader.order import Piece
 from headrace.loader.stats import LoaderStats, sample_memory
+from headrace.runtime.device import current_stream_handle
 from headrace.runtime.threads import Crew
 
 _Made = tuple[Batch, "torch.cuda.Event | None"]
@@ -35,7 +36,7 @@ class Prefetcher:
         self._window = Batch({})
         self._used = 0
         self._ready: torch.cuda.Event | None = None
-        self._safe_on: torch.cuda.Stream | None = None
+        self._safe_on: int | None = None
         self._submit(ahead)
 
     def take(self, rows: int) -> Batch:
@@ -44,7 +45,7 @@ class Prefetcher:
         while rows:
             if self._used == self._window.num_rows:
                 self._next_window()
-            if self._ready is not None:
+            if self._ready is not None and self._safe_on != current_stream_handle(self._crew.device):
                 self._hand_to(torch.cuda.current_stream(self._crew.device), self._ready)
             count = min(rows, self._window.num_rows - self._used)
             parts.append(self._window.slice(self._used, self._used + count))
@@ -57,12 +58,11 @@ class Prefetcher:
         self._window = Batch({})
 
     def _hand_to(self, stream: torch.cuda.Stream, ready: torch.cuda.Event) -> None:
-        if self._safe_on is None or stream.cuda_stream != self._safe_on.cuda_stream:
-            # The wait orders the reads after the writes. The record keeps the next window from being
-            # written over this one while reads are still queued.
-            stream.wait_event(ready)
-            self._window.record_stream(stream)
-            self._safe_on = stream
+        # The wait orders the reads after the writes. The record keeps the next window from being
+        # written over this one while reads are still queued.
+        stream.wait_event(ready)
+        self._window.record_stream(stream)
+        self._safe_on = stream.cuda_stream
 
     def _next_window(self) -> None:
         began = time.perf_counter()

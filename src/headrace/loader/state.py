@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 from headrace.errors import HeadraceError, whole_number
 from headrace.loader.schedule import Phase, schedule_of
@@ -22,8 +22,7 @@ class OrderSettings:
     cache: bool
 
 
-@dataclass(frozen=True)
-class Position:
+class Position(NamedTuple):
     epoch: int = 0
     phases: tuple[Phase, ...] = ()
 

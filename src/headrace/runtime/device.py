@@ -86,6 +86,11 @@ def device_scope(device: torch.device) -> Iterator[None]:
         yield
 
 
+def current_stream_handle(device: torch.device) -> int:
+    # What compiled PyTorch code calls. torch.cuda.current_stream takes longer than cutting a batch does.
+    return int(torch._C._cuda_getCurrentRawStream(device.index))
+
+
 def synchronize(device: torch.device) -> None:
     """Wait for this thread's stream, after which any stream may read what it wrote."""
     if device.type == "cuda":

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headrace.runtime.device import cupy
+from headrace.runtime.device import cupy, current_stream_handle
 
 BLOCK = 256
 WARP = 32
@@ -34,10 +34,6 @@ def launch(
     values = tuple(_parameter(argument, device) for argument in arguments)
     with torch.cuda.device(device), _cupy_stream(device.index, current_stream_handle(device)):
         _function(kernel, device.index)((-(-threads // block), columns), (block,), values)
-
-
-def current_stream_handle(device: torch.device) -> int:
-    return int(torch.cuda.current_stream(device).cuda_stream)
 
 
 def source_of(name: str) -> str:

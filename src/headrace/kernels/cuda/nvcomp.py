@@ -12,7 +12,7 @@ from torch import Tensor
 
 from headrace.kernels.buffers import upload
 from headrace.kernels.cpu.primitives import Array
-from headrace.kernels.cuda import current_stream_handle
+from headrace.runtime.device import current_stream_handle
 
 _MAJOR_VERSION = "6"
 
