@@ -124,3 +124,11 @@ def test_vectors_must_cover_a_vocabulary_with_its_reserved_ids(device):
 def test_a_bad_argument_is_named(make, message):
     with pytest.raises(hr.HeadraceError, match=message):
         make()
+
+
+def test_padding_that_is_no_id_is_not_looked_up(device):
+    raw = hr.Dataset(pa.table({"items": [[5], [5, 6]]}), device=device)
+    encoded = hr.Workflow(["items"] >> hr.ops.Categorify()).fit_transform(raw)
+    transforms = [hr.Pad(2, value=-1), hr.Lookup("items", np.ones((5, 3), np.float32))]
+    with pytest.raises(hr.HeadraceError, match="'items' has the id -1"):
+        list(hr.Loader(encoded, 2, transforms=transforms))

@@ -132,10 +132,10 @@ class Batch(Mapping[str, Any]):
         loose = {name: self._sliced(name, start, stop) for name in self._loose}
         return Batch.of_blocks(self._layout, self._blocks, loose, rows, {})
 
-    def with_columns(self, columns: Mapping[str, Tensor | Ragged]) -> Batch:
+    def with_columns(self, columns: Mapping[str, Tensor | Ragged], *, schema: Schema | None = None) -> Batch:
         """A batch in which these columns are added or replaced."""
         _check_lengths(columns, self.num_rows)
-        layout = BlockLayout(self.schema, self._layout.places | dict.fromkeys(columns))
+        layout = BlockLayout(schema or self.schema, self._layout.places | dict.fromkeys(columns))
         rows = range(self._start, self._start + self.num_rows)
         return Batch.of_blocks(layout, self._blocks, {**self._loose, **columns}, rows, {})
 

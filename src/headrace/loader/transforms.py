@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from headrace.kernels.buffers import upload
 from headrace.loader.batch import Batch
 from headrace.loader.ragged import Ragged, Side, check_sides
 from headrace.runtime.device import CPU
+from headrace.schema import Schema
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,12 @@ class Pad:
         if names is None:
             flat = {column.name for column in batch.schema if not column.is_list}
             names = [name for name in batch if name not in flat and isinstance(batch[name], Ragged)]
-        return batch.with_columns({name: self._padded(name, batch[name]) for name in names})
+        schema = batch.schema
+        if self.value:  # It may not be an id, so the cardinality cannot be trusted afterwards.
+            schema = Schema(
+                replace(each, cardinality=None) if each.name in names else each for each in schema
+            )
+        return batch.with_columns({name: self._padded(name, batch[name]) for name in names}, schema=schema)
 
     def _padded(self, name: str, column: Tensor | Ragged) -> Tensor:
         if isinstance(column, Tensor):
