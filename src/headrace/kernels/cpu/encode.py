@@ -22,6 +22,7 @@ from headrace.kernels.cpu.primitives import (
     store64,
 )
 
+_EVEN_CODES = 0x0000FFFF0000FFFF
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -98,21 +99,26 @@ def build_dictionaries(jobs: Array, sizes: Array) -> None:
 
 
 @compiled
-def _four_codes(source: Bytes, at: int, bits: int) -> int:
-    low = load16(source, at) | load16(source, at + 2) << bits
-    return low | (load16(source, at + 4) | load16(source, at + 6) << bits) << 2 * bits
+def _four_codes(codes: int, bits: int) -> int:
+    """Four uint16 codes with the gaps between them closed."""
+    pairs = (codes & _EVEN_CODES) | (shift_right(codes, 16) & _EVEN_CODES) << bits
+    return (pairs & 0xFFFFFFFF) | shift_right(pairs, 32) << 2 * bits
 
 
 @compiled
 def _pack(target: Bytes, at: int, piece: Any) -> None:
     count, bits, end = piece["count"], piece["bits"], at + piece["bytes"]
-    source, done = bytes_at(piece["source"], count * piece["item_bytes"]), 0
+    source = bytes_at(piece["source"], count * piece["item_bytes"])
     # Eight codes at a time, while whole words stay inside the piece.
-    while piece["item_bytes"] == 2 and done + 8 <= count and at + 16 <= end:
-        low, high = _four_codes(source, done * 2, bits), _four_codes(source, done * 2 + 8, bits)
-        store64(target, at, low | high << 2 * bits << 2 * bits)
-        store64(target, at + 8, shift_right(high, 64 - 4 * bits))
-        at, done = at + bits, done + 8
+    groups = max(0, min(count >> 3, (end - at - 16) // bits + 1)) if piece["item_bytes"] == 2 else 0
+    for group in range(groups):
+        low, high = (
+            _four_codes(load64(source, group * 16), bits),
+            _four_codes(load64(source, group * 16 + 8), bits),
+        )
+        store64(target, at + group * bits, low | high << 2 * bits << 2 * bits)
+        store64(target, at + group * bits + 8, shift_right(high, 64 - 4 * bits))
+    at, done = at + groups * bits, groups * 8
     pending, held = 0, 0
     while at < end:
         while held < 8 and done < count:
