@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Self
 
 import torch
@@ -10,6 +11,7 @@ from headrace.errors import HeadraceError
 from headrace.formats.source import Source, Span
 from headrace.runtime.memory import Budget, format_size
 from headrace.runtime.threads import parallel_chunks
+from headrace.table import Coded, Lists, Table
 
 Chunk = tuple[Span, ...]
 
@@ -22,6 +24,9 @@ _COPIES = 4
 # Under a small budget, fewer chunks in flight cost less than tiny ones.
 _SMALL_CHUNK_BYTES = 64 << 20
 _MOST_IN_FLIGHT = 8
+# Hashing or sorting a column takes this much for each row, however narrow the rows are.
+_WORK_BYTES_PER_ROW = 128
+_FEWEST_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -37,13 +42,41 @@ class ChunkLimits:
     def within(cls, budget: Budget, device: torch.device) -> Self:
         room = budget.smallest // 2 // _COPIES
         in_flight = min(parallel_chunks(device) + 1, _MOST_IN_FLIGHT, max(1, room // _SMALL_CHUNK_BYTES))
-        return cls(
-            _MOST_ROWS[device.type], min(_MOST_BYTES, max(1, room // in_flight)), in_flight, budget.smallest
-        )
+        nbytes = min(_MOST_BYTES, max(1, room // in_flight))
+        rows = min(_MOST_ROWS[device.type], max(_FEWEST_ROWS, nbytes * _COPIES // _WORK_BYTES_PER_ROW))
+        return cls(rows, nbytes, in_flight, budget.smallest)
 
 
 def rows_of(chunk: Sequence[Span]) -> int:
     return sum(span.rows for span in chunk)
+
+
+def split_chunk(chunk: Chunk, count: int) -> list[Chunk]:
+    """At most `count` chunks of nearly equal length."""
+    rows = rows_of(chunk)
+    firsts = list(accumulate((span.rows for span in chunk), initial=0))
+    return [
+        tuple(
+            Span(span.segment, span.start + max(0, start - first), span.start + min(span.rows, stop - first))
+            for span, first in zip(chunk, firsts, strict=False)
+            if first < stop and start < first + span.rows
+        )
+        for _, start, stop in Span(0, 0, rows).split(min(count, rows))
+    ]
+
+
+def row_bytes(table: Table) -> tuple[int, int]:
+    """What the rows take without their dictionaries, and about what they take with those expanded."""
+    stored = expanded = 0
+    for column in table.columns.values():
+        values = column.elements if isinstance(column, Lists) else column
+        nbytes = column.nbytes
+        if isinstance(values, Coded):
+            entry_bytes = values.entries.nbytes
+            nbytes -= entry_bytes
+            expanded += entry_bytes * len(values) // max(1, len(values.entries)) - values.codes.nbytes
+        stored += nbytes
+    return stored, stored + expanded
 
 
 def plan_chunks(source: Source, names: Sequence[str], rows: range, limits: ChunkLimits) -> list[Chunk]:

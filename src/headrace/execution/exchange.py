@@ -1,44 +1,54 @@
 """The exchange by key: it brings all the rows of each key together, works on them, and holds the result.
 
-The result is a `Source` like any other, so nothing after it knows where the rows are held. There is one
-partition, in the memory of the device, and each rank makes its own.
+Rows that fit the budget are one table on the device. Others are dealt into files by ranges of the key,
+and worked on file by file. The result is the same either way, and each rank makes its own.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import accumulate
+from dataclasses import dataclass, replace
+from functools import partial
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from headrace.errors import HeadraceError
+from headrace.execution.chunks import ChunkLimits
+from headrace.execution.partitions import Partition, partitioned
 from headrace.execution.passes import Pass
-from headrace.formats.source import ReadPath, Source, Span
-from headrace.runtime.memory import format_size
+from headrace.execution.row_keys import ROW_KEY, WithRowKey, in_row_key_order
+from headrace.execution.spill import Piece, Spilled, SpillFile, as_batch
+from headrace.execution.stores import Held, Lineage
+from headrace.formats.source import Source
+from headrace.runtime.allocators import Sweeper, unless_out_of_memory
+from headrace.runtime.memory import Budget, format_size
+from headrace.runtime.progress import progress
+from headrace.runtime.scratch import Scratch
 from headrace.runtime.threads import Crew
 from headrace.schema import Schema
-from headrace.table import Column, Lists, Numbers, Opaque, Strings, Table
+from headrace.table import Lists, Table
 from headrace.table.dtypes import bytes_per_value
-from headrace.table.runs import joined_ranges
+from headrace.table.parts import KeyInParts
 
-# Fixed, because the order of a shuffled epoch depends on the segments.
-_SEGMENT_ROWS = 1 << 17
 # The rows exist as gathered, as sorted, and as the result.
 _COPIES = 3
 # For each row: positions and the sort's own buffers, and the words of each column that is sorted by.
 _SORT_BYTES, _SORT_COLUMN_BYTES = 64, 32
 # Positions within a column are int32.
 _MOST_VALUES = 2**31 - 1
-_SIZE_SAMPLES = 1 << 16
+_SHARE_FOR_PARTITIONS = 0.75
+# Ranges come from a sample, so they are planned short of what fits.
+_FILL = 0.75
+# More would make the pieces tiny. A range that is still too large is dealt again.
+_MOST_RANGES = 256
+# A chunk may weigh a megabyte under any budget, and dealing it takes a copy.
+_LEAST_BUDGET_TO_SPILL = 2 * 10**6
 
 
 @dataclass(frozen=True)
 class Exchange:
     """`work` makes the columns of `schema` from a table that holds every row of its `keys`, in order.
 
-    With `keeps_rows` it answers each row in its place. Otherwise its rows are in ascending order of key.
-    `sort_columns` is how many columns it sorts by, keys included.
+    With `keeps_rows` it answers each row in its place. Otherwise its rows are in ascending order of key,
+    and it may be given a `KeyInParts`. `sort_columns` is how many columns it sorts by, keys included.
     """
 
     label: str
@@ -48,102 +58,194 @@ class Exchange:
     schema: Schema
     work: Callable[[Table], Table]
 
+    def memory_needed(self, rows: int, nbytes: int) -> int:
+        result_row_bytes = sum(bytes_per_value(column.value_dtype) for column in self.schema)
+        row_bytes = _SORT_BYTES + _SORT_COLUMN_BYTES * self.sort_columns + result_row_bytes
+        return rows * row_bytes + _COPIES * nbytes
+
 
 def exchanged(exchange: Exchange, source: Source, scan: Pass) -> Source:
     """The result over all of `source`. It closes `scan`, which is a pass over that."""
-    device = scan.crew.device
+    sweeper = Sweeper(scan.crew.device, scan.budget)
+    held = unless_out_of_memory(partial(_in_memory, exchange, source, scan))
+    sweeper.finish()
+    if held is None and scan.budget.smallest < _LEAST_BUDGET_TO_SPILL:
+        needed = exchange.memory_needed(len(scan.rows), scan.estimated_bytes())
+        raise HeadraceError(
+            f"{exchange.label} cannot hold {len(scan.rows):,} rows, which need about {format_size(needed)}, "
+            f"and cannot spill them: the budget is {format_size(scan.budget.smallest)}. "
+            f"Raise memory_limit to at least {format_size(_LEAST_BUDGET_TO_SPILL)}."
+        )
+    return held or exchanged_on_disk(exchange, source, scan.schema, scan.crew.device, scan.budget)
+
+
+def exchanged_on_disk(
+    exchange: Exchange, source: Source, columns: Schema, device: torch.device, budget: Budget
+) -> Spilled:
+    """The result over the `columns` of `source`, in spill files that last as long as it does."""
+    scratch, lineage = Scratch(), Lineage(source, exchange.label, exchange.keeps_rows)
+    on_disk = partial(_OnDisk, lineage=Lineage(source, exchange.label), device=device, budget=budget)
+    with scratch.removed_on_error():
+        if exchange.keeps_rows:
+            # Each answer takes its row's number along, and a second exchange puts it back in its place.
+            schema, work = Schema([*exchange.schema, ROW_KEY]), partial(_with_row_key, exchange.work)
+            by_key = on_disk(replace(exchange, schema=schema, work=work), scratch=scratch)
+            numbered = WithRowKey(source, columns)
+            answers = by_key.spilled(schema, by_key.results(numbered, numbered.schema))
+            by_row = replace(exchange, keys=[ROW_KEY.name], sort_columns=1, work=in_row_key_order)
+            pieces = on_disk(by_row, scratch=scratch).results(answers, schema, answers.discard)
+        else:
+            pieces = on_disk(exchange, scratch=scratch).results(source, columns)
+    return Spilled(exchange.schema, lineage, pieces, scratch)
+
+
+def _in_memory(exchange: Exchange, source: Source, scan: Pass) -> Held | None:
+    device, lineage = scan.crew.device, Lineage(source, exchange.label, exchange.keeps_rows)
     with scan:
-        parts = _gathered(exchange, source, scan)
+        parts = _gathered(exchange, scan)
+    if parts is None:
+        return None
     with Crew(device) as crew:
         if not parts:
-            no_rows = source.schema.to_arrow().empty_table()
+            no_rows = scan.schema.to_arrow().empty_table()
             parts = list(crew.map(lambda rows: Table.from_arrow(rows, device), [no_rows], 1))
         # Two tasks, so that the parts are freed once their stream has copied them, and before the sort.
         (whole,) = crew.map(Table.concat, [parts], 1)
         del parts
-        (held,) = crew.map(lambda table: _Held(exchange, source, exchange.work(table)), [whole], 1)
+        (held,) = crew.map(lambda table: Held(exchange.schema, lineage, exchange.work(table)), [whole], 1)
     return held
 
 
-def _gathered(exchange: Exchange, source: Source, scan: Pass) -> list[Table]:
+def _gathered(exchange: Exchange, scan: Pass) -> list[Table] | None:
+    """All the rows, unless they turn out not to fit."""
+
     def without_dictionaries(table: Table, first_row: int) -> Table:
         columns = {name: column.expanded() for name, column in table.columns.items()}
         return Table(columns, table.num_rows, table.device)
 
-    rows, room = source.num_rows, scan.budget.device
-    result_row_bytes = sum(bytes_per_value(column.value_dtype) for column in exchange.schema)
-    working = rows * (_SORT_BYTES + _SORT_COLUMN_BYTES * exchange.sort_columns + result_row_bytes)
-    what = f"{exchange.label} must hold all {rows:,} rows at once to group them by {list(exchange.keys)}"
-    parts, held_rows, held_bytes, held_values = [], 0, 0, rows
+    rows = len(scan.rows)
+    if rows and exchange.memory_needed(rows, 0) > scan.budget.device:
+        return None
+    parts, held_bytes, held_values = [], 0, rows
     for part in scan.map("Grouping", without_dictionaries):
         parts.append(part)
-        held_rows, held_bytes = held_rows + part.num_rows, held_bytes + part.nbytes
+        held_bytes += part.nbytes
         lists = (column for column in part.columns.values() if isinstance(column, Lists))
         held_values += max((len(column.elements) for column in lists), default=0)
-        if held_values > _MOST_VALUES:
-            raise HeadraceError(f"{what}, and can hold 2^31 values a column. Split the data by key.")
-        if working + _COPIES * held_bytes > room:
-            needed = working + _COPIES * held_bytes * rows // held_rows
-            raise HeadraceError(
-                f"{what}. That needs about {format_size(needed)} on {scan.crew.device}, and the budget is "
-                f"{format_size(room)}. Raise memory_limit, use fewer columns, or split the data by key."
-            )
+        if held_values > _MOST_VALUES or exchange.memory_needed(rows, held_bytes) > scan.budget.device:
+            return None
     return parts
 
 
-class _Held(Source):
-    def __init__(self, exchange: Exchange, source: Source, table: Table) -> None:
-        rows = table.num_rows
-        self.schema, self._table = exchange.schema, table
-        own_segments = [min(_SEGMENT_ROWS, rows - first) for first in range(0, rows, _SEGMENT_ROWS)]
-        self.segment_rows = source.segment_rows if exchange.keeps_rows else own_segments
-        self._firsts = list(accumulate(self.segment_rows, initial=0))
-        self._source, self._label = source, exchange.label
-        # Lists differ in length, so sizes are looked up in a sample that needs no wait for the device.
-        self._sampled_rows = np.append(np.arange(0, rows, rows // _SIZE_SAMPLES + 1), rows)
-        sample = torch.from_numpy(self._sampled_rows).to(table.device)
-        self._bytes_before = {
-            name: _bytes_before(column, sample).cpu().numpy() for name, column in table.columns.items()
+def _with_row_key(work: Callable[[Table], Table], table: Table) -> Table:
+    answers = work(table).columns | {ROW_KEY.name: table[ROW_KEY.name]}
+    return Table(answers, table.num_rows, table.device)
+
+
+class _OnDisk:
+    def __init__(
+        self, exchange: Exchange, lineage: Lineage, device: torch.device, budget: Budget, scratch: Scratch
+    ) -> None:
+        self._exchange, self._lineage, self._scratch = exchange, lineage, scratch
+        self._device, self._budget, self._sweeper = device, budget, Sweeper(device, budget)
+        self._in_flight = ChunkLimits.within(budget, device).in_flight
+        self._room = min(int(budget.smallest * _SHARE_FOR_PARTITIONS) // self._in_flight, _MOST_VALUES) + 1
+
+    def spilled(self, schema: Schema, pieces: Sequence[Piece]) -> Spilled:
+        return Spilled(schema, self._lineage, pieces, self._scratch)
+
+    def results(
+        self, source: Source, columns: Schema, once_dealt: Callable[[], None] = lambda: None
+    ) -> list[Piece]:
+        if not source.num_rows:
+            return []
+        with Pass.over(source, columns.names, self._device, self._budget) as scan:
+            needed = self._exchange.memory_needed(source.num_rows, scan.estimated_bytes())
+            ranges = min(_MOST_RANGES, int(needed / (self._room * _FILL)) + 1)
+            partitions = partitioned(scan, self._exchange.keys, ranges, self._scratch)
+        once_dealt()
+        # If all of it would fit, an allocation has failed. Joining it up again would fail again.
+        partitions = self._joined(partitions, columns, min(self._room, self._total(partitions, columns) // 2))
+        stores = [self.spilled(columns, partition.pieces) for partition in partitions]
+        fitting = [number for number, store in enumerate(stores) if self._needed(store) <= self._room]
+        # The large keys go first, since one of them may have to be refused.
+        found: dict[int, list[Piece] | None] = {
+            number: self._of_one_key(stores[number])
+            for number, partition in enumerate(partitions)
+            if partition.is_one_key and number not in fitting
         }
+        with Crew(self._device) as crew, progress("Grouping", source.num_rows) as advance:
+            attempts = crew.map(self._attempt, [stores[number] for number in fitting], self._in_flight)
+            for number, attempt in zip(fitting, attempts, strict=True):
+                found[number] = attempt
+                advance(stores[number].num_rows)
+        self._sweeper.finish()
+        results = []
+        for number, (partition, store) in enumerate(zip(partitions, stores, strict=True)):
+            if (pieces := found.get(number)) is None:
+                is_one_key = partition.is_one_key
+                pieces = (
+                    self._of_one_key(store) if is_one_key else self.results(store, columns, store.discard)
+                )
+            results += pieces
+        return results
 
-    def read(self, spans: Sequence[Span], names: Sequence[str], device: torch.device) -> Table:
-        runs = joined_ranges((self._firsts[span.segment] + span.start, span.rows) for span in spans)
-        parts = [self._rows(names, run) for run in runs]
-        if device != self._table.device:
-            parts = [Table.from_arrow(part.to_arrow(self.schema.select(names)), device) for part in parts]
-        return Table.concat(parts)
+    def _total(self, partitions: Sequence[Partition], columns: Schema) -> int:
+        return self._needed(self.spilled(columns, [piece for each in partitions for piece in each.pieces]))
 
-    def decoded_bytes(self, spans: Sequence[Span], names: Sequence[str]) -> list[int]:
-        starts = np.array([self._firsts[span.segment] + span.start for span in spans])
-        bounds = np.array([starts, starts + [span.rows for span in spans]])
-        sizes = np.zeros(len(spans))
-        for name in names:
-            sizes += np.diff(np.interp(bounds, self._sampled_rows, self._bytes_before[name]), axis=0)[0]
-        return [int(size) + 1 for size in sizes]
+    def _joined(self, partitions: Sequence[Partition], columns: Schema, room: int) -> list[Partition]:
+        """Neighbours are made one while they fit."""
+        joined: list[Partition] = []
+        filled = 0
+        for partition in partitions:
+            needed = self._total([partition], columns)
+            if joined and filled + needed <= room:
+                joined[-1], filled = Partition(joined[-1].pieces + partition.pieces, False), filled + needed
+            else:
+                joined.append(partition)
+                filled = needed
+        return joined
 
-    def read_paths(self, names: Sequence[str], device: torch.device) -> dict[str, ReadPath]:
-        return self._source.read_paths(self._source.schema.names, device)
+    def _needed(self, store: Spilled) -> int:
+        return self._exchange.memory_needed(store.num_rows, store.nbytes)
 
-    def fingerprint(self) -> str:
-        return f"{self._source.fingerprint()} >> {self._label}"
+    def _attempt(self, store: Spilled) -> list[Piece] | None:
+        """None if an allocation failed."""
+        read = partial(store.read_runs, [range(store.num_rows)], store.schema.names, self._device)
+        pieces = unless_out_of_memory(lambda: self._answer(read()))
+        if pieces is not None:
+            store.discard()
+        self._sweeper.note(self._needed(store))
+        return pieces
 
-    def _rows(self, names: Sequence[str], run: range) -> Table:
-        columns = {name: _trimmed(self._table[name].slice(run.start, run.stop)) for name in names}
-        return Table(columns, len(run), self._table.device)
+    def _answer(self, table: Table) -> list[Piece]:
+        schema = self._exchange.schema
+        return SpillFile(self._scratch, schema).append(as_batch(self._exchange.work(table), schema))
 
+    def _of_one_key(self, store: Spilled) -> list[Piece]:
+        needed, names = self._needed(store), store.schema.names
+        with Crew(self._device) as crew:
+            if needed <= self._budget.smallest and max(store.num_rows, store.nbytes // 4) <= _MOST_VALUES:
+                (pieces,) = crew.map(self._attempt, [store], 1)
+                if pieces is not None:
+                    return pieces
+            (pieces,) = crew.map(lambda rows: self._answer(self._in_parts(store, rows)), [names], 1)
+        store.discard()
+        return pieces
 
-def _trimmed(column: Column) -> Column:
-    """A slice of strings would otherwise carry, and be measured by, the bytes of all the rows."""
-    if isinstance(column, Opaque):
-        return column
-    return column.map_values(lambda values: values.trimmed() if isinstance(values, Strings) else values)
+    def _in_parts(self, store: Spilled, names: Sequence[str]) -> KeyInParts:
+        def each_part(work: Callable[[Table], object]) -> list[object]:
+            with Pass.over(store, names, self._device, self._budget) as scan:
+                return list(scan.map("Grouping", lambda table, _: work(table)))
 
-
-def _bytes_before(column: Column, rows: Tensor) -> Tensor:
-    if isinstance(column, Lists):
-        return rows * column.offsets.itemsize + _bytes_before(column.elements, column.offsets[rows])
-    if isinstance(column, Strings):
-        return rows * column.offsets.itemsize + column.offsets[rows]
-    return rows * (
-        column.values.itemsize if isinstance(column, Numbers) else column.nbytes // (len(column) or 1)
-    )
+        (key,) = store.mapped([range(1)], self._exchange.keys).to_pylist()
+        rows = "one row" if ROW_KEY.name in key else f"all {store.num_rows:,} rows of the key {key}"
+        refusal = (
+            f"{self._exchange.label} must hold {rows} at once. That needs about "
+            f"{format_size(self._needed(store))} on {self._device}, and the budget is "
+            f"{format_size(self._budget.smallest)}. Raise memory_limit, or leave that out with a Filter."
+        )
+        if self._exchange.keeps_rows or ROW_KEY.name in key:
+            raise HeadraceError(refusal)
+        first = store.read_runs([range(1)], names, self._device)
+        return KeyInParts(first.columns, 1, self._device, each_part, refusal)

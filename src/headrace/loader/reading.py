@@ -1,16 +1,13 @@
 """Reading a window: at once if there is room, else in parts, which is slower and takes far less memory."""
 
-import ctypes
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import pyarrow as pa
 import torch
 
 from headrace.formats.source import Source, Span
+from headrace.runtime.allocators import return_freed_memory as return_freed_memory
 from headrace.table import Column, Table
-
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 class PartSize(NamedTuple):
@@ -48,11 +45,3 @@ def runs_of(spans: list[Span], most_rows: int) -> list[list[Span]]:
         runs[-1].append(span)
         room -= span.rows
     return runs
-
-
-def return_freed_memory(device: torch.device) -> None:
-    """Arrow's pool and glibc keep what each thread has freed, which can double the resident memory."""
-    if device.type == "cpu":
-        pa.default_memory_pool().release_unused()
-        if _malloc_trim:
-            _malloc_trim(0)

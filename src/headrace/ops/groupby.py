@@ -1,6 +1,6 @@
 """One row for each key."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,11 +8,14 @@ from headrace.errors import HeadraceError, unknown_column
 from headrace.ops.aggregates import AGGREGATIONS, SELECTING, aggregate, aggregate_schema
 from headrace.ops.arguments import by_column, names_in, one_of
 from headrace.ops.base import KeyedOp, Unit
+from headrace.ops.large_key import MERGING, Totals, merged, totals_of
 from headrace.runtime.threads import spread_on
 from headrace.schema import Schema
 from headrace.table import Column, Table
+from headrace.table.concat import concat
 from headrace.table.groups import Groups
 from headrace.table.ordering import sort_fields
+from headrace.table.parts import KeyInParts
 
 
 @dataclass(frozen=True)
@@ -70,16 +73,10 @@ class Groupby(KeyedOp):
         return Schema([*(inputs[name] for name in self.keys() if name in own), *aggregates])
 
     def apply(self, inputs: Table, state: None) -> dict[str, Column]:
-        ascending = self.ascending or not self.sort_cols
-        then_by = [
-            field for name in self.sort_cols or () for field in sort_fields(inputs[name], ascending=ascending)
-        ]
-        groups = Groups([inputs[name] for name in self.keys()], then_by)
-        ends = (
-            {"first": groups.first, "last": groups.last}
-            if ascending
-            else {"first": groups.last, "last": groups.first}
-        )
+        if isinstance(inputs, KeyInParts):
+            return self._of_large_key(inputs)
+        groups = self._groups(inputs)
+        ends = self._ends(groups)
 
         def aggregates(column: str) -> dict[str, Column]:
             wanted = {name: aggregation for name, source, aggregation in self._outputs() if source == column}
@@ -96,6 +93,48 @@ class Groupby(KeyedOp):
         outputs = {name: groups.first(inputs[name]) for name in self.keys()}
         for made in spread_on(inputs.device, aggregates, list(inputs.columns)):
             outputs |= made
+        return outputs
+
+    def _groups(self, inputs: Table) -> Groups:
+        ascending = self.ascending or not self.sort_cols
+        then_by = [
+            field for name in self.sort_cols or () for field in sort_fields(inputs[name], ascending=ascending)
+        ]
+        return Groups([inputs[name] for name in self.keys()], then_by)
+
+    def _ends(self, groups: Groups) -> dict[str, Callable[[Column], Column]]:
+        if self.ascending or not self.sort_cols:
+            return {"first": groups.first, "last": groups.last}
+        return {"first": groups.last, "last": groups.first}
+
+    def _of_large_key(self, key: KeyInParts) -> dict[str, Column]:
+        wanted = [output for output in self._outputs() if output[1] in key.columns]
+        if unbounded := [how for _, _, how in wanted if how not in (*MERGING, "first", "last")]:
+            raise HeadraceError(f"For the aggregation {unbounded[0]!r}, {key.refusal}")
+
+        def reduced(part: Table) -> tuple[Table, dict[str, Totals]]:
+            groups = self._groups(part)
+            ends = {
+                name: concat([groups.first(column), groups.last(column)]).expanded()
+                for name, column in part.columns.items()
+            }
+            return Table(ends, 2, part.device), {
+                name: totals_of(groups, groups.arranged(part[column]), how, name)
+                for name, column, how in wanted
+                if how in MERGING
+            }
+
+        ends, totals = zip(*key.each_part(reduced), strict=True)
+        # The key's first and last rows are among those of its parts.
+        candidates = Table.concat(ends)
+        pick = self._ends(self._groups(candidates))
+        parts = Groups([candidates[name].slice(0, len(ends)) for name in self.keys()])
+        outputs = {name: parts.first(candidates[name]) for name in self.keys()}
+        for name, column, how in wanted:
+            if how in pick:
+                outputs[name] = pick[how](candidates[column])
+            else:
+                outputs[name] = merged(parts, [each[name] for each in totals], key[column], how, name)
         return outputs
 
     def _outputs(self) -> list[tuple[str, str, str]]:

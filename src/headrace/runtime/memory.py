@@ -8,6 +8,7 @@ import psutil
 import torch
 
 from headrace.errors import HeadraceError
+from headrace.runtime.cgroups import cgroup_room
 from headrace.runtime.world import current_world
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
@@ -33,12 +34,22 @@ class Budget:
 def budget_for(device: torch.device, memory_limit: int | None) -> Budget:
     if memory_limit is not None:
         return Budget(memory_limit, memory_limit)
-    host = int(psutil.virtual_memory().available * _SHARE_OF_FREE / current_world().local_size)
+    available, allowed = psutil.virtual_memory().available, cgroup_room()
+    free_on_host = available if allowed is None else min(available, allowed)
+    host = int(free_on_host * _SHARE_OF_FREE / current_world().local_size)
     if device.type == "cpu":
         return Budget(host, host)
     free, _ = torch.cuda.mem_get_info(device)
     reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return Budget(int((free + reusable) * _SHARE_OF_FREE), host)
+    return Budget(int((free / _ranks_on(device) + reusable) * _SHARE_OF_FREE), host)
+
+
+def _ranks_on(gpu: torch.device) -> int:
+    """How many ranks may be using it. Asking them would make every budget a collective call."""
+    world, gpus = current_world(), torch.cuda.device_count()
+    if gpu.index == world.local_rank % gpus:
+        return -(-world.local_size // gpus)
+    return world.local_size
 
 
 def parse_size(argument: str, size: int | str) -> int:

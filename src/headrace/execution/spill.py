@@ -1,0 +1,123 @@
+"""Rows on disk. A spill file is pieces end to end, each of them a whole Arrow stream of one batch."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from headrace.execution.stores import Lineage, Store
+from headrace.runtime.scratch import Scratch, spill_errors
+from headrace.schema import Schema
+from headrace.table import Column, Strings, Table
+from headrace.table.arrow import to_arrow
+from headrace.table.dtypes import bytes_per_value, is_bytes, is_opaque, storage_dtype
+
+# Sizes are known piece by piece, so a piece is short enough to show where the long rows are.
+_PIECE_ROWS = 1 << 15
+_WRITE_BUFFER_BYTES = 1 << 16
+
+
+class Piece(NamedTuple):
+    """It can be pickled, and read by any process that sees the file."""
+
+    file: Path
+    offset: int
+    rows: int
+    uneven_bytes: tuple[int, ...]
+    """The size of each column whose rows differ in size."""
+
+
+class SpillFile:
+    """Threads may append at once. The file appears with the first piece."""
+
+    def __init__(self, scratch: Scratch, schema: Schema) -> None:
+        self._path, self._uneven = scratch.new_file(), _uneven_columns(schema)
+        self._appending = threading.Lock()
+
+    def append(self, batch: pa.RecordBatch) -> list[Piece]:
+        if batch.num_rows == 0:
+            return []
+        pieces = []
+        with self._appending, spill_errors(self._path.parent), pa.OSFile(str(self._path), "ab") as file:
+            start = self._path.stat().st_size - file.tell()
+            with pa.BufferedOutputStream(file, _WRITE_BUFFER_BYTES) as sink:
+                for first in range(0, batch.num_rows, _PIECE_ROWS):
+                    part = batch.slice(first, _PIECE_ROWS)
+                    sizes = tuple(part.column(index).nbytes for index in self._uneven)
+                    pieces.append(Piece(self._path, start + sink.tell(), part.num_rows, sizes))
+                    with pa.ipc.new_stream(sink, part.schema) as stream:
+                        stream.write_batch(part)
+        return pieces
+
+
+def as_batch(table: Table, schema: Schema) -> pa.RecordBatch:
+    """The columns of `schema` on the host, ready to be spilled."""
+    return pa.record_batch([to_arrow(table[name]) for name in schema.names], names=schema.names)
+
+
+class Spilled(Store):
+    """The rows of some pieces, in order. It keeps their folder alive."""
+
+    def __init__(self, schema: Schema, lineage: Lineage, pieces: Sequence[Piece], scratch: Scratch) -> None:
+        self._pieces, self._scratch = pieces, scratch
+        marks = np.cumsum([0, *(piece.rows for piece in pieces)])
+        sizes = {column.name: marks * bytes_per_value(column.value_dtype) for column in schema}
+        for place, index in enumerate(_uneven_columns(schema)):
+            sizes[schema.names[index]] = np.cumsum([0, *(piece.uneven_bytes[place] for piece in pieces)])
+        super().__init__(schema, lineage, marks, sizes)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(int(sizes[-1]) for sizes in self._bytes_before.values())
+
+    def read_runs(self, runs: Sequence[range], names: Sequence[str], device: torch.device) -> Table:
+        rows = sum(map(len, runs))
+        if not names:
+            return Table({}, rows, device)
+        mapped = self.mapped(runs, names)
+        # The copy lets go of the files' pages, and gives the reader memory that it may write to.
+        copied = pa.table([pa.concat_arrays(column.chunks) for column in mapped.columns], names=list(names))
+        del mapped
+        columns = Table.from_arrow(copied, device).columns
+        return Table({name: self._as_declared(name, columns[name]) for name in names}, rows, device)
+
+    def mapped(self, runs: Sequence[range], names: Sequence[str]) -> pa.Table:
+        """The rows where they lie in the files. Only the pages that are touched take memory."""
+        files: dict[Path, pa.Buffer] = {}
+        batches = []
+        for run in runs:
+            first, last = self._marks.searchsorted([run.start + 1, run.stop]).tolist()
+            starts = self._marks[first - 1 : last].tolist()
+            for piece, start in zip(self._pieces[first - 1 : last], starts, strict=True):
+                if piece.file not in files:
+                    with spill_errors(piece.file.parent), pa.memory_map(str(piece.file)) as file:
+                        files[piece.file] = file.read_buffer()
+                batch = pa.ipc.open_stream(files[piece.file].slice(piece.offset)).read_next_batch()
+                skipped = max(0, run.start - start)
+                batches.append(batch.slice(skipped, run.stop - start - skipped))
+        return pa.Table.from_batches(batches).select(list(names))
+
+    def discard(self) -> None:
+        """Delete the files, which must hold no pieces of another store."""
+        for file in {piece.file for piece in self._pieces}:
+            file.unlink()
+
+    def _as_declared(self, name: str, column: Column) -> Column:
+        """Strings are spilled with 64-bit offsets, whatever their type."""
+        declared = self.schema[name]
+        if is_opaque(declared.dtype) or not is_bytes(declared.value_dtype):
+            return column
+        return column.map_values(
+            lambda values: (
+                replace(values, dtype=declared.value_dtype) if isinstance(values, Strings) else values
+            )
+        )
+
+
+def _uneven_columns(schema: Schema) -> list[int]:
+    return [index for index, column in enumerate(schema) if storage_dtype(column.dtype) is None]

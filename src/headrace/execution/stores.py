@@ -1,0 +1,105 @@
+"""Sources that hold rows which Headrace has made. Nothing after one knows where its rows are held."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from headrace.formats.source import ReadPath, Source, Span
+from headrace.schema import Schema
+from headrace.table import Column, Lists, Numbers, Opaque, Strings, Table
+from headrace.table.runs import joined_ranges
+
+# Fixed, because the order of a shuffled epoch depends on the segments.
+_SEGMENT_ROWS = 1 << 17
+_SIZE_SAMPLES = 1 << 16
+
+Counts = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """The step `label` made the rows from `source`. With `keeps_rows` they stand in its segments."""
+
+    source: Source
+    label: str
+    keeps_rows: bool = False
+
+
+class Store(Source):
+    """`bytes_before` is each column's size up to the rows `marks`, which run from 0 to the end."""
+
+    def __init__(
+        self, schema: Schema, lineage: Lineage, marks: Counts, bytes_before: Mapping[str, Counts]
+    ) -> None:
+        rows = int(marks[-1])
+        self.schema, self.lineage, self._marks, self._bytes_before = schema, lineage, marks, bytes_before
+        own_segments = [min(_SEGMENT_ROWS, rows - first) for first in range(0, rows, _SEGMENT_ROWS)]
+        self.segment_rows = lineage.source.segment_rows if lineage.keeps_rows else own_segments
+        self._firsts = list(accumulate(self.segment_rows, initial=0))
+
+    @abstractmethod
+    def read_runs(self, runs: Sequence[range], names: Sequence[str], device: torch.device) -> Table:
+        """Like `read`, for rows that are counted from the store's first."""
+
+    def read(self, spans: Sequence[Span], names: Sequence[str], device: torch.device) -> Table:
+        runs = joined_ranges((self._firsts[span.segment] + span.start, span.rows) for span in spans)
+        return self.read_runs(runs, names, device)
+
+    def decoded_bytes(self, spans: Sequence[Span], names: Sequence[str]) -> list[int]:
+        starts = np.array([self._firsts[span.segment] + span.start for span in spans])
+        bounds = np.array([starts, starts + [span.rows for span in spans]])
+        sizes = np.zeros(len(spans))
+        for name in names:
+            sizes += np.diff(np.interp(bounds, self._marks, self._bytes_before[name]), axis=0)[0]
+        return [int(size) + 1 for size in sizes]
+
+    def read_paths(self, names: Sequence[str], device: torch.device) -> dict[str, ReadPath]:
+        return self.lineage.source.read_paths(self.lineage.source.schema.names, device)
+
+    def fingerprint(self) -> str:
+        return f"{self.lineage.source.fingerprint()} >> {self.lineage.label}"
+
+
+class Held(Store):
+    """A table without dictionaries, in the memory of its device."""
+
+    def __init__(self, schema: Schema, lineage: Lineage, table: Table) -> None:
+        rows, self._table = table.num_rows, table
+        # Lists differ in length, so sizes are looked up in a sample that needs no wait for the device.
+        marks = np.append(np.arange(0, rows, rows // _SIZE_SAMPLES + 1), rows)
+        sample = torch.from_numpy(marks).to(table.device)
+        sizes = {name: _bytes_before(column, sample).cpu().numpy() for name, column in table.columns.items()}
+        super().__init__(schema, lineage, marks, sizes)
+
+    def read_runs(self, runs: Sequence[range], names: Sequence[str], device: torch.device) -> Table:
+        parts = [self._rows(names, run) for run in runs]
+        if device != self._table.device:
+            parts = [Table.from_arrow(part.to_arrow(self.schema.select(names)), device) for part in parts]
+        return Table.concat(parts)
+
+    def _rows(self, names: Sequence[str], run: range) -> Table:
+        columns = {name: _trimmed(self._table[name].slice(run.start, run.stop)) for name in names}
+        return Table(columns, len(run), self._table.device)
+
+
+def _trimmed(column: Column) -> Column:
+    """A slice of strings would otherwise carry, and be measured by, the bytes of all the rows."""
+    if isinstance(column, Opaque):
+        return column
+    return column.map_values(lambda values: values.trimmed() if isinstance(values, Strings) else values)
+
+
+def _bytes_before(column: Column, rows: Tensor) -> Tensor:
+    if isinstance(column, Lists):
+        return rows * column.offsets.itemsize + _bytes_before(column.elements, column.offsets[rows])
+    if isinstance(column, Strings):
+        return rows * column.offsets.itemsize + column.offsets[rows]
+    return rows * (
+        column.values.itemsize if isinstance(column, Numbers) else column.nbytes // (len(column) or 1)
+    )

@@ -1,0 +1,78 @@
+"""Allocations that fail, and freed memory that the allocators keep."""
+
+import ctypes
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+import psutil
+import pyarrow as pa
+import torch
+
+from headrace.runtime.memory import Budget
+
+Result = TypeVar("Result")
+
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+
+# PyTorch's allocators of plain and of pinned host memory raise a bare RuntimeError.
+_FAILURE_TEXTS = ("DefaultCPUAllocator", "std::bad_alloc", "CUDA error: out of memory")
+_LOOKS_PER_BUDGET = 32
+_HOST_GROWTH_SHARE, _DEVICE_CACHE_SHARE = 0.25, 0.6
+
+
+def unless_out_of_memory(work: Callable[[], Result]) -> Result | None:
+    """`work()`, or None if an allocation failed. The error is dropped, since it holds the work's tensors."""
+    try:
+        return work()
+    except (MemoryError, torch.OutOfMemoryError):
+        return None
+    except RuntimeError as error:
+        if any(text in str(error) for text in _FAILURE_TEXTS):
+            return None
+        raise
+
+
+def return_freed_memory(device: torch.device) -> None:
+    """Arrow's pool and glibc keep what each thread has freed, which can double the resident memory."""
+    if device.type == "cpu":
+        _return_host_memory(device)
+
+
+class Sweeper:
+    """Hands freed memory back once it matters to the budget. Far below the budget it does nothing."""
+
+    def __init__(self, device: torch.device, budget: Budget) -> None:
+        self._device, self._budget = device, budget
+        self._process, self._counting = psutil.Process(), threading.Lock()
+        self._resident, self._unseen_bytes = self._process.memory_info().rss, 0
+
+    def note(self, nbytes: int) -> None:
+        """Call it in the thread that has just worked on `nbytes`, because some pools are the thread's own."""
+        with self._counting:
+            self._unseen_bytes += nbytes
+            if self._unseen_bytes < self._budget.smallest // _LOOKS_PER_BUDGET:
+                return
+            self._unseen_bytes = 0
+        self._sweep_host(_HOST_GROWTH_SHARE)
+        if self._device.type == "cuda":
+            cached = torch.cuda.memory_reserved(self._device) - torch.cuda.memory_allocated(self._device)
+            if cached > self._budget.device * _DEVICE_CACHE_SHARE:
+                torch.cuda.empty_cache()
+
+    def finish(self) -> None:
+        """The next sweeper will take what is resident now for its zero."""
+        self._sweep_host(_HOST_GROWTH_SHARE / 2)
+
+    def _sweep_host(self, share: float) -> None:
+        if self._process.memory_info().rss - self._resident > self._budget.host * share:
+            _return_host_memory(self._device)
+
+
+def _return_host_memory(device: torch.device) -> None:
+    pa.default_memory_pool().release_unused()
+    if _malloc_trim:
+        _malloc_trim(0)
+    # PyTorch rounds pinned buffers up to powers of two, and keeps some of every size.
+    if device.type == "cuda" and (empty_pinned_cache := getattr(torch._C, "_host_emptyCache", None)):
+        empty_pinned_cache()
