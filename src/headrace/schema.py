@@ -50,6 +50,18 @@ class ColumnSchema:
         """The type of a list's elements, or of the column itself if it is flat."""
         return self.dtype.value_type if self.is_list else self.dtype
 
+    @property
+    def fixed_length(self) -> int | None:
+        """The length of every list, if its type or its property "value_count" says that there is one."""
+        lengths = self.properties.get("value_count") if self.is_list else None
+        if (
+            isinstance(lengths, Mapping)
+            and lengths.get("max") is not None
+            and lengths.get("min") == lengths["max"]
+        ):
+            return int(lengths["max"])
+        return getattr(self.dtype, "list_size", None)
+
     def with_tags(self, *tags: str) -> ColumnSchema:
         return replace(self, tags=self.tags | set(tags))
 

@@ -32,6 +32,15 @@ COLUMN_CASES = {
     "floats for integers": Case(ops.Categorify(), [7, 0], [4, 2, 1, 2], [7.0, 7.5, NAN, 1e30]),
     "integers for floats": Case(ops.Categorify(), [2.0**53], [3, 2], [2**53, 2**53 + 1]),
     "booleans": Case(ops.Categorify(dtype=np.int64), [True, True, False, None], [3, 3, 4, 1], dtype="int64"),
+    "vocabs": Case(
+        ops.Categorify(num_buckets=2, vocabs={"x": ["red", "green", "blue"]}),
+        ["blue", "red", "green"],
+        [6, 4, 5],
+        schema={"x": {"cardinality": 7}},
+    ),
+    "vocabs are not pruned or grown": Case(
+        ops.Categorify(5, vocabs={"x": np.array([9.0, NAN, 7.0])}), [[7, 8, None], [9]], [[4, 2, 1], [3]]
+    ),
     "fill": Case(ops.FillMissing(), [BIG + 1, None], [BIG + 1, 0], dtype="int64"),
     "fill NaN": Case(ops.FillMissing(-1), [0.5, NAN, None], [0.5, -1, -1], dtype="double"),
     "fill a fraction": Case(ops.FillMissing(0.5), [1, None], [1, 0.5], dtype="double"),

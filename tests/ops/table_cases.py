@@ -41,7 +41,39 @@ def tagged(op, **facts):
     return Case(op, TAGS, TAGS, schema={"x": facts})
 
 
+TUPLES = {"a": ["y", "x", None, "y", None, "x"], "b": [1.0, 2.0, 2.0, 1.0, NAN, None]}
+
 TABLE_CASES = {
+    "combo": Case(
+        [["a", "b"], "a"] >> ops.Categorify(encode_type="combo"),
+        TUPLES,
+        {"a": [4, 3, 1, 4, 1, 3], "a_b": [3, 4, 6, 3, 1, 5]},
+        schema={"a_b": {"cardinality": 7, "tags": {"categorical"}}},
+    ),
+    "combo with settings": Case(
+        [["a", "b"]] >> ops.Categorify({"a+b": 2}, encode_type="combo", name_sep="+"),
+        TUPLES,
+        {"a+b": [3, 2, 2, 1]},
+        {"a": ["y", "x", "y", None], "b": [1, 2, None, None]},
+    ),
+    "combo fitted on nothing": Case(
+        [["a", "b"]] >> ops.Categorify(encode_type="combo"),
+        {"a": pa.nulls(1), "b": pa.array([None], pa.int8())},
+        {"a_b": [2, 1]},
+        {"a": ["y", None], "b": [1, None]},
+    ),
+    "joint vocabs": Case(
+        [["a", "b"]] >> ops.Categorify(vocabs={("a", "b"): [2, 1]}),
+        {"a": [1, 3], "b": [2, 1]},
+        {"a": [4, 2], "b": [3, 4]},
+    ),
+    "single table": Case(
+        (["a", "c"] + (["b"] >> ops.FillMedian())) >> ops.Categorify(vocabs={"c": [9]}, single_table=True),
+        {"a": [*"xyy"], "b": [1, None, 3], "c": [7, 7, 7]},
+        {"a": [4, 1, 2], "c": [8, 6, 7], "b": [14, 13, 11]},
+        {"a": ["x", None, "z"], "b": [3, None, 4], "c": [9, None, 7]},
+        schema={name: {"cardinality": 15} for name in "abc"},
+    ),
     "where it filled": Case(
         ops.FillMissing(add_binary_cols=True),
         {"x": [1.0, NAN, None], "y": [1, 2, 3]},

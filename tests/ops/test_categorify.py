@@ -1,6 +1,7 @@
 from collections import Counter
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -125,3 +126,53 @@ def test_summaries_are_merged_as_they_pile_up(device, tmp_path, monkeypatch):
     )
     assert workflow.output_schema["x"].cardinality == 503
     assert max(merged) < 10 < len(merged)
+
+
+def test_unseen_tuples_go_to_the_bucket_of_their_cross(device):
+    op = ops.Categorify(num_buckets=7, encode_type="combo")
+    workflow, _ = encode(op, pa.table({"a": [99], "b": [5]}), device, [["a", "b"]])
+    expected = [2 + documented_bucket(documented_bucket(a, 2**63 - 1) ^ 5, 7) for a in range(20)]
+    for five in (5, 5.0):
+        rows = pa.table({"a": [99, *range(20)], "b": [five] * 21})
+        assert workflow.transform(rows, device=device)["a_b"].to_pylist() == [9, *expected]
+    assert workflow.decode("a_b", [[9], [1]]).tolist() == [[(99, 5)], [None]]
+
+
+def test_a_single_table_decodes_each_column_from_its_own_ids(device):
+    workflow, result = encode(ops.Categorify(single_table=True), pa.table({"a": ["x"], "b": [7]}), device)
+    assert result.to_pydict() == {"a": [3], "b": [7]}
+    assert workflow.decode("b", [0, 5, 6, 7]).tolist() == [None, None, None, 7]
+    with pytest.raises(hr.HeadraceError, match="3 is not an id of column 'b', whose ids run from 4 to 7"):
+        workflow.decode("b", [3])
+
+
+def test_a_column_of_a_group_is_encoded_without_the_others():
+    graph = (["item"] + (["next"] >> ops.AddTags(["target"])))[[["item", "next"]]] >> ops.Categorify()
+    workflow = hr.Workflow(graph).fit(pa.table({"item": [1, 2], "next": [2, 3]}))
+    assert workflow.transform(pa.table({"item": [3, 2]})).to_pydict() == {"item": [5, 3]}
+
+
+def test_vocabs_come_from_a_series_or_a_file_and_need_no_fit(tmp_path):
+    pd.DataFrame({"b": [7, 5], "b_size": [1, 9]}, index=[3, 4]).to_parquet(tmp_path / "unique.b.parquet")
+    vocabs = {"a": pd.Series(["y", None, "x"], dtype="category"), "b": tmp_path / "unique.b.parquet"}
+    with pytest.warns(UserWarning, match="Categorify ignores search_sorted, out_path"):
+        workflow = hr.Workflow(["a", "b"] >> ops.Categorify(vocabs=vocabs, search_sorted=True, out_path="."))
+    assert workflow.transform(pa.table({"a": [*"xy"], "b": [5, 6]})).to_pydict() == {"a": [4, 3], "b": [4, 2]}
+    assert "vocabs={'a': <2 rows>, 'b': <2 rows>}" in str(workflow)
+
+
+def test_embedding_sizes_follow_merlins_rule():
+    table = pa.table({"few": [1] * 997, "many": range(997), "tags": [[1]] * 997})
+    flat = (["few", "many"] >> ops.Categorify()) + (
+        ["many"] >> ops.HashBucket(10**6) >> ops.Rename(name="huge")
+    )
+    sizes = {"few": (4, 16), "many": (1000, 77), "huge": (10**6, 512)}
+    tags = ["tags"] >> ops.Categorify()
+    for graph, expected in [
+        (flat, sizes),
+        (flat + tags, (sizes, {"tags": (4, 16)})),
+        (tags >> ops.ListSlice(2, pad=True), {"tags": (4, 16)}),
+    ]:
+        assert ops.get_embedding_sizes(hr.Workflow(graph).fit(table)) == expected
+    with pytest.raises(hr.HeadraceError, match="not fitted"):
+        ops.get_embedding_sizes(hr.Workflow(flat))

@@ -22,7 +22,7 @@ def test_op(device, tmp_path, case):
 
 def test_every_op_has_a_case():
     tested = {kind.__name__ for case in CASES.values() for op in case.ops for kind in type(op).__mro__}
-    assert set(ops.__all__) - tested == set()
+    assert set(ops.__all__) - tested == {"get_embedding_sizes"}
 
 
 def test_tuning_arguments_give_one_warning():
@@ -66,6 +66,16 @@ def test_dictionary_entries_that_no_row_uses_do_not_count(device):
         (lambda: ["x"] >> ops.LogOp() >> ops.Normalize(), "infinite value in column 'x'.*Clip"),
         (lambda: ["x"] >> ops.Normalize("int8"), "out_dtype"),
         (lambda: ["x"] >> ops.Categorify(freq_threshold=-1), "freq_threshold"),
+        (lambda: ["x"] >> ops.Categorify(encode_type="both"), "encode_type is 'both'"),
+        (lambda: ["x"] >> ops.Categorify(start_index=1), "only for Workflow.from_merlin"),
+        (lambda: ["x"] >> ops.Categorify(vocabs=[1]), "vocabs must be a dict"),
+        (lambda: ["x"] >> ops.Categorify(vocabs={"y": [1]}), "no column 'y'.*vocabs"),
+        (lambda: ["x"] >> ops.Categorify(vocabs={"x": [1, 2, 1]}), "a value twice for 'x'"),
+        (lambda: ["x"] >> ops.Categorify(vocabs={"x": [1, "a"]}), "vocabs for 'x' cannot be read"),
+        (lambda: ["x"] >> ops.Categorify(vocabs={"x": {1, 2}}), "a set is not a sequence"),
+        (lambda: ["x"] >> ops.Categorify(vocabs={"x": "absent.parquet"}), "absent.parquet cannot be read"),
+        (lambda: ["x"] >> ops.Categorify(vocabs={"x": ["a"]}), "vocabulary was fitted on string"),
+        (lambda: ["x"] >> ops.Categorify(encode_type="combo", vocabs={"x": [1]}), "Leave one out"),
         (lambda: ["x"] >> ops.Categorify(max_size={"y": 9}), "no column 'y'.*max_size"),
         (lambda: ["x"] >> ops.Categorify(max_size=4, num_buckets=3), "5 ids are reserved"),
         (lambda: ["x"] >> ops.Categorify(dtype="int8"), "203 ids, which int8 cannot hold"),

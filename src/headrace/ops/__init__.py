@@ -3,6 +3,7 @@
 from headrace.ops.buckets import Bucketize, HashBucket, HashedCross
 from headrace.ops.categorify import Categorify
 from headrace.ops.custom import FittedTensorOp, TensorOp
+from headrace.ops.embedding_sizes import get_embedding_sizes
 from headrace.ops.fill import FillMedian, FillMissing
 from headrace.ops.filters import Dropna, Filter
 from headrace.ops.functions import Derive, LambdaOp
@@ -65,4 +66,5 @@ __all__ = [
     "TargetEncoding",
     "TensorOp",
     "ValueCount",
+    "get_embedding_sizes",
 ]

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import Field, fields, is_dataclass
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
@@ -87,6 +87,17 @@ class Op(ABC):
 
     @abstractmethod
     def apply(self, inputs: Table, state: Any) -> dict[str, Column]: ...
+
+    def likeness(self, state: Any) -> Hashable | None:
+        """Not None if `apply` maps each value of one column on its own, to a column of the same name.
+
+        For a few rows, the op's flat columns that have one type and likeness then stand end to end as
+        one, and `apply` runs once with their `stacked_state`.
+        """
+        return None
+
+    def stacked_state(self, states: Sequence[Any]) -> Any:
+        return None
 
     def __rrshift__(self, columns: Columns) -> Node:
         return Apply(as_node(columns), self)
@@ -172,6 +183,30 @@ class FittedOp(Op, Generic[State]):
 
     @abstractmethod
     def finish(self, summary: Table, inputs: Schema) -> State: ...
+
+    def given_state(self, imported: Mapping[str, Any]) -> State | None:
+        """A state that takes no fitting. `imported` has the vocabularies from Merlin, by name."""
+        return None
+
+    @property
+    def fits_units_together(self) -> bool:
+        """Whether the states of all its units must pass through `finish_together` before they are used."""
+        return False
+
+    def finish_together(self, units: Sequence[tuple[Self, State]]) -> list[State]:
+        return [state for _, state in units]
+
+    @abstractmethod
+    def extend(self, state: State, summary: Table, inputs: Schema) -> State:
+        """A new state from an earlier one, which stays as it is, and the merged summary of more data."""
+
+    def can_extend(self, state: State) -> bool:
+        """False if the state is fixed. It raises if the state should follow the data but cannot."""
+        return True
+
+    def extending_changes_values(self, state: State) -> bool:
+        """Whether rows that it was fitted on may give other outputs after `extend`."""
+        return not self.keeps_values
 
     @abstractmethod
     def save_state(self, state: State) -> pa.Table: ...

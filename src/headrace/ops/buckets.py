@@ -140,11 +140,16 @@ class HashedCross(Op):
         return Schema([ColumnSchema(name, pa.int64()).as_categorical(_id_type(count), count)])
 
     def apply(self, inputs: Table, state: None) -> dict[str, Column]:
-        words, *later = (numbers_of(column.map_values(_words)).values for column in inputs.columns.values())
-        for each in later:
-            words = buckets(Keys(words), _CROSS_BUCKETS) ^ each
         name = _cross_name(self.binding.columns)
-        return {name: _ids(words, setting_for(self.num_buckets, name))}
+        return {name: _ids(crossed_words(list(inputs.columns.values())), setting_for(self.num_buckets, name))}
+
+
+def crossed_words(columns: Sequence[Column]) -> Tensor:
+    """One word for each row of several columns."""
+    words, *later = (numbers_of(column.map_values(_words)).values for column in columns)
+    for each in later:
+        words = buckets(Keys(words), _CROSS_BUCKETS) ^ each
+    return words
 
 
 def _cross_name(names: Sequence[str]) -> str:

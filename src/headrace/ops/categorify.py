@@ -1,34 +1,36 @@
 """Turning values into consecutive ids."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import torch
 from numpy.typing import NDArray
 
 from headrace.errors import HeadraceError, unknown_column, whole_number
-from headrace.kernels.sorting import order_of_integers
+from headrace.ops.arguments import by_column, one_of
 from headrace.ops.base import FittedOp, Unit
+from headrace.ops.counts import by_falling_count, count_tuples, count_values, keys_of, merged, rows_of
+from headrace.ops.given_vocabularies import adopted, listed_vocabulary, vocabs_in
+from headrace.ops.ids import ids_of_tuples, ids_of_values, values_of_ids
 from headrace.ops.scalars import integer_range
-from headrace.ops.vocabulary import Vocabulary
-from headrace.schema import Schema, as_dtype
-from headrace.table import Column, Flat, Numbers, Table
-from headrace.table.arrow import to_arrow
-from headrace.table.dtypes import is_opaque, storage_dtype
-from headrace.table.keys import as_keys, ascending_order, buckets, comparable, distinct, hash_keys, key_type
-
-NULL_ID, FIRST_BUCKET_ID = 1, 2
+from headrace.ops.stacked_vocabularies import StackedVocabularies
+from headrace.ops.vocabulary import IdLayout, Vocabulary
+from headrace.runtime.tuning import STATISTICS_TUNING, ignores_tuning
+from headrace.schema import ColumnSchema, Schema, as_dtype
+from headrace.table import Column, Table
+from headrace.table.dtypes import is_opaque
+from headrace.table.keys import comparable, key_type
 
 _BY_COLUMN = {"freq_threshold": 0, "max_size": 0, "num_buckets": 1}
 
 
+@ignores_tuning(*STATISTICS_TUNING, "search_sorted", "cardinality_memory_limit")
 @dataclass(frozen=True)
 class Categorify(FittedOp[Vocabulary]):
-    """Give each distinct value an id. Lists are encoded by element, and a nested list shares its ids.
+    """Give each distinct value an id. Lists are encoded by element.
 
     Id 0 is padding, 1 is null or NaN, and the next `num_buckets` are for unseen and pruned values. The
     vocabulary follows by falling count, with ties in ascending order of value.
@@ -37,7 +39,13 @@ class Categorify(FittedOp[Vocabulary]):
         freq_threshold: Keep only values that occur this often.
         max_size: The most ids, reserved ones included. 0 is no limit.
         num_buckets: Unseen values are hashed over this many ids. By default, one.
+        encode_type: With "joint", the columns of a nested list share a vocabulary. With "combo" they
+            become one column that encodes the tuple, which is null only if every member is.
+        name_sep: What joins the names of a group's columns.
         dtype: The type of the ids. By default, int32.
+        vocabs: Fixed values by column, in the order of their ids: a sequence, a Series or a Parquet file.
+        single_table: Shift each column's ids past those of the columns before it.
+        start_index: Only for Workflow.from_merlin: the argument that NVTabular had before 23.06.
 
     The first three may also be dicts by column.
     """
@@ -45,82 +53,145 @@ class Categorify(FittedOp[Vocabulary]):
     freq_threshold: int | Mapping[str, int] = 0
     max_size: int | Mapping[str, int] = 0
     num_buckets: int | Mapping[str, int] | None = None
-    _: KW_ONLY
+    encode_type: str = "joint"
+    name_sep: str = "_"
     dtype: Any = "int32"
+    vocabs: Mapping[Any, Any] | None = None
+    single_table: bool = False
+    _: KW_ONLY
+    start_index: int = 0
 
     def __post_init__(self) -> None:
         for argument, minimum in _BY_COLUMN.items():
-            given, check = (
-                getattr(self, argument),
-                partial(whole_number, f"Categorify's {argument}", minimum=minimum),
-            )
-            if isinstance(given, Mapping):
-                object.__setattr__(self, argument, {name: check(value) for name, value in given.items()})
-            elif given is not None:
-                object.__setattr__(self, argument, check(given))
-        dtype = as_dtype("int32" if self.dtype is None else self.dtype, "Categorify's dtype")
-        if not pa.types.is_integer(dtype):
-            raise HeadraceError(f"Categorify's dtype is {dtype}. Use an integer type, such as 'int64'.")
-        object.__setattr__(self, "dtype", dtype)
+            if (given := getattr(self, argument)) is not None:
+                check = partial(whole_number, f"Categorify's {argument}", minimum=minimum)
+                self._settle(argument, by_column(given, check))
+        one_of("Categorify's encode_type", self.encode_type, ("joint", "combo"))
+        if not isinstance(self.name_sep, str):
+            raise HeadraceError(f"Categorify's name_sep must be text, not {self.name_sep!r}.")
+        self._settle("dtype", as_dtype("int32" if self.dtype is None else self.dtype, "Categorify's dtype"))
+        if not pa.types.is_integer(self.dtype):
+            raise HeadraceError(f"Categorify's dtype is {self.dtype}. Use an integer type, such as 'int64'.")
+        self._settle("single_table", bool(self.single_table))
+        self._settle("start_index", whole_number("Categorify's start_index", self.start_index, minimum=0))
+        vocabs = {} if self.vocabs is None else vocabs_in(self.vocabs, self.name_sep)
+        if vocabs and self.encode_type == "combo":
+            raise HeadraceError("Categorify cannot take vocabs with encode_type='combo'. Leave one out.")
+        self._settle("vocabs", vocabs or None)
+        self._settle("_listed", {name: listed_vocabulary(name, each) for name, each in vocabs.items()})
+
+    @property
+    def fits_units_together(self) -> bool:
+        return self.single_table
 
     def units(self, groups: Sequence[Unit]) -> list[Unit]:
-        known = [name for group in groups for name in dict.fromkeys((*group, "_".join(group)))]
-        for argument in _BY_COLUMN:
-            given = getattr(self, argument)
+        whole = [self.name_sep.join(group) for group in groups]
+        known = list(dict.fromkeys([*(name for group in groups for name in group), *whole]))
+        for argument in (*_BY_COLUMN, "vocabs"):
+            given, allowed = getattr(self, argument), whole if argument == "vocabs" else known
             for name in given if isinstance(given, dict) else ():
-                if name not in known:
-                    raise unknown_column(name, known, f"the input of Categorify, for its {argument}")
+                if name not in allowed:
+                    raise unknown_column(name, allowed, f"the input of Categorify, for its {argument}")
         return list(groups)
 
+    def sources(self, output: str, inputs: Unit) -> Unit:
+        return inputs if self._encodes_tuples else (output,)
+
     def describe(self, inputs: Schema, state: Vocabulary | None) -> Schema:
-        _check_types(inputs, state)
-        reserved, limit = self._first_id(inputs.names), self._setting("max_size", inputs.names)
+        self._check_types(inputs, state)
+        reserved, limit = self._layout(None).first_id, self._setting("max_size")
         if 0 < limit < reserved:
             raise HeadraceError(
-                f"Categorify's max_size for {inputs.names[0]!r} is {limit}, but {reserved} ids "
+                f"Categorify's max_size for {self._name!r} is {limit}, but {reserved} ids "
                 "are reserved for padding, nulls and unseen values. Raise it."
             )
-        cardinality = None if state is None else reserved + len(state)
+        cardinality = None if state is None else self._layout(state).cardinality(len(state))
         if (cardinality or reserved) - 1 > integer_range(self.dtype)[1]:
             raise HeadraceError(
-                f"Column {inputs.names[0]!r} needs {cardinality or reserved} ids, which {self.dtype} "
+                f"Column {self._name!r} needs {cardinality or reserved} ids, which {self.dtype} "
                 "cannot hold. Give Categorify a wider dtype, or a max_size."
             )
-        return Schema(column.as_categorical(self.dtype, cardinality) for column in inputs)
+        columns = [ColumnSchema(self._name, self.dtype)] if self._encodes_tuples else inputs
+        return Schema(column.as_categorical(self.dtype, cardinality) for column in columns)
+
+    def given_state(self, imported: Mapping[str, Vocabulary]) -> Vocabulary | None:
+        if imported and (self._name in imported or self._given is None):
+            return self._imported(imported)
+        if self.start_index:
+            raise HeadraceError(
+                "Categorify's start_index is only for Workflow.from_merlin. Leave it out: id 0 is padding."
+            )
+        # The ids in a single table are known only once all of its columns are fitted.
+        return None if self.single_table else self._given
 
     def summarise(self, inputs: Table) -> Table:
-        summaries = [_count(column) for column in inputs.columns.values()]
-        return Table.concat([each for each in summaries if _values(each).dtype != pa.null()] or summaries)
+        columns = list(inputs.columns.values())
+        if self._encodes_tuples:
+            return count_tuples(columns)
+        counts = [count_values(column) for column in columns]
+        return Table.concat([each for each in counts if keys_of(each)[0].dtype != pa.null()] or counts)
 
     def merge(self, summaries: Table) -> Table:
-        return _summary(*distinct(_values(summaries), summaries.tensor("count")))
+        return merged(summaries)
 
     def finish(self, summary: Table, inputs: Schema) -> Vocabulary:
-        values, counts = _values(summary), summary.tensor("count")
-        if (threshold := self._setting("freq_threshold", inputs.names)) > 1:
-            frequent = (counts >= threshold).nonzero().view(-1)
-            values, counts = values.take(frequent), counts.index_select(0, frequent)
-        by_value = ascending_order(values)
-        order = by_value.index_select(0, order_of_integers(counts.index_select(0, by_value).neg_()))
-        if limit := self._setting("max_size", inputs.names):
-            order = order[: limit - self._first_id(inputs.names)]
-        return Vocabulary(values.take(order), counts.index_select(0, order))
+        if self._given is not None:
+            return self._given
+        admitted, waiting = self._admitted(summary, self._layout(None).first_id)
+        return Vocabulary(admitted, None, waiting)
+
+    def finish_together(self, units: Sequence[tuple["Categorify", Vocabulary]]) -> list[Vocabulary]:
+        layouts, size = [], 0
+        for op, vocabulary in units:
+            layouts.append(IdLayout.standard(op._setting("num_buckets"), size))
+            size = layouts[-1].cardinality(len(vocabulary))
+        return [
+            vocabulary.with_layout(layout._replace(table_size=size))
+            for (_, vocabulary), layout in zip(units, layouts, strict=True)
+        ]
+
+    def can_extend(self, state: Vocabulary) -> bool:
+        if self.single_table:
+            raise HeadraceError(
+                "partial_fit cannot extend a Categorify with single_table=True: a column's new ids would "
+                "move those of the columns after it. Use fit, or leave out single_table."
+            )
+        return self._given is None
+
+    def extending_changes_values(self, state: Vocabulary) -> bool:
+        # A rare value, or one that an imported vocabulary lacks, may later get an id of its own.
+        may_gain = self._setting("freq_threshold") > 1 or state.layout is not None
+        is_full = 0 < self._setting("max_size") <= self._layout(state).first_id + len(state)
+        return may_gain and not is_full
+
+    def extend(self, state: Vocabulary, summary: Table, inputs: Schema) -> Vocabulary:
+        try:
+            entries, others = state.with_counts(summary)
+        except (ValueError, pa.ArrowException) as error:
+            raise HeadraceError(
+                f"Column {self._name!r} has a value that its vocabulary of "
+                f"{', '.join(map(str, state.dtypes))} cannot hold ({error}). "
+                "Read it in that type with Dataset(..., dtypes=...), or use fit."
+            ) from error
+        admitted, waiting = self._admitted(others, self._layout(state).first_id + len(state))
+        return Vocabulary(Table.concat([entries, admitted]), state.layout, waiting)
 
     def apply(self, inputs: Table, state: Vocabulary) -> dict[str, Column]:
-        encode = partial(self._encode, state, self._first_id(list(inputs.columns)))
+        layout = self._layout(state)
+        if self._encodes_tuples:
+            members = [inputs[name] for name in self.binding.columns]
+            return {self._name: ids_of_tuples(state, layout, self.dtype, members)}
+        encode = partial(ids_of_values, state, layout, self.dtype)
         return {name: column.map_values(encode) for name, column in inputs.columns.items()}
 
-    def decode(self, unit: Unit, state: Vocabulary, ids: NDArray[np.int64]) -> list[Any]:
-        """The value behind each id, or None for a reserved one."""
-        places = ids - self._first_id(unit)
-        if (outside := (ids < 0) | (places >= len(state))).any():
-            raise HeadraceError(
-                f"{ids[outside][0]} is not an id of column {unit[0]!r}, whose ids run from 0 to "
-                f"{self._first_id(unit) + len(state) - 1}."
-            )
-        rows = torch.from_numpy(places[places >= 0]).to(state.values.device)
-        known = iter(to_arrow(state.values.take(rows)).to_pylist())
-        return [next(known) if place >= 0 else None for place in places.tolist()]
+    def likeness(self, state: Vocabulary) -> Hashable | None:
+        return None if self._encodes_tuples else (state.dtypes[0], self._layout(state))
+
+    def stacked_state(self, states: Sequence[Vocabulary]) -> Any:
+        return StackedVocabularies(states)
+
+    def decode(self, state: Vocabulary, ids: NDArray[np.int64]) -> list[Any]:
+        return values_of_ids(state, self._layout(state), ids, self._name)
 
     def save_state(self, state: Vocabulary) -> pa.Table:
         return state.to_arrow()
@@ -128,66 +199,77 @@ class Categorify(FittedOp[Vocabulary]):
     def load_state(self, saved: pa.Table) -> Vocabulary:
         return Vocabulary.from_arrow(saved)
 
-    def _encode(self, vocabulary: Vocabulary, first_id: int, values: Flat) -> Flat:
-        is_untyped = pa.null() in (vocabulary.dtype, values.dtype)
-        converted, exact = as_keys(values, key_type(values.dtype) if is_untyped else vocabulary.dtype)
-        keys = hash_keys(converted)
-        places = torch.full_like(keys.words, -1) if is_untyped else vocabulary.find(keys)
-        if exact is not None:
-            places.masked_fill_(~exact, -1)
-        # With one bucket, the -1 of an unseen value lands on it.
-        ids = places + first_id
-        if first_id > FIRST_BUCKET_ID + 1:
-            ids = torch.where(places < 0, FIRST_BUCKET_ID + buckets(keys, first_id - FIRST_BUCKET_ID), ids)
-        if (present := values.present()) is not None:
-            ids = torch.where(present, ids, NULL_ID)
-        return Numbers(self.dtype, ids.to(storage_dtype(self.dtype)))
+    @property
+    def _name(self) -> str:
+        return self.name_sep.join(self.binding.columns)
 
-    def _first_id(self, unit: Sequence[str]) -> int:
-        return FIRST_BUCKET_ID + self._setting("num_buckets", unit)
+    @property
+    def _encodes_tuples(self) -> bool:
+        return self.encode_type == "combo" and len(self.binding.columns) > 1
 
-    def _setting(self, argument: str, unit: Sequence[str]) -> int:
-        """A group is named by its members joined with "_", or by any one of them."""
+    @property
+    def _given(self) -> Vocabulary | None:
+        listed: dict[str, Vocabulary] = vars(self)["_listed"]
+        return listed.get(self._name)
+
+    def _layout(self, state: Vocabulary | None) -> IdLayout:
+        own = None if state is None else state.layout
+        return own or IdLayout.standard(self._setting("num_buckets"))
+
+    def _setting(self, argument: str) -> int:
+        """A group is named by its members joined with `name_sep`, or by any one of them."""
         given = getattr(self, argument)
         if isinstance(given, dict):
-            given = next((given[name] for name in ("_".join(unit), *unit) if name in given), None)
+            given = next((given[name] for name in (self._name, *self.binding.columns) if name in given), None)
         return int(given or _BY_COLUMN[argument])
 
+    def _admitted(self, counts: Table, next_id: int) -> tuple[Table, pa.Table | None]:
+        """The values that get an id, in order, and those that are too rare but may yet get one."""
+        threshold, limit = self._setting("freq_threshold"), self._setting("max_size")
+        frequent = counts
+        if threshold > 1:
+            frequent = rows_of(counts, (counts.tensor("count") >= threshold).nonzero().view(-1))
+        order = by_falling_count(frequent)
+        admitted = rows_of(frequent, order[: max(0, limit - next_id)] if limit else order)
+        is_closed = self.single_table or 0 < limit <= next_id + admitted.num_rows
+        if is_closed or frequent.num_rows == counts.num_rows:
+            return admitted, None
+        return admitted, rows_of(counts, (counts.tensor("count") < threshold).nonzero().view(-1)).to_arrow()
 
-def _check_types(inputs: Schema, state: Vocabulary | None) -> None:
-    typed = [column for column in inputs if column.value_dtype != pa.null()]
-    for column in typed:
-        if is_opaque(column.dtype):
-            raise HeadraceError(
-                f"Categorify cannot read column {column.name!r}, which is {column.dtype}. "
-                "Give it numbers, text, times or lists of those, for instance with Dataset(..., dtypes=...)."
+    def _imported(self, imported: Mapping[str, Vocabulary]) -> Vocabulary:
+        if self._name not in imported:
+            raise unknown_column(
+                self._name, imported, "the vocabularies from Merlin, and Categorify needs it"
             )
-        if state is None and key_type(column.value_dtype) != key_type(typed[0].value_dtype):
+        vocabulary = imported[self._name]
+        if (members := len(vocabulary.dtypes)) != (len(self.binding.columns) if self._encodes_tuples else 1):
             raise HeadraceError(
-                f"Columns {typed[0].name!r} ({typed[0].dtype}) and {column.name!r} ({column.dtype}) "
-                "cannot share a vocabulary. Give them one type with Dataset(..., dtypes=...)."
+                f"Merlin's vocabulary {self._name!r} has {members} columns of values. "
+                "Give Categorify the encode_type that it had in Merlin."
             )
-        if state is not None and not comparable(column.value_dtype, state.dtype):
-            raise HeadraceError(
-                f"Column {column.name!r} is {column.dtype}, but its vocabulary was fitted on {state.dtype}. "
-                f"Read it with Dataset(..., dtypes={{{column.name!r}: '{state.dtype}'}})."
-            )
+        return adopted(
+            vocabulary, self._name, self._setting("num_buckets"), self.start_index, self.single_table
+        )
 
-
-def _count(column: Column) -> Table:
-    values, counts = column.weighted_values()
-    keys, present = as_keys(values, key_type(values.dtype))[0], values.present()
-    if counts is None:
-        return _summary(*distinct(keys, None if present is None else present.long()))
-    # A dictionary is nearly distinct already, so it is hashed only once, in `merge`.
-    return _summary(keys, counts if present is None else counts.mul_(present))
-
-
-def _summary(values: Flat, counts: torch.Tensor) -> Table:
-    return Table({"value": values, "count": Numbers(pa.int64(), counts)}, len(values), values.device)
-
-
-def _values(summary: Table) -> Flat:
-    values = summary["value"]
-    assert isinstance(values, Flat)
-    return values
+    def _check_types(self, inputs: Schema, state: Vocabulary | None) -> None:
+        typed = [column for column in inputs if column.value_dtype != pa.null()]
+        for column in inputs if self._encodes_tuples else ():
+            self._require_readable(column, lists=False)
+        for column in typed:
+            if is_opaque(column.dtype):
+                raise HeadraceError(
+                    f"Categorify cannot read column {column.name!r}, which is {column.dtype}. Give it "
+                    "numbers, text, times or lists of those, for instance with Dataset(..., dtypes=...)."
+                )
+            if state is not None:
+                fitted = state.dtypes[inputs.names.index(column.name) if self._encodes_tuples else 0]
+                if not comparable(column.value_dtype, fitted):
+                    raise HeadraceError(
+                        f"Column {column.name!r} is {column.dtype}, but its vocabulary was fitted on "
+                        f"{fitted}. Read it with Dataset(..., dtypes={{{column.name!r}: '{fitted}'}})."
+                    )
+            elif not self._encodes_tuples and key_type(column.value_dtype) != key_type(typed[0].value_dtype):
+                raise HeadraceError(
+                    f"Columns {typed[0].name!r} ({typed[0].dtype}) and {column.name!r} ({column.dtype}) "
+                    "cannot share a vocabulary. Give them one type with Dataset(..., dtypes=...)."
+                )

@@ -70,6 +70,11 @@ class Normalize(FittedOp[Moments]):
             )
         return Moments(int(count), mean, math.sqrt(squares / (count - 1)) if count > 1 else 0.0)
 
+    def extend(self, state: Moments, summary: Table, inputs: Schema) -> Moments:
+        parts = [[state.count], [state.mean], [state.std**2 * max(state.count - 1, 0)]]
+        earlier = _as_table(*torch.tensor(parts, dtype=torch.float64, device=summary.device))
+        return self.finish(self.merge(Table.concat([earlier, summary])), inputs)
+
     def apply(self, inputs: Table, state: Moments) -> dict[str, Column]:
         def standardise(numbers: Flat) -> Flat:
             assert isinstance(numbers, Numbers)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import pyarrow as pa
 import torch
 
+from headrace.errors import HeadraceError
 from headrace.ops.base import FittedOp
 from headrace.ops.conversion import both
 from headrace.runtime.device import CPU
@@ -43,6 +44,17 @@ class SummaryOp(FittedOp[Summary]):
 
     def finish(self, summary: Table, inputs: Schema) -> Summary:
         return Summary(summary.to_arrow())
+
+    def extend(self, state: Summary, summary: Table, inputs: Schema) -> Summary:
+        try:
+            # The new data may have narrower or wider types. A value that the common type lacks raises.
+            rows = pa.concat_tables([state.rows, summary.to_arrow()], promote_options="permissive")
+        except pa.ArrowException as error:
+            raise HeadraceError(
+                f"{type(self).__name__} cannot add the new values of {', '.join(map(repr, inputs.names))} to "
+                f"those it was fitted on ({error}). Read them in the same type with Dataset(..., dtypes=...)."
+            ) from error
+        return self.finish(self.merge(Table.from_arrow(rows, summary.device)), inputs)
 
     def save_state(self, state: Summary) -> pa.Table:
         return state.rows

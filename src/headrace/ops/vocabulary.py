@@ -1,48 +1,136 @@
 """Fitted values in the order of their ids, with a hash index on each device that asks for one."""
 
-import threading
-from typing import Any, Self
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import torch
 from torch import Tensor
 
-from headrace.kernels.hashing import HashIndex, Keys
-from headrace.runtime.device import CPU, synchronize
-from headrace.table import Flat
-from headrace.table.arrow import flat_from_arrow, to_arrow
+from headrace.kernels.hashing import HashIndex
+from headrace.ops.counts import counts_table, keys_of, merged, rows_of
+from headrace.runtime.device import CPU
+from headrace.runtime.prepared import Prepared
+from headrace.table import Column, Table
 from headrace.table.keys import hash_keys, key_type
+from headrace.table.lookup import RowIndex
+
+_DETAILS = b"headrace.vocabulary"
+
+
+class IdLayout(NamedTuple):
+    """Unseen values get one of `buckets` ids from `unseen_id` on, and the vocabulary starts at `first_id`."""
+
+    null_id: int
+    unseen_id: int
+    buckets: int
+    first_id: int
+    table_size: int = 0
+    """The ids of all the columns together, if they share one table."""
+
+    @classmethod
+    def standard(cls, buckets: int, offset: int = 0) -> IdLayout:
+        return cls(offset + 1, offset + 2, buckets, offset + 2 + buckets)
+
+    def cardinality(self, values: int) -> int:
+        return max(self.first_id + values, self.unseen_id + self.buckets, self.table_size)
 
 
 class Vocabulary:
-    def __init__(self, values: Flat, counts: Tensor) -> None:
-        self.values, self.counts = values, counts
-        self.dtype = key_type(values.dtype)
-        self._indexes: dict[torch.device, HashIndex] = {}
-        self._building = threading.Lock()
+    """It never changes, so whatever was transformed with it keeps its ids.
+
+    Args:
+        entries: A table of counts, in the order of the ids.
+        layout: None for the standard one.
+        waiting: The counts of values that are still too rare for an id. They stay on the host.
+    """
+
+    def __init__(
+        self, entries: Table, layout: IdLayout | None = None, waiting: pa.Table | None = None
+    ) -> None:
+        self.entries, self.layout, self.waiting = entries, layout, waiting
+        self.dtypes = [key_type(keys.dtype) for keys in keys_of(entries)]
+        self._prepared = Prepared()
 
     def __len__(self) -> int:
-        return len(self.values)
+        return self.entries.num_rows
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self.from_arrow, (self.to_arrow(),)
+        return Vocabulary.from_arrow, (self.to_arrow(),)
 
-    def find(self, keys: Keys) -> Tensor:
-        """The place of each key, or -1."""
-        device = keys.words.device
-        with self._building:
-            if device not in self._indexes:
-                at_home = device == self.values.device
-                values = self.values if at_home else flat_from_arrow(to_arrow(self.values), device)
-                index = HashIndex(hash_keys(values))
-                synchronize(device)  # Other threads will read it on their own streams.
-                self._indexes[device] = index
-        return self._indexes[device].find(keys)
+    def with_layout(self, layout: IdLayout) -> Vocabulary:
+        """It shares the indexes."""
+        twin = Vocabulary(self.entries, layout, self.waiting)
+        twin._prepared = self._prepared
+        return twin
+
+    def index(self, device: torch.device) -> HashIndex:
+        """Finds the places of single values."""
+        return self._prepared.get(
+            "values", device, lambda: HashIndex(hash_keys(keys_of(self._on(device))[0]))
+        )
+
+    def find_tuples(self, members: Sequence[Column]) -> Tensor:
+        """The place of each tuple, or -1."""
+        device = members[0].device
+        return self._prepared.get("tuples", device, lambda: RowIndex(keys_of(self._on(device)))).find(members)
+
+    def with_counts(self, counts: Table) -> tuple[Table, Table]:
+        """The entries with `counts` added, and the merged counts of all the values that are not among them.
+
+        It raises an Arrow error or ValueError if the vocabulary's type cannot hold the new keys.
+        """
+        device, known = counts.device, self
+        if [each.dtype for each in keys_of(counts)] != self.dtypes:
+            saved, counts = _in_one_type(self.to_arrow(), counts)
+            known = Vocabulary.from_arrow(saved)
+        entries, keys = known._on(device), keys_of(counts)
+        places = known.find_tuples(keys) if len(keys) > 1 else known.index(device).find(hash_keys(keys[0]))
+        found = (places >= 0).nonzero().view(-1)
+        totals = entries.tensor("count").index_add(
+            0, places.index_select(0, found), counts.tensor("count").index_select(0, found)
+        )
+        others = rows_of(counts, (places < 0).nonzero().view(-1))
+        if known.waiting is not None:
+            others = merged(Table.concat([Table.from_arrow(known.waiting, device), others]))
+        return counts_table(keys_of(entries), totals), others
 
     def to_arrow(self) -> pa.Table:
-        return pa.table({"value": to_arrow(self.values), "count": self.counts.cpu().numpy()})
+        """The entries, and after them the waiting values."""
+        rows = pa.concat_tables([self.entries.to_arrow(), *([] if self.waiting is None else [self.waiting])])
+        return rows.replace_schema_metadata(
+            {_DETAILS: json.dumps({"size": len(self), "layout": self.layout})}
+        )
 
     @classmethod
-    def from_arrow(cls, table: pa.Table) -> Self:
-        values = flat_from_arrow(table["value"].combine_chunks(), CPU)
-        return cls(values, torch.tensor(table["count"].to_numpy(), device=CPU))
+    def from_arrow(cls, saved: pa.Table) -> Vocabulary:
+        details = json.loads((saved.schema.metadata or {}).get(_DETAILS, "{}"))
+        rows, size, layout = (
+            saved.replace_schema_metadata(),
+            details.get("size", len(saved)),
+            details.get("layout"),
+        )
+        entries = Table.from_arrow(rows.slice(0, size), CPU)
+        if not keys_of(entries) or "count" not in entries.columns:
+            raise ValueError("it holds no vocabulary")
+        return cls(entries, layout and IdLayout(*layout), rows.slice(size) if size < len(rows) else None)
+
+    def _on(self, device: torch.device) -> Table:
+        at_home = device == self.entries.device
+        return self.entries if at_home else Table.from_arrow(self.entries.to_arrow(), device)
+
+
+def _in_one_type(saved: pa.Table, counts: Table) -> tuple[pa.Table, Table]:
+    """Both in the types of `saved`, or in those of `counts` where it has seen only nulls."""
+    given = counts.to_arrow()
+    fields = [
+        new if old.type == pa.null() else old for old, new in zip(saved.schema, given.schema, strict=True)
+    ]
+    converted = given.cast(pa.schema(fields))
+    for before, after in zip(given.columns, converted.columns, strict=True):
+        if before.type != pa.null() and not after.cast(before.type).equals(before):
+            raise ValueError(f"a value would change as {after.type}")
+    return saved.cast(pa.schema(fields, saved.schema.metadata)), Table.from_arrow(converted, counts.device)

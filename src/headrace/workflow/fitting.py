@@ -1,6 +1,6 @@
 """Fits all the steps that have the same rows, and do not depend on one another, in one pass."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -11,6 +11,7 @@ from headrace.ops.graph import Node
 from headrace.runtime.ranks import on_every_rank
 from headrace.runtime.threads import Crew
 from headrace.runtime.world import current_world
+from headrace.schema import Schema
 from headrace.table import Table
 from headrace.workflow.evaluation import evaluate
 from headrace.workflow.plan import Plan, StateKey, Step, steps_behind, values_behind
@@ -24,25 +25,49 @@ _MOST_UNMERGED_BYTES = 4 << 30
 _OVERHEAD_BYTES = 4096
 
 
-def fit_states(graph: Node, stages: Stages) -> tuple[dict[StateKey, Any], Plan]:
-    """The states, and the plan that applies them to the rows that they were fitted on."""
-    states: dict[StateKey, Any] = {}
+def fit_states(
+    graph: Node,
+    inputs: Schema,
+    stages: Stages,
+    fixed: Mapping[StateKey, Any],
+    earlier: Mapping[StateKey, Any],
+) -> tuple[dict[StateKey, Any], Plan]:
+    """The states, and the plan that applies them to the rows that they were fitted on.
+
+    The `fixed` states stay as they are, and the `earlier` ones are extended. Neither is changed.
+    """
+    states = dict(fixed)
     while True:
-        plan = Plan(graph, stages.input_schema, states, on_fitted_rows=True)
-        ready = [
-            step
-            for step in plan.steps
-            if step.needs_fit and not any(each.needs_fit for each in steps_behind(step.inputs, plan.values))
-        ]
-        if not ready:
+        plan = Plan(graph, inputs, states, on_fitted_rows=True, pending=earlier)
+        if not (ready := _ready(plan)):
             return states, plan
-        ready = [step for step in ready if step.rows_from is ready[0].rows_from]
         # Chunks are sized for all that a transform reads, so that it can use the ones that are kept.
         dataset = stages.before([value for step in ready for value in step.inputs], plan.values)
-        states |= {step.key: state for step, state in zip(ready, _fit_steps(ready, dataset), strict=True)}
+        states |= _finished_together(dict(zip(ready, _fit_steps(ready, dataset, earlier), strict=True)))
 
 
-def _fit_steps(steps: Sequence[Step], dataset: Dataset) -> list[Any]:
+def _ready(plan: Plan) -> list[Step]:
+    """Steps with the same rows that can be fitted now."""
+    unfitted = [step for step in plan.steps if step.needs_fit]
+    blocked = {
+        step for step in unfitted if any(each.needs_fit for each in steps_behind(step.inputs, plan.values))
+    }
+    held_back = {step.key[0] for step in blocked if _op(step).fits_units_together}
+    ready = [step for step in unfitted if step not in blocked and step.key[0] not in held_back]
+    return [step for step in ready if step.rows_from is ready[0].rows_from]
+
+
+def _finished_together(states: dict[Step, Any]) -> dict[StateKey, Any]:
+    for place in {step.key[0] for step in states if _op(step).fits_units_together}:
+        steps = sorted(
+            (step for step in states if step.key[0] == place), key=lambda step: step.op.binding.number
+        )
+        finished = _op(steps[0]).finish_together([(_op(step), states[step]) for step in steps])
+        states |= dict(zip(steps, finished, strict=True))
+    return {step.key: state for step, state in states.items()}
+
+
+def _fit_steps(steps: Sequence[Step], dataset: Dataset, earlier: Mapping[StateKey, Any]) -> list[Any]:
     world, rows = current_world(), dataset.num_rows
     share = range(rows * world.rank // world.size, rows * (world.rank + 1) // world.size)
     if world.size == 1:
@@ -56,6 +81,8 @@ def _fit_steps(steps: Sequence[Step], dataset: Dataset) -> list[Any]:
         tables = [
             part if isinstance(part, Table) else Table.from_arrow(part, dataset.device) for part in parts
         ]
+        if step.key in earlier:
+            return _op(step).extend(earlier[step.key], _merge(step, tables), step.input_schema)
         return _op(step).finish(_merge(step, tables), step.input_schema)
 
     with Crew(dataset.device) as crew:

@@ -15,6 +15,9 @@ from headrace.schema import ColumnSchema, Schema
 StateKey = tuple[int, Unit]
 """A node's place in the graph, and the columns of one of its units."""
 
+IMPORTED = -1
+"""The place in the key of a vocabulary from Merlin, which goes by name to whichever step needs it."""
+
 _ACROSS_CHUNKS = (KeyedOp, RowNumbers)
 
 
@@ -74,9 +77,19 @@ Group = tuple[Value, ...]
 
 class Plan:
     def __init__(
-        self, graph: Node, inputs: Schema, states: Mapping[StateKey, Any], *, on_fitted_rows: bool = False
+        self,
+        graph: Node,
+        inputs: Schema,
+        states: Mapping[StateKey, Any],
+        *,
+        on_fitted_rows: bool = False,
+        pending: Collection[StateKey] = (),
     ) -> None:
-        self._states, self._on_fitted_rows = states, on_fitted_rows
+        """The `pending` steps wait for a state in `states`, even if they could do with a given one."""
+        self._states, self._on_fitted_rows, self._pending = states, on_fitted_rows, pending
+        self._imported = {unit[0]: state for (place, unit), state in states.items() if place == IMPORTED}
+        self.fitted_steps: list[Step] = []
+        """Every step with a state, whether or not an output depends on it."""
         self._groups: dict[Node | None, list[Group]] = {None: [(Value(column),) for column in inputs]}
         self._selected: set[Value] = set()
         for place, node in enumerate(in_order(graph)):
@@ -144,7 +157,11 @@ class Plan:
             bound = op.bound(Binding(unit, dtypes, other_names, number, len(units), self._on_fitted_rows))
             inputs = tuple(_by_name([inputs, others]).values()) if others else inputs
             state = self._states.get((place, unit))
-            made += _outputs(Step((place, unit), bound, inputs, state, node.parent.rows_from))
+            if state is None and isinstance(bound, FittedOp) and (place, unit) not in self._pending:
+                state = bound.given_state(self._imported)
+            step = Step((place, unit), bound, inputs, state, node.parent.rows_from)
+            self.fitted_steps += [] if state is None else [step]
+            made += _outputs(step)
         outputs = _by_name([(value,) for value in made])
         # A group stays one for as long as its columns keep their names.
         kept = [

@@ -9,7 +9,7 @@ from headrace.ops.base import FittedOp, Op
 from headrace.ops.graph import Apply, Join, Node, Select, Tagged, in_order
 from headrace.ops.summaries import SummaryOp
 from headrace.schema import Schema
-from headrace.workflow.plan import StateKey
+from headrace.workflow.plan import IMPORTED, StateKey
 
 
 def workflow_text(graph: Node, inputs: Schema | None, states: Mapping[StateKey, Any]) -> str:
@@ -21,7 +21,8 @@ def workflow_text(graph: Node, inputs: Schema | None, states: Mapping[StateKey, 
         if isinstance(node, Apply) and isinstance(node.op, FittedOp):
             fitted = [(unit, state) for (at, unit), state in states.items() if at == place]
             lines += [f"         {', '.join(unit)}: {_state_text(node.op, state)}" for unit, state in fitted]
-    return "\n".join(lines)
+    imported = [f"{unit[0]} ({len(state):,})" for (place, unit), state in states.items() if place == IMPORTED]
+    return "\n".join(lines + ([f"  Vocabularies from Merlin: {', '.join(imported)}"] if imported else []))
 
 
 def op_text(op: Op, labels: Mapping[Node, str] | None = None) -> str:
@@ -47,6 +48,10 @@ def _argument_text(value: Any, labels: Mapping[Node, str]) -> str:
         return labels.get(value, "<columns>")
     if isinstance(value, pa.Table):
         return f"<{value.num_rows:,} rows>"
+    if isinstance(value, dict) and any(isinstance(each, pa.Table) for each in value.values()):
+        return (
+            "{" + ", ".join(f"{name!r}: {_argument_text(each, labels)}" for name, each in value.items()) + "}"
+        )
     if callable(value):
         return str(getattr(value, "__name__", type(value).__name__))
     return str(value) if isinstance(value, pa.DataType) else repr(value)

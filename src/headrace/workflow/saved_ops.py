@@ -47,6 +47,10 @@ class OpWriter:
         if isinstance(value, pa.Table):
             self.tables.append(value)
             return {"table": len(self.tables) - 1}
+        if isinstance(value, dict) and any(isinstance(each, pa.Table) for each in value.values()):
+            first = len(self.tables)
+            self.tables += value.values()
+            return {"tables": {name: number for number, name in enumerate(value, first)}}
         if isinstance(value, Expression):
             return {"expression": value.to_json()}
         if isinstance(value, dict) and any(isinstance(each, Expression) for each in value.values()):
@@ -79,6 +83,7 @@ class OpReader:
         readers: dict[str, Callable[[Any], Any]] = {
             "node": self.nodes.__getitem__,
             "table": self.table,
+            "tables": lambda named: {name: self.table(number) for name, number in named.items()},
             "expression": Expression.from_json,
             "expressions": lambda named: {name: Expression.from_json(each) for name, each in named.items()},
             "import": self._imported,

@@ -25,7 +25,7 @@ class Stages:
     """The stages of one graph over one dataset. Each is made once, however many passes read it."""
 
     def __init__(self, dataset: Dataset) -> None:
-        self.input_schema, self._dataset = dataset.schema, dataset
+        self._dataset = dataset
         self._made: dict[tuple[StateKey, ...], Dataset] = {}
 
     def outputs(self, plan: Plan, schema: Schema) -> Dataset:

@@ -10,11 +10,12 @@ from typing import Any
 import pyarrow as pa
 
 from headrace.errors import HeadraceError
+from headrace.ops import Categorify
 from headrace.ops.base import FittedOp
 from headrace.ops.graph import Apply, Choice, Drop, Join, Node, Select, Tagged, in_order
 from headrace.runtime.folders import whole_folder
 from headrace.schema import Schema
-from headrace.workflow.plan import StateKey
+from headrace.workflow.plan import IMPORTED, StateKey
 from headrace.workflow.saved_ops import OpReader, OpWriter
 from headrace.workflow.saved_tables import damaged, read_table, write_table
 
@@ -47,7 +48,7 @@ def save_workflow(
         path, overwrite=overwrite, is_ours=lambda entry: bool(_OUR_FILES.fullmatch(entry.name))
     ) as folder:
         for number, ((place, _), state) in enumerate(states.items()):
-            write_table(_fitted_op(nodes[place]).save_state(state), folder / f"state-{number}.parquet")
+            write_table(_fitted_op(nodes, place).save_state(state), folder / f"state-{number}.parquet")
         for number, table in enumerate(writer.tables):
             write_table(table, folder / f"table-{number}.parquet")
         (folder / _MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
@@ -78,7 +79,7 @@ def load_workflow(
         )
         states = {}
         for number, saved in enumerate(manifest["states"]):
-            op, key = _fitted_op(nodes[saved["node"]]), (saved["node"], tuple(saved["columns"]))
+            op, key = _fitted_op(nodes, saved["node"]), (saved["node"], tuple(saved["columns"]))
             file = folder / f"state-{number}.parquet"
             states[key] = op.load_state(read_table(file))
     except (OSError, ValueError, LookupError, TypeError, pa.ArrowException) as error:
@@ -86,7 +87,10 @@ def load_workflow(
     return graph, inputs, states
 
 
-def _fitted_op(node: Node) -> FittedOp[Any]:
+def _fitted_op(nodes: list[Node], place: int) -> FittedOp[Any]:
+    if place == IMPORTED:
+        return Categorify()
+    node = nodes[place]
     if not isinstance(node, Apply) or not isinstance(node.op, FittedOp):
         raise TypeError("statistics belong to a node that has none")
     return node.op

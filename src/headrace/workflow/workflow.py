@@ -20,8 +20,10 @@ from headrace.runtime.device import CPU, DeviceLike, device_scope, resolve_devic
 from headrace.schema import Schema, Tags
 from headrace.table import Table
 from headrace.workflow.evaluation import outputs_of_whole
+from headrace.workflow.extending import refuse_new_statistics, states_to_extend
 from headrace.workflow.fitting import fit_states
-from headrace.workflow.plan import Plan, StateKey
+from headrace.workflow.importing import import_states
+from headrace.workflow.plan import IMPORTED, Plan, StateKey
 from headrace.workflow.printing import workflow_text
 from headrace.workflow.stages import Stages
 from headrace.workflow.storage import load_workflow, save_workflow
@@ -59,8 +61,29 @@ class Workflow:
         return workflow_text(self._graph, self._inputs, self._states)
 
     def fit(self, data: Any) -> Workflow:
-        """Fit all statistics afresh on a Dataset or a frame. Under torchrun every rank must call it."""
+        """Fit all statistics afresh on a Dataset or a frame. Under torchrun every rank must call it.
+
+        Vocabularies from Merlin stay as they were imported.
+        """
         self._fit(data)
+        return self
+
+    def partial_fit(self, data: Any) -> Workflow:
+        """Add more data to the fit. New values get new ids, and no id moves.
+
+        Counts carry over, and other statistics become those of one fit on all the data. Where that cannot
+        hold it is refused, and a call that fails changes nothing. Under torchrun every rank must call it.
+        """
+        dataset = _as_dataset(data)
+        inputs = self._inputs_for(dataset.schema)
+        earlier = states_to_extend(Plan(self._graph, inputs, self._states))
+        fixed = {key: state for key, state in self._states.items() if key not in earlier}
+        states, plan = fit_states(self._graph, inputs, Stages(dataset), fixed, earlier)
+        if self._inputs is not None:
+            refuse_new_statistics(
+                [step for step in plan.fitted_steps if step.key in states], {*earlier, *fixed}
+            )
+        self._set_fit(plan.selected_inputs, earlier | states)
         return self
 
     def transform(self, data: Any, *, device: DeviceLike = None) -> Any:
@@ -102,8 +125,8 @@ class Workflow:
         array = np.asarray(ids.cpu() if isinstance(ids, torch.Tensor) else ids)
         if array.size and array.dtype.kind not in "iu":
             raise HeadraceError(f"The ids for column {column!r} are {array.dtype}. Give whole numbers.")
-        values = step.op.decode(step.key[1], step.state, array.astype(np.int64).reshape(-1))
-        return np.array(values, dtype=object).reshape(array.shape)
+        values = step.op.decode(step.state, array.astype(np.int64).reshape(-1))
+        return np.fromiter(values, object, len(values)).reshape(array.shape)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write a folder of JSON and Parquet, which appears only when whole. Call it on one rank."""
@@ -117,9 +140,21 @@ class Workflow:
         workflow._set_fit(inputs, states)
         return workflow
 
+    @classmethod
+    def from_merlin(cls, node: Columns, folder: str | os.PathLike[str]) -> Workflow:
+        """The graph `node` with the vocabularies, and so the ids, of a workflow that NVTabular saved.
+
+        It warns of statistics that still need `fit`, and of hashed buckets. Nothing is unpickled.
+        """
+        workflow = cls(node)
+        workflow._set_fit(None, import_states(workflow._graph, folder))
+        return workflow
+
     def _fit(self, data: Any) -> tuple[Stages, Plan]:
-        stages = Stages(data if isinstance(data, Dataset) else Dataset(_checked_frame(data)))
-        states, plan = fit_states(self._graph, stages)
+        dataset = _as_dataset(data)
+        imported = {key: state for key, state in self._states.items() if key[0] == IMPORTED}
+        stages = Stages(dataset)
+        states, plan = fit_states(self._graph, dataset.schema, stages, imported, {})
         self._set_fit(plan.selected_inputs, states)
         return stages, plan
 
@@ -140,17 +175,19 @@ class Workflow:
         """The plan for the fitted columns and tags, in the types that the data has now."""
         if (last := self._last_plan) and last[0] == given:
             return last[1]
-        inputs = given
-        if self._inputs is not None:
-            inputs = Schema(
-                replace(column, dtype=given[column.name].dtype) if column.name in given else column
-                for column in self._inputs
-            )
-        plan = Plan(self._graph, inputs, self._states)
-        if any(step.needs_fit for step in plan.steps):
-            raise _not_fitted()
+        plan = Plan(self._graph, self._inputs_for(given), self._states)
+        if unfitted := dict.fromkeys(type(step.op).__name__ for step in plan.steps if step.needs_fit):
+            raise _not_fitted(f": {', '.join(unfitted)} needs statistics")
         self._last_plan = (given, plan)
         return plan
+
+    def _inputs_for(self, given: Schema) -> Schema:
+        if self._inputs is None:
+            return given
+        return Schema(
+            replace(column, dtype=given[column.name].dtype) if column.name in given else column
+            for column in self._inputs
+        )
 
 
 def _computable(plan: Plan, given: Schema) -> Schema:
@@ -167,6 +204,10 @@ def _computable(plan: Plan, given: Schema) -> Schema:
     return Schema(columns)
 
 
+def _as_dataset(data: object) -> Dataset:
+    return data if isinstance(data, Dataset) else Dataset(_checked_frame(data))
+
+
 def _checked_frame(data: object) -> object:
     if not is_frame(data):
         raise HeadraceError(
@@ -176,7 +217,7 @@ def _checked_frame(data: object) -> object:
     return data
 
 
-def _not_fitted() -> HeadraceError:
+def _not_fitted(cause: str = "") -> HeadraceError:
     return HeadraceError(
-        "The workflow is not fitted. Call workflow.fit(dataset) first, and save it after that."
+        f"The workflow is not fitted{cause}. Call workflow.fit(dataset) first, and save it after that."
     )

@@ -1,0 +1,32 @@
+"""Merlin's rule of thumb for the width of an embedding."""
+
+from typing import Any
+
+from headrace.errors import HeadraceError
+from headrace.schema import ColumnSchema, Schema, Tags
+
+Sizes = dict[str, tuple[int, int]]
+
+
+def get_embedding_sizes(source: Any) -> Sizes | tuple[Sizes, Sizes]:
+    """(cardinality, width) for each categorical column of a fitted Workflow, a Dataset or a Schema.
+
+    As in NVTabular, lists of varying length make it a pair of dicts, with those columns in the second.
+    """
+    schema = getattr(source, "output_schema", None) or getattr(source, "schema", source)
+    if not isinstance(schema, Schema):
+        raise HeadraceError(
+            f"get_embedding_sizes needs a Workflow, a Dataset or a Schema, not {type(source).__name__}."
+        )
+    columns = schema.tagged(Tags.CATEGORICAL)
+    ragged = {each.name: _size(each) for each in columns if each.is_list and each.fixed_length is None}
+    others = {each.name: _size(each) for each in columns if each.name not in ragged}
+    return (others, ragged) if ragged else others
+
+
+def _size(column: ColumnSchema) -> tuple[int, int]:
+    if column.cardinality is None:
+        raise HeadraceError(
+            f"The categorical column {column.name!r} has no cardinality. Use Categorify on it."
+        )
+    return column.cardinality, min(512, max(16, round(1.6 * column.cardinality**0.56)))
