@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import headrace as hr
-from headrace.formats.parquet.writer import Write
+from headrace.formats.sinks import LocalSink
 from tests.tables import assert_same, write_files
 
 
@@ -58,11 +58,11 @@ def test_files_of_others_are_never_deleted(tmp_path):
 
 
 def test_a_failed_write_keeps_the_old_output_and_leaves_nothing(device, tmp_path, monkeypatch):
-    def full_disk(write):
+    def full_disk(*write):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     hr.Dataset(pa.table({"id": [1]})).to_parquet(tmp_path / "out")
-    monkeypatch.setattr(Write, "run", full_disk)
+    monkeypatch.setattr(LocalSink, "write", full_disk)
     with pytest.raises(hr.HeadraceError, match=r"Could not write .*out: No space left"):
         hr.Dataset(pa.table({"id": [2]}), device=device).to_parquet(tmp_path / "out", overwrite=True)
     assert [path.name for path in tmp_path.iterdir()] == ["out"]

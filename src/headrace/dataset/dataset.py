@@ -6,20 +6,24 @@ import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import torch
 
-from headrace.dataset.opening import open_source
+from headrace.dataset.destination import Destination
+from headrace.dataset.filters import Filters, RowFilter, parse_filters
+from headrace.dataset.hive import partition_keys
+from headrace.dataset.lineage import UNKNOWN, Step
+from headrace.dataset.opening import Options, open_source
 from headrace.dataset.origin import Origin
 from headrace.dataset.output import Output, write_output
+from headrace.dataset.recounted import Recounted, RowChange
 from headrace.dataset.views import Beside, Compute, Derived, Needs, RowRange
 from headrace.errors import HeadraceError, whole_number
 from headrace.execution.passes import Pass
 from headrace.formats.frames import arrow_to_pandas
-from headrace.formats.parquet.writer import parquet_writer
+from headrace.formats.remote import StorageOptions, as_path, same_protocol
 from headrace.formats.source import ReadPath, Source
 from headrace.runtime.device import DeviceLike, resolve_device
 from headrace.runtime.memory import budget_for, parse_size
@@ -31,13 +35,15 @@ class Dataset:
     """Rows in Parquet, CSV or TSV files, or in a frame, that are read in bounded chunks when needed.
 
     Args:
-        source: A file, folder or glob, a list of those, or an Arrow, pandas or Polars frame.
+        source: A file, folder, glob or fsspec URL, a list of those, or an Arrow, pandas or Polars frame.
         columns: The columns to read. By default, all.
+        filters: The rows to read, in pyarrow's form, such as `[("day", "<", 7)]`.
         dtypes: Types by column, in place of those stored or inferred.
         names: Column names for text files that have no header.
         sep: The separator of text files. By default it is detected.
         device: Where the work runs. By default this rank's GPU if there is one, else the CPU.
         memory_limit: A cap on host and on device memory, such as "2GB". By default, a share of what is free.
+        storage_options: What the file system of a URL needs, such as credentials.
     """
 
     def __init__(
@@ -45,18 +51,25 @@ class Dataset:
         source: Any,
         *,
         columns: Sequence[str] | None = None,
+        filters: Filters | None = None,
         dtypes: Mapping[str, Any] | None = None,
         names: Sequence[str] | None = None,
         sep: str | None = None,
         device: DeviceLike = None,
         memory_limit: int | str | None = None,
+        storage_options: StorageOptions = None,
     ) -> None:
         self._device = resolve_device(device)
         self._memory_limit = None if memory_limit is None else parse_size("memory_limit", memory_limit)
         types = {name: as_dtype(dtype, f"dtypes[{name!r}]") for name, dtype in (dtypes or {}).items()}
-        opened, self._inputs = open_source(source, types, names, sep)
-        self._origin = Origin.of(opened)
-        self._schema = opened.schema if columns is None else _selected(opened.schema, columns)
+        opened = open_source(source, Options(types, names, sep, parse_filters(filters), storage_options))
+        self._inputs, self._lineage, self._storage_options = opened.paths, opened.lineage, storage_options
+        self._origin, self._schema = Origin.of(opened.source), opened.source.schema
+        if opened.filters:
+            change = RowFilter(opened.filters, self._schema).as_change()
+            self._origin = Origin(partial(self.select(change.deciding).recounted, change))
+        if columns is not None:
+            self._schema = _selected(self._schema, columns)
 
     @property
     def schema(self) -> Schema:
@@ -64,7 +77,7 @@ class Dataset:
 
     @property
     def num_rows(self) -> int:
-        """After a workflow that changes the rows, the first call runs it as far as it must to count them."""
+        """After filters, or a workflow that changes the rows, the first call reads what it must to count."""
         return self.source.num_rows
 
     @property
@@ -87,8 +100,9 @@ class Dataset:
 
     def slice(self, start: int, stop: int | None = None) -> Dataset:
         """The rows `[start:stop]`."""
-        sliced = copy.copy(self)
-        sliced._origin = Origin.of(RowRange(self.source, range(self.num_rows)[start:stop]))
+        sliced, rows = copy.copy(self), range(self.num_rows)[start:stop]
+        sliced._origin = Origin.of(RowRange(self.source, rows))
+        sliced._lineage = self._lineage.then(repr(rows))
         return sliced
 
     def with_device(self, device: DeviceLike) -> Dataset:
@@ -124,33 +138,41 @@ class Dataset:
         *,
         output_files: int | None = None,
         file_size: int | str = "256MB",
+        partition_on: str | Sequence[str] | None = None,
         compression: str | None = "auto",
         overwrite: bool = False,
+        storage_options: StorageOptions = None,
     ) -> Dataset:
-        """Write the rows in order to a new folder, which appears only when whole, and return its Dataset.
+        """Write the rows in order to a folder, which is marked as unfinished until whole, and return it.
 
-        Under torchrun every rank must call it.
+        After a crash, the same call reuses the parts that were finished. Under torchrun every rank must
+        call it.
 
         Args:
-            path: The folder.
+            path: The folder, or its fsspec URL.
             output_files: Exactly this many files, within one row of each other, whatever their size.
             file_size: The size at which to start another file.
+            partition_on: Columns whose values name hive folders, such as `day=7`.
             compression: "none", "snappy" or "zstd". "auto" is snappy for text and none for numbers.
             overwrite: Replace a folder that holds nothing but an earlier output.
+            storage_options: For a URL. By default, this dataset's own if it reads that kind of URL.
         """
         file_bytes = parse_size("file_size", file_size)
         file_count = None if output_files is None else whole_number("output_files", output_files, minimum=1)
         if not self.schema:
             raise HeadraceError(f"There are no columns to write to {path}. Select at least one.")
-        self._refuse_to_replace_input(path)
-        writer = parquet_writer(self.schema, compression, file_bytes)
-        self.check_same_on_every_rank()
-        rows = self.num_rows
-        nbytes = sum(self.source.decoded_bytes(self.source.spans(range(rows)), self.schema.names))
-        write_output(
-            Output(os.fspath(path), writer, file_bytes, file_count, overwrite), rows, nbytes, self.start_pass
+        output = Output(
+            self.schema, partition_keys(self.schema, partition_on), compression, file_bytes, file_count
         )
-        return Dataset(path, device=self.device, memory_limit=self.memory_limit)
+        if storage_options is None and any(same_protocol(path, each) for each in self._inputs):
+            storage_options = self._storage_options
+        destination = Destination(as_path(path, storage_options), overwrite, self._inputs)
+        self.check_same_on_every_rank()
+        write_output(output, destination, self._lineage, self.num_rows, self.start_pass)
+        self._origin.kept.release()  # A rank may have had no pass to do that.
+        return Dataset(
+            path, device=self.device, memory_limit=self.memory_limit, storage_options=storage_options
+        )
 
     # What follows is for the other parts of Headrace, and is not public.
 
@@ -163,21 +185,31 @@ class Dataset:
         """
         derived = copy.copy(self)
         derived._origin = self._origin.viewed(partial(Derived, schema=schema, needs=needs, compute=compute))
-        derived._schema = schema
+        derived._schema, derived._lineage = schema, UNKNOWN
         return derived
 
     def with_other_rows(self, schema: Schema, make: Callable[[], Source]) -> Dataset:
         """A dataset with these settings, whose source is made when its rows are first asked for."""
         other = copy.copy(self)
-        other._origin, other._schema = Origin(make), schema
+        other._origin, other._schema, other._lineage = Origin(make), schema, UNKNOWN
         return other
 
     def with_more_columns(self, schema: Schema, make: Callable[[], Source]) -> Dataset:
         """Like `with_other_rows` for a source with this dataset's segments, whose columns are added."""
         wider = copy.copy(self)
         wider._origin = Origin(partial(_beside, self._origin, make), self._origin)
-        wider._schema = Schema([*self.schema, *schema])
+        wider._schema, wider._lineage = Schema([*self.schema, *schema]), UNKNOWN
         return wider
+
+    def made_from(self, parent: Dataset, how: Step) -> Dataset:
+        """This dataset, known to depend on nothing but `parent` and what `how` describes."""
+        known = copy.copy(self)
+        known._lineage = parent._lineage.then(how)
+        return known
+
+    def recounted(self, change: RowChange) -> Source:
+        with self.start_pass(range(self.num_rows)) as scan:
+            return Recounted(self.source, change, scan)
 
     @property
     def source(self) -> Source:
@@ -194,13 +226,6 @@ class Dataset:
 
     def check_same_on_every_rank(self) -> None:
         check_same_on_every_rank("datasets", lambda: (self.schema.names, self.source.fingerprint()))
-
-    def _refuse_to_replace_input(self, path: str | os.PathLike[str]) -> None:
-        target = Path(path).expanduser().resolve()
-        if target.is_dir() and any(file.resolve().is_relative_to(target) for file in self._inputs):
-            raise HeadraceError(
-                f"{path} already exists and holds this dataset's own input. Choose another folder."
-            )
 
 
 def _beside(origin: Origin, make: Callable[[], Source]) -> Source:

@@ -1,50 +1,140 @@
 """From what a user passes as a dataset to the source that reads it."""
 
-import glob
 import os
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import compress
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from headrace.dataset.filters import Alternatives, RowFilter, columns_in
+from headrace.dataset.hive import WithKeys, key_table
+from headrace.dataset.lineage import Lineage, table_digest
+from headrace.dataset.listing import Listed, list_files
+from headrace.dataset.views import RowRange
 from headrace.errors import HeadraceError
 from headrace.formats.csv import CsvSource
 from headrace.formats.files import InputFile
 from headrace.formats.frames import FrameSource, frame_to_arrow, is_frame
 from headrace.formats.parquet import ParquetSource
+from headrace.formats.parquet.footer import FooterReader
 from headrace.formats.parquet.spec import MAGIC
+from headrace.formats.remote import AnyPath, RemotePath, StorageOptions
 from headrace.formats.source import Source
+from headrace.runtime.device import CPU
+from headrace.runtime.threads import on_all_cores
+from headrace.schema import ColumnSchema, Schema
+from headrace.table import Table
 
 _PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
-# Spark and Merlin leave such files beside the data.
-_SIDE_FILE = re.compile(r"[._].*|schema\.pbtxt")
 
 
-def open_source(
-    source: Any, dtypes: Mapping[str, pa.DataType], names: Sequence[str] | None, sep: str | None
-) -> tuple[Source, list[Path]]:
-    """The source, and the files that it reads."""
+@dataclass(frozen=True)
+class Options:
+    dtypes: Mapping[str, pa.DataType]
+    names: Sequence[str] | None
+    sep: str | None
+    filters: Alternatives
+    storage_options: StorageOptions
+
+
+class Opened(NamedTuple):
+    """`filters` are those that the choice of files has not settled. `paths` includes files ruled out."""
+
+    source: Source
+    filters: Alternatives
+    paths: list[AnyPath]
+    lineage: Lineage
+
+
+def open_source(source: Any, options: Options) -> Opened:
     if is_frame(source):
-        _refuse_text_options("a frame", names, sep)
-        return FrameSource(frame_to_arrow(source), dtypes), []
+        _refuse_text_options("a frame", options.names, options.sep)
+        table = frame_to_arrow(source)
+        lineage = Lineage((partial(table_digest, table), options.__repr__))
+        return Opened(FrameSource(table, options.dtypes), options.filters, [], lineage)
     entries = source if isinstance(source, list | tuple) else [source]
     if not entries or not all(isinstance(entry, str | os.PathLike) for entry in entries):
         raise HeadraceError(
             f"A Dataset cannot be made from {type(source).__name__} {str(source)[:60]}. "
             "Give a file, folder or glob, a list of those, or an Arrow, pandas or Polars frame."
         )
-    files = [InputFile.at(path) for entry in entries for path in _files_at(os.fspath(entry))]
-    paths = [file.path for file in files]
+    listed = list_files(list(map(os.fspath, entries)), options.storage_options)
+    paths = [each.path if isinstance(each.path, RemotePath) else each.path.absolute() for each in listed]
+    # Credentials change between runs, and say nothing about the data.
+    options = replace(options, storage_options=None)
+    if any(each.keys for each in listed):
+        files, opened, filters = _open_hive(listed, options)
+    else:
+        files = _input_files(listed)
+        opened, filters = _open_files(files, options), options.filters
+    lineage = Lineage((partial(_versions, files), opened.fingerprint, options.__repr__))
+    return Opened(opened, filters, paths, lineage)
+
+
+def _input_files(listed: Sequence[Listed]) -> list[InputFile]:
+    paths = [each.path for each in listed]
+    is_remote = isinstance(paths[0], RemotePath)
+    return on_all_cores(InputFile.at, paths) if is_remote else list(map(InputFile.at, paths))
+
+
+def _versions(files: Sequence[InputFile]) -> str | None:
+    stamps = [(str(file), file.size, file.version) for file in files]
+    return None if any(file.version == "" for file in files) else repr(stamps)
+
+
+def _open_files(files: Sequence[InputFile], options: Options) -> CsvSource | ParquetSource:
     parquet = [file for file in files if _is_parquet(file)]
     if not parquet:
-        return CsvSource(files, names=names, sep=sep, dtypes=dtypes), paths
+        return CsvSource(files, names=options.names, sep=options.sep, dtypes=options.dtypes)
     if len(parquet) < len(files):
         other = next(file for file in files if file not in parquet)
         raise HeadraceError(f"{parquet[0]} is Parquet but {other} is not. Pick one kind with a glob.")
-    _refuse_text_options(f"the Parquet file {files[0]}", names, sep)
-    return ParquetSource(files, dtypes), paths
+    _refuse_text_options(f"the Parquet file {files[0]}", options.names, options.sep)
+    return ParquetSource(files, options.dtypes)
+
+
+def _open_hive(listed: Sequence[Listed], options: Options) -> tuple[list[InputFile], Source, Alternatives]:
+    """Of the files that the filters rule out, only the first may be opened, for its schema."""
+    first = InputFile.at(listed[0].path)
+    layout = FooterReader().open(first).layout if _is_parquet(first) else None
+    stored, described = (layout.schema, layout.described or Schema()) if layout else (Schema(), Schema())
+    dtypes = {column.name: column.dtype for column in (*described, *stored)} | dict(options.dtypes)
+    # Some writers keep the keys in the files too. The folders then serve only to rule files out.
+    unused = set(stored.names) - set(columns_in(options.filters))
+    keys = key_table(listed, dtypes, unused)
+
+    chosen = [True] * len(listed)
+    if options.filters and keys.num_columns:
+        on_keys = [[term for term in terms if term.column in keys.schema.names] for terms in options.filters]
+        chosen = (
+            RowFilter(on_keys, Schema.from_arrow(keys.schema)).keeps(Table.from_arrow(keys, CPU)).tolist()
+        )
+    numbers = list(compress(range(len(listed)), chosen)) or [0]
+    files = _input_files([listed[number] for number in numbers])
+    own_types = {
+        name: each for name, each in options.dtypes.items() if name in stored or name not in listed[0].keys
+    }
+    inner = _open_files(files, replace(options, dtypes=own_types))
+
+    added = Schema(
+        replace(described[key.name], dtype=key.type)
+        if key.name in described
+        else ColumnSchema(key.name, key.type)
+        for key in keys.schema
+        if key.name not in inner.schema
+    )
+    source: Source = inner
+    if added:
+        number_of = dict(zip(files, numbers, strict=True))
+        values = keys.take(pa.array([number_of[file] for file in inner.segment_files], pa.int64()))
+        source = WithKeys(inner, added, values)
+        if set(described.names) == set(source.schema.names):
+            source.schema = source.schema.select(described.names)
+    is_settled = all(name in added for name in columns_in(options.filters))
+    return files, source if any(chosen) else RowRange(source, range(0)), [] if is_settled else options.filters
 
 
 def _refuse_text_options(what: str, names: Sequence[str] | None, sep: str | None) -> None:
@@ -58,39 +148,5 @@ def _is_parquet(file: InputFile) -> bool:
     return all(file.read(at, len(MAGIC)).tobytes() == MAGIC for at in (0, max(file.size - len(MAGIC), 0)))
 
 
-def _files_at(entry: str) -> list[Path]:
-    if "://" in entry:
-        raise HeadraceError(f"{entry} is a URL. Give a path on a mounted file system.")
-    path = Path(entry).expanduser()
-    if path.is_file():
-        return [path]
-    if path.is_dir():
-        files = list(_files_under(path))
-    elif glob.has_magic(entry):
-        matches = sorted(map(Path, glob.glob(str(path), recursive=True)), key=_natural_order)  # noqa: PTH207
-        files = list(dict.fromkeys(file for match in matches for file in _data_files(match)))
-    elif path.exists():
-        raise HeadraceError(
-            f"{entry} is not a regular file, and Headrace reads more than once. Save it first."
-        )
-    else:
-        raise HeadraceError(f"{entry} does not exist. Check the path, which starts from {Path.cwd()}.")
-    if not files:
-        raise HeadraceError(f"There are no data files at {entry}. Check the path.")
-    return files
-
-
-def _files_under(folder: Path) -> Iterator[Path]:
-    for path in sorted(folder.iterdir(), key=_natural_order):
-        yield from _data_files(path)
-
-
-def _data_files(path: Path) -> Iterator[Path]:
-    if not _SIDE_FILE.fullmatch(path.name):
-        yield from _files_under(path) if path.is_dir() else [path]
-
-
-def _natural_order(path: Path) -> list[tuple[int, str]]:
-    """Puts day_2 before day_10."""
-    parts = re.split(r"([0-9]+)", str(path))
-    return [(int(part) if index % 2 else 0, part) for index, part in enumerate(parts)]
+def _files_at(entry: str) -> list[AnyPath]:
+    return [each.path for each in list_files([entry], None)]

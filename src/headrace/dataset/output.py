@@ -1,140 +1,158 @@
-"""Writing a pass to Parquet files of the right size, in row order."""
+"""Writing a dataset: cut the rows that no earlier attempt finished into pieces, run those, and commit."""
 
-from bisect import bisect_right
-from collections import deque
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+import math
+from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
-from itertools import groupby, pairwise
-from pathlib import Path
+from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
+from headrace.dataset.destination import Destination, is_our_part
+from headrace.dataset.draft import Draft, abandon
+from headrace.dataset.hive import split_by_folder
+from headrace.dataset.lineage import Lineage
+from headrace.dataset.pieces import FULL_FILES_PER_KEY, Piece, StartPass
+from headrace.dataset.shelf import Part, Receipt, Shelf
 from headrace.errors import HeadraceError
-from headrace.execution.passes import Pass
-from headrace.formats.files import InputFile
-from headrace.formats.parquet.footer import FooterReader
-from headrace.formats.parquet.writer import FileWriter, ParquetWriter, RowGroup, Write
-from headrace.runtime.folders import whole_folder
+from headrace.formats.parquet.writer import ROW_GROUP_ROWS, ParquetWriter, parquet_writer
 from headrace.runtime.ranks import on_every_rank
 from headrace.runtime.world import current_world
+from headrace.schema import Schema
 from headrace.table import Table
+from headrace.version import __version__
 
-# Enough files in flight to keep many cores writing. One file takes only one writer at a time.
-_MOST_UNWRITTEN_BYTES = 2 << 30
+__all__ = ["Output", "commit", "is_our_part", "plan_pieces", "write_output"]
+
+_SIZE_SAMPLES = 4
+# Files whose rows were chosen from an estimate are cut again only if it was far off.
+_MOST_OVERSIZE = 1.5
 
 
-@dataclass(frozen=True)
+@dataclass
 class Output:
-    path: str
-    writer: ParquetWriter[Any]
+    """What is written. `schema` includes the `keys`, whose values become the names of folders."""
+
+    schema: Schema
+    keys: Schema
+    compression: str | None
     file_size: int
     file_count: int | None
-    overwrite: bool
+    writer: ParquetWriter[Any] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.keys and self.file_count:
+            raise HeadraceError("output_files cannot be met with partition_on. Use file_size instead.")
+        self.writer = parquet_writer(self.schema, self.compression, self.file_size, self.keys.names)
+
+    def description(self) -> str:
+        return f"{__version__} {self!r}"
 
 
-def is_our_part(path: Path) -> bool:
-    try:
-        return path.match("part-*.parquet") and FooterReader().open(InputFile.at(path)).layout.is_ours
-    except HeadraceError:
-        return False
-
-
-def write_output(output: Output, num_rows: int, nbytes: int, start_pass: Callable[[range], Pass]) -> None:
-    """Every rank calls this. They share the rows, as far as that leaves the files their size."""
+def write_output(
+    output: Output, destination: Destination, lineage: Lineage, num_rows: int, start_pass: StartPass
+) -> None:
+    """Every rank calls this. Rank 0 holds the draft, and all of them write pieces."""
     world = current_world()
+    draft = Draft(destination, lineage.then(output.description))
+    with destination.write_errors(), ExitStack() as cleanup:
+
+        def plan() -> list[list[Piece]]:
+            if world.rank:
+                return []
+            return plan_pieces(output, cleanup.enter_context(draft), num_rows, start_pass, world.size)
+
+        def write_share() -> list[Receipt]:
+            return [receipt for piece in shares[world.rank] for receipt in _write(piece, start_pass)]
+
+        def finish() -> None:
+            if world.rank == 0:
+                commit(output, draft, num_rows, receipts)
+                cleanup.close()
+
+        shares = on_every_rank(plan)[0]
+        receipts = [receipt for share in on_every_rank(write_share) for receipt in share]
+        on_every_rank(finish)
+
+
+def plan_pieces(
+    output: Output, draft: Draft, num_rows: int, start_pass: StartPass, shares: int
+) -> list[list[Piece]]:
+    """The work that is left, in `shares` lists. They begin where a file does, so more make no more files."""
+    count, file_size = 1, float(output.file_size)
     if output.file_count:
-        base, longer = divmod(num_rows, output.file_count)
-        bounds = [base * file + min(file, longer) for file in range(output.file_count + 1)]
-        first, last = (output.file_count * rank // world.size for rank in (world.rank, world.rank + 1))
-        file_bounds: list[int] | None = bounds[first : last + 1]
-        rows = range(bounds[first], bounds[last])
-    else:
-        writers = max(1, min(world.size, nbytes // (4 * output.file_size)))
-        start, stop = (num_rows * min(rank, writers) // writers for rank in (world.rank, world.rank + 1))
-        rows = range(start, stop)
-        # A dataset without rows still gets one file, to hold its schema.
-        file_bounds = [0, 0] if num_rows == 0 and world.rank == 0 else None
+        count, file_size = output.file_count, math.inf
+    elif shares > 1 and num_rows:
+        count = _estimated_count(output, num_rows, start_pass)
+        file_size *= 1 if output.keys else _MOST_OVERSIZE
+    base, longer = divmod(num_rows, count)
+    bounds = {base * file + min(file, longer) for file in range(count + 1)}
+    finished = [0, *(row for receipt in draft.reused for row in (receipt.start, receipt.stop)), num_rows]
+    runs = [
+        run
+        for start, stop in zip(finished[::2], finished[1::2], strict=True)
+        for run in pairwise(sorted({start, stop} | {bound for bound in bounds if start < bound < stop}))
+    ]
 
-    with ExitStack() as cleanup:
-
-        def open_draft() -> Path | None:
-            folder = whole_folder(output.path, overwrite=output.overwrite, is_ours=is_our_part)
-            return cleanup.enter_context(folder) if world.rank == 0 else None
-
-        def write_share() -> list[Path]:
-            if draft is None or not draft.is_dir():
-                raise HeadraceError(
-                    f"Rank {world.rank} cannot see {output.path}. Write to a shared file system."
-                )
-            with start_pass(rows) as scan:
-                return _write_rows(scan, output, file_bounds, draft / f"rank-{world.rank}")
-
-        def publish() -> None:
-            for number, part in enumerate(parts if world.rank == 0 else []):
-                part.rename(part.with_name(f"part-{number:0{max(5, len(str(len(parts))))}}.parquet"))
-            cleanup.close()
-
-        draft = on_every_rank(open_draft)[0]
-        parts = [part for share in on_every_rank(write_share) for part in share]
-        on_every_rank(publish)
-
-
-def _write_rows(scan: Pass, output: Output, file_bounds: list[int] | None, stem: Path) -> list[Path]:
-    def encode(table: Table, first_row: int) -> list[tuple[int, RowGroup]]:
-        """Row groups, each with the number of its file if that is fixed."""
-        bounds = file_bounds or []
-        cuts = {bound - first_row for bound in bounds if 0 < bound - first_row < table.num_rows}
+    def pieces(share: int) -> list[Piece]:
+        joined: list[list[int]] = []
+        for start, stop in runs[len(runs) * share // shares : len(runs) * (share + 1) // shares]:
+            if joined and joined[-1][-1] == start and not output.keys:
+                joined[-1].append(stop)
+            else:
+                joined.append([start, stop])
         return [
-            (bisect_right(bounds, first_row + start) - 1, group)
-            for start, stop in pairwise([0, *sorted(cuts), table.num_rows])
-            for group in output.writer.row_groups(table.slice(start, stop))
+            Piece(range(start, stop), tuple(cuts), file_size, output.writer, output.keys, draft.shelf)
+            for start, *cuts, stop in joined
         ]
 
-    files = _Files(scan, output.writer, stem)
-    current, filled = 0, 0
-    for encoded in scan.map("Writing", encode):
-        numbered = []
-        for number, group in encoded:
-            if filled and filled + group.nbytes > output.file_size:
-                current, filled = current + 1, 0
-            filled += group.nbytes
-            numbered.append((current if file_bounds is None else number, group))
-        for number, run in groupby(numbered, lambda pair: pair[0]):
-            files.add(number, [group for _, group in run])
-    if file_bounds is not None and len(file_bounds) > 1:
-        files.add(len(file_bounds) - 2, [])
-    return files.finish()
+    return [pieces(share) for share in range(shares)]
 
 
-class _Files:
-    """Numbered files that are filled in order, while the crew writes their bytes in the background."""
+def commit(output: Output, draft: Draft, num_rows: int, receipts: Sequence[Receipt]) -> None:
+    """Publish the reused parts and those of `receipts`, which together must hold each row once."""
+    receipts = sorted([*draft.reused, *receipts])
+    if [0, *(each.stop for each in receipts)] != [*(each.start for each in receipts), num_rows]:
+        raise RuntimeError("The parts of the write do not hold each row exactly once.")
+    parts = [part for receipt in receipts for part in receipt.parts]
+    # A dataset without rows still gets one file, to hold its schema.
+    empty_files = (output.file_count or 1) - len(parts)
+    draft.commit(parts + [_empty_part(output, draft.shelf) for _ in range(empty_files)])
 
-    def __init__(self, scan: Pass, writer: ParquetWriter[Any], stem: Path) -> None:
-        self._crew, self._writer, self._stem = scan.crew, writer, stem
-        self._most_unwritten = min(_MOST_UNWRITTEN_BYTES, scan.budget.host // 8)
-        self._unwritten: deque[tuple[Future[None], int]] = deque()
-        self._open: FileWriter[Any] | None = None
-        self._paths: list[Path] = []
 
-    def add(self, number: int, groups: Sequence[RowGroup]) -> None:
-        while self._open is None or len(self._paths) <= number:
-            self._finish_open_file()
-            self._paths.append(self._stem.with_name(f"{self._stem.name}-{len(self._paths)}"))
-            self._open = self._writer.start_file(self._paths[-1])
-        self._queue(self._open.add(groups))
+def _write(piece: Piece, start_pass: StartPass) -> list[Receipt]:
+    if not piece.shelf.folder.is_dir():
+        raise HeadraceError(f"This rank cannot see {piece.shelf.folder.parent}. Use a shared file system.")
+    try:
+        return piece.write(start_pass)
+    except HeadraceError as error:
+        # A read that failed may succeed next time. A fault in the data needs other data.
+        if not isinstance(error.__cause__, OSError):
+            abandon(piece.shelf)
+        raise
 
-    def finish(self) -> list[Path]:
-        self._finish_open_file()
-        for write, _ in self._unwritten:
-            write.result()
-        return self._paths
 
-    def _finish_open_file(self) -> None:
-        if self._open is not None:
-            self._queue(self._open.finish())
+def _estimated_count(output: Output, num_rows: int, start_pass: StartPass) -> int:
+    """The runs of rows that each fill a file, or several for every key, judging by a few row groups."""
 
-    def _queue(self, writes: list[Write]) -> None:
-        self._unwritten.extend((self._crew.submit_host(Write.run, write), write.nbytes) for write in writes)
-        while sum(nbytes for _, nbytes in self._unwritten) > self._most_unwritten:
-            self._unwritten.popleft()[0].result()
+    def measure(table: Table, first_row: int) -> list[tuple[str, int]]:
+        tables = split_by_folder(table, output.keys) if output.keys else [("", table)]
+        return [(folder, group.nbytes) for folder, rows in tables for group in output.writer.row_groups(rows)]
+
+    sizes: list[tuple[str, int]] = []
+    sampled = 0
+    for start in range(0, num_rows, max(ROW_GROUP_ROWS, -(-num_rows // _SIZE_SAMPLES))):
+        rows = range(start, min(start + ROW_GROUP_ROWS, num_rows))
+        with start_pass(rows) as scan:
+            sizes += [size for chunk in scan.map("Sizing files", measure) for size in chunk]
+        sampled += len(rows)
+    files = sum(nbytes for _, nbytes in sizes) * num_rows / sampled / output.file_size
+    if output.keys:
+        return max(1, int(files / FULL_FILES_PER_KEY / len({folder for folder, _ in sizes})))
+    return math.ceil(files)
+
+
+def _empty_part(output: Output, shelf: Shelf) -> Part:
+    file = parquet_writer(output.schema, output.compression, output.file_size).start_file()
+    name, data = shelf.new_name(), b"".join(file.finish())
+    (shelf.folder / name).write_bytes(data)
+    return Part(name, "", len(data))

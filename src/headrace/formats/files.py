@@ -1,33 +1,45 @@
-"""Local files that are read in ranges, and that must not change while they are in use."""
+"""Files that are read in ranges, and that must not change while they are in use."""
+
+from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headrace.errors import HeadraceError
+from headrace.formats.remote import AnyPath, RemotePath
+
+ReadInto = Callable[[int, NDArray[np.uint8]], None]
+"""Fills an array with the bytes from an offset on."""
+
+_READ_AHEAD_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
-class InputFile:
-    """A file as it was when its dataset was made."""
+class InputFile(ABC):
+    """A file as it was when its dataset was made. `version` is its time of change, or a store's tag."""
 
-    path: Path
+    path: AnyPath
     size: int
-    modified_ns: int
+    version: int | str
 
-    @classmethod
-    def at(cls, path: Path) -> Self:
+    @staticmethod
+    def at(path: AnyPath) -> InputFile:
         try:
+            if isinstance(path, RemotePath):
+                return _RemoteFile(path, *path.size_and_version())
             status = path.stat()
         except OSError as error:
-            raise _unreadable(path, error) from error
-        return cls(path.absolute(), status.st_size, status.st_mtime_ns)
+            raise unreadable(path, error) from error
+        return _LocalFile(path.absolute(), status.st_size, status.st_mtime_ns)
 
     def __str__(self) -> str:
         return str(self.path)
@@ -36,23 +48,46 @@ class InputFile:
         if InputFile.at(self.path) != self:
             raise self._changed()
 
+    @abstractmethod
+    def open(self) -> AbstractContextManager[ReadInto]: ...
+
+    @abstractmethod
+    def for_arrow(self) -> AbstractContextManager[Any]:
+        """What pyarrow's readers take."""
+
+    def read(self, offset: int, length: int) -> NDArray[np.uint8]:
+        """Up to `length` bytes from `offset` on."""
+        target = np.empty(max(0, min(length, self.size - offset)), np.uint8)
+        with self.open() as read_into:
+            read_into(offset, target)
+        return target
+
+    def _changed(self) -> HeadraceError:
+        return HeadraceError(f"{self.path} changed after its Dataset was made. Make the Dataset again.")
+
+
+class _LocalFile(InputFile):
+    path: Path
+
     @contextmanager
-    def open(self) -> Iterator[int]:
-        """A descriptor for `read_into`."""
+    def open(self) -> Iterator[ReadInto]:
         try:
             descriptor = os.open(self.path, os.O_RDONLY)
             try:
                 status = os.fstat(descriptor)
-                if (status.st_size, status.st_mtime_ns) != (self.size, self.modified_ns):
+                if (status.st_size, status.st_mtime_ns) != (self.size, self.version):
                     raise self._changed()
-                yield descriptor
+                yield partial(self._read_into, descriptor)
             finally:
                 os.close(descriptor)
         except OSError as error:
-            raise _unreadable(self.path, error) from error
+            raise unreadable(self.path, error) from error
 
-    def read_into(self, descriptor: int, offset: int, target: NDArray[np.uint8]) -> None:
-        """Fill `target` from `offset` on, without holding the GIL."""
+    def for_arrow(self) -> AbstractContextManager[Any]:
+        self.check_unchanged()
+        return nullcontext(self.path)
+
+    def _read_into(self, descriptor: int, offset: int, target: NDArray[np.uint8]) -> None:
         done = 0
         while done < len(target):
             count = os.preadv(descriptor, [target[done:].data], offset + done)
@@ -60,16 +95,32 @@ class InputFile:
                 raise self._changed()
             done += count
 
-    def read(self, offset: int, length: int) -> NDArray[np.uint8]:
-        """Up to `length` bytes from `offset` on."""
-        target = np.empty(max(0, min(length, self.size - offset)), np.uint8)
-        with self.open() as descriptor:
-            self.read_into(descriptor, offset, target)
-        return target
 
-    def _changed(self) -> HeadraceError:
-        return HeadraceError(f"{self.path} changed after its Dataset was made. Make the Dataset again.")
+class _RemoteFile(InputFile):
+    """Each range is a request of its own, so only a check after the last shows that all saw one version."""
+
+    path: RemotePath
+
+    @contextmanager
+    def open(self) -> Iterator[ReadInto]:
+        try:
+            yield self._read_into
+        except OSError as error:
+            raise unreadable(self.path, error) from error
+        finally:
+            self.check_unchanged()
+
+    @contextmanager
+    def for_arrow(self) -> Iterator[Any]:
+        with self.open(), self.path.open("rb", _READ_AHEAD_BYTES) as stream:
+            yield stream
+
+    def _read_into(self, offset: int, target: NDArray[np.uint8]) -> None:
+        data = self.path.read_bytes(offset, offset + len(target)) if len(target) else b""
+        if len(data) != len(target):
+            raise OSError(f"its server gave {len(data):,} bytes for a range of {len(target):,}")
+        target[:] = np.frombuffer(data, np.uint8)
 
 
-def _unreadable(path: Path, error: OSError) -> HeadraceError:
+def unreadable(path: object, error: OSError) -> HeadraceError:
     return HeadraceError(f"Could not read {path}: {error.strerror or error}.")

@@ -9,13 +9,14 @@ from dataclasses import replace
 from functools import partial
 
 from headrace.dataset import Dataset
-from headrace.dataset.recounted import Recounted, RowChange
+from headrace.dataset.recounted import RowChange
 from headrace.dataset.views import Numbering
 from headrace.execution.exchange import Exchange, exchanged
 from headrace.formats.source import Source
 from headrace.ops.base import KeyedOp, RowOp
 from headrace.schema import Schema
 from headrace.table import Table
+from headrace.workflow.digest import plan_digest
 from headrace.workflow.evaluation import applied, computed, inputs_in_use, outputs_in_use, slots_behind
 from headrace.workflow.plan import Plan, StateKey, Step, Value, steps_behind, values_behind
 from headrace.workflow.printing import op_text
@@ -31,7 +32,8 @@ class Stages:
     def outputs(self, plan: Plan, schema: Schema) -> Dataset:
         """The columns `schema` of the plan's output."""
         values = {name: plan.outputs[name] for name in schema.names}
-        return _derived(self.before(list(values.values()), values_behind(values.values())), values)
+        derived = _derived(self.before(list(values.values()), values_behind(values.values())), values)
+        return derived.made_from(self._dataset, partial(plan_digest, plan, derived.device))
 
     def before(self, values: Sequence[Value], in_use: Collection[Value]) -> Dataset:
         """The dataset from whose chunks the values are computed. It has only columns that are in use."""
@@ -62,9 +64,7 @@ def _after(step: Step, dataset: Dataset, in_use: Collection[Value]) -> Dataset:
     elif isinstance(op, RowOp):
         needs, compute = partial(_sources, outputs), partial(_changed, step, outputs)
         deciding = op.deciding(tuple(step.input_schema.names))
-        make = partial(
-            _recounted, inputs, RowChange(op_text(op), schema, deciding, op.repeats, needs, compute)
-        )
+        make = partial(inputs.recounted, RowChange(op_text(op), schema, deciding, op.repeats, needs, compute))
     else:
         make = partial(_numbering, dataset, schema)
     return (
@@ -74,11 +74,6 @@ def _after(step: Step, dataset: Dataset, in_use: Collection[Value]) -> Dataset:
 
 def _exchanged(inputs: Dataset, exchange: Exchange) -> Source:
     return exchanged(exchange, inputs.source, inputs.start_pass(range(inputs.num_rows)))
-
-
-def _recounted(inputs: Dataset, change: RowChange) -> Source:
-    with inputs.start_pass(range(inputs.num_rows)) as scan:
-        return Recounted(inputs.source, change, scan)
 
 
 def _numbering(dataset: Dataset, schema: Schema) -> Source:

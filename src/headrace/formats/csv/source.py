@@ -56,6 +56,7 @@ class CsvSource(Source):
 
         self._blocks = survey(layouts, block_bytes)
         self.segment_rows = [block.rows for block in self._blocks]
+        self.segment_files = [block.layout.file for block in self._blocks]
         self._kinds, self._sizes = self._by_block_and_column()
         self._columns = {name: self._column(name, declared.get(name)) for name in names}
         self.schema = Schema(ColumnSchema(name, column.dtype) for name, column in self._columns.items())

@@ -140,8 +140,8 @@ class _Scanner(threading.local):
 def _read_lines(layout: Layout, start: int, target: Bytes) -> None:
     """Read as if a line feed followed the file."""
     file = layout.file
-    with file.open() as descriptor:
-        file.read_into(descriptor, start, target[: file.size - start])
+    with file.open() as read_into:
+        read_into(start, target[: file.size - start])
     if start + len(target) > file.size:
         target[-1] = LF
 

@@ -15,12 +15,14 @@ _BUFFER_BYTES = 1 << 20
 def read_with_arrow(span: GroupSpan, schema: Schema) -> pa.Table:
     """The columns of `schema`, in its types."""
     file = span.parquet.file
-    file.check_unchanged()
     name, arrays = None, []
     try:
-        with pq.ParquetFile(
-            file.path, page_checksum_verification=True, pre_buffer=False, buffer_size=_BUFFER_BYTES
-        ) as parquet:
+        with (
+            file.for_arrow() as stored,
+            pq.ParquetFile(
+                stored, page_checksum_verification=True, pre_buffer=False, buffer_size=_BUFFER_BYTES
+            ) as parquet,
+        ):
             for name in schema.names:
                 arrays.append(_read_column(parquet, span, name))
     except MemoryError:

@@ -49,7 +49,12 @@ class Layout:
 
     schema: Schema
     columns: dict[str, Placement]
-    is_ours: bool
+    described: Schema | None
+    """What Headrace's own metadata says, which includes the keys of hive folders."""
+
+    @property
+    def is_ours(self) -> bool:
+        return self.described is not None
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,9 +120,8 @@ class FooterReader:
         for known_stored, known_arrow, layout in self._known[-4:]:
             if arrow.equals(known_arrow, check_metadata=True) and stored.equals(known_stored):
                 return layout
-        layout = Layout(
-            _schema(file, arrow), place_columns(stored, arrow), METADATA_KEY in (arrow.metadata or {})
-        )
+        described = _described(file, arrow)
+        layout = Layout(_schema(file, arrow, described or Schema()), place_columns(stored, arrow), described)
         self._known.append((stored, arrow, layout))
         return layout
 
@@ -137,20 +141,23 @@ def _footer_errors(file: InputFile) -> Iterator[None]:
         raise damaged(file, None, f"its footer cannot be read ({str(error).strip()})") from error
 
 
-def _schema(file: InputFile, arrow: pa.Schema) -> Schema:
-    try:
-        schema = Schema.from_arrow(arrow)
-    except HeadraceError as error:
-        raise HeadraceError(f"{file}: {error}") from None
+def _described(file: InputFile, arrow: pa.Schema) -> Schema | None:
     if METADATA_KEY not in (arrow.metadata or {}):
-        return schema
+        return None
     try:
         saved = json.loads(arrow.metadata[METADATA_KEY])
         if saved["format"] > FORMAT_VERSION:
             raise HeadraceError(f"{file} was written by a newer Headrace. Upgrade Headrace to read it.")
-        described = Schema.from_json(saved["schema"])
+        return Schema.from_json(saved["schema"])
     except (KeyError, TypeError) as error:
         raise damaged(file, None, "its Headrace metadata is incomplete") from error
+
+
+def _schema(file: InputFile, arrow: pa.Schema, described: Schema) -> Schema:
+    try:
+        schema = Schema.from_arrow(arrow)
+    except HeadraceError as error:
+        raise HeadraceError(f"{file}: {error}") from None
     # Another tool may have changed the columns and kept the metadata.
     return Schema(
         described[column.name]

@@ -46,6 +46,7 @@ class ParquetSource(Source):
             if rows
         ]
         self.segment_rows = [parquet.group_rows[group] for parquet, group in self._groups]
+        self.segment_files = [parquet.file for parquet, _ in self._groups]
 
     def read(self, spans: Sequence[Span], names: Sequence[str], device: torch.device) -> Table:
         located = [self._locate(span) for span in spans]

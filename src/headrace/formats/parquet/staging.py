@@ -91,9 +91,9 @@ def _read(request: Request, first: int, last: int, buffer: Bytes) -> None:
             elif size:
                 ranges.append([at, size])
     file, place = request.files[parts[0]["span"]], int(parts[0]["staged_at"])
-    with file.open() as descriptor:
+    with file.open() as read_into:
         for at, size in ranges:
-            file.read_into(descriptor, at, buffer[place : place + size])
+            read_into(at, buffer[place : place + size])
             place += size
 
 

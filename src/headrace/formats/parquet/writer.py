@@ -1,10 +1,8 @@
 """Parquet output in two stages: any thread turns tables into row groups, and one assigns them to files."""
 
-import os
+import io
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Generic, Protocol, TypeVar
 
 import numpy as np
@@ -25,6 +23,7 @@ from headrace.table.dtypes import is_bytes
 # The loader shuffles whole row groups when they are no longer than this.
 ROW_GROUP_ROWS = 1 << 17
 _ROW_GROUP_BYTES = 64 << 20
+_HELD_PER_GROUP, _HELD_PER_CHUNK = 2048, 256
 _CODECS = {"none": spec.UNCOMPRESSED, "snappy": spec.SNAPPY, "zstd": spec.ZSTD}
 
 
@@ -38,32 +37,23 @@ class RowGroup(Protocol):
 Group = TypeVar("Group", bound=RowGroup)
 
 
-@dataclass(frozen=True)
-class Write:
-    """Bytes whose place in a file is settled, so that any thread may write them at any time."""
+class FileWriter(ABC, Generic[Group]):
+    """Each method returns the file's next bytes, so that any thread may write them at any time."""
 
-    path: Path
-    at: int
-    buffers: Sequence[memoryview]
+    def __init__(self, columns: int) -> None:
+        self._columns = columns
+        self._group_rows: list[int] = []
 
     @property
-    def nbytes(self) -> int:
-        return sum(buffer.nbytes for buffer in self.buffers)
-
-    def run(self) -> None:
-        with os.fdopen(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
-            file.seek(self.at)
-            file.writelines(self.buffers)
-
-
-class FileWriter(ABC, Generic[Group]):
-    """Each method returns the writes that are still to be run."""
+    def held_bytes(self) -> int:
+        """About how much memory it takes until the footer is written."""
+        return (1 + len(self._group_rows)) * (_HELD_PER_GROUP + self._columns * _HELD_PER_CHUNK)
 
     @abstractmethod
-    def add(self, groups: Sequence[Group]) -> list[Write]: ...
+    def add(self, groups: Sequence[Group]) -> list[memoryview]: ...
 
     @abstractmethod
-    def finish(self) -> list[Write]: ...
+    def finish(self) -> list[memoryview]: ...
 
 
 class ParquetWriter(ABC, Generic[Group]):
@@ -76,7 +66,7 @@ class ParquetWriter(ABC, Generic[Group]):
         """The rows of a table that is not empty."""
 
     @abstractmethod
-    def start_file(self, path: Path) -> FileWriter[Group]: ...
+    def start_file(self) -> FileWriter[Group]: ...
 
     def _group_count(self, table: Table) -> int:
         needed = max(-(-table.num_rows // ROW_GROUP_ROWS), -(-table.nbytes // self._group_bytes))
@@ -84,14 +74,17 @@ class ParquetWriter(ABC, Generic[Group]):
 
 
 def parquet_writer(
-    schema: Schema, compression: str | None, file_size: int
+    schema: Schema, compression: str | None, file_size: int, keys: Sequence[str] = ()
 ) -> ParquetWriter[EncodedGroup] | ParquetWriter[pa.Table]:
+    """The columns `keys` are described in the footers, but their values are not stored."""
     compression = compression or "none"
     if compression != "auto" and compression not in _CODECS:
         raise HeadraceError(
             f"compression={compression!r} is unknown. Use 'auto', 'none', 'snappy' or 'zstd'."
         )
-    arrow_schema = schema.to_arrow().with_metadata(footer_metadata(schema))
+    metadata = footer_metadata(schema)
+    schema = Schema(column for column in schema if column.name not in keys)
+    arrow_schema = schema.to_arrow().with_metadata(metadata)
     try:
         template = FooterTemplate(arrow_schema)
     except pa.ArrowException as error:
@@ -118,36 +111,31 @@ class _KernelWriter(ParquetWriter[EncodedGroup]):
             table.select(self._schema.names), self._leaves, self._codecs, self._group_count(table)
         )
 
-    def start_file(self, path: Path) -> FileWriter[EncodedGroup]:
-        return _KernelFile(path, self._template, len(self._leaves))
+    def start_file(self) -> FileWriter[EncodedGroup]:
+        return _KernelFile(self._template, len(self._leaves))
 
 
 class _KernelFile(FileWriter[EncodedGroup]):
-    def __init__(self, path: Path, template: FooterTemplate, columns: int) -> None:
-        self._path, self._template, self._columns = path, template, columns
-        self._size = 0
+    def __init__(self, template: FooterTemplate, columns: int) -> None:
+        super().__init__(columns)
+        self._template, self._size = template, len(spec.MAGIC)
+        self._head = [memoryview(spec.MAGIC)]
         self._chunks: list[Array] = []
-        self._group_rows: list[int] = []
 
-    def add(self, groups: Sequence[EncodedGroup]) -> list[Write]:
-        at = max(self._size, len(spec.MAGIC))
+    def add(self, groups: Sequence[EncodedGroup]) -> list[memoryview]:
         for group in groups:
             chunks = group.chunks.copy()
-            chunks["at"] += at
-            chunks["data_at"] += at
+            chunks["at"] += self._size
+            chunks["data_at"] += self._size
             self._chunks.append(chunks.view(np.int64))
             self._group_rows.append(group.num_rows)
-            at += group.nbytes
-        return self._append([group.data.data for group in groups])
+            self._size += group.nbytes
+        head, self._head = self._head, []
+        return head + [group.data.data for group in groups]
 
-    def finish(self) -> list[Write]:
+    def finish(self) -> list[memoryview]:
         chunks = np.array(self._chunks, np.int64).reshape(-1).view(NEW_CHUNK).reshape(-1, self._columns)
-        return self._append([memoryview(self._template.footer(chunks, self._group_rows))])
-
-    def _append(self, buffers: list[memoryview]) -> list[Write]:
-        write = Write(self._path, self._size, buffers if self._size else [memoryview(spec.MAGIC), *buffers])
-        self._size += write.nbytes
-        return [write]
+        return [*self._head, memoryview(self._template.footer(chunks, self._group_rows))]
 
 
 class _ArrowWriter(ParquetWriter[pa.Table]):
@@ -161,19 +149,29 @@ class _ArrowWriter(ParquetWriter[pa.Table]):
         arrow, rows = table.to_arrow(self._schema), -(-table.num_rows // self._group_count(table))
         return [arrow.slice(start, rows) for start in range(0, table.num_rows, rows)]
 
-    def start_file(self, path: Path) -> FileWriter[pa.Table]:
-        return _ArrowFile(pq.ParquetWriter(path, self._arrow_schema, compression=self._compression))
+    def start_file(self) -> FileWriter[pa.Table]:
+        return _ArrowFile(self._arrow_schema, self._compression)
 
 
 class _ArrowFile(FileWriter[pa.Table]):
-    def __init__(self, writer: pq.ParquetWriter) -> None:
-        self._writer = writer
+    def __init__(self, schema: pa.Schema, compression: str) -> None:
+        super().__init__(len(schema))
+        self._bytes = io.BytesIO()
+        self._writer = pq.ParquetWriter(self._bytes, schema, compression=compression)
 
-    def add(self, groups: Sequence[pa.Table]) -> list[Write]:
+    def add(self, groups: Sequence[pa.Table]) -> list[memoryview]:
         for group in groups:
             self._writer.write_table(group)
-        return []
+            self._group_rows.append(group.num_rows)
+        return self._drained()
 
-    def finish(self) -> list[Write]:
+    def finish(self) -> list[memoryview]:
         self._writer.close()
-        return []
+        return self._drained()
+
+    def _drained(self) -> list[memoryview]:
+        # pyarrow counts the bytes that it writes, and does not ask the file for its position.
+        written = self._bytes.getvalue()
+        self._bytes.seek(0)
+        self._bytes.truncate()
+        return [memoryview(written)]

@@ -1,0 +1,184 @@
+"""An output from its start to its commit, in steps that a disk and an object store both have.
+
+    out/UNFINISHED.parquet   there whenever `out` holds no whole output
+    out/.headrace-draft/     the claim, the record of what is being written, and the shelf of parts
+
+An earlier output stays whole and readable until the commit, which sets the marker, swaps the files, and
+removes the marker. So a crash at any point leaves the old output, the new one, or the marker.
+"""
+
+import json
+import threading
+import uuid
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Self, TypeVar
+
+import psutil
+
+from headrace.dataset.claims import claim
+from headrace.dataset.destination import DRAFT, MARKER, Destination
+from headrace.dataset.lineage import Lineage
+from headrace.dataset.shelf import FORMAT_VERSION, Part, Receipt, Shelf
+from headrace.errors import HeadraceError
+from headrace.formats.remote import move
+from headrace.runtime.threads import on_all_cores
+
+Item = TypeVar("Item")
+
+# A digest of large vocabularies takes longer than a short write, which has little to reuse anyway.
+_SECONDS_BEFORE_RECORD = 2.0
+_CLAIM, _RECORD, _ABANDONED = "_claim", "_record.json", "_abandoned"
+_MARKER_TEXT = b"Headrace has not finished writing this folder. Run the write again, or delete the folder.\n"
+
+
+class Draft:
+    """Entering it claims the folder. `reused` is what an earlier attempt at the same output finished."""
+
+    def __init__(self, destination: Destination, lineage: Lineage) -> None:
+        self._destination, self._folder = destination, destination.folder
+        self._lineage = lineage.then(_this_boot) if isinstance(self._folder, Path) else lineage
+        self.shelf = Shelf(self._folder / DRAFT, f"_{uuid.uuid4().hex[:12]}")
+        self.reused: list[Receipt] = []
+        self._timer = threading.Timer(_SECONDS_BEFORE_RECORD, self._record)
+        self._recording = threading.Lock()
+        self._wants_record, self._is_committed = True, False
+
+    def __enter__(self) -> Self:
+        self._destination.replaced()
+        self._is_new_folder = not self._folder.exists()
+        self.shelf.folder.mkdir(parents=True, exist_ok=True)
+        self._claim = claim(self.shelf.folder / _CLAIM, self._folder)
+        try:
+            self._take_over_shelf()
+            # Another writer may have finished just before the claim.
+            if not self._destination.replaced():
+                self._mark()
+            self._timer.start()
+        except BaseException:
+            self._leave()
+            raise
+        return self
+
+    def commit(self, parts: Sequence[Part]) -> None:
+        """Make `parts`, in this order, the folder's only files."""
+        self._stop_recording()
+        self._check_claim()
+        old = self._destination.replaced()
+        self._mark()
+        self._each(lambda file: file.unlink(), [path for path in old if "=" not in path.name])
+        for path in old:
+            if "=" in path.name:
+                path.rmdir()
+        digits = max(5, len(str(len(parts))))
+
+        def publish(number: int) -> None:
+            folder = self._folder / parts[number].folder
+            folder.mkdir(parents=True, exist_ok=True)
+            move(self.shelf.folder / parts[number].name, folder / f"part-{number:0{digits}}.parquet")
+
+        self._each(publish, range(len(parts)))
+        self._clear_shelf()
+        self._check_claim()
+        (self._folder / MARKER).unlink()
+        self._is_committed = True
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            if not self._is_committed:
+                # The error that ended the write matters more than one in tidying up after it.
+                with suppress(OSError, HeadraceError):
+                    self._keep_finished_parts()
+        finally:
+            self._leave()
+
+    def _take_over_shelf(self) -> None:
+        with suppress(FileNotFoundError, ValueError):
+            saved = json.loads((self.shelf.folder / _RECORD).read_bytes())
+            if saved["format"] == FORMAT_VERSION and saved["digest"] == self._lineage.digest():
+                self.shelf = Shelf(self.shelf.folder, saved["prefix"])
+                self.reused, self._wants_record = self.shelf.receipts(), False
+        self._clear_shelf(self.reused, [] if self._wants_record else [_RECORD])
+
+    def _record(self) -> None:
+        """Say what the shelf's parts were made from. Without that they are not reused."""
+        with suppress(OSError, HeadraceError):
+            if self._wants_record and (digest := self._lineage.digest()):
+                saved = {"format": FORMAT_VERSION, "digest": digest, "prefix": self.shelf.prefix}
+                with self._recording:
+                    if self._wants_record and self._claim.is_held():
+                        (self.shelf.folder / _RECORD).write_bytes(json.dumps(saved).encode())
+                        self._wants_record = False
+
+    def _stop_recording(self) -> None:
+        self._timer.cancel()
+        with self._recording:
+            self._wants_record = False
+
+    def _keep_finished_parts(self) -> None:
+        if not self._claim.is_held():
+            if not (self.shelf.folder / _CLAIM).exists():
+                # The writer that took over has finished, and these parts would lie in its output.
+                for file in self.shelf.folder.iterdir():
+                    if file.name.startswith(self.shelf.prefix):
+                        file.unlink()
+            return
+        finished = [] if (self.shelf.folder / _ABANDONED).exists() else self.shelf.receipts()
+        # Clearing comes first, because a full disk has no room for the record.
+        self._clear_shelf(finished, [_RECORD])
+        if finished:
+            self._record()
+        self._stop_recording()
+        if not (finished and (self.shelf.folder / _RECORD).exists()):
+            self._clear_shelf()
+            if {entry.name for entry in self._folder.iterdir()} <= {MARKER, DRAFT}:
+                (self._folder / MARKER).unlink(missing_ok=True)
+
+    def _leave(self) -> None:
+        self._stop_recording()
+        with suppress(OSError):  # A folder that is not empty stays.
+            self._claim.release()
+            self.shelf.folder.rmdir()
+            if self._is_new_folder and not self._is_committed:
+                self._folder.rmdir()
+
+    def _mark(self) -> None:
+        # Half a marker, from a full disk, would cost the old output for nothing.
+        (self.shelf.folder / "_marker").write_bytes(_MARKER_TEXT)
+        move(self.shelf.folder / "_marker", self._folder / MARKER)
+
+    def _clear_shelf(self, receipts: Sequence[Receipt] = (), others: Collection[str] = ()) -> None:
+        kept = {_CLAIM, *others, *(name for receipt in receipts for name in self.shelf.names_of(receipt))}
+        files = [file for file in self.shelf.folder.iterdir() if file.name not in kept]
+        self._each(lambda file: file.unlink(missing_ok=True), files)
+
+    def _each(self, change: Callable[[Item], object], items: Sequence[Item]) -> None:
+        def checked(item: Item) -> None:
+            self._check_claim()
+            change(item)
+
+        if isinstance(self._folder, Path):
+            for item in items:
+                checked(item)
+        else:
+            on_all_cores(checked, items)
+
+    def _check_claim(self) -> None:
+        if not self._claim.is_held():
+            raise HeadraceError(
+                f"Another process took over {self._folder} while this one was stalled. "
+                "Let it finish, or choose another folder."
+            )
+
+
+def abandon(shelf: Shelf) -> None:
+    """Tell the draft, from any process, that a rerun would fail alike and so no part is worth keeping."""
+    with suppress(OSError):
+        (shelf.folder / _ABANDONED).write_bytes(b"")
+
+
+def _this_boot() -> str:
+    """Parts are not flushed to a disk, so those from before the machine last started may have holes."""
+    boot_id = Path("/proc/sys/kernel/random/boot_id")
+    return boot_id.read_text() if boot_id.exists() else str(psutil.boot_time())

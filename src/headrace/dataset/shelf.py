@@ -1,0 +1,65 @@
+"""Where parts wait for the commit. Any process may add to it, and none changes what another has added."""
+
+import json
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from headrace.formats.remote import AnyPath, size_of
+
+FORMAT_VERSION = 1
+
+
+class Part(NamedTuple):
+    """A finished file on the shelf, and the folder of the output that it belongs in."""
+
+    name: str
+    folder: str
+    size: int
+
+
+class Receipt(NamedTuple):
+    """The rows from `start` to `stop` are in `parts`, each once."""
+
+    start: int
+    stop: int
+    parts: list[Part]
+
+
+@dataclass(frozen=True)
+class Shelf:
+    """Files whose names begin with `prefix` were made from the same input in the same way."""
+
+    folder: AnyPath
+    prefix: str
+
+    def new_name(self) -> str:
+        return f"{self.prefix}-{uuid.uuid4().hex}"
+
+    def add(self, receipt: Receipt) -> None:
+        saved = {"format": FORMAT_VERSION, **receipt._asdict()}
+        (self.folder / self._name_of(receipt)).write_bytes(json.dumps(saved).encode())
+
+    def receipts(self) -> list[Receipt]:
+        """Those whose parts are all there, in row order and without overlap."""
+        found = []
+        for file in self.folder.iterdir():
+            if file.name.startswith(self.prefix) and file.suffix == ".json":
+                # A crash may have cut the receipt short, or come after some of its parts were moved.
+                with suppress(FileNotFoundError, ValueError):
+                    saved = json.loads(file.read_bytes())
+                    parts = [Part(*part) for part in saved["parts"]]
+                    if all(size_of(self.folder / part.name) == part.size for part in parts):
+                        found.append(Receipt(saved["start"], saved["stop"], parts))
+        chosen: list[Receipt] = []
+        for receipt in sorted(found):
+            if not chosen or receipt.start >= chosen[-1].stop:
+                chosen.append(receipt)
+        return chosen
+
+    def names_of(self, receipt: Receipt) -> list[str]:
+        return [self._name_of(receipt), *(part.name for part in receipt.parts)]
+
+    def _name_of(self, receipt: Receipt) -> str:
+        return f"{self.prefix}-rows-{receipt.start}-{receipt.stop}.json"

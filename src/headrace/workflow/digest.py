@@ -1,0 +1,44 @@
+"""A digest of all that a plan's outputs depend on: its ops, their wiring and their statistics."""
+
+import hashlib
+import json
+from collections import defaultdict
+from typing import Any
+
+import torch
+
+from headrace.dataset.lineage import table_digest
+from headrace.errors import HeadraceError
+from headrace.ops.base import FittedOp
+from headrace.runtime.device import device_scope
+from headrace.workflow.plan import Plan, Step, Value
+from headrace.workflow.saved_ops import OpWriter
+
+
+def plan_digest(plan: Plan, device: torch.device) -> str | None:
+    """None if the plan runs a user's code, which may have changed under the same name."""
+    with device_scope(device):
+        steps = [_described(step) for step in plan.steps]
+    if None in steps:
+        return None
+    outputs = [_origin(value) for value in plan.outputs.values()]
+    return hashlib.sha256(json.dumps([steps, outputs], default=str).encode()).hexdigest()
+
+
+def _described(step: Step) -> list[Any] | None:
+    # An argument that is a node needs no place here: its columns are among the step's inputs.
+    op, writer = step.op, OpWriter(defaultdict(int))
+    if not type(op).__module__.startswith("headrace."):
+        return None
+    try:
+        saved = writer.to_json(op)
+    except HeadraceError:
+        return None
+    if any("import" in reference for reference in saved.get("references", {}).values()):
+        return None
+    tables = writer.tables + ([op.save_state(step.state)] if isinstance(op, FittedOp) else [])
+    return [step.key, saved, op.binding, list(map(_origin, step.inputs)), list(map(table_digest, tables))]
+
+
+def _origin(value: Value) -> list[Any]:
+    return [value.step and value.step.key, value.name, value.schema.dtype]

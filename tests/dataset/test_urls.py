@@ -1,0 +1,140 @@
+import io
+import os
+import uuid
+from typing import Any, NamedTuple
+
+import fsspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import headrace as hr
+from headrace.dataset import claims
+from headrace.dataset.destination import DRAFT, Destination
+from headrace.dataset.draft import Draft
+from headrace.dataset.lineage import UNKNOWN
+from headrace.formats.remote import as_path
+from headrace.formats.sinks import sink_at
+from tests.tables import KERNEL_TYPES, assert_same, random_table
+
+
+class Store(NamedTuple):
+    url: str
+    options: dict
+    system: Any
+
+    def names(self, folder):
+        self.system.invalidate_cache()
+        return [name.split(f"/{folder}/")[1] for name in self.system.find(f"{self.url}/{folder}")]
+
+    def read(self, name):
+        return pq.read_table(io.BytesIO(self.system.cat_file(f"{self.url}/{name}")))
+
+
+@pytest.fixture(scope="module")
+def s3_options():
+    pytest.importorskip("s3fs")
+    server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    with pytest.MonkeyPatch.context() as patched:
+        patched.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patched.setenv("no_proxy", "127.0.0.1")
+        for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):
+            patched.setenv(name, os.devnull)
+        server.start()
+        endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+        # A request that lacked the options would still stay on this machine.
+        patched.setenv("AWS_ENDPOINT_URL", endpoint)
+        yield {"key": "dummy", "secret": "dummy", "endpoint_url": endpoint}
+        server.stop()
+
+
+@pytest.fixture(params=["memory", "s3"])
+def store(request):
+    options = request.getfixturevalue("s3_options") if request.param == "s3" else {}
+    system, url = fsspec.filesystem(request.param, **options), f"{request.param}://{uuid.uuid4().hex}"
+    system.mkdir(url)
+    yield Store(url, options, system)
+    system.rm(url, recursive=True)
+
+
+def test_parquet_is_written_read_and_replaced(device, store):
+    table, out = random_table(KERNEL_TYPES[::4], 500), f"{store.url}/out"
+    written = hr.Dataset(table, device=device).to_parquet(out, output_files=2, storage_options=store.options)
+    assert store.names("out") == ["part-00000.parquet", "part-00001.parquet"]
+    assert_same(store.read("out/part-00001.parquet"), table.slice(250))
+    assert_same(
+        hr.Dataset(f"{out}/*.parquet", device=device, storage_options=store.options).to_arrow(), table
+    )
+    with pytest.raises(hr.HeadraceError, match="own input"):
+        written.to_parquet(out, overwrite=True)
+
+    other = pa.table({"key": ["a/b", "c"], "struct": [{"x": 1}, None]})
+    with pytest.raises(hr.HeadraceError, match="already exists"):
+        hr.Dataset(other).to_parquet(out, storage_options=store.options)
+    hr.Dataset(other).to_parquet(out, partition_on="key", overwrite=True, storage_options=store.options)
+    assert store.names("out") == ["key=a%2Fb/part-00000.parquet", "key=c/part-00001.parquet"]
+    pruned = hr.Dataset(out, filters=[("key", "<", "b")], device=device, storage_options=store.options)
+    assert_same(pruned.to_arrow(), other.slice(0, 1))
+
+
+def test_the_files_of_others_are_read(device, store):
+    table, stored = random_table(KERNEL_TYPES[::4], 500), io.BytesIO()
+    pq.write_table(table, stored, row_group_size=200)
+    store.system.pipe_file(f"{store.url}/rows", stored.getvalue())
+    assert_same(hr.Dataset(store.url, device=device, storage_options=store.options).to_arrow(), table)
+
+
+def test_csv_is_read_and_a_change_is_noticed(device, store):
+    store.system.pipe_file(f"{store.url}/rows.csv", b"id,text\n1,a\n2,b")
+    dataset = hr.Dataset(f"{store.url}/rows.csv", device=device, storage_options=store.options)
+    dataset.to_parquet(f"{store.url}/out")
+    assert store.read("out/part-00000.parquet").to_pydict() == {"id": [1, 2], "text": ["a", "b"]}
+    store.system.pipe_file(f"{store.url}/rows.csv", b"id,text\n3,a\n4,b")
+    with pytest.raises(hr.HeadraceError, match=r"rows\.csv changed"):
+        dataset.to_arrow()
+
+
+def test_an_unfinished_output_is_refused_and_resumed(store, interrupt, rows_written):
+    dataset, out = hr.Dataset(pa.table({"id": range(90)})), f"{store.url}/out"
+    interrupt(dataset, out, output_files=3, storage_options=store.options)
+    for source in (out, store.url, f"{store.url}/*/part-*.parquet"):
+        with pytest.raises(hr.HeadraceError, match="out is unfinished"):
+            hr.Dataset(source, storage_options=store.options)
+    written = dataset.to_parquet(out, output_files=3, storage_options=store.options)
+    assert (rows_written, written.to_arrow()["id"].to_pylist()) == ([90, 60], list(range(90)))
+    assert store.names("out") == [f"part-0000{number}.parquet" for number in range(3)]
+
+
+def test_a_live_writer_keeps_its_folder_and_a_stalled_one_loses_it(store, monkeypatch):
+    monkeypatch.setattr(claims, "_RENEWAL_SECONDS", 0.25)
+    dataset, out = hr.Dataset(pa.table({"id": [1]})), f"{store.url}/out"
+    with Draft(Destination(as_path(out, store.options), True), UNKNOWN) as first:
+        with pytest.raises(hr.HeadraceError, match="Another process is writing"):
+            dataset.to_parquet(out, storage_options=store.options)
+        with first._claim._rewriting:
+            dataset.to_parquet(out, storage_options=store.options)
+        store.system.pipe_file(f"{out}/{DRAFT}/{first.shelf.new_name()}", b"late")
+        with pytest.raises(hr.HeadraceError, match="took over"):
+            first.commit([])
+    assert store.names("out") == ["part-00000.parquet"]
+
+
+def test_an_upload_takes_blocks_in_any_order(store):
+    data, sink = np.random.default_rng(0).bytes(20 << 20), sink_at(as_path(f"{store.url}/x", store.options))
+    for start, stop in [(100, len(data)), (0, 10), (10, 100)]:
+        sink.write(start, [memoryview(data)[start:stop]])
+    sink.close()
+    assert store.system.cat_file(f"{store.url}/x") == data
+
+
+def test_a_missing_bucket_is_not_made(s3_options):
+    with pytest.raises(hr.HeadraceError, match="Could not write s3://absent/out"):
+        hr.Dataset(pa.table({"id": [1]})).to_parquet("s3://absent/out", storage_options=s3_options)
+
+
+def test_file_urls_and_mistakes(tmp_path):
+    assert hr.Dataset(pa.table({"id": [1]})).to_parquet(tmp_path.as_uri()).num_rows == 1
+    for url, message in [("nonsense://a", "cannot be opened"), ("memory://absent/a", "does not exist")]:
+        with pytest.raises(hr.HeadraceError, match=message):
+            hr.Dataset(url)

@@ -1,0 +1,41 @@
+"""A write that stalls, or runs out of disk, after some parts. The tests run it as a process of its own."""
+
+import resource
+import signal
+import sys
+import time
+
+import headrace as hr
+from headrace import ops
+from headrace.dataset import draft
+from headrace.dataset.shelf import Shelf
+
+FILES, FINISHED = 6, 2
+
+
+def features(source, device):
+    raw = hr.Dataset(source, device=device, memory_limit="200KB")
+    return hr.Workflow((["id"] >> ops.Categorify() >> ops.Rename(name="code")) + ["id"]).fit_transform(raw)
+
+
+def main(fate, source, out, device):
+    add, added = Shelf.add, []
+
+    def add_until_fate(shelf, receipt):
+        if len(added) >= FINISHED and fate == "stall":
+            time.sleep(600)
+        added.append(receipt)
+        add(shelf, receipt)
+        if len(added) == FINISHED and fate == "fill":
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1000, resource.RLIM_INFINITY))
+
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    Shelf.add, draft._SECONDS_BEFORE_RECORD = add_until_fate, 0
+    try:
+        features(source, device).to_parquet(out, output_files=FILES, overwrite=True)
+    except hr.HeadraceError as error:
+        print(error)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
