@@ -37,6 +37,24 @@ def test_files_follow_file_size(device, tmp_path, memory_limit):
     assert_same(written.to_arrow(), table)
 
 
+def test_a_shuffle_is_global_and_follows_its_seed_alone(device, tmp_path, interrupt, rows_written):
+    source = write_files(tmp_path / "in", [10_000] * 4)
+
+    def order(name, seed, memory_limit=None):
+        dataset = hr.Dataset(source, device=device, memory_limit=memory_limit)
+        dataset.to_parquet(tmp_path / name, output_files=4, shuffle=True, seed=seed)
+        return pq.read_table(tmp_path / name)["id"].to_numpy()
+
+    first = order("first", 1)
+    assert np.array_equal(np.sort(first), np.arange(40_000))
+    assert np.abs(np.bincount(first[:10_000] // 10_000) - 2500).max() < 200
+    for name in ("same", "other"):
+        interrupt(hr.Dataset(source, device=device), tmp_path / name, output_files=4, shuffle=True, seed=1)
+    assert np.array_equal(order("same", 1, "2MB"), first)
+    assert (order("other", 2) == first).mean() < 0.01
+    assert rows_written[-2:] == [30_000, 40_000]
+
+
 def test_an_existing_folder_is_replaced_only_on_request(tmp_path):
     out = tmp_path / "out"
     hr.Dataset(pa.table({"id": [1, 2]})).to_parquet(out, output_files=2)

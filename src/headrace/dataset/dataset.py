@@ -22,6 +22,7 @@ from headrace.dataset.recounted import Recounted, RowChange
 from headrace.dataset.views import Beside, Compute, Derived, Needs, RowRange
 from headrace.errors import HeadraceError, whole_number
 from headrace.execution.passes import Pass
+from headrace.execution.shuffle import shuffled
 from headrace.formats.frames import arrow_to_pandas
 from headrace.formats.remote import StorageOptions, as_path, same_protocol
 from headrace.formats.source import ReadPath, Source
@@ -138,12 +139,14 @@ class Dataset:
         *,
         output_files: int | None = None,
         file_size: int | str = "256MB",
+        shuffle: bool = False,
+        seed: int = 0,
         partition_on: str | Sequence[str] | None = None,
         compression: str | None = "auto",
         overwrite: bool = False,
         storage_options: StorageOptions = None,
     ) -> Dataset:
-        """Write the rows in order to a folder, which is marked as unfinished until whole, and return it.
+        """Write the rows to a folder, which is marked as unfinished until whole, and return it.
 
         After a crash, the same call reuses the parts that were finished. Under torchrun every rank must
         call it.
@@ -152,6 +155,8 @@ class Dataset:
             path: The folder, or its fsspec URL.
             output_files: Exactly this many files, within one row of each other, whatever their size.
             file_size: The size at which to start another file.
+            shuffle: Put all the rows in a random order, spilling to disk if they do not fit in memory.
+            seed: With the number of rows, it fixes that order.
             partition_on: Columns whose values name hive folders, such as `day=7`.
             compression: "none", "snappy" or "zstd". "auto" is snappy for text and none for numbers.
             overwrite: Replace a folder that holds nothing but an earlier output.
@@ -168,7 +173,8 @@ class Dataset:
             storage_options = self._storage_options
         destination = Destination(as_path(path, storage_options), overwrite, self._inputs)
         self.check_same_on_every_rank()
-        write_output(output, destination, self._lineage, self.num_rows, self.start_pass)
+        rows = self._shuffled(whole_number("seed", seed, minimum=0)) if shuffle else self
+        write_output(output, destination, rows._lineage, self.num_rows, rows.start_pass)
         self._origin.kept.release()  # A rank may have had no pass to do that.
         return Dataset(
             path, device=self.device, memory_limit=self.memory_limit, storage_options=storage_options
@@ -226,6 +232,14 @@ class Dataset:
 
     def check_same_on_every_rank(self) -> None:
         check_same_on_every_rank("datasets", lambda: (self.schema.names, self.source.fingerprint()))
+
+    def _shuffled(self, seed: int) -> Dataset:
+        rows = self.with_other_rows(self.schema, partial(_shuffled, self, seed))
+        return rows.made_from(self, f"shuffle(seed={seed})")
+
+
+def _shuffled(dataset: Dataset, seed: int) -> Source:
+    return shuffled(dataset.source, dataset.start_pass(range(dataset.num_rows)), seed)
 
 
 def _beside(origin: Origin, make: Callable[[], Source]) -> Source:
