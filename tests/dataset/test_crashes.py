@@ -1,9 +1,12 @@
+import errno
+import fcntl
 import os
 import pickle
 import shutil
 import subprocess
 import sys
 import time
+from itertools import chain
 from pathlib import Path
 
 import duckdb
@@ -14,6 +17,7 @@ import pytest
 
 import headrace as hr
 from headrace import ops
+from headrace.dataset import claims
 from headrace.dataset.destination import DRAFT, MARKER, Destination
 from headrace.dataset.draft import Draft
 from headrace.dataset.lineage import UNKNOWN
@@ -217,3 +221,30 @@ def test_pieces_travel_and_repeat_and_make_the_same_files(tmp_path, shares):
     dataset.to_parquet(tmp_path / "alone", file_size=100_000)
     assert entries(tmp_path / "out") == entries(tmp_path / "alone") == parts(5)
     assert ids(tmp_path / "out") == table["id"].to_pylist()
+
+
+def test_shares_of_hive_folders_make_few_files(tmp_path):
+    dataset = hr.Dataset(pa.table({"id": np.arange(ROWS), "key": np.arange(ROWS) % 2}))
+    output = Output(dataset.schema, dataset.schema.select(["key"]), None, 25_000, None)
+    with Draft(Destination(tmp_path, False), UNKNOWN) as draft:
+        few, many = (list(chain(*plan_pieces(output, draft, ROWS, dataset.start_pass, n))) for n in (2, 50))
+        assert [piece.rows for piece in few] == [piece.rows for piece in many]
+        assert len(many) == 2
+        commit(output, draft, ROWS, [each for piece in many for each in piece.write(dataset.start_pass)])
+    assert sorted(ids(tmp_path)) == list(range(ROWS))
+
+
+def test_a_file_system_without_locks_still_has_one_writer(tmp_path, monkeypatch):
+    def no_locks(*arguments):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", no_locks)
+    monkeypatch.setattr(claims, "_RENEWAL_SECONDS", 0.25)
+    dataset = hr.Dataset(pa.table({"id": [1]}))
+    with (
+        Draft(Destination(tmp_path, False), UNKNOWN),
+        pytest.raises(hr.HeadraceError, match="Another process"),
+    ):
+        dataset.to_parquet(tmp_path)
+    dataset.to_parquet(tmp_path)
+    assert entries(tmp_path) == parts(1)

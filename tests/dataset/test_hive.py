@@ -112,6 +112,12 @@ def test_folders_in_sparks_layout_and_of_text_files(device, tmp_path):
         assert found == {"id": [0, 1], "at": ["10:30 am", None]}
 
 
+def test_dtypes_reach_a_key_that_text_files_hold_too(tmp_path):
+    (tmp_path / "key=1").mkdir()
+    (tmp_path / "key=1/rows.csv").write_text("id,key\n0,1\n")
+    assert hr.Dataset(tmp_path, dtypes={"key": str}).to_arrow().to_pydict() == {"id": [0], "key": ["1"]}
+
+
 def test_keys_that_the_files_hold_too_are_read_once(device, tmp_path):
     frame = pytest.importorskip("polars").DataFrame({"key": [1, 2, 2], "id": [0, 1, 2]})
     frame.write_parquet(tmp_path / "out", partition_by="key")

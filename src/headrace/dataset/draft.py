@@ -113,6 +113,8 @@ class Draft:
 
     def _stop_recording(self) -> None:
         self._timer.cancel()
+        if self._timer.is_alive():
+            self._timer.join(0.01)  # One that is making a long digest ends alone, and writes nothing.
         with self._recording:
             self._wants_record = False
 

@@ -118,6 +118,9 @@ def _open_hive(listed: Sequence[Listed], options: Options) -> tuple[list[InputFi
         name: each for name, each in options.dtypes.items() if name in stored or name not in listed[0].keys
     }
     inner = _open_files(files, replace(options, dtypes=own_types))
+    # Only now is it known which keys text files hold too.
+    if (held := {name: each for name, each in options.dtypes.items() if name in inner.schema}) != own_types:
+        inner = _open_files(files, replace(options, dtypes=held))
 
     added = Schema(
         replace(described[key.name], dtype=key.type)

@@ -1,12 +1,12 @@
 """The files that a piece is filling, whose bytes its crew writes in the background."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from operator import call
 from typing import Any
 
 from headrace.dataset.shelf import Part, Receipt, Shelf
@@ -18,13 +18,32 @@ from headrace.formats.sinks import Sink, sink_at
 _MOST_UNWRITTEN_BYTES = 2 << 30
 
 
+class _Countdown:
+    """The thread that ends the last of some tasks does what follows them, so that no thread waits."""
+
+    def __init__(self, then: Callable[[], None]) -> None:
+        # The first task stands for the adding of the others.
+        self._then, self._left, self._counting = then, 1, threading.Lock()
+
+    def add_task(self) -> None:
+        with self._counting:
+            self._left += 1
+
+    def end_task(self) -> None:
+        with self._counting:
+            self._left -= 1
+            is_last = not self._left
+        if is_last:
+            self._then()
+
+
 @dataclass
 class _OpenFile:
     name: str
     writer: FileWriter[Any]
     sink: Sink
+    writes: _Countdown
     size: int = 0
-    writes: list[Future[None]] = field(default_factory=list)
 
     @property
     def held_bytes(self) -> int:
@@ -42,19 +61,25 @@ class PartFiles:
         self._tasks: deque[tuple[Future[None], int]] = deque()
         self._open: dict[str, _OpenFile] = {}
         self._unclosed: set[Sink] = set()
-        self._unsettled: list[tuple[Part, Future[None]]] = []
         self._receipts: list[Receipt] = []
+        self._start_receipt()
 
     def size(self, folder: str) -> int:
         return self._open[folder].size if folder in self._open else 0
 
     def add(self, folder: str, groups: Sequence[RowGroup]) -> None:
+        if not groups:
+            return
         if file := self._open.pop(folder, None):
             self._held -= file.held_bytes
         else:
             name = self._shelf.new_name()
-            file = _OpenFile(name, self._writer.start_file(), sink_at(self._shelf.folder / name))
-            self._unclosed.add(file.sink)
+            sink = sink_at(self._shelf.folder / name)
+            writes = _Countdown(partial(self._close, sink, self._closings))
+            file = _OpenFile(name, self._writer.start_file(), sink, writes)
+            self._unclosed.add(sink)
+            self._closings.add_task()
+        file.writes.add_task()
         self._append(file, file.writer.add(groups))
         self._open[folder] = file
         self._held += file.held_bytes
@@ -65,18 +90,17 @@ class PartFiles:
         if file := self._open.pop(folder, None):
             self._held -= file.held_bytes
             self._append(file, file.writer.finish())
-            closed = self._queue(partial(_after, file.writes, partial(self._close, file.sink)))
-            self._unsettled.append((Part(file.name, folder, file.size), closed))
+            self._parts.append(Part(file.name, folder, file.size))
 
     def settle(self, row: int) -> None:
         """Finish every file. A receipt for the rows up to `row` follows when all of them are written."""
         for folder in list(self._open):
             self.finish(folder)
-        if self._unsettled:
-            parts, closings = zip(*self._unsettled, strict=True)
-            self._receipts.append(Receipt(self._settled_row, row, list(parts)))
-            self._queue(partial(_after, closings, partial(self._shelf.add, self._receipts[-1])))
-            self._settled_row, self._unsettled = row, []
+        if self._parts:
+            self._receipts.append(Receipt(self._settled_row, row, self._parts))
+            self._queue(self._closings, lambda: None, 0)
+            self._settled_row = row
+            self._start_receipt()
 
     def receipts(self) -> list[Receipt]:
         for task, _ in self._tasks:
@@ -89,28 +113,29 @@ class PartFiles:
             with suppress(OSError):
                 sink.close()
 
-    def _close(self, sink: Sink) -> None:
+    def _start_receipt(self) -> None:
+        number = len(self._receipts)
+        self._parts: list[Part] = []
+        self._closings = _Countdown(lambda: self._shelf.add(self._receipts[number]))
+
+    def _close(self, sink: Sink, closings: _Countdown) -> None:
         sink.close()
         self._unclosed.remove(sink)
+        closings.end_task()
 
     def _append(self, file: _OpenFile, buffers: list[memoryview]) -> None:
-        if nbytes := sum(buffer.nbytes for buffer in buffers):
-            file.writes.append(self._queue(partial(file.sink.write, file.size, buffers), nbytes))
-            file.size += nbytes
+        nbytes = sum(buffer.nbytes for buffer in buffers)
+        self._queue(file.writes, partial(file.sink.write, file.size, buffers), nbytes)
+        file.size += nbytes
 
-    def _queue(self, work: Callable[[], None], nbytes: int = 0) -> Future[None]:
-        task: Future[None] = self._crew.submit_host(call, work)
-        self._tasks.append((task, nbytes))
+    def _queue(self, countdown: _Countdown, work: Callable[[], None], nbytes: int) -> None:
+        def run(work: Callable[[], None]) -> None:
+            work()
+            countdown.end_task()
+
+        self._tasks.append((self._crew.submit_host(run, work), nbytes))
         self._unwritten += nbytes
         while self._tasks and (self._unwritten > self._most_unwritten or self._tasks[0][0].done()):
             oldest, written = self._tasks.popleft()
             oldest.result()
             self._unwritten -= written
-        return task
-
-
-def _after(earlier: Sequence[Future[None]], work: Callable[[], None]) -> None:
-    # The crew starts tasks in order, so these are running or done.
-    for task in earlier:
-        task.result()
-    work()

@@ -43,7 +43,8 @@ class StreamSink:
         with self._turn, as_os_errors():
             if self._stream is None:
                 self._stream = self._path.open("wb", _BLOCK_BYTES)
-            self._early[at] = buffers
+            if any(buffer.nbytes for buffer in buffers):
+                self._early[at] = buffers
             while self._size in self._early:
                 for buffer in self._early.pop(self._size):
                     for start in range(0, buffer.nbytes, _BLOCK_BYTES):
