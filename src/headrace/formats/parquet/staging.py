@@ -26,6 +26,7 @@ from headrace.runtime.threads import spread
 
 # Large enough to hide Python's overhead, and small enough that a chunk keeps many cores reading.
 _BYTES_PER_READ = 16 << 20
+_USUAL_GROWTH = 3
 _CODECS: dict[int, inflate.Codec] = {spec.SNAPPY: "snappy", spec.ZSTD: "zstd"}
 _NOT_INFLATED = "a page cannot be decompressed"
 
@@ -63,8 +64,11 @@ def stage(request: Request, device: torch.device) -> tuple[Tensor, Array]:
     sizes = parts["dictionary_bytes"] + parts["bytes"]
     ends = np.cumsum(sizes)
     parts["staged_at"] = ends - sizes
-    stored = staging(int(ends[-1]) + PADDING, device)
-    stored_bytes = stored.numpy()
+    size = int(ends[-1]) + PADDING
+    # On the CPU, leaving room for the inflated pages saves moving these bytes to a larger buffer.
+    announced = parts["inflated"].clip(0, _USUAL_GROWTH * sizes)[parts["codec"] != spec.UNCOMPRESSED].sum()
+    buffer = staging(size + (int(announced) + PADDING if device == CPU else 0), device)
+    stored_bytes = buffer.numpy()
 
     def load(bounds: tuple[int, int]) -> Array:
         first, last = bounds
@@ -73,7 +77,7 @@ def stage(request: Request, device: torch.device) -> tuple[Tensor, Array]:
         return _scan(request, *bounds, stored_bytes).view(np.int64)
 
     pages = np.concatenate(spread(load, _runs(parts["staged_at"] // _BYTES_PER_READ)))
-    return _inflate(request, stored, pages.view(page_tables.PAGE), device)
+    return _inflate(request, buffer, size, pages.view(page_tables.PAGE), device)
 
 
 def _runs(keys: Array) -> list[tuple[int, int]]:
@@ -113,18 +117,22 @@ def _scan(request: Request, first: int, last: int, buffer: Bytes) -> Array:
     return pages
 
 
-def _inflate(request: Request, stored: Tensor, pages: Array, device: torch.device) -> tuple[Tensor, Array]:
+def _inflate(
+    request: Request, stored: Tensor, size: int, pages: Array, device: torch.device
+) -> tuple[Tensor, Array]:
     compressed = pages["codec"] != spec.UNCOMPRESSED
     if not compressed.any():
         return stored.to(device, non_blocking=True), pages
     known_sound = (pages["codec"] == spec.SNAPPY) | (pages["checksum"] >= 0)
     by_gpu = compressed & known_sound & inflate.has_nvcomp(device)
     on_host, on_gpu = np.flatnonzero(compressed & ~by_gpu), np.flatnonzero(by_gpu)
-    host_end = _place(pages, on_host, len(stored), alignment=1)
+    host_end = _place(pages, on_host, size, alignment=1)
     end = _place(pages, on_gpu, host_end, alignment=16)
 
     if len(on_host):
-        stored = _inflate_on_host(request, stored, pages, on_host, staging(host_end + PADDING, device))
+        if len(stored) < host_end + PADDING:
+            stored = _moved(stored.numpy()[:size], staging(host_end + PADDING, device))
+        _inflate_on_host(request, stored.numpy(), pages, on_host)
     if device == CPU:
         return stored, pages
     buffer = empty(end + PADDING, torch.uint8, device)
@@ -145,21 +153,24 @@ def _place(pages: Array, chosen: Array, start: int, alignment: int) -> int:
     return start + int(sizes.sum())
 
 
-def _inflate_on_host(request: Request, stored: Tensor, pages: Array, chosen: Array, target: Tensor) -> Tensor:
-    buffer, source, blocks = target.numpy(), stored.numpy(), _blocks(pages, chosen)
-
+def _moved(source: Bytes, target: Tensor) -> Tensor:
     def copy(start: int) -> None:
         piece = source[start : start + _BYTES_PER_READ]
-        buffer[start : start + len(piece)] = piece
+        target.numpy()[start : start + len(piece)] = piece
+
+    spread(copy, range(0, len(source), _BYTES_PER_READ))
+    return target
+
+
+def _inflate_on_host(request: Request, buffer: Bytes, pages: Array, chosen: Array) -> None:
+    blocks = _blocks(pages, chosen)
 
     def inflate_part(bounds: tuple[int, int]) -> None:
         page = pages[chosen[bounds[0]]]
         if not inflate.inflate_on_host(_CODECS[page["codec"]], buffer, blocks[slice(*bounds)]):
             raise request.fault(page["part"], _NOT_INFLATED)
 
-    spread(copy, range(0, len(source), _BYTES_PER_READ))
     spread(inflate_part, _runs(pages["part"][chosen]))
-    return target
 
 
 def _blocks(pages: Array, chosen: Array) -> Array:
