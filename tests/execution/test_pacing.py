@@ -85,7 +85,7 @@ def test_chunks_shrink_where_a_dictionary_hides_long_text_and_grow_again(device,
     dataset = hr.Dataset(tmp_path, device=device, memory_limit="16MB")
     chunks = chunks_seen(dataset, lambda chunk, _: chunk.to_arrow(dataset.schema))
     assert_same(pa.concat_tables(chunks), table)
-    assert max(chunk.nbytes for chunk in chunks) < 8_000_000
+    assert max(chunk.nbytes for chunk in chunks) < table.nbytes / 4
     assert max(chunk.num_rows for chunk in chunks) >= 20_000
 
 

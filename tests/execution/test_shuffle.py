@@ -42,6 +42,13 @@ def test_every_type_comes_out_in_the_seeds_order(device, tmp_path, spill_root, m
     assert_same(result.to_parquet(tmp_path / "out").to_arrow(), expected)
 
 
+def test_a_struct_with_a_dictionary_is_spilled(device):
+    texts = pa.array([str(row % 7) for row in range(30_000)]).dictionary_encode()
+    table = pa.table({"struct": pa.StructArray.from_arrays([texts], ["text"])})
+    found = shuffle(hr.Dataset(table, device=device, memory_limit="2MB")).to_arrow()
+    assert found.to_pylist() == table.take(splitmix_order(30_000, 0)).to_pylist()
+
+
 def test_it_is_global_and_each_seed_has_its_own_order(device):
     dataset = hr.Dataset(pa.table({"id": np.arange(100_000), "x": np.zeros(100_000)}), device=device)
     first, second = (shuffle(dataset.select(["id"]), seed).to_arrow()["id"].to_numpy() for seed in (0, 1))

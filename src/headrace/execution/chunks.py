@@ -1,7 +1,7 @@
 """A chunk is a run of rows that is read and worked on as one table. Chunks are cut by rows, not files."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Self
 
@@ -24,9 +24,14 @@ _COPIES = 4
 # Under a small budget, fewer chunks in flight cost less than tiny ones.
 _SMALL_CHUNK_BYTES = 64 << 20
 _MOST_IN_FLIGHT = 8
+# What the allocators hold in pages that are only partly used.
+_POOL_BYTES = 32 << 20
 # Hashing or sorting a column takes this much for each row, however narrow the rows are.
 _WORK_BYTES_PER_ROW = 128
 _FEWEST_ROWS = 1024
+# Part of a row group brings each column's dictionary and whole pages, however few its rows. Writers keep
+# each to about 1 MB, and they exist as stored, inflated and decoded.
+_BYTES_PER_CUT_COLUMN = 6 * 10**6
 
 
 @dataclass(frozen=True)
@@ -40,11 +45,16 @@ class ChunkLimits:
 
     @classmethod
     def within(cls, budget: Budget, device: torch.device) -> Self:
-        room = budget.smallest // 2 // _COPIES
+        room = (budget.smallest - min(budget.smallest // 4, _POOL_BYTES)) // 2 // _COPIES
         in_flight = min(parallel_chunks(device) + 1, _MOST_IN_FLIGHT, max(1, room // _SMALL_CHUNK_BYTES))
         nbytes = min(_MOST_BYTES, max(1, room // in_flight))
         rows = min(_MOST_ROWS[device.type], max(_FEWEST_ROWS, nbytes * _COPIES // _WORK_BYTES_PER_ROW))
         return cls(rows, nbytes, in_flight, budget.smallest)
+
+    def with_cut_segments(self, columns: int) -> Self:
+        """Fewer chunks in flight, if what each brings beyond its own rows would overrun the budget."""
+        affordable = self.budget // (_COPIES * self.nbytes + _BYTES_PER_CUT_COLUMN * columns)
+        return replace(self, in_flight=max(1, min(self.in_flight, affordable)))
 
 
 def rows_of(chunk: Sequence[Span]) -> int:

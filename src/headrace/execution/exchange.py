@@ -12,11 +12,11 @@ import torch
 
 from headrace.errors import HeadraceError
 from headrace.execution.chunks import ChunkLimits
-from headrace.execution.partitions import Partition, partitioned
+from headrace.execution.partitions import partitioned
 from headrace.execution.passes import Pass
 from headrace.execution.row_keys import ROW_KEY, WithRowKey, in_row_key_order
 from headrace.execution.spill import Piece, Spilled, SpillFile, as_batch
-from headrace.execution.stores import Held, Lineage
+from headrace.execution.stores import Held, Provenance
 from headrace.formats.source import Source
 from headrace.runtime.allocators import Sweeper, unless_out_of_memory
 from headrace.runtime.memory import Budget, format_size
@@ -34,9 +34,9 @@ _COPIES = 3
 _SORT_BYTES, _SORT_COLUMN_BYTES = 64, 32
 # Positions within a column are int32.
 _MOST_VALUES = 2**31 - 1
-_SHARE_FOR_PARTITIONS = 0.75
+_SHARE_FOR_PARTITIONS = 0.9
 # Ranges come from a sample, so they are planned short of what fits.
-_FILL = 0.75
+_FILL = 0.8
 # More would make the pieces tiny. A range that is still too large is dealt again.
 _MOST_RANGES = 256
 # A chunk may weigh a megabyte under any budget, and dealing it takes a copy.
@@ -48,7 +48,8 @@ class Exchange:
     """`work` makes the columns of `schema` from a table that holds every row of its `keys`, in order.
 
     With `keeps_rows` it answers each row in its place. Otherwise its rows are in ascending order of key,
-    and it may be given a `KeyInParts`. `sort_columns` is how many columns it sorts by, keys included.
+    and with `takes_parts` it may be given a `KeyInParts`. `sort_columns` is how many columns it sorts by,
+    keys included.
     """
 
     label: str
@@ -57,6 +58,7 @@ class Exchange:
     keeps_rows: bool
     schema: Schema
     work: Callable[[Table], Table]
+    takes_parts: bool = True
 
     def memory_needed(self, rows: int, nbytes: int) -> int:
         result_row_bytes = sum(bytes_per_value(column.value_dtype) for column in self.schema)
@@ -66,8 +68,9 @@ class Exchange:
 
 def exchanged(exchange: Exchange, source: Source, scan: Pass) -> Source:
     """The result over all of `source`. It closes `scan`, which is a pass over that."""
+    provenance = Provenance(source, exchange.label, exchange.keeps_rows)
     sweeper = Sweeper(scan.crew.device, scan.budget)
-    held = unless_out_of_memory(partial(_in_memory, exchange, source, scan))
+    held = unless_out_of_memory(partial(_in_memory, exchange, provenance, scan))
     sweeper.finish()
     if held is None and scan.budget.smallest < _LEAST_BUDGET_TO_SPILL:
         needed = exchange.memory_needed(len(scan.rows), scan.estimated_bytes())
@@ -76,31 +79,36 @@ def exchanged(exchange: Exchange, source: Source, scan: Pass) -> Source:
             f"and cannot spill them: the budget is {format_size(scan.budget.smallest)}. "
             f"Raise memory_limit to at least {format_size(_LEAST_BUDGET_TO_SPILL)}."
         )
-    return held or exchanged_on_disk(exchange, source, scan.schema, scan.crew.device, scan.budget)
+    return held or exchanged_on_disk(exchange, source, scan.schema, provenance, scan.crew.device, scan.budget)
 
 
 def exchanged_on_disk(
-    exchange: Exchange, source: Source, columns: Schema, device: torch.device, budget: Budget
+    exchange: Exchange,
+    source: Source,
+    columns: Schema,
+    provenance: Provenance,
+    device: torch.device,
+    budget: Budget,
 ) -> Spilled:
     """The result over the `columns` of `source`, in spill files that last as long as it does."""
-    scratch, lineage = Scratch(), Lineage(source, exchange.label, exchange.keeps_rows)
-    on_disk = partial(_OnDisk, lineage=Lineage(source, exchange.label), device=device, budget=budget)
+    scratch = Scratch()
+    on_disk = partial(_OnDisk, device=device, budget=budget, scratch=scratch)
     with scratch.removed_on_error():
         if exchange.keeps_rows:
             # Each answer takes its row's number along, and a second exchange puts it back in its place.
             schema, work = Schema([*exchange.schema, ROW_KEY]), partial(_with_row_key, exchange.work)
-            by_key = on_disk(replace(exchange, schema=schema, work=work), scratch=scratch)
+            by_key = on_disk(replace(exchange, schema=schema, work=work))
             numbered = WithRowKey(source, columns)
             answers = by_key.spilled(schema, by_key.results(numbered, numbered.schema))
             by_row = replace(exchange, keys=[ROW_KEY.name], sort_columns=1, work=in_row_key_order)
-            pieces = on_disk(by_row, scratch=scratch).results(answers, schema, answers.discard)
+            pieces = on_disk(by_row).results(answers, schema, answers.discard)
         else:
-            pieces = on_disk(exchange, scratch=scratch).results(source, columns)
-    return Spilled(exchange.schema, lineage, pieces, scratch)
+            pieces = on_disk(exchange).results(source, columns)
+    return Spilled(exchange.schema, provenance, pieces, scratch)
 
 
-def _in_memory(exchange: Exchange, source: Source, scan: Pass) -> Held | None:
-    device, lineage = scan.crew.device, Lineage(source, exchange.label, exchange.keeps_rows)
+def _in_memory(exchange: Exchange, provenance: Provenance, scan: Pass) -> Held | None:
+    device = scan.crew.device
     with scan:
         parts = _gathered(exchange, scan)
     if parts is None:
@@ -112,7 +120,7 @@ def _in_memory(exchange: Exchange, source: Source, scan: Pass) -> Held | None:
         # Two tasks, so that the parts are freed once their stream has copied them, and before the sort.
         (whole,) = crew.map(Table.concat, [parts], 1)
         del parts
-        (held,) = crew.map(lambda table: Held(exchange.schema, lineage, exchange.work(table)), [whole], 1)
+        (held,) = crew.map(lambda table: Held(exchange.schema, provenance, exchange.work(table)), [whole], 1)
     return held
 
 
@@ -143,16 +151,14 @@ def _with_row_key(work: Callable[[Table], Table], table: Table) -> Table:
 
 
 class _OnDisk:
-    def __init__(
-        self, exchange: Exchange, lineage: Lineage, device: torch.device, budget: Budget, scratch: Scratch
-    ) -> None:
-        self._exchange, self._lineage, self._scratch = exchange, lineage, scratch
+    def __init__(self, exchange: Exchange, device: torch.device, budget: Budget, scratch: Scratch) -> None:
+        self._exchange, self._scratch = exchange, scratch
         self._device, self._budget, self._sweeper = device, budget, Sweeper(device, budget)
         self._in_flight = ChunkLimits.within(budget, device).in_flight
         self._room = min(int(budget.smallest * _SHARE_FOR_PARTITIONS) // self._in_flight, _MOST_VALUES) + 1
 
     def spilled(self, schema: Schema, pieces: Sequence[Piece]) -> Spilled:
-        return Spilled(schema, self._lineage, pieces, self._scratch)
+        return Spilled(schema, Provenance(), pieces, self._scratch)
 
     def results(
         self, source: Source, columns: Schema, once_dealt: Callable[[], None] = lambda: None
@@ -164,8 +170,6 @@ class _OnDisk:
             ranges = min(_MOST_RANGES, int(needed / (self._room * _FILL)) + 1)
             partitions = partitioned(scan, self._exchange.keys, ranges, self._scratch)
         once_dealt()
-        # If all of it would fit, an allocation has failed. Joining it up again would fail again.
-        partitions = self._joined(partitions, columns, min(self._room, self._total(partitions, columns) // 2))
         stores = [self.spilled(columns, partition.pieces) for partition in partitions]
         fitting = [number for number, store in enumerate(stores) if self._needed(store) <= self._room]
         # The large keys go first, since one of them may have to be refused.
@@ -189,22 +193,6 @@ class _OnDisk:
                 )
             results += pieces
         return results
-
-    def _total(self, partitions: Sequence[Partition], columns: Schema) -> int:
-        return self._needed(self.spilled(columns, [piece for each in partitions for piece in each.pieces]))
-
-    def _joined(self, partitions: Sequence[Partition], columns: Schema, room: int) -> list[Partition]:
-        """Neighbours are made one while they fit."""
-        joined: list[Partition] = []
-        filled = 0
-        for partition in partitions:
-            needed = self._total([partition], columns)
-            if joined and filled + needed <= room:
-                joined[-1], filled = Partition(joined[-1].pieces + partition.pieces, False), filled + needed
-            else:
-                joined.append(partition)
-                filled = needed
-        return joined
 
     def _needed(self, store: Spilled) -> int:
         return self._exchange.memory_needed(store.num_rows, store.nbytes)
@@ -245,7 +233,7 @@ class _OnDisk:
             f"{format_size(self._needed(store))} on {self._device}, and the budget is "
             f"{format_size(self._budget.smallest)}. Raise memory_limit, or leave that out with a Filter."
         )
-        if self._exchange.keeps_rows or ROW_KEY.name in key:
+        if self._exchange.keeps_rows or not self._exchange.takes_parts:
             raise HeadraceError(refusal)
         first = store.read_runs([range(1)], names, self._device)
         return KeyInParts(first.columns, 1, self._device, each_part, refusal)

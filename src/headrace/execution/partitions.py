@@ -1,12 +1,12 @@
 """Dealing rows into files by ranges of their key, so that the files in turn hold the keys in order.
 
-A sample of the keys gives the fences between the ranges. The rows of each fence's own key get a file to
-themselves. That sets apart a key too large for any range, and makes every round of dealing a step forward.
+A sample of the keys gives the fences between the ranges. A fence's key that is common in the sample gets a
+file to itself, which sets apart any key that is too large for a range.
 """
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +24,8 @@ from headrace.table.concat import concat
 from headrace.table.groups import Groups
 from headrace.table.ordering import order_by, sort_fields
 
-_SAMPLES_PER_RANGE = 128
+_SAMPLES_PER_RANGE = 256
+_COMMON_KEYS_PER_RANGE = 8
 
 
 class Partition(NamedTuple):
@@ -34,18 +35,30 @@ class Partition(NamedTuple):
     is_one_key: bool
 
 
+class Fences(NamedTuple):
+    """At least one key, in ascending order. Each starts a range, and a common one also ends its own."""
+
+    keys: pa.Table
+    is_common: list[bool]
+
+    def one_key_ranges(self) -> list[bool]:
+        """For each range, whether it holds only one key."""
+        after_fences = ([True, False] if is_common else [False] for is_common in self.is_common)
+        return [False, *chain.from_iterable(after_fences)]
+
+
 def partitioned(scan: Pass, keys: Sequence[str], ranges: int, scratch: Scratch) -> list[Partition]:
     """The rows of the pass, which has some, in about `ranges` ranges. None of the partitions is empty."""
     share = min(1.0, ranges * _SAMPLES_PER_RANGE / len(scan.rows))
     samples = list(scan.map("Sampling keys", partial(sample_keys, scan.schema.select(keys), share), keys))
     (fences,) = scan.crew.map(partial(choose_fences, ranges, scan.crew.device), [samples], 1)
-    files = [SpillFile(scratch, scan.schema) for _ in range(2 * fences.num_rows + 1)]
+    schema, partitions = scan.schema, [Partition([], is_one_key) for is_one_key in fences.one_key_ranges()]
+    files = [SpillFile(scratch, schema) for _ in partitions]
 
     def spill(table: Table, first_row: int) -> list[list[Piece]]:
-        batches = deal(scan.schema, fences, table)
+        batches = deal(schema, fences, table)
         return [file.append(batch) for file, batch in zip(files, batches, strict=True)]
 
-    partitions = [Partition([], number % 2 == 1) for number in range(len(files))]
     for dealt in scan.map("Spilling", spill):
         for partition, pieces in zip(partitions, dealt, strict=True):
             partition.pieces.extend(pieces)
@@ -58,18 +71,19 @@ def sample_keys(keys: Schema, share: float, table: Table, first_row: int) -> pa.
     return as_batch(Table({name: table[name].take(rows) for name in keys.names}, count, table.device), keys)
 
 
-def choose_fences(ranges: int, device: torch.device, samples: Sequence[pa.RecordBatch]) -> pa.Table:
-    """At least one key, distinct and in ascending order."""
+def choose_fences(ranges: int, device: torch.device, samples: Sequence[pa.RecordBatch]) -> Fences:
     sample = Table.from_arrow(pa.Table.from_batches(samples), device)
-    groups = Groups(list(sample.columns.values()))
-    places = torch.arange(1, max(2, ranges), device=device) * sample.num_rows // max(2, ranges)
-    rows = groups.order[groups.offsets[groups.ids[places].unique()]]
-    return taken(sample, rows).to_arrow()
+    groups, ranges = Groups(list(sample.columns.values())), max(2, ranges)
+    chosen = groups.ids[torch.arange(1, ranges, device=device) * sample.num_rows // ranges].unique()
+    # A key that is not common has others before it, so that dealing always divides the rows.
+    is_common = groups.offsets.diff()[chosen] * ranges * _COMMON_KEYS_PER_RANGE >= sample.num_rows
+    return Fences(taken(sample, groups.order[groups.offsets[chosen]]).to_arrow(), is_common.tolist())
 
 
-def deal(schema: Schema, fences: pa.Table, table: Table) -> list[pa.RecordBatch]:
-    """The rows below the first fence, those equal to it, those between it and the next, and so on."""
-    order, cuts = _order_and_cuts(Table.from_arrow(fences, table.device), table)
+def deal(schema: Schema, fences: Fences, table: Table) -> list[pa.RecordBatch]:
+    """The rows of each range."""
+    order, around = _order_and_cuts(Table.from_arrow(fences.keys, table.device), table)
+    cuts = [cut for place, cut in enumerate(around) if place % 2 == 0 or fences.is_common[place // 2]]
     batch = as_batch(taken(table, order), schema)
     return [batch.slice(start, stop - start) for start, stop in pairwise([0, *cuts, table.num_rows])]
 

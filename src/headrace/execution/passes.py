@@ -12,7 +12,7 @@ from headrace.execution.kept import KeptChunks
 from headrace.execution.pacing import Pacer
 from headrace.formats.source import Source
 from headrace.runtime.allocators import Sweeper
-from headrace.runtime.memory import Budget
+from headrace.runtime.memory import Budget, work_within
 from headrace.runtime.progress import progress
 from headrace.runtime.threads import Crew
 from headrace.schema import Schema
@@ -50,6 +50,8 @@ class Pass:
             if keep and sum(map(self._size, chunks)) <= budget.device * _SHARE_FOR_KEPT_CHUNKS:
                 kept.keep(rows, chunks, device)
         self._chunks = chunks
+        if any(span.rows < source.segment_rows[span.segment] for chunk in chunks for span in chunk):
+            self._limits = self._limits.with_cut_segments(len(names))
         self._keeps_what_it_reads = keep and source is kept and kept.chunks(rows, device) is not None
         self.crew, self._sweeper = Crew(device), Sweeper(device, budget)
 
@@ -83,6 +85,7 @@ class Pass:
         """
 
         def read(chunk: Chunk) -> Table:
+            work_within(self.budget)
             # Going back to the files for the other columns would mean splitting text files a second time.
             wanted = self._names if names is None or self._keeps_what_it_reads else names
             return self._source.read(chunk, wanted, self.crew.device)

@@ -24,7 +24,8 @@ def shuffled(source: Source, scan: Pass, seed: int) -> Source:
     """
     start = int.from_bytes(hashlib.sha256(str(seed).encode()).digest()[:8], signed=True)
     drawn = WithRowKey(source, scan.schema, partial(_draws, start))
-    exchange = Exchange(f"shuffle(seed={seed})", [ROW_KEY.name], 1, False, scan.schema, in_row_key_order)
+    label = f"shuffle(seed={seed})"
+    exchange = Exchange(label, [ROW_KEY.name], 1, False, scan.schema, in_row_key_order, takes_parts=False)
     with scan:
         return exchanged(exchange, drawn, scan.of_view(drawn))
 

@@ -1,4 +1,4 @@
-"""Rows on disk. A spill file is pieces end to end, each of them a whole Arrow stream of one batch."""
+"""Rows on disk. A spill file is pieces end to end, each of them one batch in Arrow's IPC format."""
 
 import threading
 from collections.abc import Sequence
@@ -10,16 +10,15 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from headrace.execution.stores import Lineage, Store
+from headrace.execution.stores import Provenance, Store
 from headrace.runtime.scratch import Scratch, spill_errors
-from headrace.schema import Schema
+from headrace.schema import Schema, is_list_type
 from headrace.table import Column, Strings, Table
 from headrace.table.arrow import to_arrow
-from headrace.table.dtypes import bytes_per_value, is_bytes, is_opaque, storage_dtype
+from headrace.table.dtypes import bytes_per_value, is_bytes, is_opaque, is_text, storage_dtype
 
 # Sizes are known piece by piece, so a piece is short enough to show where the long rows are.
 _PIECE_ROWS = 1 << 15
-_WRITE_BUFFER_BYTES = 1 << 16
 
 
 class Piece(NamedTuple):
@@ -32,44 +31,66 @@ class Piece(NamedTuple):
     """The size of each column whose rows differ in size."""
 
 
+class _Format:
+    """A piece is a bare batch, unless some struct or map has a dictionary, which takes a whole stream."""
+
+    def __init__(self, schema: Schema) -> None:
+        self.stored = pa.schema([(column.name, _stored_type(column.dtype)) for column in schema])
+        self._is_bare = not any("dictionary<" in str(dtype) for dtype in self.stored.types)
+
+    def encoded(self, batch: pa.RecordBatch) -> pa.Buffer:
+        if self._is_bare:
+            return batch.serialize()
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, self.stored) as stream:
+            stream.write_batch(batch)
+        return sink.getvalue()
+
+    def decoded(self, buffer: pa.Buffer) -> pa.RecordBatch:
+        """The piece at the start of `buffer`, which is not copied."""
+        if self._is_bare:
+            return pa.ipc.read_record_batch(buffer, self.stored)
+        return pa.ipc.open_stream(buffer).read_next_batch()
+
+
 class SpillFile:
     """Threads may append at once. The file appears with the first piece."""
 
     def __init__(self, scratch: Scratch, schema: Schema) -> None:
         self._path, self._uneven = scratch.new_file(), _uneven_columns(schema)
-        self._appending = threading.Lock()
+        self._folder, self._format, self._appending = scratch.path, _Format(schema), threading.Lock()
 
     def append(self, batch: pa.RecordBatch) -> list[Piece]:
         if batch.num_rows == 0:
             return []
         pieces = []
-        with self._appending, spill_errors(self._path.parent), pa.OSFile(str(self._path), "ab") as file:
-            start = self._path.stat().st_size - file.tell()
-            with pa.BufferedOutputStream(file, _WRITE_BUFFER_BYTES) as sink:
-                for first in range(0, batch.num_rows, _PIECE_ROWS):
-                    part = batch.slice(first, _PIECE_ROWS)
-                    sizes = tuple(part.column(index).nbytes for index in self._uneven)
-                    pieces.append(Piece(self._path, start + sink.tell(), part.num_rows, sizes))
-                    with pa.ipc.new_stream(sink, part.schema) as stream:
-                        stream.write_batch(part)
+        with self._appending, spill_errors(self._folder), self._path.open("ab") as file:
+            for first in range(0, batch.num_rows, _PIECE_ROWS):
+                part = batch.slice(first, _PIECE_ROWS)
+                sizes = tuple(part.column(index).nbytes for index in self._uneven)
+                pieces.append(Piece(self._path, file.tell(), part.num_rows, sizes))
+                file.write(self._format.encoded(part))
         return pieces
 
 
 def as_batch(table: Table, schema: Schema) -> pa.RecordBatch:
     """The columns of `schema` on the host, ready to be spilled."""
-    return pa.record_batch([to_arrow(table[name]) for name in schema.names], names=schema.names)
+    stored = _Format(schema).stored
+    return pa.record_batch([to_arrow(table[field.name], field.type) for field in stored], schema=stored)
 
 
 class Spilled(Store):
     """The rows of some pieces, in order. It keeps their folder alive."""
 
-    def __init__(self, schema: Schema, lineage: Lineage, pieces: Sequence[Piece], scratch: Scratch) -> None:
-        self._pieces, self._scratch = pieces, scratch
+    def __init__(
+        self, schema: Schema, provenance: Provenance, pieces: Sequence[Piece], scratch: Scratch
+    ) -> None:
+        self._pieces, self.scratch, self._format = pieces, scratch, _Format(schema)
         marks = np.cumsum([0, *(piece.rows for piece in pieces)])
         sizes = {column.name: marks * bytes_per_value(column.value_dtype) for column in schema}
         for place, index in enumerate(_uneven_columns(schema)):
             sizes[schema.names[index]] = np.cumsum([0, *(piece.uneven_bytes[place] for piece in pieces)])
-        super().__init__(schema, lineage, marks, sizes)
+        super().__init__(schema, provenance, marks, sizes)
 
     @property
     def nbytes(self) -> int:
@@ -81,7 +102,10 @@ class Spilled(Store):
             return Table({}, rows, device)
         mapped = self.mapped(runs, names)
         # The copy lets go of the files' pages, and gives the reader memory that it may write to.
-        copied = pa.table([pa.concat_arrays(column.chunks) for column in mapped.columns], names=list(names))
+        copied = pa.table(
+            [pa.concat_arrays(column.chunks or [pa.nulls(0, column.type)]) for column in mapped.columns],
+            names=list(names),
+        )
         del mapped
         columns = Table.from_arrow(copied, device).columns
         return Table({name: self._as_declared(name, columns[name]) for name in names}, rows, device)
@@ -90,17 +114,17 @@ class Spilled(Store):
         """The rows where they lie in the files. Only the pages that are touched take memory."""
         files: dict[Path, pa.Buffer] = {}
         batches = []
-        for run in runs:
+        for run in filter(None, runs):
             first, last = self._marks.searchsorted([run.start + 1, run.stop]).tolist()
             starts = self._marks[first - 1 : last].tolist()
             for piece, start in zip(self._pieces[first - 1 : last], starts, strict=True):
                 if piece.file not in files:
                     with spill_errors(piece.file.parent), pa.memory_map(str(piece.file)) as file:
                         files[piece.file] = file.read_buffer()
-                batch = pa.ipc.open_stream(files[piece.file].slice(piece.offset)).read_next_batch()
+                batch = self._format.decoded(files[piece.file].slice(piece.offset))
                 skipped = max(0, run.start - start)
                 batches.append(batch.slice(skipped, run.stop - start - skipped))
-        return pa.Table.from_batches(batches).select(list(names))
+        return pa.Table.from_batches(batches, self._format.stored).select(list(names))
 
     def discard(self) -> None:
         """Delete the files, which must hold no pieces of another store."""
@@ -117,6 +141,15 @@ class Spilled(Store):
                 replace(values, dtype=declared.value_dtype) if isinstance(values, Strings) else values
             )
         )
+
+
+def _stored_type(dtype: pa.DataType) -> pa.DataType:
+    """With 64-bit offsets, as a column has them."""
+    if is_opaque(dtype):
+        return dtype
+    if is_list_type(dtype):
+        return pa.large_list(_stored_type(dtype.value_type))
+    return (pa.large_string() if is_text(dtype) else pa.large_binary()) if is_bytes(dtype) else dtype
 
 
 def _uneven_columns(schema: Schema) -> list[int]:

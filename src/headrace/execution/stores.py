@@ -23,11 +23,14 @@ Counts = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
-class Lineage:
-    """The step `label` made the rows from `source`. With `keeps_rows` they stand in its segments."""
+class Provenance:
+    """The step `label` made the rows from `source`. With `keeps_rows` they stand in its segments.
 
-    source: Source
-    label: str
+    Rows that no dataset shows have no source, which they would otherwise keep alive.
+    """
+
+    source: Source | None = None
+    label: str = ""
     keeps_rows: bool = False
 
 
@@ -35,12 +38,19 @@ class Store(Source):
     """`bytes_before` is each column's size up to the rows `marks`, which run from 0 to the end."""
 
     def __init__(
-        self, schema: Schema, lineage: Lineage, marks: Counts, bytes_before: Mapping[str, Counts]
+        self, schema: Schema, provenance: Provenance, marks: Counts, bytes_before: Mapping[str, Counts]
     ) -> None:
         rows = int(marks[-1])
-        self.schema, self.lineage, self._marks, self._bytes_before = schema, lineage, marks, bytes_before
+        self.schema, self.provenance, self._marks, self._bytes_before = (
+            schema,
+            provenance,
+            marks,
+            bytes_before,
+        )
         own_segments = [min(_SEGMENT_ROWS, rows - first) for first in range(0, rows, _SEGMENT_ROWS)]
-        self.segment_rows = lineage.source.segment_rows if lineage.keeps_rows else own_segments
+        self.segment_rows = (
+            provenance.source.segment_rows if provenance.source and provenance.keeps_rows else own_segments
+        )
         self._firsts = list(accumulate(self.segment_rows, initial=0))
 
     @abstractmethod
@@ -60,22 +70,24 @@ class Store(Source):
         return [int(size) + 1 for size in sizes]
 
     def read_paths(self, names: Sequence[str], device: torch.device) -> dict[str, ReadPath]:
-        return self.lineage.source.read_paths(self.lineage.source.schema.names, device)
+        source = self.provenance.source
+        return source.read_paths(source.schema.names, device) if source else {}
 
     def fingerprint(self) -> str:
-        return f"{self.lineage.source.fingerprint()} >> {self.lineage.label}"
+        assert self.provenance.source is not None
+        return f"{self.provenance.source.fingerprint()} >> {self.provenance.label}"
 
 
 class Held(Store):
     """A table without dictionaries, in the memory of its device."""
 
-    def __init__(self, schema: Schema, lineage: Lineage, table: Table) -> None:
+    def __init__(self, schema: Schema, provenance: Provenance, table: Table) -> None:
         rows, self._table = table.num_rows, table
         # Lists differ in length, so sizes are looked up in a sample that needs no wait for the device.
         marks = np.append(np.arange(0, rows, rows // _SIZE_SAMPLES + 1), rows)
         sample = torch.from_numpy(marks).to(table.device)
         sizes = {name: _bytes_before(column, sample).cpu().numpy() for name, column in table.columns.items()}
-        super().__init__(schema, lineage, marks, sizes)
+        super().__init__(schema, provenance, marks, sizes)
 
     def read_runs(self, runs: Sequence[range], names: Sequence[str], device: torch.device) -> Table:
         parts = [self._rows(names, run) for run in runs]

@@ -19,6 +19,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 import pyarrow as pa
 import torch
 
+from headrace.dataset.large_table import LargeTable
 from headrace.errors import HeadraceError
 from headrace.ops.graph import Apply, Columns, Node, as_node
 from headrace.schema import ColumnSchema, Schema
@@ -183,6 +184,20 @@ class FittedOp(Op, Generic[State]):
 
     @abstractmethod
     def finish(self, summary: Table, inputs: Schema) -> State: ...
+
+    def summary_keys(self, summary: Table) -> Unit:
+        """The columns by which `merge` joins rows, if the op has `finish_large`. Then summaries may spill."""
+        return ()
+
+    def finish_large(self, summary: LargeTable, inputs: Schema, room: int) -> State:
+        """`finish` for a summary that does not fit in memory. The state may keep `room` bytes of it there."""
+        raise TypeError(f"{type(self).__name__} has no summary_keys")
+
+    def too_large_to_extend(self) -> HeadraceError:
+        return HeadraceError(
+            f"partial_fit cannot extend {type(self).__name__} of {list(self.binding.columns)}: "
+            "its statistics do not fit the memory budget. Use fit on all of the data, or raise memory_limit."
+        )
 
     def given_state(self, imported: Mapping[str, Any]) -> State | None:
         """A state that takes no fitting. `imported` has the vocabularies from Merlin, by name."""

@@ -9,12 +9,22 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from headrace.dataset.large_table import LargeTable
 from headrace.errors import HeadraceError, unknown_column, whole_number
 from headrace.ops.arguments import by_column, one_of
 from headrace.ops.base import FittedOp, Unit
-from headrace.ops.counts import by_falling_count, count_tuples, count_values, keys_of, merged, rows_of
+from headrace.ops.counts import (
+    by_falling_count,
+    count_tuples,
+    count_values,
+    key_names,
+    keys_of,
+    merged,
+    rows_of,
+)
 from headrace.ops.given_vocabularies import adopted, listed_vocabulary, vocabs_in
 from headrace.ops.ids import ids_of_tuples, ids_of_values, values_of_ids
+from headrace.ops.large_vocabulary import LargeVocabulary
 from headrace.ops.scalars import integer_range
 from headrace.ops.stacked_vocabularies import StackedVocabularies
 from headrace.ops.vocabulary import IdLayout, Vocabulary
@@ -140,6 +150,24 @@ class Categorify(FittedOp[Vocabulary]):
         admitted, waiting = self._admitted(summary, self._layout(None).first_id)
         return Vocabulary(admitted, None, waiting)
 
+    def summary_keys(self, summary: Table) -> Unit:
+        return key_names(summary.columns)
+
+    def finish_large(self, summary: LargeTable, inputs: Schema, room: int) -> Vocabulary:
+        if self._given is not None:
+            return self._given
+        threshold, first_id = self._setting("freq_threshold"), self._layout(None).first_id
+        frequent = sum(
+            summary.each_part(lambda part: int((part.tensor("count") >= threshold).sum()), ["count"])
+        )
+        ranked = summary.sorted_by(lambda part: -part.tensor("count"), key_names(summary.schema.names))
+        admitted = ranked.slice(0, self._admissible(frequent, first_id))
+        is_complete = self._is_closed(first_id + len(admitted)) or frequent == len(ranked)
+        waiting = None if is_complete else ranked.slice(frequent)
+        if admitted.nbytes <= room:
+            return Vocabulary(admitted.loaded(), None, waiting)
+        return LargeVocabulary(admitted, waiting)
+
     def finish_together(self, units: Sequence[tuple["Categorify", Vocabulary]]) -> list[Vocabulary]:
         layouts, size = [], 0
         for op, vocabulary in units:
@@ -156,6 +184,8 @@ class Categorify(FittedOp[Vocabulary]):
                 "partial_fit cannot extend a Categorify with single_table=True: a column's new ids would "
                 "move those of the columns after it. Use fit, or leave out single_table."
             )
+        if not state.is_in_memory:
+            raise self.too_large_to_extend()
         return self._given is None
 
     def extending_changes_values(self, state: Vocabulary) -> bool:
@@ -225,16 +255,21 @@ class Categorify(FittedOp[Vocabulary]):
 
     def _admitted(self, counts: Table, next_id: int) -> tuple[Table, pa.Table | None]:
         """The values that get an id, in order, and those that are too rare but may yet get one."""
-        threshold, limit = self._setting("freq_threshold"), self._setting("max_size")
-        frequent = counts
+        threshold, frequent = self._setting("freq_threshold"), counts
         if threshold > 1:
             frequent = rows_of(counts, (counts.tensor("count") >= threshold).nonzero().view(-1))
         order = by_falling_count(frequent)
-        admitted = rows_of(frequent, order[: max(0, limit - next_id)] if limit else order)
-        is_closed = self.single_table or 0 < limit <= next_id + admitted.num_rows
-        if is_closed or frequent.num_rows == counts.num_rows:
+        admitted = rows_of(frequent, order[: self._admissible(frequent.num_rows, next_id)])
+        if self._is_closed(next_id + admitted.num_rows) or frequent.num_rows == counts.num_rows:
             return admitted, None
         return admitted, rows_of(counts, (counts.tensor("count") < threshold).nonzero().view(-1)).to_arrow()
+
+    def _admissible(self, values: int, next_id: int) -> int:
+        limit = self._setting("max_size")
+        return min(values, max(0, limit - next_id)) if limit else values
+
+    def _is_closed(self, next_id: int) -> bool:
+        return self.single_table or 0 < self._setting("max_size") <= next_id
 
     def _imported(self, imported: Mapping[str, Vocabulary]) -> Vocabulary:
         if self._name not in imported:

@@ -1,6 +1,6 @@
 """Tables of how often keys occur: the column "value", or one for each member of a tuple, and "count"."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import pyarrow as pa
@@ -18,6 +18,10 @@ from headrace.table.ordering import present_rows
 def counts_table(keys: Sequence[Column], counts: Tensor) -> Table:
     names = ["value"] if len(keys) == 1 else [f"value {number}" for number in range(len(keys))]
     return table_of({**dict(zip(names, keys, strict=True)), "count": Numbers(pa.int64(), counts)})
+
+
+def key_names(names: Iterable[str]) -> tuple[str, ...]:
+    return tuple(name for name in names if name != "count")
 
 
 def keys_of(counts: Table) -> list[Flat]:

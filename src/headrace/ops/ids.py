@@ -12,16 +12,11 @@ from torch import Tensor
 from headrace.errors import HeadraceError
 from headrace.kernels.hashing import Keys
 from headrace.ops.buckets import crossed_words
-from headrace.ops.counts import any_present, keys_of
-from headrace.ops.vocabulary import IdLayout, Vocabulary
+from headrace.ops.counts import any_present
+from headrace.ops.vocabulary import Finder, IdLayout, Vocabulary
 from headrace.table import Column, Flat, Numbers
-from headrace.table.arrow import to_arrow
 from headrace.table.dtypes import storage_dtype
 from headrace.table.keys import as_keys, buckets, hash_keys, key_type
-
-
-class Finder(Protocol):
-    def find(self, queries: Keys) -> Tensor: ...
 
 
 class Searchable(Protocol):
@@ -62,8 +57,7 @@ def values_of_ids(vocabulary: Vocabulary, layout: IdLayout, ids: NDArray[np.int6
             f"{ids[outside][0]} is not an id of column {name!r}, whose ids run from {first} to {last}."
         )
     is_known = (places >= 0) & (places < len(vocabulary))
-    rows = torch.from_numpy(places[is_known]).to(vocabulary.entries.device)
-    members = [to_arrow(keys.take(rows)).to_pylist() for keys in keys_of(vocabulary.entries)]
+    members = [keys.to_pylist() for keys in vocabulary.keys_at(places[is_known])]
     known = iter(members[0]) if len(members) == 1 else zip(*members, strict=True)
     return [next(known) if each else None for each in is_known.tolist()]
 

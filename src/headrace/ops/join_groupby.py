@@ -7,13 +7,14 @@ from typing import Any
 import pyarrow as pa
 import torch
 
+from headrace.dataset.large_table import LargeTable
 from headrace.errors import HeadraceError
 from headrace.ops.aggregates import aggregate_schema, spread_of, stored_as, sum_of, sum_type
 from headrace.ops.arguments import columns_in, names_in, one_of
 from headrace.ops.base import Unit
-from headrace.ops.by_key import ByKeyOp
 from headrace.ops.conversion import converted, numbers_of, zero_where_missing
 from headrace.ops.graph import Columns, Node
+from headrace.ops.large_summary import JoinedByKeyOp
 from headrace.ops.summaries import Summary, table_of
 from headrace.runtime.tuning import STATISTICS_TUNING, ignores_tuning
 from headrace.schema import ColumnSchema, Schema, Tags
@@ -27,7 +28,7 @@ _STATS = ("count", "sum", "mean", "std", "var", "min", "max")
 
 @ignores_tuning(*STATISTICS_TUNING)
 @dataclass(frozen=True)
-class JoinGroupby(ByKeyOp):
+class JoinGroupby(JoinedByKeyOp):
     """Give each row its key's `<keys>_count` and `<keys>_<column>_<stat>`. An unseen key gives nulls.
 
     `stats` are some of "count", "sum", "mean", "std", "var", "min" and "max". `cont_cols` are names or a
@@ -109,7 +110,10 @@ class JoinGroupby(ByKeyOp):
     def conclude(self, summary: Table) -> dict[str, Any]:
         return {"keys": summary.num_rows}
 
-    def apply(self, inputs: Table, state: Summary) -> dict[str, Column]:
+    def conclude_large(self, summary: LargeTable) -> dict[str, Any]:
+        return {"keys": len(summary)}
+
+    def joined(self, inputs: Table, state: Summary) -> dict[str, Column]:
         index, columns = state.prepared(inputs.device, self._lookup)
         rows = index.find(self._keys(inputs)).add_(1)
         return {name: column.take(rows) for name, column in columns.items()}

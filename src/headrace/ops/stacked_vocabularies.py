@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from headrace.kernels.hashing import HashIndex, Keys
-from headrace.ops.vocabulary import Vocabulary
+from headrace.kernels.hashing import Keys
+from headrace.ops.vocabulary import Finder, Vocabulary
 
 
 class StackedVocabularies:
@@ -22,7 +22,7 @@ class StackedVocabularies:
 
 
 class _StackedIndexes:
-    def __init__(self, indexes: Sequence[HashIndex]) -> None:
+    def __init__(self, indexes: Sequence[Finder]) -> None:
         self._indexes = indexes
 
     def find(self, queries: Keys) -> Tensor:

@@ -22,8 +22,13 @@ Built = TypeVar("Built")
 
 
 class Summary:
-    def __init__(self, rows: pa.Table) -> None:
-        self.rows, self._prepared = rows, Prepared()
+    """`findings` are given where `rows` are not all that was fitted."""
+
+    def __init__(self, rows: pa.Table, findings: dict[str, Any] | None = None) -> None:
+        self.rows, self.findings, self._prepared = rows, findings, Prepared()
+
+    def all_rows(self) -> pa.Table:
+        return self.rows
 
     def on(self, device: torch.device) -> Table:
         """The summary as `merge` takes it."""
@@ -40,7 +45,7 @@ class SummaryOp(FittedOp[Summary]):
         """What was fitted, in plain numbers."""
 
     def findings(self, state: Summary) -> dict[str, Any]:
-        return state.prepared(CPU, self.conclude)
+        return state.findings or state.prepared(CPU, self.conclude)
 
     def finish(self, summary: Table, inputs: Schema) -> Summary:
         return Summary(summary.to_arrow())
@@ -57,7 +62,7 @@ class SummaryOp(FittedOp[Summary]):
         return self.finish(self.merge(Table.from_arrow(rows, summary.device)), inputs)
 
     def save_state(self, state: Summary) -> pa.Table:
-        return state.rows
+        return state.all_rows()
 
     def load_state(self, saved: pa.Table) -> Summary:
         return Summary(saved)

@@ -8,16 +8,18 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from headrace.dataset.large_table import LargeTable
 from headrace.errors import HeadraceError, whole_number
 from headrace.kernels.hashing import Keys
 from headrace.ops.aggregates import stored_as
 from headrace.ops.arguments import columns_in, float_type, integer, names_in
 from headrace.ops.base import ROW_NUMBER, Unit
-from headrace.ops.by_key import ByKeyOp
 from headrace.ops.conversion import numbers_of, zero_where_missing
 from headrace.ops.graph import Columns, Node
+from headrace.ops.large_summary import JoinedByKeyOp
 from headrace.ops.scalars import plain_number
 from headrace.ops.summaries import Summary, table_of
+from headrace.runtime.device import CPU
 from headrace.runtime.tuning import STATISTICS_TUNING, ignores_tuning
 from headrace.schema import ColumnSchema, Schema, Tags
 from headrace.table import Column, Numbers, Table
@@ -41,7 +43,7 @@ class _Totals(NamedTuple):
 
 @ignores_tuning(*STATISTICS_TUNING)
 @dataclass(frozen=True)
-class TargetEncoding(ByKeyOp):
+class TargetEncoding(JoinedByKeyOp):
     """(sum + p_smooth * mean) / (count + p_smooth) of the target by key, as `TE_<keys>_<target>`.
 
     `transform` uses all the statistics, needs no target, and gives an unseen key the mean.
@@ -120,14 +122,23 @@ class TargetEncoding(ByKeyOp):
         return table_of({**self._named_keys(keys, groups), "fold": groups.first(summaries["fold"]), **sums})
 
     def conclude(self, summary: Table) -> dict[str, Any]:
+        # The findings are kept, and the op that is first asked for them may not be bound to its targets.
+        targets = [name.removeprefix("sum ") for name in summary.columns if name.startswith("sum ")]
         return {
             f"mean of {target}": float(
                 summary.tensor(f"sum {target}").sum() / summary.tensor(f"count {target}").sum().clamp(min=1)
             )
-            for target in self.binding.others
+            for target in targets
         }
 
-    def apply(self, inputs: Table, state: Summary) -> dict[str, Column]:
+    def conclude_large(self, summary: LargeTable) -> dict[str, Any]:
+        names = self._added_names()
+        parts = summary.each_part(
+            lambda part: {name: float(part.tensor(name).sum()) for name in names}, names
+        )
+        return self.conclude(Table.from_arrow(pa.Table.from_pylist(parts), CPU))
+
+    def joined(self, inputs: Table, state: Summary) -> dict[str, Column]:
         totals = state.prepared(inputs.device, self._by_key).find(self._keys(inputs))
         if self._uses_folds:
             own = state.prepared(inputs.device, self._by_fold).find(
@@ -163,8 +174,11 @@ class TargetEncoding(ByKeyOp):
             )
         return [str(name) for name in self.out_col[self.binding.number * len(targets) :][: len(targets)]]
 
+    def _added_names(self) -> list[str]:
+        return [f"{part} {target}" for target in self.binding.others for part in ("count", "sum")]
+
     def _added_up(self, summary: Table, groups: Groups) -> dict[str, Tensor]:
-        names = [f"{part} {target}" for target in self.binding.others for part in ("count", "sum")]
+        names = self._added_names()
         return {name: groups.add_up(summary.tensor(name).index_select(0, groups.order)) for name in names}
 
     def _by_key(self, summary: Table) -> _Totals:

@@ -4,21 +4,28 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import pyarrow as pa
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from headrace.kernels.hashing import HashIndex
+from headrace.dataset.large_table import LargeTable
+from headrace.kernels.hashing import HashIndex, Keys
 from headrace.ops.counts import counts_table, keys_of, merged, rows_of
 from headrace.runtime.device import CPU
+from headrace.runtime.memory import budget_in_force
 from headrace.runtime.prepared import Prepared
 from headrace.table import Column, Table
+from headrace.table.arrow import to_arrow
 from headrace.table.keys import hash_keys, key_type
 from headrace.table.lookup import RowIndex
 
 _DETAILS = b"headrace.vocabulary"
+# With its index, a vocabulary takes about three times its own size.
+_SHARE_OF_GPU = 0.25
 
 
 class IdLayout(NamedTuple):
@@ -39,17 +46,33 @@ class IdLayout(NamedTuple):
         return max(self.first_id + values, self.unseen_id + self.buckets, self.table_size)
 
 
+class Finder(Protocol):
+    def find(self, queries: Keys) -> Tensor: ...
+
+
+class _OnHost:
+    """Finds a GPU's keys in an index that is in the host's memory."""
+
+    def __init__(self, index: Finder) -> None:
+        self._index = index
+
+    def find(self, queries: Keys) -> Tensor:
+        words, data, offsets = queries
+        on_host = Keys(words.cpu(), *(None if each is None else each.cpu() for each in (data, offsets)))
+        return self._index.find(on_host).to(words.device)
+
+
 class Vocabulary:
     """It never changes, so whatever was transformed with it keeps its ids.
 
     Args:
         entries: A table of counts, in the order of the ids.
         layout: None for the standard one.
-        waiting: The counts of values that are still too rare for an id. They stay on the host.
+        waiting: The counts of values that are still too rare for an id. They stay on the host or on disk.
     """
 
     def __init__(
-        self, entries: Table, layout: IdLayout | None = None, waiting: pa.Table | None = None
+        self, entries: Table, layout: IdLayout | None = None, waiting: pa.Table | LargeTable | None = None
     ) -> None:
         self.entries, self.layout, self.waiting = entries, layout, waiting
         self.dtypes = [key_type(keys.dtype) for keys in keys_of(entries)]
@@ -61,17 +84,31 @@ class Vocabulary:
     def __reduce__(self) -> tuple[Any, ...]:
         return Vocabulary.from_arrow, (self.to_arrow(),)
 
+    @property
+    def is_in_memory(self) -> bool:
+        return not isinstance(self.waiting, LargeTable)
+
     def with_layout(self, layout: IdLayout) -> Vocabulary:
         """It shares the indexes."""
-        twin = Vocabulary(self.entries, layout, self.waiting)
-        twin._prepared = self._prepared
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), layout=layout)
         return twin
 
-    def index(self, device: torch.device) -> HashIndex:
+    def index(self, device: torch.device) -> Finder:
         """Finds the places of single values."""
-        return self._prepared.get(
-            "values", device, lambda: HashIndex(hash_keys(keys_of(self._on(device))[0]))
-        )
+
+        def build() -> Finder:
+            is_away = device != CPU and self.entries.device == CPU
+            if is_away and self.entries.nbytes > budget_in_force(device).device * _SHARE_OF_GPU:
+                return _OnHost(self.index(CPU))
+            return HashIndex(hash_keys(keys_of(self._on(device))[0]))
+
+        return self._prepared.get("values", device, build)
+
+    def keys_at(self, places: NDArray[np.int64]) -> list[pa.Array]:
+        """The values at some places, or each member of the tuples there."""
+        rows = torch.from_numpy(places).to(self.entries.device)
+        return [to_arrow(keys.take(rows)) for keys in keys_of(self.entries)]
 
     def find_tuples(self, members: Sequence[Column]) -> Tensor:
         """The place of each tuple, or -1."""
@@ -100,7 +137,8 @@ class Vocabulary:
 
     def to_arrow(self) -> pa.Table:
         """The entries, and after them the waiting values."""
-        rows = pa.concat_tables([self.entries.to_arrow(), *([] if self.waiting is None else [self.waiting])])
+        waiting = self.waiting.to_arrow() if isinstance(self.waiting, LargeTable) else self.waiting
+        rows = pa.concat_tables([self._entries_in_arrow(), *([] if waiting is None else [waiting])])
         return rows.replace_schema_metadata(
             {_DETAILS: json.dumps({"size": len(self), "layout": self.layout})}
         )
@@ -117,6 +155,9 @@ class Vocabulary:
         if not keys_of(entries) or "count" not in entries.columns:
             raise ValueError("it holds no vocabulary")
         return cls(entries, layout and IdLayout(*layout), rows.slice(size) if size < len(rows) else None)
+
+    def _entries_in_arrow(self) -> pa.Table:
+        return self.entries.to_arrow()
 
     def _on(self, device: torch.device) -> Table:
         at_home = device == self.entries.device

@@ -19,6 +19,8 @@ _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 _FAILURE_TEXTS = ("DefaultCPUAllocator", "std::bad_alloc", "CUDA error: out of memory")
 _LOOKS_PER_BUDGET = 32
 _HOST_GROWTH_SHARE, _DEVICE_CACHE_SHARE = 0.25, 0.6
+# What the pools may already keep when a sweeper starts. Under a small budget it always sweeps.
+_UNSEEN_BYTES = 64 << 20
 
 
 def unless_out_of_memory(work: Callable[[], Result]) -> Result | None:
@@ -65,7 +67,7 @@ class Sweeper:
         self._sweep_host(_HOST_GROWTH_SHARE / 2)
 
     def _sweep_host(self, share: float) -> None:
-        if self._process.memory_info().rss - self._resident > self._budget.host * share:
+        if self._process.memory_info().rss - self._resident > self._budget.host * share - _UNSEEN_BYTES:
             _return_host_memory(self._device)
 
 

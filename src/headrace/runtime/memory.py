@@ -1,6 +1,7 @@
 """How much memory this process may use, on its device and on the host."""
 
 import re
+import threading
 from dataclasses import dataclass
 from numbers import Integral
 
@@ -17,6 +18,8 @@ _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*([kmgt]i?)?b?\s*", re.IGNORECASE)
 
 # The rest of what is free is left to the model and to other programs.
 _SHARE_OF_FREE = 0.6
+
+_this_thread = threading.local()
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,15 @@ def budget_for(device: torch.device, memory_limit: int | None) -> Budget:
     free, _ = torch.cuda.mem_get_info(device)
     reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return Budget(int((free / _ranks_on(device) + reusable) * _SHARE_OF_FREE), host)
+
+
+def work_within(budget: Budget) -> None:
+    """Say what budget this thread's work has, for as long as the thread lives."""
+    _this_thread.budget = budget
+
+
+def budget_in_force(device: torch.device) -> Budget:
+    return getattr(_this_thread, "budget", None) or budget_for(device, None)
 
 
 def _ranks_on(gpu: torch.device) -> int:

@@ -1,28 +1,24 @@
 """Fits all the steps that have the same rows, and do not depend on one another, in one pass."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
 
 import pyarrow as pa
 
 from headrace.dataset import Dataset
 from headrace.ops.base import FittedOp
 from headrace.ops.graph import Node
+from headrace.runtime.memory import Budget, budget_for
 from headrace.runtime.ranks import on_every_rank
 from headrace.runtime.threads import Crew
 from headrace.runtime.world import current_world
 from headrace.schema import Schema
 from headrace.table import Table
 from headrace.workflow.evaluation import evaluate
+from headrace.workflow.gathering import Gathering
 from headrace.workflow.plan import Plan, StateKey, Step, steps_behind, values_behind
 from headrace.workflow.stages import Stages
-
-Result = TypeVar("Result")
-
-_SHARE_FOR_SUMMARIES = 0.1
-_MOST_UNMERGED_BYTES = 4 << 30
-# What a summary costs beyond its values, so that millions of tiny ones do not pile up.
-_OVERHEAD_BYTES = 4096
 
 
 def fit_states(
@@ -68,28 +64,52 @@ def _finished_together(states: dict[Step, Any]) -> dict[StateKey, Any]:
 
 
 def _fit_steps(steps: Sequence[Step], dataset: Dataset, earlier: Mapping[StateKey, Any]) -> list[Any]:
+    def finish(number: int, summary: Table) -> Any:
+        step = steps[number]
+        if step.key in earlier:
+            return _op(step).extend(earlier[step.key], summary, step.input_schema)
+        return _op(step).finish(summary, step.input_schema)
+
+    with ExitStack() as cleanup:
+        gathering = _of_all_ranks(steps, dataset, cleanup) if current_world().size > 1 else None
+        gathering = gathering or _summarise(steps, dataset, range(dataset.num_rows), cleanup)
+        with Crew(dataset.device) as crew:
+            large, room = gathering.settle(crew)
+            if extended := [steps[number] for number in large if steps[number].key in earlier]:
+                raise _op(extended[0]).too_large_to_extend()
+            states = gathering.for_each(crew, finish)
+        for number in list(large):
+            step = steps[number]
+            states[number] = _op(step).finish_large(large.pop(number), step.input_schema, room)
+    return [states[number] for number in range(len(steps))]
+
+
+def _of_all_ranks(steps: Sequence[Step], dataset: Dataset, cleanup: ExitStack) -> Gathering | None:
+    """Each rank summarises its share of the rows. It is None if some rank's summaries spill."""
     world, rows = current_world(), dataset.num_rows
     share = range(rows * world.rank // world.size, rows * (world.rank + 1) // world.size)
-    if world.size == 1:
-        summaries = _summarise(steps, dataset, share)
-    else:
-        dataset.check_same_on_every_rank()
-        by_rank = on_every_rank(lambda: _for_sending(steps, _summarise(steps, dataset, share), dataset))
-        summaries = [list(parts) for parts in zip(*by_rank, strict=True)]
 
-    def finish(step: Step, parts: list[Any]) -> Any:
-        tables = [
-            part if isinstance(part, Table) else Table.from_arrow(part, dataset.device) for part in parts
-        ]
-        if step.key in earlier:
-            return _op(step).extend(earlier[step.key], _merge(step, tables), step.input_schema)
-        return _op(step).finish(_merge(step, tables), step.input_schema)
+    def for_sending() -> dict[int, pa.Table] | None:
+        with ExitStack() as own_cleanup, Crew(dataset.device) as crew:
+            own = _summarise(steps, dataset, share, own_cleanup, until_spilled=True)
+            return None if own.spilled else own.for_each(crew, lambda _, summary: summary.to_arrow())
 
+    dataset.check_same_on_every_rank()
+    by_rank = [summaries for summaries in on_every_rank(for_sending) if summaries is not None]
+    if len(by_rank) < world.size:
+        return None
+    gathering = _gathering(steps, budget_for(dataset.device, dataset.memory_limit), cleanup)
     with Crew(dataset.device) as crew:
-        return _for_each_step(crew, finish, steps, summaries)
+        for summaries in by_rank:
+            tables = [summaries.pop(number) for number in range(len(steps))]
+            uploaded = crew.map(lambda rows: Table.from_arrow(rows, crew.device), tables, len(tables))
+            gathering.add(crew, list(uploaded))
+    return gathering
 
 
-def _summarise(steps: Sequence[Step], dataset: Dataset, rows: range) -> list[list[Table]]:
+def _summarise(
+    steps: Sequence[Step], dataset: Dataset, rows: range, cleanup: ExitStack, *, until_spilled: bool = False
+) -> Gathering:
     """For each step, some summaries that together cover the rows."""
 
     def summarise(table: Table, first_row: int) -> list[Table]:
@@ -99,39 +119,24 @@ def _summarise(steps: Sequence[Step], dataset: Dataset, rows: range) -> list[lis
 
     behind = values_behind((value for step in steps for value in step.inputs), within_stage=True)
     names = [value.slot for value in behind if value.is_read]
-    summaries: list[list[Table]] = [[] for _ in steps]
-    held = merged = 0
     with dataset.start_pass(rows, keep=True) as scan:
-        for chunk_summaries in scan.map("Fitting", summarise, names):
-            for parts, summary in zip(summaries, chunk_summaries, strict=True):
-                parts.append(summary)
-                held += summary.nbytes + _OVERHEAD_BYTES
-            # Waiting until the summaries double keeps the total work of merging linear.
-            if held > max(min(scan.budget.device * _SHARE_FOR_SUMMARIES, _MOST_UNMERGED_BYTES), 2 * merged):
-                summaries = [[summary] for summary in _for_each_step(scan.crew, _merge, steps, summaries)]
-                held = merged = sum(parts[0].nbytes for parts in summaries)
+        gathering = _gathering(steps, scan.budget, cleanup)
+        for summaries in scan.map("Fitting", summarise, names):
+            gathering.add(scan.crew, summaries)
+            if until_spilled and gathering.spilled:
+                break
         if not rows:
             empty = dataset.schema.select(names).to_arrow().empty_table()
             (found,) = scan.crew.map(
                 lambda rows: summarise(Table.from_arrow(rows, dataset.device), 0), [empty], 1
             )
-            summaries = [[summary] for summary in found]
-    return summaries
+            gathering.add(scan.crew, found)
+    return gathering
 
 
-def _for_sending(steps: Sequence[Step], summaries: list[list[Table]], dataset: Dataset) -> list[pa.Table]:
-    with Crew(dataset.device) as crew:
-        return _for_each_step(crew, lambda step, parts: _merge(step, parts).to_arrow(), steps, summaries)
-
-
-def _for_each_step(
-    crew: Crew, work: Callable[[Step, list[Any]], Result], steps: Sequence[Step], summaries: list[list[Any]]
-) -> list[Result]:
-    # The largest go first, so that no thread is left with a long one at the end.
-    order = sorted(range(len(steps)), key=lambda index: -sum(part.nbytes for part in summaries[index]))
-    found = crew.map(lambda index: work(steps[index], summaries[index]), order, len(order))
-    results = dict(zip(order, found, strict=True))
-    return [results[index] for index in range(len(steps))]
+def _gathering(steps: Sequence[Step], budget: Budget, cleanup: ExitStack) -> Gathering:
+    ops = [_op(step) for step in steps]
+    return cleanup.enter_context(Gathering(ops, lambda number, parts: _merge(steps[number], parts), budget))
 
 
 def _merge(step: Step, parts: list[Table]) -> Table:

@@ -1,0 +1,172 @@
+"""Fitted statistics that outgrow the memory budget, as a table in spill files."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeVar
+from weakref import WeakSet
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from headrace.dataset.views import Derived, RowRange
+from headrace.execution.exchange import Exchange, exchanged_on_disk
+from headrace.execution.partitions import taken
+from headrace.execution.passes import Pass
+from headrace.execution.row_keys import ROW_KEY, WithRowKey
+from headrace.execution.spill import Spilled
+from headrace.execution.stores import Counts, Provenance
+from headrace.formats.source import Source
+from headrace.kernels.buffers import download
+from headrace.kernels.sorting import order_of_integers
+from headrace.runtime.memory import Budget
+from headrace.runtime.scratch import Scratch
+from headrace.runtime.threads import Crew
+from headrace.schema import ColumnSchema, Schema
+from headrace.table import Numbers, Table
+from headrace.table.ordering import order_by, sort_fields
+
+Result = TypeVar("Result")
+
+PLACE = ROW_KEY.name
+"""The column of an index that has each row's place in the table."""
+
+_RANK = ColumnSchema("\0rank", pa.int64())
+_WINDOWS_PER_BUDGET, _MOST_WINDOW_BYTES = 16, 64 << 20
+
+
+@dataclass(frozen=True)
+class LargeTable:
+    """The `rows` of a store. Work on all of them runs on `device`, within `budget`.
+
+    `folders` gains those of all the tables that are made from this one.
+    """
+
+    label: str
+    store: Spilled
+    rows: range
+    device: torch.device
+    budget: Budget
+    folders: WeakSet[Scratch]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def schema(self) -> Schema:
+        return self.store.schema
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.store.decoded_bytes(self.store.spans(self.rows), self.schema.names))
+
+    def slice(self, start: int, stop: int | None = None) -> LargeTable:
+        return replace(self, rows=self.rows[start:stop])
+
+    def to_arrow(self) -> pa.Table:
+        """It stays in the files, whose pages the system reads and drops as it needs."""
+        return self.store.mapped([self.rows], self.schema.names)
+
+    def loaded(self) -> Table:
+        with Crew(self.device) as crew:
+            (table,) = crew.map(
+                lambda rows: self.store.read_runs([rows], self.schema.names, self.device), [self.rows], 1
+            )
+        return table
+
+    def each_part(self, work: Callable[[Table], Result], names: Sequence[str]) -> list[Result]:
+        with Pass.over(self._source, names, self.device, self.budget) as scan:
+            return list(scan.map("Fitting", lambda table, _: work(table)))
+
+    def merged(self, keys: Sequence[str], merge: Callable[[Table], Table]) -> LargeTable:
+        """`merge` is shown all the rows of some keys at a time, in ascending order of key."""
+        return self._exchanged(self._source, keys, merge, self.schema)
+
+    def sorted_by(self, rank: Callable[[Table], Tensor], then_by: Sequence[str]) -> LargeTable:
+        """In ascending order of an int64 that each row gives, and then of some columns."""
+        keys = [_RANK.name, *then_by]
+        return self._exchanged(_ranked(self._source, rank), keys, partial(_sorted, keys), self.schema)
+
+    def index(self, words: Callable[[Table], Tensor], names: Sequence[str]) -> WordIndex:
+        """Finds the columns `names`, and PLACE, by an int64 that those give for each row."""
+        source = _ranked(WithRowKey(self._source, self.schema.select(names)), words)
+        keys = [_RANK.name]
+        return WordIndex(self._exchanged(source, keys, partial(_sorted, keys), source.schema))
+
+    def take(self, places: Counts) -> pa.Table:
+        wanted, back = np.unique(places + self.rows.start, return_inverse=True)
+        found = []
+        for window in self.windows():
+            if len(own := wanted[slice(*wanted.searchsorted([window.start, window.stop]))]):
+                found.append(self.store.mapped([window], self.schema.names).take(own - window.start))
+        return pa.concat_tables([self.slice(0, 0).to_arrow(), *found]).take(back)
+
+    def windows(self) -> Iterator[range]:
+        """Runs of rows that are small enough to be mapped at once."""
+        room = min(self.budget.host // _WINDOWS_PER_BUDGET, _MOST_WINDOW_BYTES)
+        rows = max(1, len(self) * room // max(1, self.nbytes))
+        return (self.rows[first : first + rows] for first in range(0, len(self), rows))
+
+    @property
+    def _source(self) -> Source:
+        return RowRange(self.store, self.rows)
+
+    def _exchanged(
+        self, source: Source, keys: Sequence[str], work: Callable[[Table], Table], schema: Schema
+    ) -> LargeTable:
+        exchange = Exchange(self.label, keys, len(keys), False, schema, work, takes_parts=False)
+        store = exchanged_on_disk(exchange, source, source.schema, Provenance(), self.device, self.budget)
+        self.folders.add(store.scratch)
+        return replace(self, store=store, rows=range(store.num_rows))
+
+
+class WordIndex:
+    """A large table in order of a word, which is searched window by window."""
+
+    def __init__(self, table: LargeTable) -> None:
+        self._store, self._windows = table.store, list(table.windows())
+        self._names = [name for name in table.schema.names if name != _RANK.name]
+        ends = np.array([(window[0], window[-1]) for window in self._windows]).reshape(-1)
+        self._bounds = table.take(ends)[_RANK.name].to_numpy().reshape(-1, 2)
+        self._nothing = table.slice(0, 0).to_arrow().select(self._names)
+
+    def matching(self, words: Tensor) -> pa.Table:
+        """Every row that has one of the words. Other keys may share a word, so the caller must compare."""
+        wanted = download(words.index_select(0, order_of_integers(words)).unique_consecutive())
+        found = []
+        for window, (lowest, highest) in zip(self._windows, self._bounds, strict=True):
+            if len(own := _between(wanted, lowest, highest)):
+                batches = self._store.mapped([window], self._store.schema.names).to_batches()
+                found += [self._matching(batch, own) for batch in batches]
+        return pa.Table.from_batches(found) if found else self._nothing
+
+    def _matching(self, batch: pa.RecordBatch, wanted: Counts) -> pa.RecordBatch:
+        words = batch[_RANK.name].to_numpy()
+        own = _between(wanted, words[0], words[-1])
+        rows = words.searchsorted(own)
+        rows = rows[words[rows] == own]
+        # Few words repeat, and a second search for all of them would double the cost.
+        repeated = rows[words[np.minimum(rows + 1, len(words) - 1)] == words[rows]]
+        more = words.searchsorted(words[repeated], "right") - repeated - 1
+        others = np.arange(more.sum()) + np.repeat(repeated + 1 - more.cumsum() + more, more)
+        return batch.select(self._names).take(pa.array(np.concatenate([rows, others])))
+
+
+def _between(ascending: Counts, lowest: int, highest: int) -> Counts:
+    return ascending[ascending.searchsorted(lowest) : ascending.searchsorted(highest, "right")]
+
+
+def _ranked(source: Source, rank: Callable[[Table], Tensor]) -> Source:
+    def compute(table: Table, names: Sequence[str]) -> Table:
+        columns = table.columns | {_RANK.name: Numbers(_RANK.dtype, rank(table))}
+        return Table(columns, table.num_rows, table.device).select(names)
+
+    return Derived(source, Schema([*source.schema, _RANK]), lambda names: source.schema.names, compute)
+
+
+def _sorted(keys: Sequence[str], table: Table) -> Table:
+    return taken(table, order_by([field for name in keys for field in sort_fields(table[name])]))
