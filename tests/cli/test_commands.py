@@ -15,6 +15,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 import headrace as hr
 from headrace import ops
 from headrace.training.ctr.synthetic import click_logs
+from tests.ops import own_code
 
 
 def metrics_in(folder):
@@ -150,3 +151,19 @@ def test_help_answers_without_importing_torch():
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | source, check=True)
     assert "predict" in done.stdout
     assert not re.search(r"\| +(torch|pyarrow|numba)$", done.stderr, re.MULTILINE)
+
+
+def test_code_that_a_workflow_names_is_imported_only_if_allowed(headrace):
+    table = pa.table({"x": [1, 2], "click": [0, 1]})
+    pq.write_table(table, "rows.parquet")
+    graph = (["x"] >> ops.LambdaOp(own_code.plus_one) >> ops.Categorify()) + (
+        ["click"] >> ops.AddTags("target")
+    )
+    workflow = hr.Workflow(graph).fit(table)
+    hr.Recommender(workflow, hr.models.DLRM(workflow.output_schema, width=4)).save("run")
+    for command in ("transform", "predict"):
+        refused = headrace(f"{command} run rows.parquet --out {command}")
+        assert (refused.status, "--allow-imports" in refused.err) == (2, True)
+        assert headrace(f"{command} run rows.parquet --out {command} --allow-imports").status == 0
+    assert pq.read_table("transform")["x"].to_pylist() == [3, 4]
+    assert pq.read_table("predict").num_rows == 2

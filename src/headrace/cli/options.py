@@ -15,6 +15,9 @@ Data = Annotated[
 ]
 Out = Annotated[str, Option(metavar="DIR", help="The folder to write. It appears only once it is whole.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier output of this kind in --out.")]
+AllowImports = Annotated[
+    bool, Option("--allow-imports", help="Import the Python code that the workflow names, if you trust it.")
+]
 Device = Annotated[
     str | None, Option("--device", metavar="cpu|cuda|cuda:N", help="By default a GPU if there is one.")
 ]

@@ -5,7 +5,17 @@ from typing import Annotated
 from typer import Argument, Option
 
 from headrace.cli.display import say
-from headrace.cli.options import Data, Device, MemoryLimit, Names, Out, Overwrite, PresetOption, listed
+from headrace.cli.options import (
+    AllowImports,
+    Data,
+    Device,
+    MemoryLimit,
+    Names,
+    Out,
+    Overwrite,
+    PresetOption,
+    listed,
+)
 
 
 def predict(
@@ -18,6 +28,7 @@ def predict(
     device: Device = None,
     memory_limit: MemoryLimit = None,
     overwrite: Overwrite = False,
+    allow_imports: AllowImports = False,
 ) -> None:
     """Score raw rows, and write the probabilities as Parquet in the same order."""
     from headrace.cli.inputs import Reading
@@ -26,7 +37,7 @@ def predict(
     from headrace.runtime.folders import check_output
 
     check_output(out, overwrite=overwrite, is_ours=is_our_part)
-    recommender = Recommender.load(run, device=device)
+    recommender = Recommender.load(run, device=device, allow_imports=allow_imports)
     raw = Reading(names, preset, device, memory_limit).open(data, like=recommender.workflow.input_schema)
     scores = recommender.predict_to_parquet(raw, out, keep=listed(keep), overwrite=overwrite)
     say(f"Wrote {scores.num_rows:,} scores to {out}, working on {raw.device}.")

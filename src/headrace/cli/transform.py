@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument
 
 from headrace.cli.display import say
-from headrace.cli.options import Data, Device, MemoryLimit, Names, Out, Overwrite, PresetOption
+from headrace.cli.options import AllowImports, Data, Device, MemoryLimit, Names, Out, Overwrite, PresetOption
 
 
 def transform(
@@ -19,6 +19,7 @@ def transform(
     device: Device = None,
     memory_limit: MemoryLimit = None,
     overwrite: Overwrite = False,
+    allow_imports: AllowImports = False,
 ) -> None:
     """Apply a fitted workflow to raw rows, and write the features as Parquet in the same order."""
     from headrace.cli.inputs import Reading
@@ -28,7 +29,7 @@ def transform(
     from headrace.workflow import Workflow
 
     check_output(out, overwrite=overwrite, is_ours=is_our_part)
-    fitted = Workflow.load(workflow_folder(workflow))
+    fitted = Workflow.load(workflow_folder(workflow), allow_imports=allow_imports)
     raw = Reading(names, preset, device, memory_limit).open(data, like=fitted.input_schema)
     features = fitted.transform(raw).to_parquet(out, overwrite=overwrite)
     say(f"Wrote {features.num_rows:,} rows of features to {out}, working on {raw.device}.")

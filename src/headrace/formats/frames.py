@@ -23,19 +23,18 @@ _SEGMENT_ROWS = 1 << 17
 
 def is_frame(candidate: object) -> bool:
     is_arrow = isinstance(candidate, pa.Table | pa.RecordBatch)
-    return is_arrow or _is_frame_of("pandas", candidate) or _is_frame_of("polars", candidate)
+    return is_arrow or is_frame_of("pandas", candidate) or is_frame_of("polars", candidate)
 
 
 def frame_to_arrow(frame: Any, names: Sequence[str] | None = None) -> pa.Table:
     """All of the frame, or those of `names` that it has."""
-    present = frame.column_names if isinstance(frame, pa.Table | pa.RecordBatch) else list(frame.columns)
-    if unnamed := [name for name in present if not isinstance(name, str)]:
-        raise HeadraceError(f"The frame has a column named {unnamed[0]!r}. Give every column a name of text.")
-    if names is not None and len(wanted := [name for name in present if name in set(names)]) < len(present):
-        frame = frame[wanted] if _is_frame_of("pandas", frame) else frame.select(wanted)
-    if _is_frame_of("polars", frame):
+    present = column_names(frame)
+    chosen = set(present if names is None else names)
+    if len(wanted := [name for name in present if name in chosen]) < len(present):
+        frame = frame[wanted] if is_frame_of("pandas", frame) else frame.select(wanted)
+    if is_frame_of("polars", frame):
         return frame.to_arrow()
-    if not _is_frame_of("pandas", frame):
+    if not is_frame_of("pandas", frame):
         return pa.table(frame)
     try:
         return pa.Table.from_pandas(frame, preserve_index=False).replace_schema_metadata()
@@ -46,11 +45,19 @@ def frame_to_arrow(frame: Any, names: Sequence[str] | None = None) -> pa.Table:
         ) from error
 
 
+def column_names(frame: Any) -> list[str]:
+    given = frame.schema.names if isinstance(frame, pa.Table | pa.RecordBatch) else frame.columns
+    names: list[str] = given.tolist() if hasattr(given, "tolist") else given
+    if unnamed := [name for name in names if not isinstance(name, str)]:
+        raise HeadraceError(f"The frame has a column named {unnamed[0]!r}. Give every column a name of text.")
+    return names
+
+
 def frame_like(model: Any, table: pa.Table) -> Any:
     """`table`, which has the rows of `model`, as the same kind of frame."""
-    if _is_frame_of("pandas", model):
-        return arrow_to_pandas(table).set_axis(model.index)
-    if _is_frame_of("polars", model):
+    if is_frame_of("pandas", model):
+        return arrow_to_pandas(table).set_axis(model.index.view())
+    if is_frame_of("polars", model):
         return sys.modules["polars"].from_arrow(table)
     if isinstance(model, pa.RecordBatch):
         return pa.record_batch([column.combine_chunks() for column in table.columns], schema=table.schema)
@@ -73,7 +80,7 @@ def arrow_to_pandas(table: pa.Table) -> Any:
     return frame
 
 
-def _is_frame_of(library: str, candidate: object) -> bool:
+def is_frame_of(library: str, candidate: object) -> bool:
     return library in sys.modules and isinstance(candidate, sys.modules[library].DataFrame)
 
 

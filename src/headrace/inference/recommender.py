@@ -74,10 +74,15 @@ class Recommender:
         save_recommender(folder, self.workflow, self.model, metrics, overwrite=overwrite)
 
     @classmethod
-    def load(cls, folder: str | os.PathLike[str], *, device: DeviceLike = None) -> Recommender:
-        """`device` is by default this rank's GPU if there is one, else the CPU."""
+    def load(
+        cls, folder: str | os.PathLike[str], *, device: DeviceLike = None, allow_imports: bool = False
+    ) -> Recommender:
+        """`device` is by default this rank's GPU if there is one, else the CPU.
+
+        `allow_imports` lets it import the functions and ops that the workflow names. That runs their code.
+        """
         place = resolve_device(device)
-        workflow, model = load_recommender(folder)
+        workflow, model = load_recommender(folder, allow_imports)
         return cls(workflow, model.to(place).eval())
 
     def _features(self) -> Schema:

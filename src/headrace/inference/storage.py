@@ -70,7 +70,7 @@ def save_recommender(
         (folder / _WEIGHTS).chmod((folder / _CONFIG).stat().st_mode)
 
 
-def load_recommender(path: Folder) -> tuple[Workflow, nn.Module]:
+def load_recommender(path: Folder, allow_imports: bool) -> tuple[Workflow, nn.Module]:
     """The workflow, and the model on the CPU."""
     folder = Path(path).expanduser()
     file = folder / _CONFIG
@@ -91,7 +91,7 @@ def load_recommender(path: Folder) -> tuple[Workflow, nn.Module]:
     except (OSError, ValueError, LookupError, TypeError, RuntimeError, SafetensorError) as error:
         cause = " ".join(repr(error).split())
         raise HeadraceError(f"{file} is missing or damaged ({cause}). Save the recommender again.") from error
-    return Workflow.load(folder / _WORKFLOW), model
+    return Workflow.load(folder / _WORKFLOW, allow_imports=allow_imports), model
 
 
 def _is_recommender(folder: Path) -> bool:

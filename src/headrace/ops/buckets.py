@@ -1,7 +1,7 @@
 """Ids that need no fitting: by boundaries, or by a hash."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -100,6 +100,9 @@ class HashBucket(Op):
         self._require_readable(column)
         count = setting_for(self.num_buckets, column.name)
         return Schema([column.as_categorical(_id_type(count), count)])
+
+    def likeness(self, state: None) -> Hashable | None:
+        return int(setting_for(self.num_buckets, self.binding.columns[0]))
 
     def apply(self, inputs: Table, state: None) -> dict[str, Column]:
         ((name, column),) = inputs.columns.items()

@@ -1,7 +1,7 @@
 """Filling in nulls and NaN."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,6 +43,9 @@ class FillMissing(Op):
                 f"{column.dtype}. Give a fill_val of the column's kind: a number for numbers, text for text."
             )
         return _filled_schema(column.with_value_dtype(self._output_type(dtype)), self.add_binary_cols)
+
+    def likeness(self, state: None) -> Hashable | None:
+        return None if self.add_binary_cols else ()
 
     def apply(self, inputs: Table, state: None) -> dict[str, Column]:
         return _filled(inputs, self._fill, self.add_binary_cols)

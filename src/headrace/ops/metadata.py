@@ -1,6 +1,6 @@
 """Ops that change the schema and leave the values alone."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -13,6 +13,9 @@ from headrace.table import Column, Table
 
 class _SchemaOp(Op):
     keeps_values = True
+
+    def likeness(self, state: None) -> Hashable | None:
+        return ()
 
     def apply(self, inputs: Table, state: None) -> dict[str, Column]:
         return inputs.columns

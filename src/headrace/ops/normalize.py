@@ -1,6 +1,7 @@
 """Standardising a column by its mean and standard deviation."""
 
 import math
+from collections.abc import Hashable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from headrace.errors import HeadraceError
 from headrace.ops.base import FittedOp
+from headrace.runtime.device import CPU
 from headrace.schema import Schema, as_dtype
 from headrace.table import Column, Flat, Numbers, Table
 from headrace.table.dtypes import storage_dtype
@@ -24,6 +26,21 @@ class Moments:
     count: int
     mean: float
     std: float
+
+    def standardised(self, values: Tensor) -> Tensor:
+        return (values - self.mean).div_(self.std or 1.0)
+
+
+class _StackedMoments:
+    """Those of several columns that stand end to end."""
+
+    def __init__(self, parts: Sequence[Moments]) -> None:
+        pairs = [[[each.mean] for each in parts], [[each.std or 1.0] for each in parts]]
+        self._means, self._stds = torch.tensor(pairs, dtype=torch.float64, device=CPU).unbind()
+
+    def standardised(self, values: Tensor) -> Tensor:
+        means, stds = self._means.to(values.device), self._stds.to(values.device)
+        return (values.view(means.shape[0], -1) - means).div_(stds).view(-1)
 
 
 @dataclass(frozen=True)
@@ -75,10 +92,16 @@ class Normalize(FittedOp[Moments]):
         earlier = _as_table(*torch.tensor(parts, dtype=torch.float64, device=summary.device))
         return self.finish(self.merge(Table.concat([earlier, summary])), inputs)
 
-    def apply(self, inputs: Table, state: Moments) -> dict[str, Column]:
+    def likeness(self, state: Moments) -> Hashable:
+        return ()
+
+    def stacked_state(self, states: Sequence[Moments]) -> _StackedMoments:
+        return _StackedMoments(states)
+
+    def apply(self, inputs: Table, state: Moments | _StackedMoments) -> dict[str, Column]:
         def standardise(numbers: Flat) -> Flat:
             assert isinstance(numbers, Numbers)
-            values = (numbers.as_float64() - state.mean).div_(state.std or 1.0)
+            values = state.standardised(numbers.as_float64())
             return Numbers(self.out_dtype, values.to(storage_dtype(self.out_dtype)), numbers.valid)
 
         return {name: column.map_values(standardise) for name, column in inputs.columns.items()}

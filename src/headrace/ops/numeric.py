@@ -1,6 +1,7 @@
 """Arithmetic on single values. Nulls and NaN pass through, and lists are changed by element."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -34,6 +35,9 @@ class Clip(Op):
         (column,) = inputs
         self._require_numbers(column)
         return Schema([column.with_value_dtype(self._output_type(column.value_dtype))])
+
+    def likeness(self, state: None) -> Hashable | None:
+        return ()
 
     def apply(self, inputs: Table, state: None) -> dict[str, Column]:
         return {name: column.map_values(self._clip) for name, column in inputs.columns.items()}
@@ -71,6 +75,9 @@ class LogOp(Op):
         (column,) = inputs
         self._require_numbers(column)
         return Schema([column.as_continuous(pa.float32())])
+
+    def likeness(self, state: None) -> Hashable | None:
+        return ()
 
     def apply(self, inputs: Table, state: None) -> dict[str, Column]:
         return {name: column.map_values(_log) for name, column in inputs.columns.items()}

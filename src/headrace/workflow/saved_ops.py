@@ -94,7 +94,8 @@ class OpReader:
         if not self.allow_imports:
             raise HeadraceError(
                 f"The workflow uses {name}, and importing that runs its code. "
-                "If you trust where the workflow came from, load it with allow_imports=True."
+                "If you trust where the workflow came from, load it with allow_imports=True "
+                "(--allow-imports on the command line)."
             )
         module, _, path = name.partition(":")
         try:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +16,7 @@ from numpy.typing import NDArray
 from headrace.dataset import Dataset
 from headrace.errors import HeadraceError, unknown_column
 from headrace.formats.frames import arrow_to_pandas, frame_like, frame_to_arrow, is_frame
+from headrace.formats.small_frames import arrays_of, frame_of
 from headrace.ops import Categorify
 from headrace.ops.graph import Columns, as_node
 from headrace.runtime.device import CPU, DeviceLike, device_scope, resolve_device
@@ -25,11 +28,13 @@ from headrace.workflow.fitting import fit_states
 from headrace.workflow.importing import import_states
 from headrace.workflow.plan import IMPORTED, Plan, StateKey
 from headrace.workflow.printing import workflow_text
+from headrace.workflow.stacking import MOST_ROWS, StackedPlan
 from headrace.workflow.stages import Stages
 from headrace.workflow.storage import load_workflow, save_workflow
 
 # Up to this many rows, starting threads would cost more than they save.
 _SMALL_FRAME_ROWS = 1 << 15
+_MOST_STACKED_PLANS = 256
 
 
 class Workflow:
@@ -94,10 +99,16 @@ class Workflow:
         """
         if isinstance(data, Dataset):
             return self._transform_dataset(data if device is None else data.with_device(device))
-        table = frame_to_arrow(_checked_frame(data), None if self._inputs is None else self._inputs.names)
+        place = CPU if device is None else resolve_device(device)
+        if 0 < len(_checked_frame(data)) <= MOST_ROWS and self._graph.rows_from is None:
+            arrays = arrays_of(data, self._inputs)
+            if stacked := self._stacked_plan_for(arrays):
+                with device_scope(place):
+                    return frame_of(data, stacked.run(arrays, len(data), place), stacked.schema)
+        table = frame_to_arrow(data, None if self._inputs is None else self._inputs.names)
         if table.num_rows > _SMALL_FRAME_ROWS:
             return self._like(data, self._transform_dataset(Dataset(table, device=device)).to_arrow())
-        schema, place = Schema.from_arrow(table.schema), CPU if device is None else resolve_device(device)
+        schema = Schema.from_arrow(table.schema)
         plan = self._plan_for(schema)
         outputs = _computable(plan, schema)
         with device_scope(place):
@@ -166,6 +177,21 @@ class Workflow:
     def _set_fit(self, inputs: Schema | None, states: dict[StateKey, Any]) -> None:
         self._inputs, self._states = inputs, states
         self._last_plan: tuple[Schema, Plan] | None = None
+        self._stacked_plans: dict[Hashable, StackedPlan | None] = {}
+
+    def _stacked_plan_for(self, arrays: dict[str, pa.Array]) -> StackedPlan | None:
+        """None if the plan has stages."""
+        plans = self._stacked_plans
+        types = [array.type for array in arrays.values()]
+        key = (*arrays, *types)
+        with suppress(KeyError):
+            return plans[key]
+        schema = Schema.from_arrow(pa.schema(zip(arrays, types, strict=True)))
+        plan = self._plan_for(schema)
+        if len(plans) >= _MOST_STACKED_PLANS:
+            plans.clear()
+        found = plans[key] = None if plan.has_stages else StackedPlan(plan, _computable(plan, schema))
+        return found
 
     def _transform_dataset(self, dataset: Dataset) -> Dataset:
         plan = self._plan_for(dataset.schema)
@@ -208,7 +234,7 @@ def _as_dataset(data: object) -> Dataset:
     return data if isinstance(data, Dataset) else Dataset(_checked_frame(data))
 
 
-def _checked_frame(data: object) -> object:
+def _checked_frame(data: object) -> Any:
     if not is_frame(data):
         raise HeadraceError(
             f"A workflow needs a Dataset or an Arrow, pandas or Polars frame, not {type(data).__name__}. "

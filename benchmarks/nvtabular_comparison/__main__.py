@@ -1,0 +1,5 @@
+import sys
+
+from benchmarks.nvtabular_comparison.run import main
+
+sys.exit(main())
