@@ -27,7 +27,8 @@ def criteo_in_parts(ops):
 
 
 def criteo_single_table(ops):
-    return ["C1", "C3", "C22"] >> ops.Categorify(single_table=True)
+    # With the default out_path, NVTabular leaves these vocabularies out of the saved workflow.
+    return ["C1", "C3", "C22"] >> ops.Categorify(single_table=True, out_path="statistics")
 
 
 def criteo_statistics(ops):
