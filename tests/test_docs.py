@@ -11,7 +11,7 @@ import pytest
 from headrace import ops
 
 DOCS = Path(__file__).parents[1] / "docs"
-PAGES = ["ops.md"]
+PAGES = ["ops.md", "migration.md"]
 
 _EXAMPLE = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```\n)?", re.DOTALL | re.MULTILINE)
 

@@ -15,7 +15,7 @@ from headrace.errors import HeadraceError, unknown_column
 
 
 class Tags(StrEnum):
-    """The tags that Headrace sets or acts on. Any other string is a valid tag too."""
+    """The tags that Headrace acts on, and the rest of Merlin's. Any other string is a valid tag too."""
 
     CATEGORICAL = "categorical"
     CONTINUOUS = "continuous"
@@ -26,6 +26,40 @@ class Tags(StrEnum):
     USER_ID = "user_id"
     ITEM = "item"
     ITEM_ID = "item_id"
+    SESSION = "session"
+    SESSION_ID = "session_id"
+    CONTEXT = "context"
+    SEQUENCE = "sequence"
+    TIME = "time"
+    TEXT = "text"
+    TOKENIZED = "tokenized"
+    TEXT_TOKENIZED = "text_tokenized"
+    EMBEDDING = "embedding"
+    REGRESSION = "regression"
+    CLASSIFICATION = "classification"
+    BINARY = "binary"
+    BINARY_CLASSIFICATION = "binary_classification"
+    MULTI_CLASS = "multi_class"
+    MULTI_CLASS_CLASSIFICATION = "multi_class_classification"
+
+
+_COMPOUND_TAGS: dict[str, set[str]] = {
+    Tags.USER_ID: {Tags.USER, Tags.ID},
+    Tags.ITEM_ID: {Tags.ITEM, Tags.ID},
+    Tags.SESSION_ID: {Tags.SESSION, Tags.ID},
+    Tags.TEXT_TOKENIZED: {Tags.TEXT, Tags.TOKENIZED},
+}
+
+
+def with_compounds(tags: Iterable[str]) -> set[str]:
+    """As in Merlin, a tag such as "item_id" means the same as its parts, "item" and "id"."""
+    given = set(tags)
+    implied = (
+        {compound, *parts}
+        for compound, parts in _COMPOUND_TAGS.items()
+        if compound in given or parts <= given
+    )
+    return given.union(*implied)
 
 
 @dataclass(frozen=True)
@@ -104,6 +138,24 @@ class Schema:
 
     def tagged(self, tag: str) -> Schema:
         return Schema(column for column in self if tag in column.tags)
+
+    # Merlin's spellings, which take one name or tag or several.
+
+    column_names = names
+
+    def select_by_name(self, names: str | Iterable[str]) -> Schema:
+        return self.select(_several(names))
+
+    def select_by_tag(self, tags: str | Iterable[str]) -> Schema:
+        wanted = _several(tags)
+        return Schema(column for column in self if not column.tags.isdisjoint(wanted))
+
+    def excluding_by_name(self, names: str | Iterable[str]) -> Schema:
+        unwanted = _several(names)
+        return Schema(column for column in self if column.name not in unwanted)
+
+    def excluding_by_tag(self, tags: str | Iterable[str]) -> Schema:
+        return self.excluding_by_name(self.select_by_tag(tags).names)
 
     def __getitem__(self, name: str) -> ColumnSchema:
         if name not in self._columns:
@@ -201,6 +253,10 @@ def dtype_from_json(saved: str | dict[str, Any]) -> pa.DataType:
     if "list" in saved:
         return pa.list_(dtype_from_json(saved["list"]))
     return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(saved["arrow"]))).field(0).type
+
+
+def _several(given: str | Iterable[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)
 
 
 def _without_dictionary(dtype: pa.DataType) -> pa.DataType:

@@ -44,6 +44,15 @@ def tagged(op, **facts):
 TUPLES = {"a": ["y", "x", None, "y", None, "x"], "b": [1.0, 2.0, 2.0, 1.0, NAN, None]}
 
 TABLE_CASES = {
+    "compound and further tags": Case(
+        (["a"] >> ops.TagAsUserID(["vip"])) + (["b"] >> ops.AddTags([hr.Tags.SESSION, hr.Tags.ID])),
+        {"a": [1], "b": [2]},
+        {"a": [1], "b": [2]},
+        schema={
+            "a": {"tags": {"user_id", "user", "id", "vip"}},
+            "b": {"tags": {"session_id", "session", "id"}},
+        },
+    ),
     "combo": Case(
         [["a", "b"], "a"] >> ops.Categorify(encode_type="combo"),
         TUPLES,

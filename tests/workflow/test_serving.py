@@ -1,5 +1,6 @@
 """A few rows at once, where like steps of many columns run as one, against the batch path."""
 
+import pickle
 from datetime import UTC, datetime
 from unittest import mock
 
@@ -52,6 +53,7 @@ def test_a_few_rows_equal_the_batch(device, categorify):
     for rows in [slice(0, 1), slice(333, 334), slice(190, 260)]:
         for given in (table, coded):
             assert_equal_values(workflow.transform(given[rows], device=device), batch[rows])
+    assert_equal_values(pickle.loads(pickle.dumps(workflow)).transform(table[:1]), batch[:1])
 
 
 def test_like_columns_take_one_call_and_every_pattern_of_nulls_one_plan():

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from headrace.errors import HeadraceError, unknown_column, whole_number
 from headrace.ops.arguments import names_in, properties_in
 from headrace.ops.base import Op, Unit
-from headrace.schema import ColumnSchema, Schema, Tags
+from headrace.schema import ColumnSchema, Schema, Tags, with_compounds
 from headrace.table import Column, Table
 
 
@@ -22,7 +22,9 @@ class _SchemaOp(Op):
 
 
 class _Annotation(_SchemaOp):
-    """Adds the `tags` and `properties` that a subclass has, as arguments or as constants."""
+    """Adds `own_tags`, and the `tags` and `properties` that a subclass has as arguments."""
+
+    own_tags: ClassVar[Sequence[str]] = ()
 
     def __post_init__(self) -> None:
         name = type(self).__name__
@@ -30,7 +32,7 @@ class _Annotation(_SchemaOp):
         self._settle("properties", properties_in(f"{name}'s properties", getattr(self, "properties", {})))
 
     def describe(self, inputs: Schema, state: None) -> Schema:
-        tags, properties = vars(self)["tags"], vars(self)["properties"]
+        tags, properties = with_compounds([*self.own_tags, *vars(self)["tags"]]), vars(self)["properties"]
         return Schema(column.with_tags(*tags).with_properties(properties) for column in inputs)
 
 
@@ -57,23 +59,30 @@ class AddProperties(_Annotation):
 
 
 @dataclass(frozen=True)
-class TagAsUserID(_Annotation):
-    tags: ClassVar[Sequence[str]] = (Tags.USER_ID, Tags.USER, Tags.ID)
+class _Tagging(_Annotation):
+    """`tags` are added besides the op's own."""
+
+    tags: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
-class TagAsItemID(_Annotation):
-    tags: ClassVar[Sequence[str]] = (Tags.ITEM_ID, Tags.ITEM, Tags.ID)
+class TagAsUserID(_Tagging):
+    own_tags = (Tags.USER_ID,)
 
 
 @dataclass(frozen=True)
-class TagAsUserFeatures(_Annotation):
-    tags: ClassVar[Sequence[str]] = (Tags.USER,)
+class TagAsItemID(_Tagging):
+    own_tags = (Tags.ITEM_ID,)
 
 
 @dataclass(frozen=True)
-class TagAsItemFeatures(_Annotation):
-    tags: ClassVar[Sequence[str]] = (Tags.ITEM,)
+class TagAsUserFeatures(_Tagging):
+    own_tags = (Tags.USER,)
+
+
+@dataclass(frozen=True)
+class TagAsItemFeatures(_Tagging):
+    own_tags = (Tags.ITEM,)
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,11 @@ def load_workflow(
 ) -> tuple[Node, Schema | None, dict[StateKey, Any]]:
     folder = Path(path).expanduser()
     file = folder / _MANIFEST
+    if not file.is_file() and (folder / "workflow.pkl").is_file():
+        raise HeadraceError(
+            f"{path} was saved by NVTabular, as a pickle, which Headrace does not open. "
+            "Write its graph with headrace.ops, and call Workflow.from_merlin(graph, folder)."
+        )
     if not file.is_file():
         raise HeadraceError(
             f"{path} is not a saved workflow: it has no {_MANIFEST}. Give the folder of Workflow.save."

@@ -65,6 +65,10 @@ class Workflow:
     def __repr__(self) -> str:
         return workflow_text(self._graph, self._inputs, self._states)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The plans stay behind, since they hold hash indexes that belong to this process's devices."""
+        return vars(self) | {"_last_plan": None, "_stacked_plans": {}}
+
     def fit(self, data: Any) -> Workflow:
         """Fit all statistics afresh on a Dataset or a frame. Under torchrun every rank must call it.
 

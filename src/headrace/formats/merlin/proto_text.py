@@ -39,7 +39,7 @@ def _value(token: str, tokens: Iterator[str]) -> Any:
     if token in _CLOSERS:
         return _fields(tokens, _CLOSERS[token])
     if token[0] in "\"'":
-        # Escapes stand for bytes of UTF-8, which may also be there as they are.
+        # Escapes stand for bytes: those of UTF-8, or of a packed message that nothing here reads.
         escaped = "".join(chr(byte) if byte < 128 else f"\\x{byte:x}" for byte in token.encode())
-        return ast.literal_eval(f"b{escaped}").decode()
+        return ast.literal_eval(f"b{escaped}").decode(errors="replace")
     return token

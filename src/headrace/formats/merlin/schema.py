@@ -9,11 +9,9 @@ import pyarrow as pa
 
 from headrace.errors import HeadraceError
 from headrace.formats.merlin.proto_text import Message, parse_message
-from headrace.schema import ColumnSchema, Schema, Tags
+from headrace.schema import ColumnSchema, Schema, Tags, with_compounds
 
 _SCHEMA_FILES = (".merlin/schema.json", "schema.pbtxt")
-# Merlin writes either the compound tag or its parts, depending on its version.
-_COMPOUND_TAGS = {Tags.USER_ID: {Tags.USER, Tags.ID}, Tags.ITEM_ID: {Tags.ITEM, Tags.ID}}
 
 
 def schema_file_of(folder: Path) -> Path | None:
@@ -44,10 +42,7 @@ def described_by(file: Path | None, schema: Schema) -> Schema:
 
 
 def _described(column: ColumnSchema, feature: dict[str, Any]) -> ColumnSchema:
-    tags = set(feature.get("annotation", {}).get("tag", []))
-    for compound, parts in _COMPOUND_TAGS.items():
-        if compound in tags or parts <= tags:
-            tags |= {compound, *parts}
+    tags = with_compounds(feature.get("annotation", {}).get("tag", []))
     domain, lengths = feature.get("intDomain", {}), feature.get("valueCount", {})
     if domain.get("isCategorical"):
         tags.add(Tags.CATEGORICAL)
