@@ -11,7 +11,7 @@ import pytest
 from headrace import ops
 
 DOCS = Path(__file__).parents[1] / "docs"
-PAGES = ["ops.md", "migration.md"]
+PAGES = ["data.md", "loader.md", "migration.md", "ops.md", "parquet.md"]
 
 _EXAMPLE = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```\n)?", re.DOTALL | re.MULTILINE)
 

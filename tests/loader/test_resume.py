@@ -182,3 +182,12 @@ def test_states_of_format_1_resume_in_the_order_they_were_saved_for(device, name
         loader = hr.Loader(dataset, rank=rank, **sample["arguments"])
         loader.load_state_dict(sample["state"])
         assert [[batch["id"].tolist() for batch in loader] for _ in epochs] == epochs
+
+
+def test_a_frame_whose_dictionary_changed_is_refused():
+    def loader(values):
+        return hr.Loader(hr.Dataset(pa.table({"id": pa.DictionaryArray.from_arrays([0, 1], values)})), 1)
+
+    loader([5, 6]).load_state_dict(loader([5, 6]).state_dict())
+    with pytest.raises(hr.HeadraceError, match="other data"):
+        loader([5, 7]).load_state_dict(loader([5, 6]).state_dict())

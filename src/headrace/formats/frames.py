@@ -117,6 +117,8 @@ class FrameSource(Source):
     def fingerprint(self) -> str:
         def digest(segment: int) -> bytes:
             rows = self._table.slice(segment * _SEGMENT_ROWS, _SEGMENT_ROWS).combine_chunks()
+            # A serialised batch leaves out its dictionaries.
+            rows = rows.cast(self.schema.to_arrow())
             return b"".join(hashlib.sha256(batch.serialize()).digest() for batch in rows.to_batches())
 
         return hashlib.sha256(b"".join(on_all_cores(digest, range(len(self.segment_rows))))).hexdigest()
