@@ -3,6 +3,7 @@
 import os
 import pickle
 import sys
+import threading
 from collections import Counter
 from pathlib import Path
 
@@ -64,6 +65,10 @@ def test_a_vocabulary_larger_than_the_budget_has_the_ids_of_a_count(device, tmp_
         assert each.output_schema["text"].cardinality == len(ids) + 3
     del workflow
     assert not any(spill_root.iterdir())
+    for thread in threading.enumerate():
+        if thread.name == "headrace-pages":
+            thread.join(10)
+            assert not thread.is_alive()
 
 
 GRAPHS = {

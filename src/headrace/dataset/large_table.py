@@ -68,8 +68,8 @@ class LargeTable:
         return replace(self, rows=self.rows[start:stop])
 
     def to_arrow(self) -> pa.Table:
-        """It stays in the files, whose pages the system reads and drops as it needs."""
-        return self.store.mapped([self.rows], self.schema.names)
+        """It stays in the files, so it can be saved or hashed within the budget."""
+        return self.store.mapped([self.rows], self.schema.names, lightly=len(self) > 0)
 
     def loaded(self) -> Table:
         with Crew(self.device) as crew:

@@ -5,6 +5,7 @@ and worked on file by file. The result is the same either way, and each rank mak
 """
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import wait
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -180,9 +181,14 @@ class _OnDisk:
         }
         with Crew(self._device) as crew, progress("Grouping", source.num_rows) as advance:
             attempts = crew.map(self._attempt, [stores[number] for number in fitting], self._in_flight)
+            discards = []
             for number, attempt in zip(fitting, attempts, strict=True):
                 found[number] = attempt
-                advance(stores[number].num_rows)
+                if attempt is not None:
+                    # Deleting a file waits for the disk, so it is left to another thread.
+                    discards.append(crew.submit_host(Spilled.discard, stores[number]))
+                    advance(stores[number].num_rows)
+            wait(discards)
         self._sweeper.finish()
         results = []
         for number, (partition, store) in enumerate(zip(partitions, stores, strict=True)):
@@ -201,8 +207,6 @@ class _OnDisk:
         """None if an allocation failed."""
         read = partial(store.read_runs, [range(store.num_rows)], store.schema.names, self._device)
         pieces = unless_out_of_memory(lambda: self._answer(read()))
-        if pieces is not None:
-            store.discard()
         self._sweeper.note(self._needed(store))
         return pieces
 
@@ -211,17 +215,18 @@ class _OnDisk:
         return SpillFile(self._scratch, schema).append(as_batch(self._exchange.work(table), schema))
 
     def _of_one_key(self, store: Spilled) -> list[Piece]:
-        needed, names = self._needed(store), store.schema.names
+        needed, pieces = self._needed(store), None
         with Crew(self._device) as crew:
             if needed <= self._budget.smallest and max(store.num_rows, store.nbytes // 4) <= _MOST_VALUES:
                 (pieces,) = crew.map(self._attempt, [store], 1)
-                if pieces is not None:
-                    return pieces
-            (pieces,) = crew.map(lambda rows: self._answer(self._in_parts(store, rows)), [names], 1)
+            if pieces is None:
+                (pieces,) = crew.map(lambda rows: self._answer(self._in_parts(rows)), [store], 1)
         store.discard()
         return pieces
 
-    def _in_parts(self, store: Spilled, names: Sequence[str]) -> KeyInParts:
+    def _in_parts(self, store: Spilled) -> KeyInParts:
+        names = store.schema.names
+
         def each_part(work: Callable[[Table], object]) -> list[object]:
             with Pass.over(store, names, self._device, self._budget) as scan:
                 return list(scan.map("Grouping", lambda table, _: work(table)))

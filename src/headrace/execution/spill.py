@@ -11,6 +11,7 @@ import pyarrow as pa
 import torch
 
 from headrace.execution.stores import Provenance, Store
+from headrace.runtime.mapping import drop_pages, lightly_mapped_files, mapped_files
 from headrace.runtime.scratch import Scratch, spill_errors
 from headrace.schema import Schema, is_list_type
 from headrace.table import Column, Strings, Table
@@ -18,7 +19,8 @@ from headrace.table.arrow import to_arrow
 from headrace.table.dtypes import bytes_per_value, is_bytes, is_opaque, is_text, storage_dtype
 
 # Sizes are known piece by piece, so a piece is short enough to show where the long rows are.
-_PIECE_ROWS = 1 << 15
+_UNEVEN_PIECE_ROWS = 1 << 15
+_EVEN_PIECE_ROWS = 1 << 18
 
 
 class Piece(NamedTuple):
@@ -63,10 +65,10 @@ class SpillFile:
     def append(self, batch: pa.RecordBatch) -> list[Piece]:
         if batch.num_rows == 0:
             return []
-        pieces = []
+        pieces, rows = [], _UNEVEN_PIECE_ROWS if self._uneven else _EVEN_PIECE_ROWS
         with self._appending, spill_errors(self._folder), self._path.open("ab") as file:
-            for first in range(0, batch.num_rows, _PIECE_ROWS):
-                part = batch.slice(first, _PIECE_ROWS)
+            for first in range(0, batch.num_rows, rows):
+                part = batch.slice(first, rows)
                 sizes = tuple(part.column(index).nbytes for index in self._uneven)
                 pieces.append(Piece(self._path, file.tell(), part.num_rows, sizes))
                 file.write(self._format.encoded(part))
@@ -110,20 +112,24 @@ class Spilled(Store):
         columns = Table.from_arrow(copied, device).columns
         return Table({name: self._as_declared(name, columns[name]) for name in names}, rows, device)
 
-    def mapped(self, runs: Sequence[range], names: Sequence[str]) -> pa.Table:
-        """The rows where they lie in the files. Only the pages that are touched take memory."""
-        files: dict[Path, pa.Buffer] = {}
-        batches = []
+    def mapped(self, runs: Sequence[range], names: Sequence[str], *, lightly: bool = False) -> pa.Table:
+        """The rows where they lie in the files. Pages that are touched take memory, briefly if `lightly`."""
+        wanted = []
         for run in filter(None, runs):
             first, last = self._marks.searchsorted([run.start + 1, run.stop]).tolist()
             starts = self._marks[first - 1 : last].tolist()
             for piece, start in zip(self._pieces[first - 1 : last], starts, strict=True):
-                if piece.file not in files:
-                    with spill_errors(piece.file.parent), pa.memory_map(str(piece.file)) as file:
-                        files[piece.file] = file.read_buffer()
-                batch = self._format.decoded(files[piece.file].slice(piece.offset))
                 skipped = max(0, run.start - start)
-                batches.append(batch.slice(skipped, run.stop - start - skipped))
+                wanted.append((piece, skipped, run.stop - start - skipped))
+        with spill_errors(self.scratch.path):
+            files = (lightly_mapped_files if lightly else mapped_files)(
+                {piece.file for piece, _, _ in wanted}
+            )
+        batches = []
+        for piece, skipped, rows in wanted:
+            batches.append(self._format.decoded(files[piece.file].slice(piece.offset)).slice(skipped, rows))
+            if lightly:  # Touching a header can map a megabyte around it.
+                drop_pages(files[piece.file])
         return pa.Table.from_batches(batches, self._format.stored).select(list(names))
 
     def discard(self) -> None:

@@ -4,6 +4,7 @@ A folder's owner holds a lock on it, which the system drops however the process 
 lock can be taken was left by a killed process.
 """
 
+import errno
 import fcntl
 import os
 import shutil
@@ -60,6 +61,8 @@ def spill_errors(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if error.errno == errno.ENOMEM:
+            raise MemoryError from error
         cause = os.strerror(error.errno) if error.errno else str(error)
         raise HeadraceError(
             f"The data does not fit the memory budget, and its spill files in {folder} failed: {cause}. "

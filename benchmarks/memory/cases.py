@@ -1,0 +1,87 @@
+"""Each case reads all the columns and writes Parquet. NumPy works out what it should have written."""
+
+from collections.abc import Callable
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+import numpy as np
+
+import headrace as hr
+from headrace import ops
+
+COLUMNS = ["time", "user", "item", "shop", "price"]
+
+Read = Callable[[str], np.ndarray]
+
+
+class Case(NamedTuple):
+    """`expected` gives some output columns from a reader of the input and one of the output."""
+
+    run: Callable[[hr.Dataset, Path], object]
+    expected: Callable[[Read, Read], dict[str, np.ndarray]]
+
+
+def _written(graph: object) -> Callable[[hr.Dataset, Path], object]:
+    return lambda raw, out: hr.Workflow(graph).fit(raw).transform(raw).to_parquet(out)
+
+
+def _encoded_and_saved(raw: hr.Dataset, out: Path) -> None:
+    workflow = hr.Workflow((["item"] >> ops.Categorify()) + ["time", "user", "shop", "price"]).fit(raw)
+    workflow.transform(raw).to_parquet(out)
+    with TemporaryDirectory(dir=out.parent) as folder:
+        workflow.save(Path(folder, "workflow"))
+
+
+def _ids(values: np.ndarray) -> np.ndarray:
+    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return np.argsort(np.argsort(-counts, kind="stable"))[places] + 3
+
+
+def _features(given: Read, _: Read) -> dict[str, np.ndarray]:
+    price = given("price").astype(np.float64)
+    return {"shop": _ids(given("shop")), "price": (price - price.mean()) / price.std(ddof=1)}
+
+
+def _sessions(given: Read, _: Read) -> dict[str, np.ndarray]:
+    users, counts = np.unique(given("user"), return_counts=True)
+    items = given("item")[np.argsort(given("user"), kind="stable")]
+    return {"user": users, "item_count": counts, "item_list": items}
+
+
+def _shops(given: Read, _: Read) -> dict[str, np.ndarray]:
+    shop = given("shop")
+    counts, last = np.bincount(shop), np.zeros(shop.max() + 1, np.int64)
+    np.maximum.at(last, shop, given("time"))
+    seen = counts > 0
+    return {"price_mean": np.bincount(shop, given("price"))[seen] / counts[seen], "time_last": last[seen]}
+
+
+def _lags(given: Read, _: Read) -> dict[str, np.ndarray]:
+    order = np.argsort(given("user"), kind="stable")
+    follows, lags = np.diff(given("user")[order]) == 0, np.full(len(order), np.nan)
+    lags[order[1:][follows]] = np.diff(order)[follows]
+    return {"time_difference_lag_1": lags}
+
+
+def _shuffled(given: Read, written: Read) -> dict[str, np.ndarray]:
+    rows = written("time")
+    is_mixed = abs(np.corrcoef(rows, np.arange(len(rows)))[0, 1]) < 5 / len(rows) ** 0.5
+    if not is_mixed or not np.array_equal(np.sort(rows), given("time")):
+        return {"time": np.empty(0)}
+    return {name: given(name)[rows] for name in ("item", "price")}
+
+
+_LISTS = {"item": ["list", "count"], "shop": "list", "price": "list"}
+_BOUNDED = {"price": ["mean", "std"], "time": "last", "user": "max", "item": "count"}
+
+CASES = {
+    "features": Case(
+        _written((["shop"] >> ops.Categorify()) + (["price"] >> ops.Normalize()) + COLUMNS[:3]), _features
+    ),
+    "groupby": Case(_written(COLUMNS >> ops.Groupby("user", sort_cols="time", aggs=_LISTS)), _sessions),
+    "large_key": Case(_written(COLUMNS >> ops.Groupby("shop", aggs=_BOUNDED)), _shops),
+    "lag": Case(_written(["time", *COLUMNS[2:]] >> ops.DifferenceLag("user")), _lags),
+    "shuffle": Case(lambda raw, out: raw.to_parquet(out, shuffle=True), _shuffled),
+    "vocabulary": Case(_encoded_and_saved, lambda given, _: {"item": _ids(given("item"))}),
+}

@@ -1,0 +1,124 @@
+"""Run each case on data ten times the memory budget, and on a tenth of those rows.
+
+It fails if an output is wrong, if peak memory exceeds 1.25 times the budget, or if ten times the rows take
+over 12 times as long. The host's peak is resident memory over that of the process once it has run the case
+on a few rows. The GPU's is what PyTorch allocated. It needs Linux.
+"""
+
+import argparse
+import json
+import shutil
+import statistics
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import torch
+
+import headrace as hr
+from benchmarks.arguments import data_parser, positive
+from benchmarks.machine import describe_machine
+from benchmarks.measure import in_fresh_process, measure
+from benchmarks.memory.cases import CASES
+from benchmarks.memory.events import ROW_BYTES, generate
+from headrace.runtime.allocators import return_freed_memory
+
+SCALE, MOST_MEMORY, MOST_TIME = 10, 1.25, 12
+WARM_UP_ROWS, WARM_UP_BUDGET = 100_000, 4 * 10**6
+
+
+@dataclass(frozen=True)
+class Figures:
+    tenth_seconds: float
+    seconds: float
+    host_bytes: int
+    gpu_bytes: int
+    gpu_reserved_bytes: int
+
+
+def run_case(name: str, folders: list[Path], out: Path, device: str, budget: int) -> Figures:
+    def run(folder: Path, memory_limit: int) -> None:
+        CASES[name].run(hr.Dataset(folder, device=device, memory_limit=memory_limit), out)
+
+    timed = partial(measure, device=device, reset=partial(shutil.rmtree, out, ignore_errors=True))
+    few, tenth, whole = folders
+    timed(partial(run, few, WARM_UP_BUDGET), 0)
+    return_freed_memory(torch.device("cpu"))
+    idle = psutil.Process().memory_info().rss
+    Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from here.
+    short, long = timed(partial(run, tenth, budget), 2), timed(partial(run, whole, budget), 0)
+    return Figures(
+        statistics.median([short.first_seconds, *short.warm_seconds]),
+        long.first_seconds,
+        long.peak_host_bytes - idle,
+        0 if device == "cpu" else torch.cuda.max_memory_allocated(device),
+        long.peak_gpu_bytes or 0,
+    )
+
+
+def wrong_columns(name: str, given: Path, out: Path) -> list[str]:
+    def read(folder: Path, column: str) -> np.ndarray:
+        values = pq.read_table(folder, columns=[column])[column]
+        is_list = pa.types.is_list(values.type) or pa.types.is_large_list(values.type)
+        return (pc.list_flatten(values) if is_list else values).to_numpy()
+
+    def is_right(found: np.ndarray, expected: np.ndarray) -> bool:
+        if found.dtype == np.float32 and found.shape == expected.shape:
+            return np.allclose(found, expected, rtol=1e-5, atol=1e-6)
+        return np.array_equal(found, expected, equal_nan=True)
+
+    expected = CASES[name].expected(partial(read, given), partial(read, out))
+    return [column for column, values in expected.items() if not is_right(read(out, column), values)]
+
+
+def misses(figures: Figures, budget: int) -> list[str]:
+    checks = {
+        "host memory": figures.host_bytes > MOST_MEMORY * budget,
+        "GPU memory": figures.gpu_bytes > MOST_MEMORY * budget,
+        "time": figures.seconds > MOST_TIME * figures.tenth_seconds,
+    }
+    return [f"MISSED {target}" for target, is_missed in checks.items() if is_missed]
+
+
+def _arguments(argv: list[str] | None) -> argparse.Namespace:
+    parser = data_parser(__doc__)
+    parser.add_argument("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
+    parser.add_argument("--budget", type=positive, help="in bytes (default: a tenth of the decoded data)")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    parser.add_argument(
+        "--cases", nargs="+", choices=CASES, default=["groupby", "vocabulary"], help="default: %(default)s"
+    )
+    parser.set_defaults(rows=32_000_000)
+    return parser.parse_args(argv)
+
+
+def main(argv: list[str] | None = None) -> int:
+    arguments = _arguments(argv)
+    rows, device, out = arguments.rows, arguments.device, arguments.data / "memory-output"
+    budget = arguments.budget or rows * ROW_BYTES // SCALE
+    folders = [generate(arguments.data, each) for each in (WARM_UP_ROWS, max(1, rows // SCALE), rows)]
+    print(f"memory: {rows:,} rows of {ROW_BYTES} bytes, budget {budget / 1e6:,.0f} MB, device {device}")
+    print(f"{'case':12}{'tenth s':>9}{'all s':>9}{'ratio':>7}{'host/budget':>13}{'GPU/budget':>12}")
+    results = {}
+    for name in arguments.cases:
+        try:
+            found = in_fresh_process(run_case, name, folders, out, device, budget)
+            wrong = wrong_columns(name, folders[-1], out)
+        finally:
+            shutil.rmtree(out, ignore_errors=True)
+        failures = [f"WRONG {column}" for column in wrong] + misses(found, budget)
+        results[name] = {**asdict(found), "failures": failures}
+        times = f"{found.tenth_seconds:9.2f}{found.seconds:9.2f}{found.seconds / found.tenth_seconds:7.1f}"
+        peaks = f"{found.host_bytes / budget:13.2f}{found.gpu_bytes / budget:12.2f}"
+        print(f"{name:12}{times}{peaks}  {', '.join(failures) or 'ok'}", flush=True)
+    if arguments.json:
+        run = {"benchmark": "memory", "rows": rows, "device": device, "budget": budget}
+        run["machine"] = describe_machine()
+        arguments.json.parent.mkdir(parents=True, exist_ok=True)
+        arguments.json.write_text(json.dumps(run | {"results": results}, indent=2) + "\n")
+    return int(any(result["failures"] for result in results.values()))
