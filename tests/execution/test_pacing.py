@@ -17,10 +17,10 @@ def chunks_seen(dataset, work):
 
 
 FAILURES = {
-    "torch": lambda device: torch.empty(1 << 60, dtype=torch.uint8, device=device),
-    "torch on the host": lambda device: torch.empty(1 << 60, dtype=torch.uint8, device="cpu"),
-    "arrow": lambda device: pa.allocate_buffer(1 << 60),
-    "numpy": lambda device: np.empty(1 << 60, np.uint8),
+    "torch": lambda device: torch.empty(1 << 50, dtype=torch.uint8, device=device),
+    "torch on the host": lambda device: torch.empty(1 << 50, dtype=torch.uint8, device="cpu"),
+    "arrow": lambda device: pa.allocate_buffer(1 << 50),
+    "numpy": lambda device: np.empty(1 << 50, np.uint8),
 }
 
 

@@ -36,7 +36,7 @@ PLACE = ROW_KEY.name
 """The column of an index that has each row's place in the table."""
 
 _RANK = ColumnSchema("\0rank", pa.int64())
-_WINDOWS_PER_BUDGET, _MOST_WINDOW_BYTES = 16, 64 << 20
+_WINDOWS_PER_BUDGET, _MOST_WINDOW_BYTES = 32, 64 << 20
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import psutil
 import pyarrow as pa
 import torch
 
+from headrace.runtime.device import device_scope
 from headrace.runtime.memory import Budget
 
 Result = TypeVar("Result")
@@ -47,7 +48,9 @@ class Sweeper:
     def __init__(self, device: torch.device, budget: Budget) -> None:
         self._device, self._budget = device, budget
         self._process, self._counting = psutil.Process(), threading.Lock()
-        self._resident, self._unseen_bytes = self._process.memory_info().rss, 0
+        self._resident = self._process.memory_info().rss
+        # Asking a GPU's allocator is slow, so under a large budget the first look comes late.
+        self._unseen_bytes = min(0, _UNSEEN_BYTES - int(budget.smallest * _HOST_GROWTH_SHARE))
 
     def note(self, nbytes: int) -> None:
         """Call it in the thread that has just worked on `nbytes`, because some pools are the thread's own."""
@@ -77,4 +80,5 @@ def _return_host_memory(device: torch.device) -> None:
         _malloc_trim(0)
     # PyTorch rounds pinned buffers up to powers of two, and keeps some of every size.
     if device.type == "cuda" and (empty_pinned_cache := getattr(torch._C, "_host_emptyCache", None)):
-        empty_pinned_cache()
+        with device_scope(device):
+            empty_pinned_cache()
