@@ -1,6 +1,7 @@
 """Time engines on one case, each in a process of its own, and compare each output with the first one's."""
 
 import argparse
+import math
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -9,12 +10,15 @@ from tempfile import TemporaryDirectory
 import pyarrow as pa
 
 from benchmarks.criteo_shaped import Logs
-from benchmarks.measure import Measurement, in_fresh_process
+from benchmarks.measure import Measurement, Runs, in_fresh_process
 from benchmarks.outputs import bytes_in, read_output
 from benchmarks.report import HEADRACE, Report, Result, failure
 
-TimeEngine = Callable[[str, Logs, Path, str, int], tuple[Measurement, int | None]]
+TimeEngine = Callable[[str, Logs, Path, str, Runs], tuple[Measurement, int | None]]
 Differences = Callable[[pa.Table, pa.Table, set[str]], list[str]]
+
+# A peer that takes this many times as long as another sets no ratio, so it gets one warm run.
+_HOPELESS = 1.3
 
 
 def compare(
@@ -30,7 +34,8 @@ def compare(
         if not find_spec(engine.partition("_")[0]):
             report.add(Result(logs.form, engine, note="skipped: not installed"))
             continue
-        runs = arguments.runs if engine == HEADRACE else arguments.peer_runs or arguments.runs
+        count = arguments.runs if engine == HEADRACE else arguments.peer_runs or arguments.runs
+        runs = Runs(count, _HOPELESS * (report.fastest_peer_seconds(logs.form) or math.inf))
         with TemporaryDirectory(prefix="output-", dir=arguments.data) as scratch:
             out = Path(scratch) / engine
             try:

@@ -19,7 +19,7 @@ from benchmarks.arguments import add_names, timing_parser
 from benchmarks.checksum import Checksum, Stacked, checksum, stored_rows
 from benchmarks.criteo_shaped import CATEGORICAL, CONTINUOUS, LABEL, Logs, generate
 from benchmarks.machine import CORES
-from benchmarks.measure import Measurement, in_fresh_process, measure
+from benchmarks.measure import Measurement, Runs, in_fresh_process, measure
 from benchmarks.outputs import parquet_files, read_output
 from benchmarks.pyarrow_loader import WINDOW_ROWS, shuffled_batches
 from benchmarks.report import HEADRACE, Report, Result, failure
@@ -56,7 +56,7 @@ def time_epoch(engine: str, folder: Path, case: Case, device: str, runs: int) ->
             if not case.stack:
                 batch.sum()
 
-    timed = measure(epoch, runs, device=device)
+    timed = measure(epoch, Runs(runs), device=device)
     return timed, checksum(batches(engine, folder, Case(case.batch_size, stack=True), device), device)
 
 

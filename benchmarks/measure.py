@@ -1,6 +1,7 @@
 """Time a piece of work and find its peak memory, in a process of its own."""
 
 import gc
+import math
 import multiprocessing
 import re
 import resource
@@ -31,12 +32,20 @@ class Measurement:
         return statistics.median(self.warm_seconds)
 
 
+@dataclass(frozen=True)
+class Runs:
+    """`count` warm runs, or only one if that takes longer than `hopeless_seconds`."""
+
+    count: int
+    hopeless_seconds: float = math.inf
+
+
 def measure(
-    work: Callable[[], object], runs: int, *, device: str = "cpu", reset: Callable[[], object] = lambda: None
+    work: Callable[[], object], runs: Runs, *, device: str = "cpu", reset: Callable[[], object] = lambda: None
 ) -> Measurement:
-    """Time `work` once cold and `runs` times warm, with an untimed `reset` before each."""
+    """Time `work` once cold and then warm, with an untimed `reset` before each."""
     seconds = []
-    for _ in range(1 + runs):
+    for _ in range(1 + runs.count):
         reset()
         gc.collect()
         start = time.perf_counter()
@@ -44,6 +53,8 @@ def measure(
         if device != "cpu":
             _cuda().synchronize(device)
         seconds.append(time.perf_counter() - start)
+        if len(seconds) == 2 and min(seconds) > runs.hopeless_seconds:
+            break
     gpu = () if device == "cpu" else (_cuda().max_memory_reserved(device), _cuda().get_device_name(device))
     return Measurement(seconds[0], seconds[1:], _peak_host_bytes(), *gpu)
 

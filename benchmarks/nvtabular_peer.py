@@ -24,7 +24,7 @@ import pyarrow.parquet as pq
 from benchmarks.arguments import add_names, timing_parser
 from benchmarks.criteo_shaped import CATEGORICAL, COLUMNS, CONTINUOUS, LABEL, Logs, logs_in
 from benchmarks.engines import with_pyarrow
-from benchmarks.measure import Measurement, in_fresh_process, measure
+from benchmarks.measure import Measurement, Runs, in_fresh_process, measure
 from benchmarks.outputs import ATOL, RTOL, bytes_in, parquet_files, read_output
 from benchmarks.report import Report, Result
 
@@ -42,7 +42,7 @@ def time_nvtabular(logs: Logs, scratch: Path, runs: int) -> Measurement:
         ids = CATEGORICAL >> ops.Categorify(out_path=str(scratch / "vocabularies"), dtype=np.int32)
         nvt.Workflow(counts + ids + [LABEL]).fit(raw).transform(raw).to_parquet(str(scratch / "rows"))
 
-    return measure(preprocess, runs, reset=partial(shutil.rmtree, scratch, ignore_errors=True))
+    return measure(preprocess, Runs(runs), reset=partial(shutil.rmtree, scratch, ignore_errors=True))
 
 
 def unequal_columns(actual: pa.Table, expected: pa.Table) -> list[str]:

@@ -14,7 +14,7 @@ for step in "$@"; do
     case $step in
         tests) HEADRACE_REQUIRE_GPU=1 XLA_PYTHON_CLIENT_PREALLOCATE=false "$PYTHON" -m pytest -q ;;
         preprocess) benchmark preprocess --rows 32000000 --engines headrace,polars,duckdb ;;
-        epoch) benchmark epoch --rows 32000000 ;;
+        epoch) benchmark epoch --rows 32000000 --engines headrace ;;
         sessions) benchmark sessions --rows 100000000 ;;
         *) echo "Unknown step $step. Use tests, preprocess, epoch or sessions." >&2; exit 2 ;;
     esac

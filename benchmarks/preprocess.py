@@ -14,7 +14,7 @@ import pyarrow as pa
 from benchmarks.arguments import add_names, timing_parser
 from benchmarks.comparison import compare
 from benchmarks.criteo_shaped import FORMS, Logs, generate
-from benchmarks.measure import Measurement, measure
+from benchmarks.measure import Measurement, Runs, measure
 from benchmarks.outputs import differences
 from benchmarks.report import HEADRACE, Report
 
@@ -22,14 +22,19 @@ ENGINES = (HEADRACE, "pyarrow", "polars", "duckdb")
 LOSES_ROW_ORDER = {"duckdb"}
 
 
-def time_engine(engine: str, logs: Logs, out: Path, device: str, runs: int) -> tuple[Measurement, int | None]:
-    """The engine's measurement, and for Polars the size of its output with snappy."""
+def time_engine(
+    engine: str, logs: Logs, out: Path, device: str, runs: Runs
+) -> tuple[Measurement, int | None]:
+    """The measurement, and for Polars the size of its output with snappy, which all forms share."""
     module = import_module(f"benchmarks.engines.with_{engine}")
     work = partial(module.preprocess, logs, out)
     reset = partial(shutil.rmtree, out, ignore_errors=True)
     if engine == HEADRACE:
         return measure(partial(work, device=device), runs, device=device, reset=reset), None
-    return measure(work, runs, reset=reset), module.snappy_size(out) if engine == "polars" else None
+    return measure(work, runs, reset=reset), module.snappy_size(out) if (engine, logs.form) == (
+        "polars",
+        "int32",
+    ) else None
 
 
 def differences_between(actual: pa.Table, expected: pa.Table, engines: set[str]) -> list[str]:

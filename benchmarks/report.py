@@ -66,16 +66,19 @@ class Report:
                 print(f"{result.case}: Headrace's output is {ratio:.2f}x the size of Polars' snappy output")
         return int(any(result.failed for result in self.results))
 
-    def speedup(self, result: Result) -> float | None:
-        """How many times as fast as the fastest peer. A wrong output earns no ratio and sets no bar."""
+    def fastest_peer_seconds(self, case: str) -> float | None:
+        """A wrong output sets no bar."""
         peers = [
             peer.measurement.seconds
             for peer in self.results
-            if peer.case == result.case and peer.engine != HEADRACE and peer.measurement and not peer.failed
+            if peer.case == case and peer.engine != HEADRACE and peer.measurement and not peer.failed
         ]
-        if not peers or not result.measurement or result.failed:
-            return None
-        return min(peers) / result.measurement.seconds
+        return min(peers, default=None)
+
+    def speedup(self, result: Result) -> float | None:
+        """How many times as fast as the fastest peer. A wrong output earns no ratio."""
+        bar = self.fastest_peer_seconds(result.case)
+        return bar / result.measurement.seconds if bar and result.measurement and not result.failed else None
 
     def size_against_snappy(self, result: Result) -> float | None:
         sizes = [peer.snappy_bytes for peer in self.results if peer.case == result.case and peer.snappy_bytes]

@@ -23,7 +23,7 @@ import torch
 import headrace as hr
 from benchmarks.arguments import data_parser, positive
 from benchmarks.machine import describe_machine
-from benchmarks.measure import in_fresh_process, measure
+from benchmarks.measure import Runs, in_fresh_process, measure
 from benchmarks.memory.cases import CASES
 from benchmarks.memory.events import ROW_BYTES, generate
 from headrace.runtime.allocators import return_freed_memory
@@ -47,11 +47,11 @@ def run_case(name: str, folders: list[Path], out: Path, device: str, budget: int
 
     timed = partial(measure, device=device, reset=partial(shutil.rmtree, out, ignore_errors=True))
     few, tenth, whole = folders
-    timed(partial(run, few, WARM_UP_BUDGET), 0)
+    timed(partial(run, few, WARM_UP_BUDGET), Runs(0))
     return_freed_memory(torch.device("cpu"))
     idle = psutil.Process().memory_info().rss
     Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from here.
-    short, long = timed(partial(run, tenth, budget), 2), timed(partial(run, whole, budget), 0)
+    short, long = timed(partial(run, tenth, budget), Runs(2)), timed(partial(run, whole, budget), Runs(0))
     return Figures(
         statistics.median([short.first_seconds, *short.warm_seconds]),
         long.first_seconds,

@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.arguments import add_names, timing_parser
 from benchmarks.comparison import compare
 from benchmarks.criteo_shaped import Logs
-from benchmarks.measure import Measurement, measure
+from benchmarks.measure import Measurement, Runs, measure
 from benchmarks.report import HEADRACE, Report
 from benchmarks.sessions.events import generate
 from benchmarks.sessions.outputs import differences
@@ -19,7 +19,7 @@ from benchmarks.sessions.outputs import differences
 ENGINES = (HEADRACE, "polars", "polars_streaming", "duckdb")
 
 
-def time_engine(engine: str, logs: Logs, out: Path, device: str, runs: int) -> tuple[Measurement, None]:
+def time_engine(engine: str, logs: Logs, out: Path, device: str, runs: Runs) -> tuple[Measurement, None]:
     work = partial(import_module(f"benchmarks.sessions.with_{engine}").sessions, logs, out)
     place = {"device": device} if engine == HEADRACE else {}
     reset = partial(shutil.rmtree, out, ignore_errors=True)

@@ -16,7 +16,7 @@ from headrace.table import Coded, Lists, Table
 Chunk = tuple[Span, ...]
 
 # A GPU needs long chunks to hide Python's overhead. On the CPU a column should stay in the cache.
-_MOST_ROWS = {"cuda": 1 << 22, "cpu": 1 << 20}
+_MOST_ROWS = {"cuda": 1 << 23, "cpu": 1 << 20}
 # Positions within a column are int32.
 _MOST_BYTES = 1 << 31
 # A chunk in flight is also held as stored bytes, as the output of ops, and encoded.
