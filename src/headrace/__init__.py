@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from headrace import models, ops
     from headrace.dataset import Dataset
     from headrace.errors import HeadraceError
+    from headrace.execution.cluster.local import local_cluster
     from headrace.inference import Recommender
     from headrace.loader import Batch, Loader, Lookup, Pad, Ragged
     from headrace.ops.expressions import col
@@ -39,6 +40,7 @@ __all__ = [
     "__version__",
     "col",
     "init",
+    "local_cluster",
     "models",
     "ops",
 ]
@@ -60,6 +62,7 @@ _HOMES = {
     "Workflow": "workflow",
     "col": "ops.expressions",
     "init": "runtime.ranks",
+    "local_cluster": "execution.cluster.local",
 }
 
 

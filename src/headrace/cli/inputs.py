@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from headrace.cli.options import Preset, listed
 from headrace.dataset import Dataset
-from headrace.dataset.opening import _files_at
+from headrace.dataset.listing import list_files
 from headrace.errors import HeadraceError
 from headrace.formats.files import InputFile
 from headrace.formats.parquet.spec import MAGIC
@@ -32,6 +32,7 @@ class Reading:
     preset: Preset | None
     device: str | None
     memory_limit: str | None
+    client: object = None
 
     def __post_init__(self) -> None:
         if self.names is not None and self.preset is not None:
@@ -47,7 +48,7 @@ class Reading:
             return None
         dataset, converted = self._open_like(path, like)
         if converted:
-            with dataset.select(converted).start_pass(range(dataset.num_rows)) as scan:
+            with dataset.select(converted).scan() as scan:
                 list(scan.map("Checking types", lambda table, start: None))
         return Part(dataset, path)
 
@@ -65,7 +66,14 @@ class Reading:
         if self.preset == Preset.CRITEO:
             names, text = _criteo_layout(path)
             dtypes = {**dict.fromkeys(text, pa.string()), **dtypes}
-        return Dataset(path, names=names, dtypes=dtypes, device=self.device, memory_limit=self.memory_limit)
+        return Dataset(
+            path,
+            names=names,
+            dtypes=dtypes,
+            device=self.device,
+            memory_limit=self.memory_limit,
+            client=self.client,
+        )
 
 
 def criteo_roles(schema: Schema, given: Mapping[str, Role], path: str) -> dict[str, Role]:
@@ -89,7 +97,7 @@ def _differ(fitted: pa.DataType, found: pa.DataType) -> bool:
 
 def _criteo_layout(path: str) -> tuple[list[str] | None, list[str]]:
     """The names to give the columns, if the files have none, and the columns to read as text."""
-    file = InputFile.at(_files_at(path)[0])
+    file = InputFile.at(list_files([path], None)[0].path)
     head = file.read(0, _FIRST_LINE_BYTES).tobytes()
     if head.startswith(MAGIC):
         return None, []

@@ -24,6 +24,9 @@ Device = Annotated[
 MemoryLimit = Annotated[
     str | None, Option(metavar="SIZE", help="Such as 2GB. By default a share of the free memory.")
 ]
+Scheduler = Annotated[
+    str | None, Option(metavar="ADDRESS", help="A Dask scheduler, whose workers then make the features.")
+]
 Names = Annotated[
     str | None, Option(metavar="A,B", help="The columns of a CSV or TSV file without a header.")
 ]

@@ -32,11 +32,11 @@ def predict(
 ) -> None:
     """Score raw rows, and write the probabilities as Parquet in the same order."""
     from headrace.cli.inputs import Reading
-    from headrace.dataset.output import is_our_part
+    from headrace.dataset.destination import Destination
+    from headrace.formats.remote import as_path
     from headrace.inference import Recommender
-    from headrace.runtime.folders import check_output
 
-    check_output(out, overwrite=overwrite, is_ours=is_our_part)
+    Destination(as_path(out, None), overwrite).check()
     recommender = Recommender.load(run, device=device, allow_imports=allow_imports)
     raw = Reading(names, preset, device, memory_limit).open(data, like=recommender.workflow.input_schema)
     scores = recommender.predict_to_parquet(raw, out, keep=listed(keep), overwrite=overwrite)

@@ -5,7 +5,17 @@ from typing import Annotated
 from typer import Argument
 
 from headrace.cli.display import say
-from headrace.cli.options import AllowImports, Data, Device, MemoryLimit, Names, Out, Overwrite, PresetOption
+from headrace.cli.options import (
+    AllowImports,
+    Data,
+    Device,
+    MemoryLimit,
+    Names,
+    Out,
+    Overwrite,
+    PresetOption,
+    Scheduler,
+)
 
 
 def transform(
@@ -18,18 +28,21 @@ def transform(
     names: Names = None,
     device: Device = None,
     memory_limit: MemoryLimit = None,
+    scheduler: Scheduler = None,
     overwrite: Overwrite = False,
     allow_imports: AllowImports = False,
 ) -> None:
     """Apply a fitted workflow to raw rows, and write the features as Parquet in the same order."""
     from headrace.cli.inputs import Reading
-    from headrace.dataset.output import is_our_part
+    from headrace.dataset.destination import Destination
+    from headrace.execution.cluster.local import connected
+    from headrace.formats.remote import as_path
     from headrace.inference.storage import workflow_folder
-    from headrace.runtime.folders import check_output
     from headrace.workflow import Workflow
 
-    check_output(out, overwrite=overwrite, is_ours=is_our_part)
+    Destination(as_path(out, None), overwrite).check()
     fitted = Workflow.load(workflow_folder(workflow), allow_imports=allow_imports)
-    raw = Reading(names, preset, device, memory_limit).open(data, like=fitted.input_schema)
-    features = fitted.transform(raw).to_parquet(out, overwrite=overwrite)
-    say(f"Wrote {features.num_rows:,} rows of features to {out}, working on {raw.device}.")
+    with connected(scheduler) as client:
+        raw = Reading(names, preset, device, memory_limit, client).open(data, like=fitted.input_schema)
+        features = fitted.transform(raw).to_parquet(out, overwrite=overwrite)
+    say(f"Wrote {features.num_rows:,} rows of features to {out}, working on {raw.whereabouts}.")

@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,14 +17,18 @@ from headrace.dataset.destination import Destination
 from headrace.dataset.filters import Filters, RowFilter, parse_filters
 from headrace.dataset.hive import partition_keys
 from headrace.dataset.lineage import UNKNOWN, Step
+from headrace.dataset.on_workers import write_on_workers
 from headrace.dataset.opening import Options, open_source
 from headrace.dataset.origin import Origin
 from headrace.dataset.output import Output, write_output
 from headrace.dataset.recounted import Recounted, RowChange
 from headrace.dataset.views import Beside, Compute, Derived, Needs, RowRange
 from headrace.errors import HeadraceError, whole_number
+from headrace.execution.cluster.exchange import exchanged_on_cluster
+from headrace.execution.cluster.handle import Cluster, ClusterPass
+from headrace.execution.cluster.tasks import Columns
 from headrace.execution.passes import Pass
-from headrace.execution.shuffle import shuffled
+from headrace.execution.shuffle import shuffled, shuffling
 from headrace.formats.frames import arrow_to_pandas
 from headrace.formats.remote import StorageOptions, as_path, same_protocol
 from headrace.formats.source import ReadPath, Source
@@ -44,6 +50,7 @@ class Dataset:
         sep: The separator of text files. By default it is detected.
         device: Where the work runs. By default this rank's GPU if there is one, else the CPU.
         memory_limit: A cap on host and on device memory, such as "2GB". By default, a share of what is free.
+        client: A Dask client, whose workers do the work. Each applies `device` and `memory_limit` itself.
         storage_options: What the file system of a URL needs, such as credentials.
     """
 
@@ -58,12 +65,15 @@ class Dataset:
         sep: str | None = None,
         device: DeviceLike = None,
         memory_limit: int | str | None = None,
+        client: Any = None,
         storage_options: StorageOptions = None,
     ) -> None:
-        self._device = resolve_device(device)
+        self._device = resolve_device(device) if client is None else None
         self._memory_limit = None if memory_limit is None else parse_size("memory_limit", memory_limit)
+        self._cluster = None if client is None else Cluster(client, device, self._memory_limit)
         types = {name: as_dtype(dtype, f"dtypes[{name!r}]") for name, dtype in (dtypes or {}).items()}
-        opened = open_source(source, Options(types, names, sep, parse_filters(filters), storage_options))
+        options = Options(types, names, sep, parse_filters(filters), storage_options, self._cluster)
+        opened = open_source(source, options)
         self._inputs, self._lineage, self._storage_options = opened.paths, opened.lineage, storage_options
         self._origin, self._schema = Origin.of(opened.source), opened.source.schema
         if opened.filters:
@@ -83,7 +93,8 @@ class Dataset:
 
     @property
     def device(self) -> torch.device:
-        return self._device
+        """With a client, where this process would read the rows, as a Loader does."""
+        return self._device or resolve_device(self._cluster.device if self._cluster else None)
 
     @property
     def memory_limit(self) -> int | None:
@@ -91,7 +102,7 @@ class Dataset:
 
     def __repr__(self) -> str:
         rows = f"{self.num_rows:,} rows" if self._origin.is_open else "rows not yet counted"
-        return f"Dataset({rows}, {len(self.schema)} columns, on {self.device})"
+        return f"Dataset({rows}, {len(self.schema)} columns, on {self.whereabouts})"
 
     def select(self, columns: Sequence[str]) -> Dataset:
         """Only these columns. The others are neither read nor computed."""
@@ -108,7 +119,10 @@ class Dataset:
 
     def with_device(self, device: DeviceLike) -> Dataset:
         moved = copy.copy(self)
-        moved._device = resolve_device(device)
+        if self._cluster:
+            moved._cluster = replace(self._cluster, device=device)
+        else:
+            moved._device = resolve_device(device)
         return moved
 
     def shuffle_by_keys(self, keys: str | Sequence[str], *tuning: object, **more_tuning: object) -> Dataset:
@@ -125,9 +139,10 @@ class Dataset:
 
     def to_arrow(self) -> pa.Table:
         """All rows, in memory."""
-        with self.start_pass(range(self.num_rows)) as scan:
-            tables = list(scan.map("Reading", lambda table, _: table.to_arrow(self.schema)))
-        return pa.concat_tables(tables) if tables else self.schema.to_arrow().empty_table()
+        schema = self.schema
+        with self.scan() as scan:
+            tables = list(scan.map("Reading", lambda table, _: table.to_arrow(schema)))
+        return pa.concat_tables(tables) if tables else schema.to_arrow().empty_table()
 
     def compute(self) -> Any:
         """All rows as a pandas frame."""
@@ -174,10 +189,20 @@ class Dataset:
         destination = Destination(as_path(path, storage_options), overwrite, self._inputs)
         self.check_same_on_every_rank()
         rows = self._shuffled(whole_number("seed", seed, minimum=0)) if shuffle else self
-        write_output(output, destination, rows._lineage, self.num_rows, rows.start_pass)
+        if self._cluster:
+            write_on_workers(self._cluster, output, destination, rows._lineage, rows.for_workers)
+        else:
+            write_output(output, destination, rows._lineage, self.num_rows, rows.start_pass)
         self._origin.kept.release()  # A rank may have had no pass to do that.
+        client, device = (
+            (self._cluster.client, self._cluster.device) if self._cluster else (None, self.device)
+        )
         return Dataset(
-            path, device=self.device, memory_limit=self.memory_limit, storage_options=storage_options
+            path,
+            device=device,
+            memory_limit=self.memory_limit,
+            client=client,
+            storage_options=storage_options,
         )
 
     # What follows is for the other parts of Headrace, and is not public.
@@ -214,16 +239,35 @@ class Dataset:
         return known
 
     def recounted(self, change: RowChange) -> Source:
-        with self.start_pass(range(self.num_rows)) as scan:
+        with self.scan() as scan:
             return Recounted(self.source, change, scan)
+
+    @property
+    def cluster(self) -> Cluster | None:
+        return self._cluster
+
+    @property
+    def whereabouts(self) -> str:
+        return "the client's workers" if self._cluster else str(self.device)
 
     @property
     def source(self) -> Source:
         return self._origin.open()
 
     def start_pass(self, rows: range, *, keep: bool = False) -> Pass:
+        """A pass in this process, even if there is a client."""
         budget = budget_for(self.device, self.memory_limit)
         return Pass(self.source, self._origin.kept, self.schema.names, rows, self.device, budget, keep=keep)
+
+    def scan(self) -> AbstractContextManager[Pass | ClusterPass]:
+        """A pass over all the rows, on the workers if there are any."""
+        rows = range(self.num_rows)
+        if self._cluster:
+            return nullcontext(ClusterPass(self._cluster, self.for_workers(), rows))
+        return self.start_pass(rows)
+
+    def for_workers(self) -> Columns:
+        return Columns(self.source, self.schema.names)
 
     def for_random_access(self) -> Source:
         """The source, for a reader that plans its own spans and has no use for kept chunks."""
@@ -239,6 +283,9 @@ class Dataset:
 
 
 def _shuffled(dataset: Dataset, seed: int) -> Source:
+    if dataset.cluster:
+        exchange, drawn = shuffling(dataset.source, dataset.schema, seed)
+        return exchanged_on_cluster(dataset.cluster, exchange, drawn, drawn.schema)
     return shuffled(dataset.source, dataset.start_pass(range(dataset.num_rows)), seed)
 
 

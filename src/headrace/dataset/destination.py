@@ -37,6 +37,11 @@ class Destination:
                 "Mend that, and run the same write again."
             ) from error
 
+    def check(self) -> None:
+        """Refuse now what the write would refuse, before any slow work."""
+        with self.write_errors():
+            self.replaced()
+
     def replaced(self) -> list[AnyPath]:
         """The files and folders of an earlier output, each folder after its files. Refuses all else."""
         if not self.folder.is_dir():
@@ -58,13 +63,6 @@ class Destination:
                     "so it is not overwritten. Choose another folder, or remove it yourself."
                 )
         return found
-
-
-def is_our_part(entry: AnyPath) -> bool:
-    """Whether Headrace wrote all of an entry of an output folder."""
-    return entry.name in (MARKER, DRAFT) or all(
-        _is_key_folder(path) or _is_part(path, set()) for path in _with_key_folders(entry)
-    )
 
 
 def _with_key_folders(path: AnyPath) -> Iterator[AnyPath]:

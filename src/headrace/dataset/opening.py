@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from headrace.dataset.lineage import Lineage, table_digest
 from headrace.dataset.listing import Listed, list_files
 from headrace.dataset.views import RowRange
 from headrace.errors import HeadraceError
+from headrace.execution.cluster.handle import Cluster
 from headrace.formats.csv import CsvSource
 from headrace.formats.files import InputFile
 from headrace.formats.frames import FrameSource, frame_to_arrow, is_frame
@@ -38,6 +39,7 @@ class Options:
     sep: str | None
     filters: Alternatives
     storage_options: StorageOptions
+    cluster: Cluster | None = field(default=None, repr=False)
 
 
 class Opened(NamedTuple):
@@ -51,6 +53,11 @@ class Opened(NamedTuple):
 
 def open_source(source: Any, options: Options) -> Opened:
     if is_frame(source):
+        if options.cluster:
+            raise HeadraceError(
+                "A frame is in this process's memory, where the client's workers cannot read it. "
+                "Leave out `client`, or write it with hr.Dataset(frame).to_parquet(path) and give that path."
+            )
         _refuse_text_options("a frame", options.names, options.sep)
         table = frame_to_arrow(source)
         lineage = Lineage((partial(table_digest, table), options.__repr__))
@@ -88,7 +95,8 @@ def _versions(files: Sequence[InputFile]) -> str | None:
 def _open_files(files: Sequence[InputFile], options: Options) -> CsvSource | ParquetSource:
     parquet = [file for file in files if _is_parquet(file)]
     if not parquet:
-        return CsvSource(files, names=options.names, sep=options.sep, dtypes=options.dtypes)
+        survey = partial(CsvSource, files, names=options.names, sep=options.sep, dtypes=options.dtypes)
+        return options.cluster.call("Surveying text", survey) if options.cluster else survey()
     if len(parquet) < len(files):
         other = next(file for file in files if file not in parquet)
         raise HeadraceError(f"{parquet[0]} is Parquet but {other} is not. Pick one kind with a glob.")
@@ -149,7 +157,3 @@ def _is_parquet(file: InputFile) -> bool:
     if file.path.suffix.lower() in _PARQUET_SUFFIXES:
         return True
     return all(file.read(at, len(MAGIC)).tobytes() == MAGIC for at in (0, max(file.size - len(MAGIC), 0)))
-
-
-def _files_at(entry: str) -> list[AnyPath]:
-    return [each.path for each in list_files([entry], None)]

@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
-from headrace.dataset.destination import Destination, is_our_part
+from headrace.dataset.destination import Destination
 from headrace.dataset.draft import Draft, abandon
 from headrace.dataset.hive import split_by_folder
 from headrace.dataset.lineage import Lineage
 from headrace.dataset.pieces import FULL_FILES_PER_KEY, Piece, StartPass
 from headrace.dataset.shelf import Part, Receipt, Shelf
 from headrace.errors import HeadraceError
+from headrace.execution.passes import Pass
 from headrace.formats.parquet.writer import ROW_GROUP_ROWS, ParquetWriter, parquet_writer
 from headrace.runtime.ranks import on_every_rank
 from headrace.runtime.world import current_world
@@ -21,7 +22,7 @@ from headrace.schema import Schema
 from headrace.table import Table
 from headrace.version import __version__
 
-__all__ = ["Output", "commit", "is_our_part", "plan_pieces", "write_output"]
+Samples = Sequence[Sequence[tuple[str, int]]]
 
 _SIZE_SAMPLES = 4
 # Files whose rows were chosen from an estimate are cut again only if it was far off.
@@ -62,7 +63,7 @@ def write_output(
             return plan_pieces(output, cleanup.enter_context(draft), num_rows, start_pass, world.size)
 
         def write_share() -> list[Receipt]:
-            return [receipt for piece in shares[world.rank] for receipt in _write(piece, start_pass)]
+            return [receipt for piece in shares[world.rank] for receipt in write_piece(piece, start_pass)]
 
         def finish() -> None:
             if world.rank == 0:
@@ -78,11 +79,20 @@ def plan_pieces(
     output: Output, draft: Draft, num_rows: int, start_pass: StartPass, shares: int
 ) -> list[list[Piece]]:
     """The work that is left, in `shares` lists. They begin where a file does, so more make no more files."""
+    sampled = sample_ranges(num_rows) if shares > 1 and not output.file_count else []
+    samples = [sample_sizes(output, start_pass(rows)) for rows in sampled]
+    return cut_pieces(output, draft, num_rows, samples, shares)
+
+
+def cut_pieces(
+    output: Output, draft: Draft, num_rows: int, samples: Samples, shares: int
+) -> list[list[Piece]]:
+    """`plan_pieces`, given the `sample_sizes` of all the `sample_ranges` or of none."""
     count, file_size = 1, float(output.file_size)
     if output.file_count:
         count, file_size = output.file_count, math.inf
-    elif shares > 1 and num_rows:
-        count = _estimated_count(output, num_rows, start_pass)
+    elif samples:
+        count = _estimated_count(output, num_rows, samples)
         file_size *= 1 if output.keys else _MOST_OVERSIZE
     base, longer = divmod(num_rows, count)
     bounds = {base * file + min(file, longer) for file in range(count + 1)}
@@ -119,9 +129,11 @@ def commit(output: Output, draft: Draft, num_rows: int, receipts: Sequence[Recei
     draft.commit(parts + [_empty_part(output, draft.shelf) for _ in range(empty_files)])
 
 
-def _write(piece: Piece, start_pass: StartPass) -> list[Receipt]:
+def write_piece(piece: Piece, start_pass: StartPass) -> list[Receipt]:
     if not piece.shelf.folder.is_dir():
-        raise HeadraceError(f"This rank cannot see {piece.shelf.folder.parent}. Use a shared file system.")
+        raise HeadraceError(
+            f"A rank or worker cannot see {piece.shelf.folder.parent}. Use a shared file system."
+        )
     try:
         return piece.write(start_pass)
     except HeadraceError as error:
@@ -131,20 +143,25 @@ def _write(piece: Piece, start_pass: StartPass) -> list[Receipt]:
         raise
 
 
-def _estimated_count(output: Output, num_rows: int, start_pass: StartPass) -> int:
-    """The runs of rows that each fill a file, or several for every key, judging by a few row groups."""
+def sample_ranges(num_rows: int) -> list[range]:
+    starts = range(0, num_rows, max(ROW_GROUP_ROWS, -(-num_rows // _SIZE_SAMPLES)))
+    return [range(start, min(start + ROW_GROUP_ROWS, num_rows)) for start in starts]
+
+
+def sample_sizes(output: Output, scan: Pass) -> list[tuple[str, int]]:
+    """The folder and the size of each row group that the rows of `scan` make. It closes `scan`."""
 
     def measure(table: Table, first_row: int) -> list[tuple[str, int]]:
         tables = split_by_folder(table, output.keys) if output.keys else [("", table)]
         return [(folder, group.nbytes) for folder, rows in tables for group in output.writer.row_groups(rows)]
 
-    sizes: list[tuple[str, int]] = []
-    sampled = 0
-    for start in range(0, num_rows, max(ROW_GROUP_ROWS, -(-num_rows // _SIZE_SAMPLES))):
-        rows = range(start, min(start + ROW_GROUP_ROWS, num_rows))
-        with start_pass(rows) as scan:
-            sizes += [size for chunk in scan.map("Sizing files", measure) for size in chunk]
-        sampled += len(rows)
+    with scan:
+        return [size for chunk in scan.map("Sizing files", measure) for size in chunk]
+
+
+def _estimated_count(output: Output, num_rows: int, samples: Samples) -> int:
+    """The runs of rows that each fill a file, or several for every key, judging by a few row groups."""
+    sizes, sampled = [size for sample in samples for size in sample], sum(map(len, sample_ranges(num_rows)))
     files = sum(nbytes for _, nbytes in sizes) * num_rows / sampled / output.file_size
     if output.keys:
         return max(1, int(files / FULL_FILES_PER_KEY / len({folder for folder, _ in sizes})))

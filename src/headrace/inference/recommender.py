@@ -57,6 +57,11 @@ class Recommender:
             raise HeadraceError(
                 f"predict_to_parquet needs a Dataset, not {type(dataset).__name__}. Pass hr.Dataset(source)."
             )
+        if dataset.cluster:
+            raise HeadraceError(
+                "Rows are scored where the model is, and not on a client's workers. "
+                "Make the Dataset without `client`."
+            )
         raw = dataset.with_device(self._device())
         with in_mode(self.model, training=False):
             scores = scored(raw, self.workflow, self.model, self._features(), keep)

@@ -8,6 +8,7 @@ import pyarrow as pa
 import torch
 
 from headrace.errors import HeadraceError
+from headrace.execution.cluster.tasks import SentOnce
 from headrace.ops.base import FittedOp
 from headrace.ops.conversion import both
 from headrace.runtime.device import CPU
@@ -21,7 +22,7 @@ from headrace.table.ordering import ordered_words, present_rows
 Built = TypeVar("Built")
 
 
-class Summary:
+class Summary(SentOnce):
     """`findings` are given where `rows` are not all that was fitted."""
 
     def __init__(self, rows: pa.Table, findings: dict[str, Any] | None = None) -> None:

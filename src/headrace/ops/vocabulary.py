@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from headrace.dataset.large_table import LargeTable
+from headrace.execution.cluster.tasks import SentOnce
 from headrace.kernels.hashing import HashIndex, Keys
 from headrace.ops.counts import counts_table, keys_of, merged, rows_of
 from headrace.runtime.device import CPU
@@ -62,7 +63,7 @@ class _OnHost:
         return self._index.find(on_host).to(words.device)
 
 
-class Vocabulary:
+class Vocabulary(SentOnce):
     """It never changes, so whatever was transformed with it keeps its ids.
 
     Args:

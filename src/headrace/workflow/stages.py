@@ -11,9 +11,11 @@ from functools import partial
 from headrace.dataset import Dataset
 from headrace.dataset.recounted import RowChange
 from headrace.dataset.views import Numbering
+from headrace.execution.cluster.exchange import exchanged_on_cluster
 from headrace.execution.exchange import Exchange, exchanged
 from headrace.formats.source import Source
 from headrace.ops.base import KeyedOp, RowOp
+from headrace.runtime.device import CPU
 from headrace.schema import Schema
 from headrace.table import Table
 from headrace.workflow.digest import plan_digest
@@ -33,7 +35,8 @@ class Stages:
         """The columns `schema` of the plan's output."""
         values = {name: plan.outputs[name] for name in schema.names}
         derived = _derived(self.before(list(values.values()), values_behind(values.values())), values)
-        return derived.made_from(self._dataset, partial(plan_digest, plan, derived.device))
+        device = CPU if derived.cluster else derived.device
+        return derived.made_from(self._dataset, partial(plan_digest, plan, device))
 
     def before(self, values: Sequence[Value], in_use: Collection[Value]) -> Dataset:
         """The dataset from whose chunks the values are computed. It has only columns that are in use."""
@@ -73,6 +76,8 @@ def _after(step: Step, dataset: Dataset, in_use: Collection[Value]) -> Dataset:
 
 
 def _exchanged(inputs: Dataset, exchange: Exchange) -> Source:
+    if inputs.cluster:
+        return exchanged_on_cluster(inputs.cluster, exchange, inputs.source, inputs.schema)
     return exchanged(exchange, inputs.source, inputs.start_pass(range(inputs.num_rows)))
 
 

@@ -1,0 +1,112 @@
+"""The workers give what one process gives."""
+
+import subprocess
+import sys
+
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet as pq
+import pytest
+
+import headrace as hr
+from headrace import ops
+from tests.cluster.comparing import assert_equal, features
+
+pytestmark = pytest.mark.timeout(120)
+
+
+def test_fit_transform_and_write(client, logs, events, tmp_path):
+    workflow = features()
+    written = workflow.fit_transform(hr.Dataset(logs, client=client)).to_parquet(
+        tmp_path / "out", file_size="500kB"
+    )
+    assert_equal(pq.read_table(tmp_path / "out"), features().fit_transform(hr.Dataset(logs)).to_arrow())
+    assert written.cluster.client is client
+    sizes = [file.stat().st_size for file in (tmp_path / "out").iterdir()]
+    assert len(sizes) > 2
+    assert 250_000 < max(sizes) < 800_000
+    counts = pc.value_counts(events["item"].drop_null()).to_pylist()
+    ranked = sorted((-each["counts"], each["values"]) for each in counts if each["counts"] >= 2)
+    assert workflow.decode("item", range(3, 3 + len(ranked))).tolist() == [value for _, value in ranked]
+
+
+def test_a_tall_tree_of_summaries(client, logs):
+    """A small budget makes some twenty tasks, and so several waves and levels."""
+
+    def fitted(dataset):
+        workflow = hr.Workflow((["user"] >> ops.Categorify()) + (["price"] >> ops.Normalize()))
+        return workflow.fit(dataset).transform(hr.Dataset(logs)).to_arrow()
+
+    assert_equal(fitted(hr.Dataset(logs, client=client, memory_limit="800kB")), fitted(hr.Dataset(logs)))
+
+
+def test_partial_fit(client, logs):
+    def fitted(**settings):
+        workflow = hr.Workflow(
+            (["item"] >> ops.Categorify(freq_threshold=3)) + (["price"] >> ops.Normalize())
+        )
+        for day in (0, 1):
+            workflow.partial_fit(hr.Dataset(logs / f"day_{day}.parquet", **settings))
+        return workflow.transform(hr.Dataset(logs)).to_arrow()
+
+    assert_equal(fitted(client=client), fitted())
+
+
+def test_groupby(client, logs, events):
+    grouped = ["user", "row"] >> ops.Groupby("user", aggs={"row": ["list", "sum"]})
+    actual = hr.Workflow(grouped).fit_transform(hr.Dataset(logs, client=client)).to_arrow()
+    rows = events.group_by("user", use_threads=False).aggregate([("row", "list"), ("row", "sum")])
+    assert actual.to_pydict() == rows.sort_by("user").to_pydict()
+
+
+def test_lag_and_then_a_fit_on_its_rows(client, logs):
+    lags = ["price"] >> ops.DifferenceLag("user") >> ops.Normalize()
+    actual, expected = (
+        hr.Workflow(lags + ["row"]).fit_transform(hr.Dataset(logs, client=each)).to_arrow()  # noqa: RUF005
+        for each in (client, None)
+    )
+    assert_equal(actual, expected)
+
+
+def test_a_shuffle_into_exactly_three_files(client, logs, events, tmp_path):
+    for name, each in [("workers", client), ("alone", None)]:
+        hr.Dataset(logs, client=each).to_parquet(tmp_path / name, shuffle=True, seed=3, output_files=3)
+    shuffled = pq.read_table(tmp_path / "workers")
+    assert_equal(shuffled, pq.read_table(tmp_path / "alone"))
+    assert_equal(shuffled.sort_by("row"), events)
+    assert [pq.read_metadata(file).num_rows for file in (tmp_path / "workers").iterdir()] == [80_000] * 3
+
+
+def test_filters_and_hive_folders(client, logs, events, tmp_path):
+    few = hr.Dataset(logs, filters=[("user", "<", 100)], client=client)
+    expected = events.filter(pc.field("user") < 100)
+    assert few.num_rows == len(expected)
+    assert_equal(few.to_parquet(tmp_path / "out", partition_on="click").to_arrow().sort_by("row"), expected)
+
+
+def test_no_rows(client, logs, tmp_path):
+    nothing = hr.Dataset(logs, client=client).slice(0, 0)
+    graph = ["user", "item"] >> ops.Categorify() >> ops.Groupby("user", aggs={"item": "list"})
+    written = hr.Workflow(graph).fit_transform(nothing).to_parquet(tmp_path / "out", shuffle=True)
+    assert (written.num_rows, written.schema.names) == (0, ["user", "item_list"])
+
+
+def test_text_files(client, events, tmp_path):
+    rows = events.select(["row", "user"])
+    pyarrow.csv.write_csv(rows, tmp_path / "rows.csv")
+    assert hr.Dataset(tmp_path / "rows.csv", client=client).to_arrow().to_pydict() == rows.to_pydict()
+
+
+def test_the_command_line(client, logs, tmp_path):
+    workflow = features().fit(hr.Dataset(logs))
+    workflow.save(tmp_path / "workflow")
+    line = ["transform", "workflow", str(logs), "--out", "out", "--scheduler", client.scheduler.address]
+    ended = subprocess.run(
+        [sys.executable, "-m", "headrace", *line], cwd=tmp_path, capture_output=True, text=True, timeout=100
+    )
+    assert ended.returncode == 0, ended.stderr
+    assert "workers" in ended.stdout
+    assert_equal(pq.read_table(tmp_path / "out"), workflow.transform(hr.Dataset(logs)).to_arrow())
+    # The command's client is gone, and so is what it sent.
+    kept = client.run(lambda dask_worker: list(dask_worker.plugins)).values()
+    assert [name for names in kept for name in names if "headrace" in name and client.id not in name] == []

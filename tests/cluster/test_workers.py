@@ -1,0 +1,245 @@
+"""Who does what, what travels, and what happens when things fail."""
+
+import gc
+import os
+import signal
+import socket
+import struct
+import sys
+import threading
+import time
+
+import numpy as np
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from distributed import get_worker
+
+import headrace as hr
+from headrace import ops
+from headrace.execution.cluster.tasks import Task
+from headrace.runtime.threads import core_count
+from tests.cluster.comparing import assert_equal, features
+
+pytestmark = pytest.mark.timeout(120)
+
+
+def places_of(client, path, **settings):
+    with hr.Dataset(path, client=client, **settings).cluster.job("Looking", None) as job:
+        return job.places()
+
+
+def dying_once(mark):
+    """A function of a column, whose first caller kills its own worker unless `mark` exists."""
+
+    def function(column):
+        if int(column.max()) > 100_000 and not mark.exists():
+            mark.write_text(str(os.getpid()))
+            os.kill(os.getpid(), signal.SIGKILL)
+        return column
+
+    return function
+
+
+def test_each_worker_finds_its_own_budget(client, logs):
+    limits = client.run(lambda dask_worker: dask_worker.memory_manager.memory_limit)
+    large, small = places_of(client, path=logs)
+    assert 0 < small.budget.host < 0.7 * limits[small.address]
+    assert small.budget.host + 10**9 < large.budget.host < 0.7 * limits[large.address]
+    between = small.budget.host + 10**6
+    capped = places_of(client, path=logs, memory_limit=between)
+    assert [place.budget.host for place in capped] == [between, small.budget.host]
+
+
+def test_a_faster_worker_takes_more_and_each_has_one_task_at_a_time(client, logs):
+    def pause(slow, place):
+        time.sleep(0.5 if place.address == slow else 0.01)
+        state = get_worker().state
+        return place.address, len(state.executing) + len(state.ready), core_count()
+
+    slow = places_of(client, path=logs)[0].address
+    with hr.Dataset(logs, client=client).cluster.job("Pausing", slow) as job:
+        addresses, queued, cores = zip(*job.run([Task(pause)] * 20), strict=True)
+    assert 1 <= addresses.count(slow) <= 5
+    assert set(queued) == set(cores) == {1}
+
+
+def test_what_the_small_worker_refuses_goes_to_the_large_one(client, logs):
+    def picky(least, place):
+        if place.budget.host < least:
+            raise hr.HeadraceError("It does not fit.")
+        return place.address
+
+    large = places_of(client, path=logs)[0]
+    with hr.Dataset(logs, client=client).cluster.job("Choosing", large.budget.host) as job:
+        assert job.run([Task(picky)] * 4) == [large.address] * 4
+
+
+def test_what_fits_nowhere_is_refused(client, logs):
+    small = hr.Dataset(logs, client=client, memory_limit="2MB")
+    workflow = hr.Workflow(["row"] >> ops.Categorify())
+    with pytest.raises(hr.HeadraceError, match=r"would take about .* largest budget of any worker is 2\.0MB"):
+        workflow.fit(small)
+    with pytest.raises(hr.HeadraceError, match="The fitted statistics would take"):
+        workflow.fit(hr.Dataset(logs)).transform(small).to_arrow()
+
+
+def test_a_vocabulary_reaches_each_worker_once(client, logs, tmp_path):
+    def count_arrivals(dask_worker):
+        add = dask_worker.handlers["plugin-add"]
+        dask_worker.arrivals = []
+
+        async def counting(plugin, name):
+            dask_worker.arrivals.append(len(plugin))
+            return await add(plugin=plugin, name=name)
+
+        dask_worker.handlers["plugin-add"] = counting
+
+    def parcels():
+        found = client.run(lambda dask_worker: [name for name in dask_worker.plugins if "headrace" in name])
+        return max(map(len, found.values()))
+
+    raw, vocabulary_bytes = hr.Dataset(logs, client=client), 240_000 * 16
+    workflow = hr.Workflow(["row"] >> ops.Categorify()).fit(raw)
+    client.run(count_arrivals)
+    sent_before = bytes_on_client_sockets()
+    for name in ("first", "second"):
+        workflow.transform(raw).to_parquet(tmp_path / name, output_files=8)
+    for arrivals in client.run(lambda dask_worker: dask_worker.arrivals).values():
+        assert vocabulary_bytes < sum(arrivals) < 1.1 * vocabulary_bytes
+    # Once to the scheduler, which is in this process, and from there once to each worker.
+    assert bytes_on_client_sockets() - sent_before < 4.5 * vocabulary_bytes
+    held = parcels()
+    del workflow
+    gc.collect()
+    raw.head()
+    assert parcels() < held
+
+
+def bytes_on_client_sockets():
+    """Sent and received by this process, which also holds the scheduler, as the system counts them."""
+    total = 0
+    for connection in psutil.Process().net_connections("tcp"):
+        with socket.fromfd(connection.fd, socket.AF_INET, socket.SOCK_STREAM) as twin:
+            # tcpi_bytes_acked and tcpi_bytes_received of Linux's tcp_info.
+            total += sum(struct.unpack_from("QQ", twin.getsockopt(socket.SOL_TCP, socket.TCP_INFO, 136), 120))
+    return total
+
+
+def test_no_data_passes_through_the_client(client, tmp_path, monkeypatch):
+    random, rows = np.random.default_rng(0), 1_500_000
+    table = pa.table(
+        {"key": random.integers(100, size=rows), "x": random.random(rows), "y": random.random(rows)}
+    )
+    pq.write_table(table, tmp_path / "raw.parquet", row_group_size=100_000)
+    monkeypatch.setattr("headrace.execution.passes.Pass.__init__", None)
+    raw, before = hr.Dataset(tmp_path / "raw.parquet", client=client), bytes_on_client_sockets()
+    graph = (["key"] >> ops.Categorify()) + (["x", "y"] >> ops.Normalize())
+    written = hr.Workflow(graph).fit_transform(raw).to_parquet(tmp_path / "out", shuffle=True)
+    assert written.num_rows == rows
+    assert bytes_on_client_sockets() - before < table.nbytes / 20
+    raw.to_arrow()
+    assert bytes_on_client_sockets() - before > table.nbytes
+
+
+def test_an_error_on_a_worker_reaches_the_caller_as_itself(client, events, tmp_path):
+    pq.write_table(events, tmp_path / "raw.parquet")
+    messages = []
+    for each in (client, None):
+        narrow = hr.Dataset(tmp_path / "raw.parquet", dtypes={"user": "int8"}, client=each)
+        with pytest.raises(hr.HeadraceError, match="'user'") as raised:
+            narrow.to_parquet(tmp_path / "out", output_files=4)
+        messages.append(str(raised.value)[:60])
+        assert not (tmp_path / "out").exists()
+    assert messages[0] == messages[1]
+
+
+def test_refusals(client, logs, events, tmp_path):
+    with pytest.raises(hr.HeadraceError, match=r"The worker tcp://127.* cannot use device='cuda'"):
+        hr.Dataset(logs, client=client, device="cuda").head()
+    with pytest.raises(hr.HeadraceError, match="A frame is in this process's memory"):
+        hr.Dataset(events, client=client)
+    with pytest.raises(hr.HeadraceError, match="must be a blocking Dask client, not str"):
+        hr.Dataset(logs, client=client.scheduler.address)
+    lock = threading.Lock()
+    locked = hr.Workflow(["row"] >> ops.LambdaOp(lambda column: lock and column))
+    with pytest.raises(hr.HeadraceError, match="cannot be sent to the workers"):
+        locked.transform(hr.Dataset(logs, client=client)).head()
+    recommender = hr.Recommender(hr.Workflow(["row"]).fit(events), torch.nn.Identity())
+    with pytest.raises(hr.HeadraceError, match="not on a client's workers"):
+        recommender.predict_to_parquet(hr.Dataset(logs, client=client), tmp_path / "out")
+
+
+def test_a_missing_extra_is_named(logs, monkeypatch):
+    monkeypatch.setitem(sys.modules, "distributed", None)
+    for call in (hr.local_cluster, lambda: hr.Dataset(logs, client=object())):
+        with pytest.raises(hr.HeadraceError, match=r"headrace\[dask\]"):
+            call()
+
+
+@pytest.mark.parametrize("during", ["fit", "exchange", "write"])
+def test_a_killed_worker_loses_and_doubles_no_row(client, logs, tmp_path, during):
+    mark = tmp_path / "killed"
+
+    def run(dataset, out):
+        rows = ["row"] >> ops.LambdaOp(dying_once(mark), dtype="int64")
+        graph = {
+            "fit": rows >> ops.Categorify(),
+            "exchange": rows + "user" >> ops.Groupby("user", aggs={"row": "list"}),
+            "write": rows + "item",
+        }[during]
+        hr.Workflow(graph).fit_transform(dataset).to_parquet(out, output_files=12)
+        return pq.read_table(out)
+
+    client.wait_for_workers(2, timeout=60)
+    workers = client.run(os.getpid).values()
+    actual = run(hr.Dataset(logs, client=client), tmp_path / "workers")
+    assert int(mark.read_text()) in workers
+    assert_equal(actual, run(hr.Dataset(logs), tmp_path / "alone"))
+    assert len(list((tmp_path / "workers").iterdir())) == 12
+    client.wait_for_workers(2, timeout=60)
+
+
+def test_a_worker_without_room_for_any_work_is_named(client, logs):
+    def set_kernel_bytes(nbytes):
+        from headrace.execution.cluster import worker
+
+        before, worker._KERNEL_BYTES = worker._KERNEL_BYTES, nbytes
+        worker._own_share.cache_clear()
+        return before
+
+    address = places_of(client, logs)[0].address
+    before = client.run(set_kernel_bytes, 4 * 10**9, workers=[address])[address]
+    try:
+        with pytest.raises(hr.HeadraceError, match=rf"{address} has a memory limit of 4\.0GB.* at least"):
+            hr.Dataset(logs, client=client, memory_limit="123MB").head()
+    finally:
+        client.run(set_kernel_bytes, before, workers=[address])
+
+
+def test_local_cluster_listens_on_loopback_and_stops_with_its_client(logs, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    earlier = set(psutil.Process().net_connections())
+    with hr.local_cluster() as client:
+        workers = [psutil.Process(pid) for pid in client.run(os.getpid).values()]
+        sockets = [each for process in [psutil.Process(), *workers] for each in process.net_connections()]
+        assert {each.laddr.ip for each in set(sockets) - earlier if each.status == psutil.CONN_LISTEN} == {
+            "127.0.0.1"
+        }
+        assert len(workers) == torch.cuda.device_count() or not torch.cuda.is_available()
+        dataset = hr.Dataset(logs, client=client)
+    assert psutil.wait_procs(workers, timeout=10)[1] == []
+    assert os.environ["OMP_NUM_THREADS"] == "2"
+    with pytest.raises(hr.HeadraceError, match="client is closed"):
+        features().fit(dataset)
+
+
+def test_statistics_travel_in_slabs(client, logs, monkeypatch):
+    monkeypatch.setattr("headrace.execution.cluster.parcels._SLAB_BYTES", 50_000)
+    workflow = features().fit(hr.Dataset(logs))
+    actual, expected = (
+        workflow.transform(hr.Dataset(logs, client=each)).to_arrow() for each in (client, None)
+    )
+    assert_equal(actual, expected)
