@@ -12,7 +12,7 @@ benchmark() {
 [ $# -gt 0 ] || set -- tests preprocess epoch sessions
 for step in "$@"; do
     case $step in
-        tests) HEADRACE_REQUIRE_GPU=1 XLA_PYTHON_CLIENT_PREALLOCATE=false "$PYTHON" -m pytest -q ;;
+        tests) HEADRACE_REQUIRE_GPU=1 XLA_PYTHON_CLIENT_PREALLOCATE=false OMP_NUM_THREADS=1 "$PYTHON" -m pytest -q -n auto ;;
         preprocess) benchmark preprocess --rows 32000000 --engines headrace,polars,duckdb ;;
         epoch) benchmark epoch --rows 32000000 --engines headrace ;;
         sessions) benchmark sessions --rows 100000000 ;;

@@ -19,6 +19,7 @@ def sessions(logs: Logs, out: Path) -> None:
     columns = ["session", "count(*)::INTEGER AS item_count", *lists]
     query = f"SELECT {', '.join(columns)} FROM raw {' '.join(joins)} GROUP BY session"
     with duckdb.connect(config={"threads": CORES, "preserve_insertion_order": False}) as database:
+        database.execute("SET enable_progress_bar = false")
         database.execute(f"CREATE VIEW raw AS FROM read_parquet({logs.files})")
         for name in ENCODED:
             database.execute(vocabulary_of(name))

@@ -23,6 +23,7 @@ COLUMN_CASES = {
     "lists of text": Case(ops.Categorify(), [["b", "a"], ["b"]], [[4, 2], []], [["a", "c"], []]),
     "threshold": Case(ops.Categorify(freq_threshold=2), [5, 5, 6, 7, 7, 7], [4, 4, 2, 3, 3, 3]),
     "threshold by column": Case(ops.Categorify({"x": 2}), [5, 5, 6], [3, 3, 2]),
+    "no buckets for a column": Case(ops.Categorify(num_buckets={"x": None}), [5], [3, 2], [5, 6]),
     "ties by bytes": Case(ops.Categorify(), ["é", "b", "B", "", "b\0"], [7, 5, 4, 3, 6]),
     "ties by sign": Case(ops.Categorify(), [1, -1, 0], [5, 3, 4]),
     "unsigned": Case(ops.Categorify(), pa.array([2**64 - 1, 1], U64), [4, 3]),

@@ -35,6 +35,7 @@ from headrace.formats.source import ReadPath, Source
 from headrace.runtime.device import DeviceLike, resolve_device
 from headrace.runtime.memory import budget_for, parse_size
 from headrace.runtime.ranks import check_same_on_every_rank
+from headrace.runtime.tuning import takes_tuning
 from headrace.schema import Schema, as_dtype
 
 
@@ -54,6 +55,11 @@ class Dataset:
         storage_options: What the file system of a URL needs, such as credentials.
     """
 
+    @takes_tuning(
+        "Dataset",
+        ("engine", "npartitions", "part_size", "part_mem_fraction"),
+        {"cpu": ("device", lambda on_cpu: "cpu" if on_cpu else "cuda")},
+    )
     def __init__(
         self,
         source: Any,
@@ -148,6 +154,11 @@ class Dataset:
         """All rows as a pandas frame."""
         return arrow_to_pandas(self.to_arrow())
 
+    @takes_tuning(
+        "to_parquet",
+        ("num_threads", "method", "row_group_size"),
+        {"output_path": ("path", os.fspath), "out_files_per_proc": ("output_files", lambda count: count)},
+    )
     def to_parquet(
         self,
         path: str | os.PathLike[str],

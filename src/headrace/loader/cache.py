@@ -6,8 +6,9 @@ from headrace.errors import HeadraceError
 from headrace.formats.source import Source, Span
 from headrace.loader.batching import without_nulls
 from headrace.loader.order import EpochOrder
-from headrace.loader.reading import read_window, return_freed_memory, runs_of
+from headrace.loader.reading import read_window, runs_of
 from headrace.loader.window_size import Pace, WindowSize
+from headrace.runtime.allocators import return_freed_memory
 from headrace.runtime.memory import format_size
 from headrace.runtime.threads import Crew
 from headrace.table import Column, Table

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from headrace.formats.source import Source, Span
-from headrace.runtime.allocators import return_freed_memory as return_freed_memory
+from headrace.runtime.allocators import return_freed_memory
 from headrace.table import Column, Table
 
 

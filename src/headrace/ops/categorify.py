@@ -75,6 +75,8 @@ class Categorify(FittedOp[Vocabulary]):
         for argument, minimum in _BY_COLUMN.items():
             if (given := getattr(self, argument)) is not None:
                 check = partial(whole_number, f"Categorify's {argument}", minimum=minimum)
+                if isinstance(given, Mapping):
+                    given = {name: each for name, each in given.items() if each is not None}
                 self._settle(argument, by_column(given, check))
         one_of("Categorify's encode_type", self.encode_type, ("joint", "combo"))
         if not isinstance(self.name_sep, str):
