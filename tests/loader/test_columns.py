@@ -117,3 +117,23 @@ def test_a_workflow_loads_straight_from_raw_files(tmp_path, device, cache):
     )
     assert (batches[0].schema["word"].cardinality, batches[0]["word"].device) == (6, device)
     assert [path.name for path in tmp_path.iterdir()] == ["raw.parquet"]
+
+
+def test_a_window_read_a_few_columns_at_a_time_keeps_its_rows_whole(tmp_path, monkeypatch):
+    ids = np.arange(300_000)
+    columns = {
+        "id": ids,
+        "few": (ids % 7).astype(np.int8),
+        "list": pa.ListArray.from_arrays(np.arange(len(ids) + 1), ids),
+        "many": (ids // 4).astype(np.float32),
+        "huge": ids.astype(np.uint64) + 2**63,
+    }
+    pq.write_table(pa.table(columns), tmp_path / "rows.parquet")
+    monkeypatch.setattr("headrace.loader.loader._VALUES_IN_CACHE", 2 * len(ids))
+    (batch,) = hr.Loader(hr.Dataset(tmp_path, device="cpu"), len(ids), shuffle=True)
+    order = batch["id"].numpy()
+    assert np.array_equal(np.sort(order), ids)
+    assert not np.array_equal(order, ids)
+    assert np.array_equal(batch["list"].values.numpy(), order)
+    for name in ("few", "many", "huge"):
+        assert np.array_equal(batch[name].numpy(), columns[name][order])

@@ -100,7 +100,7 @@ def test_every_thread_and_allocation_is_given_the_gpus_index(raw_file, monkeypat
 
 CPU_KERNELS = {
     decode: ["decode_pages"],
-    gather: ["gather", "gather_ranges", "range_positions", "shuffled_positions"],
+    gather: ["gather", "gather_coded", "gather_ranges", "range_positions", "shuffled_positions"],
     hashing: ["hash_strings", "probe", "histogram"],
     sorting: ["radix_order", "words_at"],
 }
@@ -138,5 +138,6 @@ def test_rows_are_decoded_counted_looked_up_and_shuffled_on_the_device(raw_file,
         assert (kernels, made_on_host - HOST_BUFFERS) == (set(), set())
     else:
         # The same watch does see this work where it happens.
-        assert kernels == {name for names in CPU_KERNELS.values() for name in names}
+        unused = {"gather_coded"} if cache else set()
+        assert kernels == {name for names in CPU_KERNELS.values() for name in names} - unused
         assert made_on_host >= {"index_select", "where"}

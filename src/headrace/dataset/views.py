@@ -19,7 +19,7 @@ Compute = Callable[[Table, Sequence[str]], Table]
 class RowRange(SourceView):
     def __init__(self, parent: Source, rows: range) -> None:
         super().__init__(parent)
-        self._rows, self._origins = rows, parent.spans(rows)
+        self._rows, self._origins, self.is_columnar = rows, parent.spans(rows), parent.is_columnar
         self.segment_rows = [span.rows for span in self._origins]
 
     def read(self, spans: Sequence[Span], names: Sequence[str], device: torch.device) -> Table:

@@ -14,6 +14,7 @@ class KeptChunks(SourceView):
 
     def __init__(self, parent: Source) -> None:
         super().__init__(parent)
+        self.is_columnar = parent.is_columnar
         self.release()
 
     def keep(self, rows: range, chunks: Sequence[Chunk], device: torch.device) -> None:

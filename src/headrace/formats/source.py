@@ -46,6 +46,8 @@ class Source(ABC):
     schema: Schema
     segment_rows: Sequence[int]
     """The rows of each segment. No segment is empty."""
+    is_columnar = False
+    """Whether reading its columns a few at a time costs no more than reading them together."""
 
     @abstractmethod
     def read(self, spans: Sequence[Span], names: Sequence[str], device: torch.device) -> Table:

@@ -14,7 +14,8 @@ from headrace.runtime.threads import spread
 
 _SAME_SIZE_INTEGER = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _LANES_PER_RANGE = 8
-_NO_CODES = np.empty(0, np.int32)
+_SPARSE = 4
+_POSITIONS_PER_TASK = 1 << 17
 
 
 class Values(NamedTuple):
@@ -36,15 +37,26 @@ def gather_block(columns: Sequence[Values], rows: Tensor) -> Tensor:
         kernel = f"gather.gather_block_{dtype.itemsize}"
         cuda.launch(kernel, len(rows), block, table, rows, len(rows), columns=len(columns))
         return block
-
-    def gather(index: int) -> None:
-        values, codes = columns[index]
-        bits = _SAME_SIZE_INTEGER[dtype.itemsize]
-        target, source = block[index].view(bits).numpy(), values.view(bits).numpy()
-        cpu.gather(target, source, _NO_CODES if codes is None else codes.numpy(), rows.numpy())
-
-    spread(gather, range(len(columns)))
+    spread(lambda index: gather_on_host(block[index], columns[index], rows), range(len(columns)))
     return block
+
+
+def gather_on_host(target: Tensor, column: Values, rows: Tensor) -> None:
+    """One row of `gather_block`, into a tensor that is already there."""
+    bits, codes = _SAME_SIZE_INTEGER[target.itemsize], column.codes
+    into, values = target.view(bits).numpy(), column.values.view(bits).numpy()
+    if codes is None:
+        cpu.gather(into, values, rows.numpy())
+    elif _SPARSE * len(rows) < len(codes):
+        cpu.gather(into, values, codes.index_select(0, rows).numpy())
+    elif len(values) <= 1 << 16:
+        # Random reads are quicker from a copy that is half the size, or has no dictionary behind it.
+        narrow = empty(len(codes), torch.int16, rows.device).copy_(codes)
+        cpu.gather_coded(into, values, narrow.numpy().view(np.uint16), rows.numpy())
+    else:
+        expanded = empty(len(codes), bits, rows.device).numpy()
+        cpu.gather(expanded, values, codes.numpy())
+        cpu.gather(into, expanded, rows.numpy())
 
 
 def offsets_from_lengths(lengths: Tensor) -> Tensor:
@@ -89,5 +101,9 @@ def shuffled_positions(size: int, key: int, start: int, stop: int, device: torch
             "gather.shuffled_positions", stop - start, positions, stop - start, start, size, bits, key
         )
     else:
-        cpu.shuffled_positions(positions.numpy(), start, size, bits, key)
+        array, step = positions.numpy(), _POSITIONS_PER_TASK
+        spread(
+            lambda at: cpu.shuffled_positions(array[at : at + step], start + at, size, bits, key),
+            range(0, len(array), step),
+        )
     return positions

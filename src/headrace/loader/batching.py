@@ -1,5 +1,6 @@
 """From a table to a batch of all or some of its rows, in one gather for each block."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -7,9 +8,11 @@ import torch
 from torch import Tensor
 
 from headrace.errors import HeadraceError
-from headrace.kernels.gather import Values, gather_block
+from headrace.kernels.buffers import empty
+from headrace.kernels.gather import Values, gather_block, gather_on_host
 from headrace.loader.batch import Batch, BlockLayout
 from headrace.loader.ragged import Ragged
+from headrace.runtime.threads import spread
 from headrace.schema import ColumnSchema, Schema, Tags
 from headrace.table import Coded, Column, Flat, Lists, Numbers, Table
 from headrace.table.dtypes import is_bytes, is_opaque, storage_dtype
@@ -37,22 +40,51 @@ class Batcher:
         if rows is None:
             rows = torch.arange(table.num_rows, dtype=torch.int32, device=table.device)
         blocks = [
-            _as_declared(
-                gather_block([_values(name, table[name]) for name in names], rows), self._schema[names[0]]
-            )
-            for names in self._blocks
+            gather_block([_values(name, table[name]) for name in names], rows) for names in self._blocks
         ]
-        loose: dict[str, Tensor | Ragged] = {}
-        for column in self._schema:
-            if column.is_list:
-                loose[column.name] = _list_column(column, table[column.name].take(rows))
-        host_offsets = {
-            name: each.offsets.cpu().numpy() for name, each in loose.items() if isinstance(each, Ragged)
+        lists = {
+            each.name: _list_column(each, table[each.name].take(rows))
+            for each in self._schema
+            if each.is_list
         }
-        return Batch.of_blocks(self._layout, blocks, loose, range(len(rows)), host_offsets)
+        return self._assembled(blocks, lists, len(rows))
+
+    def batch_by_columns(self, read: Callable[[Sequence[str]], Table], rows: Tensor, at_once: int) -> Batch:
+        """The same on the CPU, reading `at_once` columns at a time, which then never leave the cache."""
+        blocks = [
+            empty((len(names), len(rows)), self._storage_of(names), rows.device) for names in self._blocks
+        ]
+        lists: dict[str, Tensor | Ragged] = {}
+
+        def fill(names: Sequence[str]) -> None:
+            table = read(names)
+            for name in names:
+                if place := self._layout.places[name]:
+                    gather_on_host(blocks[place[0]][place[1]], _values(name, table[name]), rows)
+                else:
+                    lists[name] = _list_column(self._schema[name], table[name].take(rows))
+
+        names = self._schema.names
+        spread(fill, [names[first : first + at_once] for first in range(0, len(names), at_once)])
+        return self._assembled(blocks, lists, len(rows))
 
     def empty(self, device: torch.device) -> Batch:
         return self.batch(Table.from_arrow(self._schema.to_arrow().empty_table(), device))
+
+    def _storage_of(self, block: list[str]) -> torch.dtype:
+        dtype = storage_dtype(self._schema[block[0]].dtype)
+        assert dtype is not None
+        return dtype
+
+    def _assembled(self, blocks: list[Tensor], lists: dict[str, Tensor | Ragged], rows: int) -> Batch:
+        blocks = [
+            _as_declared(block, self._schema[names[0]])
+            for block, names in zip(blocks, self._blocks, strict=True)
+        ]
+        host_offsets = {
+            name: each.offsets.cpu().numpy() for name, each in lists.items() if isinstance(each, Ragged)
+        }
+        return Batch.of_blocks(self._layout, blocks, lists, range(rows), host_offsets)
 
 
 def without_nulls(name: str, column: Column) -> Column:

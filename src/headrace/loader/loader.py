@@ -29,13 +29,15 @@ from headrace.loader.stats import LoaderStats
 from headrace.loader.window_size import Pace, WindowSize, default_window, measure_window
 from headrace.runtime.device import DeviceLike, device_scope, resolve_device
 from headrace.runtime.memory import budget_for, parse_size
-from headrace.runtime.threads import Crew
+from headrace.runtime.threads import Crew, core_count
 from headrace.runtime.world import current_world
 from headrace.table import Table
 
-# On the CPU the cores share each window's columns, so two windows keep them all busy. A GPU makes a
-# window faster than Python can issue the calls for it, so there several windows share each call.
+# On the CPU the cores share each window's columns, so one window keeps a few busy and two keep many. A GPU
+# makes a window faster than Python can issue the calls for it, so there several windows share each call.
 _FASTEST_PACE = {"cpu": Pace(ahead=2), "cuda": Pace(ahead=2, together=4)}
+_CORES_FOR_ONE_WINDOW = 2
+_VALUES_IN_CACHE = 1 << 22
 
 
 class Loader(IterableDataset[Batch]):
@@ -202,7 +204,10 @@ class Loader(IterableDataset[Batch]):
         return measure_window(self._source, self._names, window_rows, self._batch_size)
 
     def _use_window(self, window: WindowSize) -> None:
-        self._pace = window.pace_within(self._budget.smallest, _FASTEST_PACE[self._device.type])
+        fastest = _FASTEST_PACE[self._device.type]
+        if self._device.type == "cpu" and core_count() <= _CORES_FOR_ONE_WINDOW:
+            fastest = replace(fastest, ahead=1)
+        self._pace = window.pace_within(self._budget.smallest, fastest)
         self._window = window
         if self._cache:
             self._cache.tables.clear()
@@ -266,10 +271,17 @@ class Loader(IterableDataset[Batch]):
         if not self._shuffle:
             parts = [piece.window[piece.wanted.start : piece.wanted.stop] for piece in pieces]
             return self._batcher.batch(self._read([span for part in parts for span in order.spans(part)]))
-        table = self._read([span for piece in pieces for span in order.spans(piece.window)])
+        spans = [span for piece in pieces for span in order.spans(piece.window)]
         firsts = accumulate((len(piece.window) for piece in pieces), initial=0)
-        rows = [self._rows_of(piece).add_(first) for piece, first in zip(pieces, firsts, strict=False)]
-        return self._batcher.batch(table, torch.cat(rows))
+        rows = torch.cat(
+            [self._rows_of(piece).add_(first) for piece, first in zip(pieces, firsts, strict=False)]
+        )
+        if self._device.type == "cpu" and self._source.is_columnar and not self._pace.part:
+            at_once = max(1, _VALUES_IN_CACHE // sum(span.rows for span in spans))
+            return self._batcher.batch_by_columns(
+                partial(self._source.read, spans, device=self._device), rows, at_once
+            )
+        return self._batcher.batch(self._read(spans), rows)
 
     def _rows_of(self, piece: Piece) -> torch.Tensor:
         start, stop = piece.wanted.start, piece.wanted.stop

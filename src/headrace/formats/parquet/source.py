@@ -28,10 +28,12 @@ from headrace.table import Column, Table
 
 _FINGERPRINT_SAMPLES, _SAMPLE_BYTES = 16, 4096
 # A few columns at a time stay in the processor's cache from the read to the last step of decoding.
-_VALUES_PER_CPU_TASK = 1 << 21
+_VALUES_PER_CPU_TASK = 1 << 22
 
 
 class ParquetSource(Source):
+    is_columnar = True
+
     def __init__(self, files: Sequence[InputFile], dtypes: Mapping[str, pa.DataType]) -> None:
         self.files = list(files)
         self._parquets = FooterReader().open_all(files)

@@ -8,25 +8,16 @@ _ROUNDS = 6
 
 
 @compiled
-def gather(target: Array, values: Array, codes: Array, rows: Array) -> None:
+def gather(target: Array, values: Array, rows: Array) -> None:
     # Unsigned indices spare Numba's test for negative ones.
-    if len(codes) == 0:
-        for index in range(len(rows)):
-            target[index] = values[np.uint32(rows[index])]
-    elif 4 * len(rows) < len(codes):
-        for index in range(len(rows)):
-            target[index] = values[np.uint32(codes[np.uint32(rows[index])])]
-    elif len(values) <= 1 << 16:
-        # A pass in order first brings the column into the cache, at half the size or without its dictionary.
-        narrow = codes.astype(np.uint16)
-        for index in range(len(rows)):
-            target[index] = values[narrow[np.uint32(rows[index])]]
-    else:
-        expanded = np.empty(len(codes), values.dtype)
-        for index in range(len(codes)):
-            expanded[index] = values[np.uint32(codes[index])]
-        for index in range(len(rows)):
-            target[index] = expanded[np.uint32(rows[index])]
+    for index in range(len(rows)):
+        target[index] = values[np.uint32(rows[index])]
+
+
+@compiled
+def gather_coded(target: Array, values: Array, codes: Array, rows: Array) -> None:
+    for index in range(len(rows)):
+        target[index] = values[codes[np.uint32(rows[index])]]
 
 
 @compiled
