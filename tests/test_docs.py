@@ -6,8 +6,10 @@ A `text` block that directly follows a `python` block is what that one must prin
 import re
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 
+import headrace as hr
 from headrace import ops
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -27,6 +29,15 @@ def test_the_examples_run_and_print_what_they_show(page, tmp_path, monkeypatch, 
         exec(compile("\n" * text.count("\n", 0, example.start(1)) + example[1], DOCS / page, "exec"), names)
         printed = capsys.readouterr().out
         assert example[2] in (None, printed), printed
+
+
+def test_the_readmes_example_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    logs = {"user": [1, 1, 1, 2], "item": [*"aaab"], "price": [1.0, None, -3.0, 9.0], "click": [0, 1, 0, 1]}
+    hr.Dataset(pa.table(logs)).to_parquet("logs")
+    (example,), names = _EXAMPLE.finditer((DOCS.parent / "README.md").read_text()), {}
+    exec(example[1], names)
+    assert sorted(names["batch"]["item"].tolist()) == [2, 3, 3, 3]
 
 
 def test_the_reference_has_every_op():
