@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from headrace.execution.cluster.local import local_cluster
     from headrace.inference import Recommender
     from headrace.loader import Batch, Loader, Lookup, Pad, Ragged
+    from headrace.loader.conversions import torchrec_tables
     from headrace.ops.expressions import col
     from headrace.ops.graph import ColumnSelector
     from headrace.runtime.ranks import init
@@ -43,6 +44,7 @@ __all__ = [
     "local_cluster",
     "models",
     "ops",
+    "torchrec_tables",
 ]
 
 _HOMES = {
@@ -63,6 +65,7 @@ _HOMES = {
     "col": "ops.expressions",
     "init": "runtime.ranks",
     "local_cluster": "execution.cluster.local",
+    "torchrec_tables": "loader.conversions",
 }
 
 

@@ -4,18 +4,19 @@ import json
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from torch import nn
+from torch import Tensor, nn
 
+from headrace import models
 from headrace.errors import HeadraceError
-from headrace.models import DLRM
 from headrace.runtime.device import CPU
 from headrace.runtime.folders import check_output, whole_folder
+from headrace.runtime.ranks import on_every_rank
+from headrace.runtime.world import current_world
 from headrace.schema import Schema
 from headrace.training.randomness import seeded
 from headrace.workflow import Workflow
@@ -23,7 +24,9 @@ from headrace.workflow import Workflow
 FORMAT_VERSION = 1
 
 _CONFIG, _WEIGHTS, _METRICS, _WORKFLOW = "config.json", "weights.safetensors", "metrics.json", "workflow"
-_MODELS = {"DLRM": DLRM}
+_MODELS: dict[str, Any] = {
+    name: kind for name in models.__all__ if hasattr(kind := getattr(models, name), "from_saved")
+}
 
 Folder = str | os.PathLike[str]
 
@@ -45,29 +48,23 @@ def workflow_folder(path: Folder) -> Folder:
 def save_recommender(
     path: Folder, workflow: Workflow, model: nn.Module, metrics: Mapping[str, Any] | None, *, overwrite: bool
 ) -> None:
-    kind = type(model).__name__
-    if not isinstance(model, DLRM) or _MODELS.get(kind) is not type(model):
-        raise HeadraceError(
-            f"{kind} is not one of Headrace's models, so it could not be rebuilt from a folder. "
-            "Save the workflow with workflow.save, and the model's state_dict yourself."
-        )
-    config = {
-        "format": FORMAT_VERSION,
-        "model": kind,
-        "arguments": asdict(model.config),
-        "features": model.schema.to_json(),
-    }
-    with whole_folder(path, overwrite=overwrite, is_ours=_is_ours) as folder:
-        workflow.save(folder / _WORKFLOW)
-        _write_json(folder / _CONFIG, config)
-        if metrics is not None:
-            _write_json(folder / _METRICS, metrics)
-        try:
-            save_file({name: tensor.cpu() for name, tensor in model.state_dict().items()}, folder / _WEIGHTS)
-        except SafetensorError as error:
-            raise HeadraceError(f"Could not write {path}: {error}.") from error
-        # safetensors makes its file private, whatever the umask.
-        (folder / _WEIGHTS).chmod((folder / _CONFIG).stat().st_mode)
+    """Under torchrun every rank calls this. The first writes, and all return once the folder is whole."""
+    config = _config_of(model)
+
+    def write() -> None:
+        with whole_folder(path, overwrite=overwrite, is_ours=_is_ours) as folder:
+            workflow.save(folder / _WORKFLOW)
+            _write_json(folder / _CONFIG, config)
+            if metrics is not None:
+                _write_json(folder / _METRICS, metrics)
+            try:
+                save_file(_separate_tensors(model.state_dict()), folder / _WEIGHTS)
+            except SafetensorError as error:
+                raise HeadraceError(f"Could not write {path}: {error}.") from error
+            # safetensors makes its file private, whatever the umask.
+            (folder / _WEIGHTS).chmod((folder / _CONFIG).stat().st_mode)
+
+    on_every_rank(write if current_world().rank == 0 else lambda: None)
 
 
 def load_recommender(path: Folder, allow_imports: bool) -> tuple[Workflow, nn.Module]:
@@ -85,13 +82,40 @@ def load_recommender(path: Folder, allow_imports: bool) -> tuple[Workflow, nn.Mo
         if config["format"] > FORMAT_VERSION or config["model"] not in _MODELS:
             raise HeadraceError(f"{path} was saved by a newer Headrace. Upgrade Headrace to load it.")
         with seeded(0, CPU):  # Loading should not use up the caller's random numbers.
-            model = _MODELS[config["model"]](Schema.from_json(config["features"]), **config["arguments"])
+            model = _MODELS[config["model"]].from_saved(
+                Schema.from_json(config["features"]), config["arguments"]
+            )
         file = folder / _WEIGHTS
         model.load_state_dict(load_file(file))
     except (OSError, ValueError, LookupError, TypeError, RuntimeError, SafetensorError) as error:
         cause = " ".join(repr(error).split())
         raise HeadraceError(f"{file} is missing or damaged ({cause}). Save the recommender again.") from error
     return Workflow.load(folder / _WORKFLOW, allow_imports=allow_imports), model
+
+
+def _config_of(model: Any) -> dict[str, Any]:
+    kind = type(model).__name__
+    if _MODELS.get(kind) is not type(model):
+        raise HeadraceError(
+            f"{kind} is not one of Headrace's models, so it could not be rebuilt from a folder. "
+            "Save the workflow with workflow.save, and the model's state_dict yourself."
+        )
+    return {
+        "format": FORMAT_VERSION,
+        "model": kind,
+        "arguments": model.saved_arguments(),
+        "features": model.schema.to_json(),
+    }
+
+
+def _separate_tensors(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """On the host, and with a copy of each tied weight: safetensors refuses tensors that share memory."""
+    separate, seen = {}, set()
+    for name, tensor in state.items():
+        memory = tensor.untyped_storage().data_ptr()
+        separate[name] = tensor.to(CPU, copy=memory in seen).contiguous()
+        seen.add(memory)
+    return separate
 
 
 def _is_recommender(folder: Path) -> bool:

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, whole_number
 from headrace.loader.ragged import Ragged
 from headrace.runtime.device import cupy, device_scope
-from headrace.schema import Tags
+from headrace.schema import Schema, Tags
 
 if TYPE_CHECKING:
     from headrace.loader.batch import Batch
@@ -59,6 +59,35 @@ def to_torchrec(batch: Batch) -> Any:
     )
     labels = batch[targets[0]] if len(targets) == 1 else batch.stack(targets)
     return datasets.Batch(dense_features=dense_features, sparse_features=sparse_features, labels=labels)
+
+
+def torchrec_tables(schema: Schema, *, width: int = 16, pooling: str = "sum") -> list[Any]:
+    """One TorchRec `EmbeddingBagConfig` for each key of `Batch.to_torchrec()`, named after its column.
+
+    Flat columns come first and then lists, as in the table of `hr.models.DLRM`. `pooling` is "sum" or "mean".
+    """
+    configs = _library("torchrec.modules.embedding_configs", "TorchRec")
+    if not isinstance(schema, Schema):
+        raise HeadraceError(f"Tables need a Schema, not a {type(schema).__name__}. Pass dataset.schema.")
+    if pooling not in ("sum", "mean"):
+        raise HeadraceError(f"pooling={pooling!r} is unknown. Use 'sum' or 'mean'.")
+    columns = [column for column in schema.tagged(Tags.CATEGORICAL) if Tags.TARGET not in column.tags]
+    if unknown := [column.name for column in columns if column.cardinality is None]:
+        raise HeadraceError(
+            f"The categorical column {unknown[0]!r} has no cardinality. Pass it through ops.Categorify, "
+            "and fit the workflow before taking its output_schema."
+        )
+    return [
+        configs.EmbeddingBagConfig(
+            # PyTorch allows no dot in the name of a module.
+            name=column.name.replace(".", "_"),
+            feature_names=[column.name],
+            num_embeddings=column.cardinality,
+            embedding_dim=whole_number("width", width, minimum=1),
+            pooling=configs.PoolingType[pooling.upper()],
+        )
+        for column in sorted(columns, key=lambda column: column.is_list)
+    ]
 
 
 def _dense_features(batch: Batch, names: list[str]) -> Tensor:

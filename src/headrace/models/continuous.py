@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from headrace.loader import Batch
+from headrace.models.layers import in_working_precision, joined_and_aligned
 from headrace.schema import Schema
 
 # Ramps that together cover two standard deviations either side of the mean.
@@ -13,7 +14,7 @@ _RAMP_LENGTH = 0.5
 
 
 class PiecewiseLinear(nn.Module):
-    """Maps a Batch of standardised columns to [rows, `width`].
+    """Maps a Batch of standardised columns to [rows, `width`], widened with zeros.
 
     Each column gives its value, whether it is missing (NaN), and how far it is along each ramp.
     """
@@ -28,7 +29,20 @@ class PiecewiseLinear(nn.Module):
         self.register_buffer("ramp_centres", centres, persistent=False)
 
     def forward(self, batch: Batch) -> Tensor:
-        values = batch.stack(self.names).float()
+        values = batch.stack(self.names).float().contiguous()
         ramps = ((values.unsqueeze(2) - self.ramp_centres) / _RAMP_LENGTH).clamp(-0.5, 0.5).nan_to_num()
         # asinh leaves ordinary values nearly as they are, and keeps an outlier from swamping the rest.
-        return torch.cat([values.nan_to_num().asinh(), values.isnan().float(), ramps.flatten(1)], dim=1)
+        parts = [values.nan_to_num().asinh(), values.isnan().float(), ramps.flatten(1)]
+        return in_working_precision(joined_and_aligned(parts))
+
+
+class Unchanged(nn.Module):
+    """Maps a Batch to its columns' values, widened with zeros. A missing value is 0."""
+
+    def __init__(self, columns: Schema) -> None:
+        super().__init__()
+        self.names = columns.names
+        self.width = len(columns)
+
+    def forward(self, batch: Batch) -> Tensor:
+        return joined_and_aligned([batch.stack(self.names).float().nan_to_num()])

@@ -1,47 +1,31 @@
-"""DLRM (Naumov et al., 2019), added to a logistic regression on the same features.
-
-    ids     -> one vector per column --+-> dot product of each pair -> top layers -+-> logit
-    numbers -> bottom layers ----------+                                           |
-    both    -> one weight per id, one curve per number ----------------------------+
-
-The regression learns from few rows, and the rest adds the interactions that more rows can show.
-"""
+"""DLRM (Naumov et al., 2019): the columns' vectors interact by the dot product of each pair."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
-from headrace.errors import HeadraceError, whole_number
-from headrace.loader import Batch
-from headrace.models.continuous import PiecewiseLinear
-from headrace.models.embeddings import FusedEmbedding
-from headrace.models.features import tagged_features
-from headrace.schema import Schema, Tags
-
-_INITIAL_STD = 0.03
+from headrace.models.embeddings import Pooling
+from headrace.models.layers import aligned, joined_and_aligned, perceptron
+from headrace.models.ranking import RankingConfig, RankingModel
+from headrace.runtime.device import DeviceLike
+from headrace.schema import Schema
 
 
-@dataclass(frozen=True)
-class DLRMConfig:
-    """DLRM's arguments, as they are saved."""
-
-    width: int
-    bottom_layers: tuple[int, ...]
-    top_layers: tuple[int, ...]
-    dropout: float
-
-
-class DLRM(nn.Module):
+class DLRM(RankingModel):
     """Maps a Batch to one logit per row, from the columns tagged "categorical" and "continuous".
 
-    `width` is the length of each column's vector, and `bottom_layers` and `top_layers` are the sizes of
-    the hidden layers. Continuous columns should be standardised, and may hold nulls.
+    Args:
+        schema: A fitted workflow's `output_schema`. Continuous columns should be standardised.
+        width: The length of each column's vector.
+        bottom_layers: Sizes of the hidden layers that turn the continuous columns into one vector.
+        top_layers: Sizes of the hidden layers after the dot products.
+        dropout: For the ids' vectors and the top layers.
+        pooling: How the vectors of a list of ids become one.
+        plain: Build the published model: no regression beside it, and numbers read as they are.
+        table_device: Where the table is made. "meta" leaves that to `Trainer(shard_tables=True)`.
     """
-
-    pairs: Tensor
 
     def __init__(
         self,
@@ -51,64 +35,41 @@ class DLRM(nn.Module):
         bottom_layers: Sequence[int] = (64,),
         top_layers: Sequence[int] = (128, 64),
         dropout: float = 0.0,
+        pooling: Pooling = "mean",
+        plain: bool = False,
+        table_device: DeviceLike = None,
     ) -> None:
-        super().__init__()
-        if not isinstance(dropout, int | float) or not 0 <= dropout < 1:
-            raise HeadraceError(f"dropout must be at least 0 and less than 1, not {dropout!r}.")
-        self.schema = tagged_features(schema)
-        self.config = config = DLRMConfig(
-            whole_number("width", width, minimum=1),
-            _layer_sizes("bottom_layers", bottom_layers),
-            _layer_sizes("top_layers", top_layers),
-            float(dropout),
-        )
-        categorical, continuous = self.schema.tagged(Tags.CATEGORICAL), self.schema.tagged(Tags.CONTINUOUS)
+        config = RankingConfig(width, bottom_layers, top_layers, dropout, pooling, plain)
+        super().__init__(schema, config, table_device)
+        first, *others = (*config.top_layers, 1)
+        pairs = _LinearOverPairs(config.width, self.vector_count, first)
+        self.top = perceptron(pairs, others, dropout=config.dropout)
 
-        self.embedding: FusedEmbedding | None = None
-        if categorical:
-            # An id's last number is its weight in the regression, so that one lookup serves both parts.
-            self.embedding = FusedEmbedding(categorical, config.width + 1, initial_std=_INITIAL_STD)
-            nn.init.zeros_(self.embedding.table.weight[:, -1])
-        self.encoding: PiecewiseLinear | None = None
-        if continuous:
-            self.encoding = PiecewiseLinear(continuous)
-            self.bottom = _layers([self.encoding.width, *config.bottom_layers, config.width], dropout=0.0)
-            self.curves = nn.Linear(self.encoding.width, 1, bias=False)
-            nn.init.zeros_(self.curves.weight)
-
-        vector_count = len(categorical) + bool(continuous)
-        first, second = torch.triu_indices(vector_count, vector_count, offset=1)
-        self.register_buffer("pairs", first * vector_count + second, persistent=False)
-        self.dropout = nn.Dropout(config.dropout)
-        self.top = _layers([config.width + len(self.pairs), *config.top_layers, 1], config.dropout)
-
-    def forward(self, batch: Batch) -> Tensor:
-        vectors, terms = [], []
-        if self.encoding is not None:
-            numbers = self.encoding(batch)
-            vectors.append(self.bottom(numbers).unsqueeze(1))
-            terms.append(self.curves(numbers))
-        if self.embedding is not None:
-            embedded, weights = self.dropout(self.embedding(batch)).split(self.config.width, dim=2)
-            vectors.append(embedded)
-            terms.append(weights.sum(1))
-
-        stacked = torch.cat(vectors, dim=1)
-        products = torch.bmm(stacked, stacked.mT).flatten(1).index_select(1, self.pairs)
+    def _interact(self, vectors: list[Tensor]) -> Tensor:
+        stacked = joined_and_aligned(vectors)
         # The top layers also see the bottom's vector or, without one, the mean of the columns' vectors.
-        terms.append(self.top(torch.cat([vectors[0].mean(1), products], dim=1)))
-        return torch.cat(terms, dim=1).sum(1)
+        logits: Tensor = self.top((vectors[0].mean(1), torch.bmm(stacked, stacked.mT).flatten(1)))
+        return logits
 
 
-def _layer_sizes(argument: str, sizes: Sequence[int]) -> tuple[int, ...]:
-    if not isinstance(sizes, Sequence):
-        raise HeadraceError(f"{argument} must be a list of sizes, such as [128, 64], not {sizes!r}.")
-    return tuple(whole_number(f"Each of {argument}", size, minimum=1) for size in sizes)
+class _LinearOverPairs(nn.Linear):
+    """A linear layer over one vector and then the dot product of each pair, in the order of `triu_indices`.
 
+    It takes the whole square of products, and spreads its weights over that. Picking the pairs out of every
+    row would cost more than multiplying the rest by zero, above all in the backward pass.
+    """
 
-def _layers(sizes: Sequence[int], dropout: float) -> nn.Sequential:
-    """Linear layers of the given sizes, with no activation after the last."""
-    layers: list[nn.Module] = []
-    for inputs, outputs in pairwise(sizes):
-        layers += [nn.Linear(inputs, outputs), nn.ReLU(), nn.Dropout(dropout)]
-    return nn.Sequential(*layers[:-2])
+    places: Tensor
+
+    def __init__(self, width: int, vector_count: int, outputs: int) -> None:
+        first, second = torch.triu_indices(vector_count, vector_count, offset=1)
+        super().__init__(width + len(first), outputs)
+        self.register_buffer("places", first * aligned(vector_count) + second, persistent=False)
+
+    def forward(self, input: tuple[Tensor, Tensor]) -> Tensor:  # type: ignore[override]
+        vector, products = input
+        for_vector, for_pairs = self.weight.split([vector.shape[1], len(self.places)], dim=1)
+        spread = for_pairs.new_zeros(self.out_features, products.shape[1]).index_copy(
+            1, self.places, for_pairs
+        )
+        return torch.addmm(linear(vector, for_vector.contiguous(), self.bias), products, spread.T)

@@ -1,53 +1,114 @@
 """The vectors of all categorical columns in one table, so that a batch takes one lookup."""
 
+from dataclasses import dataclass
 from itertools import accumulate
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
+from headrace.errors import HeadraceError
 from headrace.loader import Batch, Ragged
+from headrace.runtime.device import DeviceLike
 from headrace.schema import Schema
 
-_PADDING_ID = 0
+Pooling = Literal["mean", "sum"]
+
+PADDING_ID = 0
+_INITIAL_STD = 0.03
+
+
+@dataclass(frozen=True)
+class TableShape:
+    """Each column owns a run of the table's rows: the flat columns first, and then the lists.
+
+    A row is an id's vector of `width` numbers. If `has_weights`, its weight in a regression follows.
+    """
+
+    flat: tuple[str, ...]
+    lists: tuple[str, ...]
+    sizes: tuple[int, ...]
+    width: int
+    has_weights: bool
+
+    @classmethod
+    def of(cls, columns: Schema, width: int, *, has_weights: bool) -> "TableShape":
+        flat = tuple(column.name for column in columns if not column.is_list)
+        lists = tuple(column.name for column in columns if column.is_list)
+        sizes = tuple(columns[name].cardinality or 0 for name in flat + lists)
+        return cls(flat, lists, sizes, width, has_weights)
+
+    @property
+    def row_length(self) -> int:
+        return self.width + self.has_weights
+
+    @property
+    def runs(self) -> dict[str, range]:
+        stops = accumulate(self.sizes)
+        names = self.flat + self.lists
+        return {
+            name: range(stop - size, stop) for name, size, stop in zip(names, self.sizes, stops, strict=True)
+        }
+
+    def initialise(self, rows: Tensor) -> Tensor:
+        rows.normal_(std=_INITIAL_STD)
+        rows[:, self.width :] = 0
+        return rows
 
 
 class FusedEmbedding(nn.Module):
-    """Maps a Batch to [rows, columns, width]: flat columns first, then the mean of each list.
+    """Maps a Batch to [rows, columns, row length]: flat columns first, then each list, pooled.
 
-    Each column owns a run of the table's rows. Gradients are dense, which every optimiser accepts,
-    until `table.sparse` is set; the Trainer sets it while it fits.
+    Gradients are dense, which every optimiser accepts, until `table.sparse` is set; the Trainer sets it
+    while it fits. `table` is called once for each batch, with the rows of all columns in one int64 tensor.
     """
 
     first_rows: Tensor
 
-    def __init__(self, columns: Schema, width: int, *, initial_std: float) -> None:
+    def __init__(self, shape: TableShape, pooling: Pooling, *, device: DeviceLike = None) -> None:
         super().__init__()
-        self.flat = [column.name for column in columns if not column.is_list]
-        self.lists = [column.name for column in columns if column.is_list]
-        sizes = [columns[name].cardinality or 0 for name in self.flat + self.lists]
-        weight = torch.empty(sum(sizes), width).normal_(std=initial_std)
+        self.shape, self.pooling = shape, pooling
+        weight = shape.initialise(torch.empty(sum(shape.sizes), shape.row_length, device=device))
         self.table = nn.Embedding.from_pretrained(weight, freeze=False)
-        self.register_buffer("first_rows", torch.tensor([0, *accumulate(sizes[:-1])]), persistent=False)
+        self.register_buffer("first_rows", _first_rows(shape), persistent=False)
 
     def forward(self, batch: Batch) -> Tensor:
-        flat_count, width = len(self.flat), self.table.embedding_dim
-        lists = [_as_ragged(batch[name]) for name in self.lists]
+        flat, flat_count = self.shape.flat, len(self.shape.flat)
+        lists = [as_ragged(batch[name]) for name in self.shape.lists]
         rows = [ids.values.long() + self.first_rows[flat_count + index] for index, ids in enumerate(lists)]
-        if self.flat:
-            rows.insert(0, (batch.stack(self.flat).long() + self.first_rows[:flat_count]).flatten())
+        if flat:
+            rows.insert(0, (batch.stack(flat).long() + self.first_rows[:flat_count]).flatten())
         # One lookup gives one sparse gradient. Adding several together can make the host wait for a GPU.
-        found: Tensor = self.table(torch.cat(rows))
+        found: Tensor = self.table(torch.cat(rows) if len(rows) > 1 else rows[0])
+        flat_shape = (batch.num_rows, flat_count, self.shape.row_length)
         if not lists:
-            return found.view(batch.num_rows, flat_count, width)
+            return found.view(flat_shape)
+        singles, elements = found.split(
+            [batch.num_rows * flat_count, len(found) - batch.num_rows * flat_count]
+        )
+        return torch.cat([singles.view(flat_shape), _pooled(elements, lists, self.pooling)], dim=1)
 
-        vectors = list(found.split([len(part) for part in rows]))
-        columns = [vectors.pop(0).view(batch.num_rows, flat_count, width)] if self.flat else []
-        for ids, elements in zip(lists, vectors, strict=True):
-            columns.append(_mean_of_lists(elements, ids.values != _PADDING_ID, ids.offsets).unsqueeze(1))
-        return torch.cat(columns, dim=1)
+    @torch.no_grad()
+    def grow(self, shape: TableShape) -> None:
+        """Make room for each column's new ids, which start as all ids did. The old ones keep their rows."""
+        old, old_runs = self.table.weight, self.shape.runs
+        for name, run in shape.runs.items():
+            if len(run) < len(old_runs[name]):
+                raise HeadraceError(
+                    f"{name!r} has {len(run)} ids, but the model has {len(old_runs[name])}. A model can only "
+                    "grow: extend the workflow that it was built from with partial_fit."
+                )
+        if shape == self.shape:
+            return
+        weight = shape.initialise(old.new_empty(sum(shape.sizes), shape.row_length))
+        for run, old_run in zip(shape.runs.values(), old_runs.values(), strict=True):
+            weight[run.start : run.start + len(old_run)] = old[old_run.start : old_run.stop]
+        self.table.weight = nn.Parameter(weight, requires_grad=old.requires_grad)
+        self.table.num_embeddings = len(weight)
+        self.shape, self.first_rows = shape, _first_rows(shape).to(self.first_rows.device)
 
 
-def _as_ragged(lists: Tensor | Ragged) -> Ragged:
+def as_ragged(lists: Tensor | Ragged) -> Ragged:
     """Padded lists, and those of a fixed length, come as a tensor of [rows, length]."""
     if isinstance(lists, Ragged):
         return lists
@@ -55,12 +116,22 @@ def _as_ragged(lists: Tensor | Ragged) -> Ragged:
     return Ragged(lists.flatten(), torch.arange(rows + 1, device=lists.device) * length)
 
 
-def _mean_of_lists(elements: Tensor, counted: Tensor, offsets: Tensor) -> Tensor:
-    """The mean of each row's counted elements, or zeros if it has none."""
-    rows = len(offsets) - 1
-    # With output_size, the host need not ask the device how many elements there are.
-    owners = torch.repeat_interleave(offsets.diff(), output_size=len(elements))
-    weights = counted.to(elements.dtype).unsqueeze(1)
-    sums = elements.new_zeros(rows, elements.shape[1]).index_add(0, owners, elements * weights)
-    counts = weights.new_zeros(rows, 1).index_add(0, owners, weights)
-    return sums / counts.clamp(min=1)
+def _first_rows(shape: TableShape) -> Tensor:
+    return torch.tensor([run.start for run in shape.runs.values()])
+
+
+def _pooled(elements: Tensor, lists: list[Ragged], pooling: Pooling) -> Tensor:
+    """[rows, lists, row length] from the vectors of all the lists' values. An empty list gives zeros."""
+    rows, device = len(lists[0]), elements.device
+    # Each value's row. Values beyond the last offset fall into one more row, which is dropped.
+    owners = [
+        torch.searchsorted(ids.offsets[1:], torch.arange(len(ids.values), device=device), right=True)
+        + index * (rows + 1)
+        for index, ids in enumerate(lists)
+    ]
+    bags, bag_count = torch.cat(owners), len(lists) * (rows + 1)
+    counted = (torch.cat([ids.values for ids in lists]) != PADDING_ID).to(elements.dtype).unsqueeze(1)
+    sums = elements.new_zeros(bag_count, elements.shape[1]).index_add_(0, bags, elements * counted)
+    if pooling == "mean":
+        sums = sums / counted.new_zeros(bag_count, 1).index_add_(0, bags, counted).clamp_(min=1)
+    return sums.view(len(lists), rows + 1, elements.shape[1])[:, :rows].transpose(0, 1)

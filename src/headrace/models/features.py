@@ -52,6 +52,18 @@ def check_supplies(schema: Schema, features: Schema, where: str) -> None:
             )
 
 
+def grown_features(features: Schema, schema: Schema) -> Schema:
+    """The same columns as `features`, with the cardinalities that they have in `schema`."""
+    offered = tagged_features(schema)
+    for feature in features:
+        if feature.name not in offered or _role(offered[feature.name]) != _role(feature):
+            raise HeadraceError(
+                f"The model reads {feature.name!r} as {_describe(feature)}, which is not among the schema's "
+                "features. Pass the output_schema of the model's own workflow, after partial_fit."
+            )
+    return Schema(offered[name] for name in features.names)
+
+
 def _check_feature(column: ColumnSchema) -> None:
     name, dtype = column.name, column.dtype
     if column.tags >= {Tags.CATEGORICAL, Tags.CONTINUOUS}:
@@ -67,6 +79,10 @@ def _check_feature(column: ColumnSchema) -> None:
             f"The continuous column {name!r} is {dtype}, but the model needs one number per row. "
             "Leave it out with schema.select."
         )
+
+
+def _role(column: ColumnSchema) -> tuple[bool, bool]:
+    return Tags.CATEGORICAL in column.tags, column.is_list
 
 
 def _describe(column: ColumnSchema) -> str:

@@ -28,6 +28,11 @@ def logits_of(model: nn.Module, batch: Batch) -> Tensor:
     return output.reshape(-1).float()
 
 
+def needs_every_rank(model: nn.Module) -> bool:
+    """Whether the model's forward pass is a collective, which all ranks must enter equally often."""
+    return any(getattr(module, "is_collective", False) for module in model.modules())
+
+
 @contextmanager
 def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
     before = model.training

@@ -1,0 +1,57 @@
+"""Layers that the ranking models share.
+
+A GPU's tensor cores are fastest on matrices whose sides are multiples of 8. Inputs are therefore widened with
+zeros where they are joined anyway, and weights, which are small, are widened to match as they are used.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear, pad
+
+from headrace.errors import HeadraceError, whole_number
+
+_ALIGNMENT = 8
+
+
+def aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+def joined_and_aligned(parts: Sequence[Tensor]) -> Tensor:
+    """The parts side by side along dimension 1, and then zeros up to an aligned size."""
+    size = sum(part.shape[1] for part in parts)
+    zeros = parts[0].new_zeros(len(parts[0]), aligned(size) - size, *parts[0].shape[2:])
+    return torch.cat([*parts, zeros], dim=1)
+
+
+def in_working_precision(values: Tensor) -> Tensor:
+    """Casts early what autocast would cast later, so that the copies in between move half the bytes."""
+    kind = values.device.type
+    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+        return values.to(torch.get_autocast_dtype(kind))
+    return values
+
+
+class WidenedLinear(nn.Linear):
+    """A linear layer whose input may be followed by zeros."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        extra = input.shape[-1] - self.in_features
+        return linear(input, pad(self.weight, (0, extra)) if extra else self.weight, self.bias)
+
+
+def perceptron(first: nn.Linear, sizes: Sequence[int], *, dropout: float = 0.0) -> nn.Sequential:
+    """`first` and then linear layers with outputs of the given sizes, with no activation after the last."""
+    layers: list[nn.Module] = [first]
+    for inputs, outputs in pairwise([first.out_features, *sizes]):
+        layers += [nn.ReLU(), nn.Dropout(dropout), nn.Linear(inputs, outputs)]
+    return nn.Sequential(*layers)
+
+
+def layer_sizes(argument: str, sizes: Sequence[int]) -> tuple[int, ...]:
+    if not isinstance(sizes, Sequence):
+        raise HeadraceError(f"{argument} must be a list of sizes, such as [128, 64], not {sizes!r}.")
+    return tuple(whole_number(f"Each of {argument}", size, minimum=1) for size in sizes)

@@ -1,0 +1,128 @@
+"""What DLRM and DCN share: all but the way in which the columns' vectors interact.
+
+    ids     -> one vector per column --+-> interaction -> top layers -+-> logit
+    numbers -> bottom layers ----------+                              |
+    both    -> one weight per id, one curve per number ---------------+
+
+The last line is a logistic regression. It learns from few rows, and the rest adds the interactions that more
+rows can show. A plain model, as published, lacks it.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Self, get_args
+
+import torch
+from torch import Tensor, nn
+
+from headrace.errors import HeadraceError, whole_number
+from headrace.loader import Batch
+from headrace.models.continuous import PiecewiseLinear, Unchanged
+from headrace.models.embeddings import FusedEmbedding, Pooling, TableShape
+from headrace.models.features import grown_features, tagged_features
+from headrace.models.layers import WidenedLinear, in_working_precision, layer_sizes, perceptron
+from headrace.runtime.device import DeviceLike, resolve_device
+from headrace.schema import Schema, Tags
+
+
+@dataclass(frozen=True)
+class RankingConfig:
+    """The arguments that both models take, as they are saved."""
+
+    width: int
+    bottom_layers: Sequence[int]
+    top_layers: Sequence[int]
+    dropout: float
+    pooling: Pooling
+    plain: bool
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.dropout, int | float) or not 0 <= self.dropout < 1:
+            raise HeadraceError(f"dropout must be at least 0 and less than 1, not {self.dropout!r}.")
+        if self.pooling not in get_args(Pooling):
+            raise HeadraceError(f"pooling={self.pooling!r} is unknown. Use 'mean' or 'sum'.")
+        if not isinstance(self.plain, bool):
+            raise HeadraceError(f"plain must be True or False, not {self.plain!r}.")
+        self._keep(
+            width=whole_number("width", self.width, minimum=1),
+            bottom_layers=layer_sizes("bottom_layers", self.bottom_layers),
+            top_layers=layer_sizes("top_layers", self.top_layers),
+            dropout=float(self.dropout),
+        )
+
+    def _keep(self, **checked: object) -> None:
+        """Store values in the types that JSON takes."""
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+
+
+class RankingModel(nn.Module):
+    """Maps a Batch to one logit per row, from the columns tagged "categorical" and "continuous"."""
+
+    # The forward pass never waits for the device, and its shapes follow from those of the batch.
+    is_capturable = True
+
+    def __init__(self, schema: Schema, config: RankingConfig, table_device: DeviceLike) -> None:
+        super().__init__()
+        self.schema, self.config = tagged_features(schema), config
+        categorical, continuous = self.schema.tagged(Tags.CATEGORICAL), self.schema.tagged(Tags.CONTINUOUS)
+        self.vector_count = len(categorical) + bool(continuous)
+
+        self.embedding: FusedEmbedding | None = None
+        if categorical:
+            if table_device is not None and str(table_device) != "meta":
+                table_device = resolve_device(table_device)
+            self.embedding = FusedEmbedding(
+                self._table_shape(self.schema), config.pooling, device=table_device
+            )
+        self.encoding: PiecewiseLinear | Unchanged | None = None
+        if continuous:
+            self.encoding = Unchanged(continuous) if config.plain else PiecewiseLinear(continuous)
+            first, *others = (*config.bottom_layers, config.width)
+            self.bottom = perceptron(WidenedLinear(self.encoding.width, first), others)
+            if config.plain:
+                self.bottom.append(nn.ReLU())
+            else:
+                self.curves = WidenedLinear(self.encoding.width, 1, bias=False)
+                nn.init.zeros_(self.curves.weight)
+        self.dropout = nn.Dropout(config.dropout)
+
+    def forward(self, batch: Batch) -> Tensor:
+        vectors, terms = [], []
+        if self.encoding is not None:
+            numbers = self.encoding(batch)
+            vectors.append(self.bottom(numbers).unsqueeze(1))
+            if not self.config.plain:
+                terms.append(self.curves(numbers))
+        if self.embedding is not None:
+            embedded = self.dropout(in_working_precision(self.embedding(batch)))
+            if not self.config.plain:
+                embedded, weights = embedded.split([self.config.width, 1], dim=2)
+                terms.append(weights.sum(1))
+            vectors.append(embedded)
+        return torch.cat([*terms, self._interact(vectors)], dim=1).sum(1)
+
+    def grow(self, schema: Schema) -> None:
+        """Add rows for the ids that `Workflow.partial_fit` added to `schema`. Known ids keep theirs."""
+        features = grown_features(self.schema, schema)
+        if self.embedding is not None:
+            self.embedding.grow(self._table_shape(features))
+        self.schema = features
+
+    def saved_arguments(self) -> dict[str, Any]:
+        """What `from_saved` needs besides the schema, as JSON."""
+        return asdict(self.config)
+
+    @classmethod
+    def from_saved(cls, schema: Schema, arguments: Mapping[str, Any]) -> Self:
+        return cls(schema, **arguments)
+
+    def _interact(self, vectors: list[Tensor]) -> Tensor:
+        """[rows, 1] from parts of [rows, vectors, width]: the bottom's vector, and those of the ids."""
+        raise NotImplementedError
+
+    def _table_shape(self, features: Schema) -> TableShape:
+        # An id's weight lies in the same row as its vector, so that one lookup serves both.
+        return TableShape.of(
+            features.tagged(Tags.CATEGORICAL), self.config.width, has_weights=not self.config.plain
+        )
