@@ -50,6 +50,14 @@ class TableShape:
             name: range(stop - size, stop) for name, size, stop in zip(names, self.sizes, stops, strict=True)
         }
 
+    def check_grows_to(self, grown: "TableShape") -> None:
+        for name, size, new_size in zip(self.runs, self.sizes, grown.sizes, strict=True):
+            if new_size < size:
+                raise HeadraceError(
+                    f"{name!r} has {new_size} ids, but the model has {size}. A model can only grow: "
+                    "extend the workflow that it was built from with partial_fit."
+                )
+
     def initialise(self, rows: Tensor) -> Tensor:
         rows.normal_(std=_INITIAL_STD)
         rows[:, self.width :] = 0
@@ -92,12 +100,7 @@ class FusedEmbedding(nn.Module):
     def grow(self, shape: TableShape) -> None:
         """Make room for each column's new ids, which start as all ids did. The old ones keep their rows."""
         old, old_runs = self.table.weight, self.shape.runs
-        for name, run in shape.runs.items():
-            if len(run) < len(old_runs[name]):
-                raise HeadraceError(
-                    f"{name!r} has {len(run)} ids, but the model has {len(old_runs[name])}. A model can only "
-                    "grow: extend the workflow that it was built from with partial_fit."
-                )
+        self.shape.check_grows_to(shape)
         if shape == self.shape:
             return
         weight = shape.initialise(old.new_empty(sum(shape.sizes), shape.row_length))
