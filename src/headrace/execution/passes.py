@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Self, TypeVar
 
 import torch
@@ -27,7 +28,7 @@ class Pass:
     """Reads `names` of `source`, which is `kept` or a view of it with the same rows.
 
     With `keep`, the decoded chunks stay for the next pass if all of them fit. Otherwise this pass uses
-    what is kept, and releases it.
+    what is kept, and releases it. `most_rows` caps the length of the chunks that it plans.
     """
 
     def __init__(
@@ -40,9 +41,12 @@ class Pass:
         budget: Budget,
         *,
         keep: bool = False,
+        most_rows: int | None = None,
     ) -> None:
         self._source, self._kept, self._names, self.rows, self._keep = source, kept, names, rows, keep
         self.budget, self._limits = budget, ChunkLimits.within(budget, device)
+        if most_rows:
+            self._limits = replace(self._limits, rows=min(self._limits.rows, most_rows))
         chunks = kept.chunks(rows, device)
         if chunks is None or max(map(self._size, chunks)) > 2 * self._limits.nbytes:
             kept.release()

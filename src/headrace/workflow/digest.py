@@ -9,35 +9,41 @@ import torch
 
 from headrace.dataset.lineage import table_digest
 from headrace.errors import HeadraceError
-from headrace.ops.base import FittedOp
+from headrace.ops.base import FittedOp, Op
 from headrace.runtime.device import device_scope
 from headrace.workflow.plan import Plan, Step, Value
+from headrace.workflow.printing import op_text
 from headrace.workflow.saved_ops import OpWriter
 
 
-def plan_digest(plan: Plan, device: torch.device) -> str | None:
-    """None if the plan runs a user's code, which may have changed under the same name."""
+def plan_digest(plan: Plan, device: torch.device, *, trust_names: bool = False) -> str | None:
+    """None if the plan runs a user's code, which may have changed under the same name, unless `trust_names`."""
     with device_scope(device):
-        steps = [_described(step) for step in plan.steps]
+        steps = [_described(step, trust_names) for step in plan.steps]
     if None in steps:
         return None
     outputs = [_origin(value) for value in plan.outputs.values()]
     return hashlib.sha256(json.dumps([steps, outputs], default=str).encode()).hexdigest()
 
 
-def _described(step: Step) -> list[Any] | None:
+def _described(step: Step, trust_names: bool) -> list[Any] | None:
     # An argument that is a node needs no place here: its columns are among the step's inputs.
     op, writer = step.op, OpWriter(defaultdict(int))
+    saved = _built_in(op, writer) or (op_text(op) if trust_names else None)
+    if saved is None:
+        return None
+    tables = writer.tables + ([op.save_state(step.state)] if isinstance(op, FittedOp) else [])
+    return [step.key, saved, op.binding, list(map(_origin, step.inputs)), list(map(table_digest, tables))]
+
+
+def _built_in(op: Op, writer: OpWriter) -> dict[str, Any] | None:
     if not type(op).__module__.startswith("headrace."):
         return None
     try:
         saved = writer.to_json(op)
     except HeadraceError:
         return None
-    if any("import" in reference for reference in saved.get("references", {}).values()):
-        return None
-    tables = writer.tables + ([op.save_state(step.state)] if isinstance(op, FittedOp) else [])
-    return [step.key, saved, op.binding, list(map(_origin, step.inputs)), list(map(table_digest, tables))]
+    return None if any("import" in reference for reference in saved.get("references", {}).values()) else saved
 
 
 def _origin(value: Value) -> list[Any]:
