@@ -5,15 +5,13 @@ import pytest
 import torch
 from sklearn.metrics import log_loss, roc_auc_score
 
-from headrace.training.metrics import EXACT_ROWS, BinaryMetrics
+from headrace.training.metrics import EXACT_ROWS, binary_metrics
 
 
 def measure(logits, labels, device, batch_size):
-    metrics = BinaryMetrics(device)
     logits, labels = torch.as_tensor(logits, device=device), torch.as_tensor(labels, device=device)
-    for some_logits, some_labels in zip(logits.split(batch_size), labels.split(batch_size), strict=True):
-        metrics.update(some_logits, some_labels)
-    return metrics.result()
+    batches = list(zip(logits.split(batch_size), labels.split(batch_size), strict=True))
+    return binary_metrics(lambda: batches, len(logits), device)
 
 
 def noisy_scores(rows, decimals):

@@ -62,7 +62,7 @@ def on_every_rank(work: Callable[[], Result]) -> list[Result]:
     if current_world().size == 1:
         return [work()]
     # Joining first lets the others see that this rank died, if it does.
-    group = _group_beside(dist.group.WORLD) if dist.is_initialized() else _private_group()
+    group = _host_group()
     try:
         payload = pickle.dumps((None, work()))
     except Exception as error:
@@ -85,6 +85,17 @@ def check_same_on_every_rank(what: str, describe: Callable[[], object]) -> None:
             )
 
 
+def numbers_of_ranks(number: int) -> list[int]:
+    """Every rank's number. It goes from host to host, so no GPU is waited for."""
+    if current_world().size == 1:
+        return [number]
+    return [int(each) for each in _exchange(_host_group(), torch.tensor([number], device="cpu"))]
+
+
+def _host_group() -> Any:
+    return _group_beside(dist.group.WORLD) if dist.is_initialized() else _private_group()
+
+
 @cache
 def _group_beside(default_group: object) -> Any:
     return dist.new_group(backend="gloo", timeout=_PATIENCE)
@@ -102,12 +113,12 @@ def _private_group() -> Any:
 
 def _all_gather(group: Any, payload: bytes) -> list[Any]:
     """What each rank pickled."""
+    padded = bytearray(payload.ljust(max(numbers_of_ranks(len(payload)))))
+    received = _exchange(group, torch.frombuffer(padded, dtype=torch.uint8))
+    return [pickle.loads(tensor.numpy().data) for tensor in received]
 
-    def exchange(tensor: torch.Tensor) -> list[torch.Tensor]:
-        received = [torch.empty_like(tensor) for _ in range(group.size())]
-        group.allgather([received], [tensor]).wait()
-        return received
 
-    longest = max(int(size) for size in exchange(torch.tensor([len(payload)], device="cpu")))
-    padded = torch.frombuffer(bytearray(payload.ljust(longest)), dtype=torch.uint8)
-    return [pickle.loads(tensor.numpy().data) for tensor in exchange(padded)]
+def _exchange(group: Any, tensor: torch.Tensor) -> list[torch.Tensor]:
+    received = [torch.empty_like(tensor) for _ in range(group.size())]
+    group.allgather([received], [tensor]).wait()
+    return received

@@ -1,64 +1,99 @@
-"""AUC and log loss over any number of rows, in bounded memory and without waiting for the device."""
+"""AUC and log loss over the rows of all ranks, in bounded memory.
+
+Few rows are all kept, and AUC is exact. Many are counted in bins, where two logits are a tie. The counts
+say how far that can have moved AUC, and while it is too far, the full bins are cut finer and the rows are
+scored again. Counts add, so the result does not depend on how the rows were cut into batches and ranks.
+"""
 
 import math
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-Metrics = dict[str, float]
+from headrace.training.collectives import joined, summed
+from headrace.training.task import Metrics
 
-# Up to this many rows every logit is kept, and AUC is exact. Past it they are counted in bins.
+Scored = Iterable[tuple[Tensor, Tensor]]
+
 EXACT_ROWS = 2**20
+AUC_TOLERANCE = 1e-4
 _BINS = 2**20
 # Beyond this logit, a probability is within float32's rounding of 0 or 1.
 _LOGIT_LIMIT = 16.0
+# All the bins that hold a smaller share of the positives can move AUC by only half of this together.
+_FULL_BIN = 2.0**-13
 
 
-class BinaryMetrics:
-    """Takes logits and 0/1 labels batch by batch. AUC does not depend on how the rows were cut."""
+def binary_metrics(scored: Callable[[], Scored], rows: int, device: torch.device) -> Metrics:
+    """`scored` gives this rank's logits and 0/1 labels, and all ranks have `rows` of them together.
 
-    def __init__(self, device: torch.device) -> None:
-        self._rows = 0
-        self._loss = torch.zeros((), dtype=torch.float64, device=device)
-        self._kept: list[tuple[Tensor, Tensor]] = []
-        self._binned: Tensor | None = None
-
-    def update(self, logits: Tensor, labels: Tensor) -> None:
-        self._rows += len(logits)
-        self._loss += binary_cross_entropy_with_logits(logits.double(), labels.double(), reduction="sum")
-        # Copies, because a view would keep the loader's whole chunk alive.
-        self._kept.append((logits.to(torch.float32, copy=True), labels == 1))
-        if self._rows > EXACT_ROWS:
-            self._bin_kept()
-
-    def result(self) -> Metrics:
-        """`auc` is NaN unless both labels occur."""
-        counts = self._exact_counts() if self._binned is None else self._binned
-        return {"rows": self._rows, "auc": _auc(counts), "logloss": self._loss.item() / self._rows}
-
-    def _joined(self) -> tuple[Tensor, Tensor]:
-        logits, positive = zip(*self._kept, strict=True)
-        return torch.cat(logits), torch.cat(positive)
-
-    def _exact_counts(self) -> Tensor:
-        logits, positive = self._joined()
-        distinct, ranks = logits.unique(return_inverse=True)
-        return _count(ranks.new_zeros(len(distinct), 2), ranks, positive)
-
-    def _bin_kept(self) -> None:
-        logits, positive = self._joined()
-        self._kept.clear()
-        scaled = (logits.nan_to_num() + _LOGIT_LIMIT) * (_BINS / (2 * _LOGIT_LIMIT))
-        bins = scaled.clamp(0, _BINS - 1).long()
-        if self._binned is None:
-            self._binned = bins.new_zeros(_BINS, 2)
-        _count(self._binned, bins, positive)
+    `auc` is NaN unless both labels occur.
+    """
+    if rows <= EXACT_ROWS:
+        counts, loss = _count_exactly(scored())
+    else:
+        edges = _first_edges(device)
+        counts, loss = _count_in_bins(scored(), edges)
+        while (finer := _finer_edges(edges, counts)) is not None:
+            edges = finer
+            counts, loss = _count_in_bins(scored(), edges)
+    counted = int(counts.sum())
+    return {"rows": counted, "auc": _auc(counts), "logloss": summed(loss).item() / counted}
 
 
-def _count(counts: Tensor, ranks: Tensor, positive: Tensor) -> Tensor:
-    """Add each row to `counts[rank, label]`."""
-    counts.view(-1).index_add_(0, 2 * ranks + positive, torch.ones_like(ranks))
+def _count_exactly(scored: Scored) -> tuple[Tensor, Tensor]:
+    # Copies, because a view would keep the loader's whole window alive.
+    kept = [(logits.to(torch.float32, copy=True), (labels == 1).byte()) for logits, labels in scored]
+    logits, labels = (torch.cat(parts) for parts in zip(*kept, strict=True))
+    keys, all_labels = joined(_keys(logits), labels)
+    distinct, bins = keys.unique(return_inverse=True)
+    return _count(bins.new_zeros(len(distinct), 2), bins, all_labels == 1), _loss(logits, labels)
+
+
+def _count_in_bins(scored: Scored, edges: Tensor) -> tuple[Tensor, Tensor]:
+    counts, loss = edges.new_zeros(len(edges) - 1, 2), edges.new_zeros((), dtype=torch.float64)
+    for logits, labels in scored:
+        _count(counts, torch.bucketize(_keys(logits), edges[1:], right=True), labels == 1)
+        loss += _loss(logits, labels)
+    return summed(counts), loss
+
+
+def _keys(logits: Tensor) -> Tensor:
+    """Integers in the order of the logits, in which neighbouring float32 values differ by 1."""
+    bits = logits.float().view(torch.int32).long()
+    return torch.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+
+
+def _first_edges(device: torch.device) -> Tensor:
+    """Bin i holds the keys from `edges[i]` up to, but without, `edges[i + 1]`."""
+    even = torch.arange(_BINS + 1, device=device) * (2 * _LOGIT_LIMIT / _BINS) - _LOGIT_LIMIT
+    ends = torch.tensor([-(2**31), 2**31], device=device)
+    return torch.cat([ends[:1], _keys(even), ends[1:]])
+
+
+def _finer_edges(edges: Tensor, counts: Tensor) -> Tensor | None:
+    """None if AUC from these counts is within the tolerance."""
+    negatives, positives = (counts.double() / counts.sum(0).clamp(min=1)).unbind(1)
+    widths = edges.diff()
+    doubts = negatives * positives * (widths > 1) / 2
+    if doubts.sum() <= AUC_TOLERANCE:
+        return None
+    full = (positives > _FULL_BIN) & (doubts > 0)
+    parts = _BINS // int(full.sum())
+    cuts = edges[:-1][full, None] + widths[full, None] * torch.arange(parts, device=edges.device) // parts
+    finer: Tensor = torch.cat([edges, cuts.flatten()]).unique()
+    return finer
+
+
+def _loss(logits: Tensor, labels: Tensor) -> Tensor:
+    return binary_cross_entropy_with_logits(logits.double(), labels.double(), reduction="sum")
+
+
+def _count(counts: Tensor, bins: Tensor, positive: Tensor) -> Tensor:
+    """Add each row to `counts[bin, label]`."""
+    counts.view(-1).index_add_(0, 2 * bins + positive, torch.ones_like(bins))
     return counts
 
 

@@ -8,41 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from headrace.models.embeddings import FusedEmbedding
 from headrace.training.plan import Plan
-
-# Every row starts as if it had seen some hundreds of examples, so that a rare id moves little.
-_INITIAL_SQUARES = 100.0
-
-
-class RowAdagrad:
-    """Adagrad with one accumulator per row of a table, which takes sparse gradients."""
-
-    def __init__(self, table: Tensor, learning_rate: float) -> None:
-        self._table = table
-        self._learning_rate = learning_rate
-        self._squares = torch.full((len(table),), _INITIAL_SQUARES, dtype=table.dtype, device=table.device)
-        self._slot_of_row = torch.empty(len(table), dtype=torch.int32, device=table.device)
-
-    @torch.no_grad()
-    def step(self) -> None:
-        gradient = self._table.grad
-        if gradient is None:
-            return
-        if not gradient.is_sparse:  # The model also uses the table outside its lookup.
-            gradient = gradient.to_sparse(1)
-        rows, values = gradient._indices()[0], gradient._values()
-        # A row occurs once per use, and its gradient is the sum. coalesce() would sort, and make the host
-        # wait for the count of distinct rows. Instead one use of each row, no matter which, gathers the
-        # sum, and the others stay zero and so add nothing below.
-        self._slot_of_row.scatter_(0, rows, torch.arange(len(rows), dtype=torch.int32, device=rows.device))
-        slots = self._slot_of_row.index_select(0, rows).long()
-        sums = values.new_zeros(values.shape).index_add_(0, slots, values)
-        self._squares.index_add_(0, rows, sums.square().sum(1))
-        scales = self._squares.index_select(0, rows).rsqrt_().mul_(-self._learning_rate)
-        self._table.index_add_(0, rows, sums.mul_(scales.unsqueeze(1)))
+from headrace.training.row_adagrad import RowAdagrad
 
 
 class Optimizers:
@@ -56,7 +26,9 @@ class Optimizers:
             if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
         }
         dense = [parameter for parameter in model.parameters() if parameter not in tables]
-        self._tables = [RowAdagrad(table, plan.table_learning_rate) for table in tables]
+        self._tables = {
+            table: RowAdagrad(table, table.new_tensor(plan.table_learning_rate)) for table in tables
+        }
         self._dense = None
         if dense:
             self._dense = torch.optim.AdamW(
@@ -65,8 +37,10 @@ class Optimizers:
 
     def step(self) -> None:
         """Apply the gradients, and drop them."""
-        for table in self._tables:
-            table.step()
+        for table, optimizer in self._tables.items():
+            if (gradient := table.grad) is not None:
+                gradient = gradient if gradient.is_sparse else gradient.to_sparse(1)
+                optimizer.step(gradient._indices()[0], gradient._values())
         if self._dense is not None:
             self._dense.step()
         self._model.zero_grad()

@@ -1,30 +1,84 @@
-"""The settings of a fit. What the user leaves open follows from the number of training rows."""
+"""The settings of a fit: what the user chose, laid over what the task finds right for the data."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Literal, get_args
 
 from headrace.errors import HeadraceError, whole_number
 
-_SMALLEST_BATCH, _LARGEST_BATCH = 16, 65536
-_MOST_EPOCHS = 30
-# More epochs are allowed until this many rows have been seen. Larger data is learnt in one.
-_ROWS_WORTH_SEEING = 100_000_000
-# With nothing to say when overfitting starts, stop about where it usually does.
-_MOST_EPOCHS_UNCHECKED = 2
-_LEARNING_RATE = 0.002
-# A dense weight that the data does not support shrinks by e in this time, so small data is held tighter.
-_DECAY_EPOCHS, _FEWEST_DECAY_STEPS = 5, 300
-_MOST_CHECKS_PER_EPOCH = 4
+Schedule = Literal["constant", "cosine", "linear"]
+
 _FEWEST_STEPS_PER_CHECK = 25
 
 
 @dataclass(frozen=True)
+class Optimization:
+    """How a Trainer turns gradients into weights. What is left as None follows from the model and the data.
+
+    Args:
+        schedule: How the learning rates fall to 0 over `epochs`: "constant", "cosine" or "linear".
+        warmup_steps: The steps over which they first rise from 0.
+        weight_decay: AdamW's.
+        clip_norm: The largest norm of the gradient that AdamW is given. 0 turns clipping off.
+        accumulation: The batches whose gradients make one step.
+        average_decay: Keep a moving average of the weights, which forgets 1 - `average_decay` in each
+            step. It is what is validated and kept. 0 turns it off.
+    """
+
+    schedule: Schedule | None = None
+    warmup_steps: int | None = None
+    weight_decay: float | None = None
+    clip_norm: float | None = None
+    accumulation: int = 1
+    average_decay: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.schedule not in (None, *get_args(Schedule)):
+            raise HeadraceError(
+                f"schedule={self.schedule!r} is unknown. Use 'constant', 'cosine' or 'linear'."
+            )
+        if self.warmup_steps is not None:
+            object.__setattr__(
+                self, "warmup_steps", whole_number("warmup_steps", self.warmup_steps, minimum=0)
+            )
+        object.__setattr__(self, "accumulation", whole_number("accumulation", self.accumulation, minimum=1))
+        for name, limit in (("weight_decay", math.inf), ("clip_norm", math.inf), ("average_decay", 1)):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, int | float) and 0 <= value < limit):
+                below = " and less than 1" if limit == 1 else ""
+                raise HeadraceError(f"{name} must be a number of at least 0{below}, not {value!r}.")
+
+
+@dataclass(frozen=True)
 class Plan:
+    """`batch_size` is the rows of one step, over all ranks and accumulated batches.
+
+    `decays_vectors` says whether biases and the gains of norms decay too. `patience` counts checks.
+    """
+
     epochs: int
     batch_size: int
     learning_rate: float
     table_learning_rate: float
     weight_decay: float
+    decays_vectors: bool = True
+    betas: tuple[float, float] = (0.9, 0.999)
+    schedule: Schedule = "constant"
+    warmup_steps: int = 0
+    clip_norm: float = 0.0
+    accumulation: int = 1
+    average_decay: float = 0.0
+    patience: int = 5
+    most_checks_per_epoch: int = 4
+
+    def rate_factor(self, step: int, epochs_done: float) -> float:
+        """What multiplies the learning rates in a step, counted from 0.
+
+        The fall follows the epochs, so it keeps its course when a fit goes on with another number of ranks.
+        """
+        done = min(1.0, epochs_done / self.epochs)
+        fall = {"constant": 1.0, "cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done}
+        return min(1.0, (step + 1) / max(1, self.warmup_steps)) * fall[self.schedule]
 
 
 @dataclass(frozen=True)
@@ -35,37 +89,32 @@ class Choices:
     batch_size: int | None = None
     learning_rate: float | None = None
     table_learning_rate: float | None = None
+    patience: int | None = None
+    optimization: Optimization = field(default_factory=Optimization)
 
     def __post_init__(self) -> None:
-        for name in ("epochs", "batch_size"):
+        for name in ("epochs", "batch_size", "patience"):
             if (count := getattr(self, name)) is not None:
-                whole_number(name, count, minimum=1)
+                object.__setattr__(self, name, whole_number(name, count, minimum=1))
         for name in ("learning_rate", "table_learning_rate"):
             rate = getattr(self, name)
             if rate is not None and not (isinstance(rate, int | float) and 0 < rate < math.inf):
                 raise HeadraceError(f"{name} must be a number above 0, not {rate!r}.")
+        if not isinstance(self.optimization, Optimization):
+            raise HeadraceError(f"optimization must be an hr.Optimization, not {self.optimization!r}.")
 
-    def plan(self, rows: int, *, validated: bool, rows_that_fit: int) -> Plan:
-        epochs = min(-(-_ROWS_WORTH_SEEING // rows), _MOST_EPOCHS if validated else _MOST_EPOCHS_UNCHECKED)
-        # The square root shares growth between larger batches and more steps.
-        batch_size = max(_SMALLEST_BATCH, 2 ** math.ceil(math.log2(rows) / 2))
-        batch_size = int(self.batch_size or min(batch_size, _LARGEST_BATCH, rows_that_fit))
-        learning_rate = self.learning_rate or _LEARNING_RATE
-        decay_steps = max(_FEWEST_DECAY_STEPS, _DECAY_EPOCHS * rows / batch_size)
-        return Plan(
-            epochs=int(self.epochs or epochs),
-            batch_size=batch_size,
-            learning_rate=learning_rate,
-            # Few rows need small steps to keep from memorising; many need large ones to learn in one pass.
-            table_learning_rate=self.table_learning_rate or min(0.3, 0.01 * math.pow(rows, 0.25)),
-            weight_decay=1 / (learning_rate * decay_steps),
-        )
+    def given(self) -> dict[str, object]:
+        chosen = vars(self) | vars(self.optimization)
+        return {name: value for name, value in chosen.items() if value is not None and name != "optimization"}
+
+    def over(self, defaults: Plan) -> Plan:
+        return replace(defaults, **self.given())  # type: ignore[arg-type]
 
 
-def steps_with_checks(steps: int) -> set[int]:
+def steps_with_checks(steps: int, most: int) -> set[int]:
     """After which of an epoch's steps, counted from 1, to validate.
 
     The last is always one: a model with embeddings is often at its best just before it sees a row again.
     """
-    checks = max(1, min(_MOST_CHECKS_PER_EPOCH, steps // _FEWEST_STEPS_PER_CHECK))
+    checks = max(1, min(most, steps // _FEWEST_STEPS_PER_CHECK))
     return {steps * (check + 1) // checks for check in range(checks)}

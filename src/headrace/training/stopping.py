@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from headrace.training.metrics import Metrics
+from headrace.training.task import Metrics
 
 
 class EarlyStopping:

@@ -16,12 +16,13 @@ from headrace.models.scoring import in_mode, logits_of
 from headrace.runtime.device import DeviceLike, device_scope, resolve_device
 from headrace.runtime.progress import progress
 from headrace.runtime.world import current_world
+from headrace.training.binary import BinaryTask
 from headrace.training.examples import Examples
-from headrace.training.metrics import BinaryMetrics, Metrics
 from headrace.training.optimizers import Optimizers, sparse_gradients
 from headrace.training.plan import Choices, Plan, steps_with_checks
 from headrace.training.randomness import seeded
 from headrace.training.stopping import EarlyStopping
+from headrace.training.task import Metrics
 
 _log = logging.getLogger(__name__)
 
@@ -78,9 +79,8 @@ class Trainer:
         held_out = (
             None if valid is None else Examples.of(valid, self.model, self._device, "the validation data")
         )
-        plan = self._choices.plan(
-            train.num_rows, validated=valid is not None, rows_that_fit=examples.rows_that_fit
-        )
+        task = BinaryTask(self.model, self._device)
+        plan = self._choices.over(task.plan(examples.dataset, self._choices, validated=valid is not None))
         stopping = EarlyStopping(self.model, self._patience)
         self.history = []
         with ExitStack() as stack:
@@ -110,7 +110,7 @@ class Trainer:
         # The loss stays on the device between checks, so that the host never waits within a step.
         loss_sum, rows = torch.zeros((), dtype=torch.float64, device=self._device), 0
         with examples.shuffled(plan.batch_size, self._seed) as loader:
-            checks = steps_with_checks(len(loader))
+            checks = steps_with_checks(len(loader), plan.most_checks_per_epoch)
             for epoch in range(plan.epochs):
                 with progress(f"Epoch {epoch + 1}", examples.dataset.num_rows) as advance:
                     for step, batch in enumerate(loader, start=1):
@@ -132,16 +132,8 @@ class Trainer:
 
     @torch.no_grad()
     def _measure(self, examples: Examples) -> Metrics:
-        metrics = BinaryMetrics(self._device)
-        with (
-            in_mode(self.model, training=False),
-            examples.in_order() as loader,
-            progress("Evaluating", examples.dataset.num_rows) as advance,
-        ):
-            for batch in loader:
-                metrics.update(logits_of(self.model, batch), batch[examples.label])
-                advance(batch.num_rows)
-        return metrics.result()
+        with in_mode(self.model, training=False), examples.in_order() as loader:
+            return BinaryTask(self.model, self._device).measure(loader, examples.dataset.num_rows)
 
     def _record(self, epoch: float, loss: float, metrics: Metrics) -> None:
         if not math.isfinite(loss + metrics.get("logloss", 0.0)):

@@ -12,8 +12,8 @@ from headrace.training.ctr.features import default_workflow
 from headrace.training.ctr.roles import ColumnRole, Role, assign_roles
 from headrace.training.ctr.splits import Splits
 from headrace.training.labels import count_positives
-from headrace.training.metrics import Metrics
 from headrace.training.randomness import seeded
+from headrace.training.task import Metrics
 from headrace.training.trainer import Trainer
 from headrace.workflow import Workflow
 
