@@ -1,5 +1,6 @@
 """Vocabularies and statistics by key that outgrow the budget."""
 
+import gc
 import os
 import pickle
 import sys
@@ -64,6 +65,7 @@ def test_a_vocabulary_larger_than_the_budget_has_the_ids_of_a_count(device, tmp_
         assert each.decode("text", [*expected[::-7], 0]).tolist() == [None, *texts[8994::-7], None]
         assert each.output_schema["text"].cardinality == len(ids) + 3
     del workflow
+    gc.collect()  # Compiling a kernel leaves cycles that hold its callers.
     assert not any(spill_root.iterdir())
     for thread in threading.enumerate():
         if thread.name == "headrace-pages":

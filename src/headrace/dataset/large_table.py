@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from headrace.dataset.views import Derived, RowRange
+from headrace.dataset.word_index import WordIndex
 from headrace.execution.exchange import Exchange, exchanged_on_disk
 from headrace.execution.partitions import taken
 from headrace.execution.passes import Pass
@@ -21,8 +22,6 @@ from headrace.execution.row_keys import ROW_KEY, WithRowKey
 from headrace.execution.spill import Spilled
 from headrace.execution.stores import Counts, Provenance
 from headrace.formats.source import Source
-from headrace.kernels.buffers import download
-from headrace.kernels.sorting import order_of_integers
 from headrace.runtime.memory import Budget
 from headrace.runtime.scratch import Scratch
 from headrace.runtime.threads import Crew
@@ -36,7 +35,7 @@ PLACE = ROW_KEY.name
 """The column of an index that has each row's place in the table."""
 
 _RANK = ColumnSchema("\0rank", pa.int64())
-_WINDOWS_PER_BUDGET, _MOST_WINDOW_BYTES = 32, 64 << 20
+_WINDOWS_PER_BUDGET, _MOST_WINDOW_BYTES = 8, 64 << 20
 
 
 @dataclass(frozen=True)
@@ -95,21 +94,22 @@ class LargeTable:
         """Finds the columns `names`, and PLACE, by an int64 that those give for each row."""
         source = _ranked(WithRowKey(self._source, self.schema.select(names)), words)
         keys = [_RANK.name]
-        return WordIndex(self._exchanged(source, keys, partial(_sorted, keys), source.schema))
+        table = self._exchanged(source, keys, partial(_sorted, keys), source.schema)
+        return WordIndex(table.store, _RANK.name, table._window_rows)
 
     def take(self, places: Counts) -> pa.Table:
         wanted, back = np.unique(places + self.rows.start, return_inverse=True)
-        found = []
-        for window in self.windows():
+        found, rows = [], self._window_rows
+        for window in (self.rows[first : first + rows] for first in range(0, len(self), rows)):
             if len(own := wanted[slice(*wanted.searchsorted([window.start, window.stop]))]):
                 found.append(self.store.mapped([window], self.schema.names).take(own - window.start))
         return pa.concat_tables([self.slice(0, 0).to_arrow(), *found]).take(back)
 
-    def windows(self) -> Iterator[range]:
-        """Runs of rows that are small enough to be mapped at once."""
+    @property
+    def _window_rows(self) -> int:
+        """So many are small enough to be mapped at once."""
         room = min(self.budget.host // _WINDOWS_PER_BUDGET, _MOST_WINDOW_BYTES)
-        rows = max(1, len(self) * room // max(1, self.nbytes))
-        return (self.rows[first : first + rows] for first in range(0, len(self), rows))
+        return max(1, len(self) * room // max(1, self.nbytes))
 
     @property
     def _source(self) -> Source:
@@ -122,42 +122,6 @@ class LargeTable:
         store = exchanged_on_disk(exchange, source, source.schema, Provenance(), self.device, self.budget)
         self.folders.add(store.scratch)
         return replace(self, store=store, rows=range(store.num_rows))
-
-
-class WordIndex:
-    """A large table in order of a word, which is searched window by window."""
-
-    def __init__(self, table: LargeTable) -> None:
-        self._store, self._windows = table.store, list(table.windows())
-        self._names = [name for name in table.schema.names if name != _RANK.name]
-        ends = np.array([(window[0], window[-1]) for window in self._windows]).reshape(-1)
-        self._bounds = table.take(ends)[_RANK.name].to_numpy().reshape(-1, 2)
-        self._nothing = table.slice(0, 0).to_arrow().select(self._names)
-
-    def matching(self, words: Tensor) -> pa.Table:
-        """Every row that has one of the words. Other keys may share a word, so the caller must compare."""
-        wanted = download(words.index_select(0, order_of_integers(words)).unique_consecutive())
-        found = []
-        for window, (lowest, highest) in zip(self._windows, self._bounds, strict=True):
-            if len(own := _between(wanted, lowest, highest)):
-                batches = self._store.mapped([window], self._store.schema.names).to_batches()
-                found += [self._matching(batch, own) for batch in batches]
-        return pa.Table.from_batches(found) if found else self._nothing
-
-    def _matching(self, batch: pa.RecordBatch, wanted: Counts) -> pa.RecordBatch:
-        words = batch[_RANK.name].to_numpy()
-        own = _between(wanted, words[0], words[-1])
-        rows = words.searchsorted(own)
-        rows = rows[words[rows] == own]
-        # Few words repeat, and a second search for all of them would double the cost.
-        repeated = rows[words[np.minimum(rows + 1, len(words) - 1)] == words[rows]]
-        more = words.searchsorted(words[repeated], "right") - repeated - 1
-        others = np.arange(more.sum()) + np.repeat(repeated + 1 - more.cumsum() + more, more)
-        return batch.select(self._names).take(pa.array(np.concatenate([rows, others])))
-
-
-def _between(ascending: Counts, lowest: int, highest: int) -> Counts:
-    return ascending[ascending.searchsorted(lowest) : ascending.searchsorted(highest, "right")]
 
 
 def _ranked(source: Source, rank: Callable[[Table], Tensor]) -> Source:

@@ -1,11 +1,10 @@
 """The exchange by key: it brings all the rows of each key together, works on them, and holds the result.
 
-Rows that fit the budget are one table on the device. Others are dealt into files by ranges of the key,
-and worked on file by file. The result is the same either way, and each rank makes its own.
+Rows that fit the budget are one table on the device. Others are dealt to disk by ranges of the key,
+and worked on range by range. The result is the same either way, and each rank makes its own.
 """
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import wait
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -16,7 +15,7 @@ from headrace.execution.chunks import ChunkLimits
 from headrace.execution.partitions import partitioned
 from headrace.execution.passes import Pass
 from headrace.execution.row_keys import ROW_KEY, WithRowKey, in_row_key_order
-from headrace.execution.spill import Piece, Spilled, SpillFile, as_batch
+from headrace.execution.spill import Piece, Spilled, discard, spill_table
 from headrace.execution.stores import Held, Provenance
 from headrace.formats.source import Source
 from headrace.runtime.allocators import Sweeper, unless_out_of_memory
@@ -102,7 +101,7 @@ def exchanged_on_disk(
             numbered = WithRowKey(source, columns)
             answers = by_key.spilled(schema, by_key.results(numbered, numbered.schema))
             by_row = replace(exchange, keys=[ROW_KEY.name], sort_columns=1, work=in_row_key_order)
-            pieces = on_disk(by_row).results(answers, schema, answers.discard)
+            pieces = on_disk(by_row).results(answers, schema, partial(discard, answers.pieces))
         else:
             pieces = on_disk(exchange).results(source, columns)
     return Spilled(exchange.schema, provenance, pieces, scratch)
@@ -181,23 +180,17 @@ class _OnDisk:
         }
         with Crew(self._device) as crew, progress("Grouping", source.num_rows) as advance:
             attempts = crew.map(self._attempt, [stores[number] for number in fitting], self._in_flight)
-            discards = []
             for number, attempt in zip(fitting, attempts, strict=True):
                 found[number] = attempt
                 if attempt is not None:
-                    # Deleting a file waits for the disk, so it is left to another thread.
-                    discards.append(crew.submit_host(Spilled.discard, stores[number]))
                     advance(stores[number].num_rows)
-            wait(discards)
         self._sweeper.finish()
         results = []
         for number, (partition, store) in enumerate(zip(partitions, stores, strict=True)):
             if (pieces := found.get(number)) is None:
-                is_one_key = partition.is_one_key
-                pieces = (
-                    self._of_one_key(store) if is_one_key else self.results(store, columns, store.discard)
-                )
+                pieces = self._of_one_key(store) if partition.is_one_key else self.results(store, columns)
             results += pieces
+        discard(piece for store in stores for piece in store.pieces)
         return results
 
     def _needed(self, store: Spilled) -> int:
@@ -211,8 +204,7 @@ class _OnDisk:
         return pieces
 
     def _answer(self, table: Table) -> list[Piece]:
-        schema = self._exchange.schema
-        return SpillFile(self._scratch, schema).append(as_batch(self._exchange.work(table), schema))
+        return spill_table(self._scratch, self._exchange.schema, self._exchange.work(table))
 
     def _of_one_key(self, store: Spilled) -> list[Piece]:
         needed, pieces = self._needed(store), None
@@ -221,7 +213,6 @@ class _OnDisk:
                 (pieces,) = crew.map(self._attempt, [store], 1)
             if pieces is None:
                 (pieces,) = crew.map(lambda rows: self._answer(self._in_parts(rows)), [store], 1)
-        store.discard()
         return pieces
 
     def _in_parts(self, store: Spilled) -> KeyInParts:

@@ -1,10 +1,10 @@
-"""Dealing rows into files by ranges of their key, so that the files in turn hold the keys in order.
+"""Dealing rows to disk by ranges of their key, so that the ranges in turn hold the keys in order.
 
 A sample of the keys gives the fences between the ranges. A fence's key that is common in the sample gets a
-file to itself, which sets apart any key that is too large for a range.
+range to itself, which sets apart any key that is too large to share one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import chain, pairwise
 from typing import NamedTuple
@@ -14,7 +14,7 @@ import pyarrow as pa
 import torch
 
 from headrace.execution.passes import Pass
-from headrace.execution.spill import Piece, SpillFile, as_batch
+from headrace.execution.spill import Piece, as_batch, spill
 from headrace.kernels.buffers import upload
 from headrace.runtime.scratch import Scratch
 from headrace.runtime.threads import spread_on
@@ -52,17 +52,21 @@ def partitioned(scan: Pass, keys: Sequence[str], ranges: int, scratch: Scratch) 
     share = min(1.0, ranges * _SAMPLES_PER_RANGE / len(scan.rows))
     samples = list(scan.map("Sampling keys", partial(sample_keys, scan.schema.select(keys), share), keys))
     (fences,) = scan.crew.map(partial(choose_fences, ranges, scan.crew.device), [samples], 1)
-    schema, partitions = scan.schema, [Partition([], is_one_key) for is_one_key in fences.one_key_ranges()]
-    files = [SpillFile(scratch, schema) for _ in partitions]
-
-    def spill(table: Table, first_row: int) -> list[list[Piece]]:
-        batches = deal(schema, fences, table)
-        return [file.append(batch) for file, batch in zip(files, batches, strict=True)]
-
-    for dealt in scan.map("Spilling", spill):
-        for partition, pieces in zip(partitions, dealt, strict=True):
-            partition.pieces.extend(pieces)
+    partitions = map(Partition, dealt(scan, fences, scratch), fences.one_key_ranges())
     return [partition for partition in partitions if partition.pieces]
+
+
+def dealt(scan: Pass, fences: Fences, scratch: Scratch) -> list[list[Piece]]:
+    """The pieces of each range. A chunk makes one file, as a write for each range would cost far more."""
+    schema = scan.schema
+    return by_range(
+        scan.map("Spilling", lambda table, _: spill(scratch, schema, _cut(schema, fences, table)))
+    )
+
+
+def by_range(deals: Iterable[list[list[Piece]]]) -> list[list[Piece]]:
+    """Several deals as one."""
+    return [list(chain.from_iterable(each)) for each in zip(*deals, strict=True)]
 
 
 def sample_keys(keys: Schema, share: float, table: Table, first_row: int) -> pa.RecordBatch:
@@ -80,17 +84,17 @@ def choose_fences(ranges: int, device: torch.device, samples: Sequence[pa.Record
     return Fences(taken(sample, groups.order[groups.offsets[chosen]]).to_arrow(), is_common.tolist())
 
 
-def deal(schema: Schema, fences: Fences, table: Table) -> list[pa.RecordBatch]:
+def taken(table: Table, rows: torch.Tensor) -> Table:
+    columns = spread_on(table.device, lambda column: column.take(rows), list(table.columns.values()))
+    return Table(dict(zip(table.columns, columns, strict=True)), len(rows), table.device)
+
+
+def _cut(schema: Schema, fences: Fences, table: Table) -> list[pa.RecordBatch]:
     """The rows of each range."""
     order, around = _order_and_cuts(Table.from_arrow(fences.keys, table.device), table)
     cuts = [cut for place, cut in enumerate(around) if place % 2 == 0 or fences.is_common[place // 2]]
     batch = as_batch(taken(table, order), schema)
     return [batch.slice(start, stop - start) for start, stop in pairwise([0, *cuts, table.num_rows])]
-
-
-def taken(table: Table, rows: torch.Tensor) -> Table:
-    columns = spread_on(table.device, lambda column: column.take(rows), list(table.columns.values()))
-    return Table(dict(zip(table.columns, columns, strict=True)), len(rows), table.device)
 
 
 def _order_and_cuts(fences: Table, table: Table) -> tuple[torch.Tensor, list[int]]:

@@ -1,7 +1,7 @@
 """Rows on disk. A spill file is pieces end to end, each of them one batch in Arrow's IPC format."""
 
-import threading
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +21,9 @@ from headrace.table.dtypes import bytes_per_value, is_bytes, is_opaque, is_text,
 # Sizes are known piece by piece, so a piece is short enough to show where the long rows are.
 _UNEVEN_PIECE_ROWS = 1 << 15
 _EVEN_PIECE_ROWS = 1 << 18
+# Touching a mapped file can bring in this much around the place, so a smaller piece is read instead.
+_MOST_READ_BYTES = 2 << 20
+_WRITE_BUFFER_BYTES = 1 << 20
 
 
 class Piece(NamedTuple):
@@ -28,9 +31,16 @@ class Piece(NamedTuple):
 
     file: Path
     offset: int
+    nbytes: int
     rows: int
     uneven_bytes: tuple[int, ...]
     """The size of each column whose rows differ in size."""
+
+
+class _Wanted(NamedTuple):
+    piece: Piece
+    skipped: int
+    rows: int
 
 
 class _Format:
@@ -55,24 +65,33 @@ class _Format:
         return pa.ipc.open_stream(buffer).read_next_batch()
 
 
-class SpillFile:
-    """Threads may append at once. The file appears with the first piece."""
+def spill(scratch: Scratch, schema: Schema, batches: Iterable[pa.RecordBatch]) -> list[list[Piece]]:
+    """Write one new file, unless there are no rows, and return the pieces of each batch."""
+    path, layout, uneven = scratch.new_file(), _Format(schema), _uneven_columns(schema)
+    rows, offset, found = _UNEVEN_PIECE_ROWS if uneven else _EVEN_PIECE_ROWS, 0, list[list[Piece]]()
+    with spill_errors(scratch.path):
+        with path.open("wb", _WRITE_BUFFER_BYTES) as file:
+            for batch in batches:
+                found.append([])
+                for first in range(0, batch.num_rows, rows):
+                    part = batch if batch.num_rows <= rows else batch.slice(first, rows)
+                    sizes = tuple(part.column(index).nbytes for index in uneven)
+                    nbytes = file.write(layout.encoded(part))
+                    found[-1].append(Piece(path, offset, nbytes, part.num_rows, sizes))
+                    offset += nbytes
+        if not offset:
+            path.unlink()
+    return found
 
-    def __init__(self, scratch: Scratch, schema: Schema) -> None:
-        self._path, self._uneven = scratch.new_file(), _uneven_columns(schema)
-        self._folder, self._format, self._appending = scratch.path, _Format(schema), threading.Lock()
 
-    def append(self, batch: pa.RecordBatch) -> list[Piece]:
-        if batch.num_rows == 0:
-            return []
-        pieces, rows = [], _UNEVEN_PIECE_ROWS if self._uneven else _EVEN_PIECE_ROWS
-        with self._appending, spill_errors(self._folder), self._path.open("ab") as file:
-            for first in range(0, batch.num_rows, rows):
-                part = batch.slice(first, rows)
-                sizes = tuple(part.column(index).nbytes for index in self._uneven)
-                pieces.append(Piece(self._path, file.tell(), part.num_rows, sizes))
-                file.write(self._format.encoded(part))
-        return pieces
+def spill_table(scratch: Scratch, schema: Schema, table: Table) -> list[Piece]:
+    return spill(scratch, schema, [as_batch(table, schema)])[0]
+
+
+def discard(pieces: Iterable[Piece]) -> None:
+    """Delete their files, which must hold no other piece that is still needed."""
+    for file in {piece.file for piece in pieces}:
+        file.unlink()
 
 
 def as_batch(table: Table, schema: Schema) -> pa.RecordBatch:
@@ -87,7 +106,7 @@ class Spilled(Store):
     def __init__(
         self, schema: Schema, provenance: Provenance, pieces: Sequence[Piece], scratch: Scratch
     ) -> None:
-        self._pieces, self.scratch, self._format = pieces, scratch, _Format(schema)
+        self.pieces, self.scratch, self._format = pieces, scratch, _Format(schema)
         marks = np.cumsum([0, *(piece.rows for piece in pieces)])
         sizes = {column.name: marks * bytes_per_value(column.value_dtype) for column in schema}
         for place, index in enumerate(_uneven_columns(schema)):
@@ -102,29 +121,22 @@ class Spilled(Store):
         rows = sum(map(len, runs))
         if not names:
             return Table({}, rows, device)
-        mapped = self.mapped(runs, names)
+        wanted, stored = self._wanted(runs), pa.schema(map(self._format.stored.field, names))
+        with spill_errors(self.scratch.path):
+            large = mapped_files({piece.file for piece, _, _ in wanted if piece.nbytes > _MOST_READ_BYTES})
+            batches = [self._fetched(each, stored, large) for each in wanted]
         # The copy lets go of the files' pages, and gives the reader memory that it may write to.
-        copied = pa.table(
-            [pa.concat_arrays(column.chunks or [pa.nulls(0, column.type)]) for column in mapped.columns],
-            names=list(names),
-        )
-        del mapped
+        copied = pa.Table.from_batches([pa.concat_batches(batches)]) if batches else stored.empty_table()
+        del large, batches
         columns = Table.from_arrow(copied, device).columns
         return Table({name: self._as_declared(name, columns[name]) for name in names}, rows, device)
 
     def mapped(self, runs: Sequence[range], names: Sequence[str], *, lightly: bool = False) -> pa.Table:
         """The rows where they lie in the files. Pages that are touched take memory, briefly if `lightly`."""
-        wanted = []
-        for run in filter(None, runs):
-            first, last = self._marks.searchsorted([run.start + 1, run.stop]).tolist()
-            starts = self._marks[first - 1 : last].tolist()
-            for piece, start in zip(self._pieces[first - 1 : last], starts, strict=True):
-                skipped = max(0, run.start - start)
-                wanted.append((piece, skipped, run.stop - start - skipped))
+        wanted = self._wanted(runs)
         with spill_errors(self.scratch.path):
-            files = (lightly_mapped_files if lightly else mapped_files)(
-                {piece.file for piece, _, _ in wanted}
-            )
+            paths = {piece.file for piece, _, _ in wanted}
+            files = lightly_mapped_files(paths) if lightly else mapped_files(paths)
         batches = []
         for piece, skipped, rows in wanted:
             batches.append(self._format.decoded(files[piece.file].slice(piece.offset)).slice(skipped, rows))
@@ -132,10 +144,31 @@ class Spilled(Store):
                 drop_pages(files[piece.file])
         return pa.Table.from_batches(batches, self._format.stored).select(list(names))
 
-    def discard(self) -> None:
-        """Delete the files, which must hold no pieces of another store."""
-        for file in {piece.file for piece in self._pieces}:
-            file.unlink()
+    def mapped_pieces(self) -> Iterator[tuple[pa.RecordBatch, pa.Buffer]]:
+        """Each piece where it lies, with its whole file."""
+        with spill_errors(self.scratch.path):
+            files = mapped_files({piece.file for piece in self.pieces})
+        for piece in self.pieces:
+            yield self._format.decoded(files[piece.file].slice(piece.offset)), files[piece.file]
+
+    def _wanted(self, runs: Sequence[range]) -> list[_Wanted]:
+        wanted = []
+        for run in filter(None, runs):
+            first, last = self._marks.searchsorted([run.start + 1, run.stop]).tolist()
+            starts = self._marks[first - 1 : last].tolist()
+            for piece, start in zip(self.pieces[first - 1 : last], starts, strict=True):
+                skipped = max(0, run.start - start)
+                wanted.append(_Wanted(piece, skipped, run.stop - start - skipped))
+        return wanted
+
+    def _fetched(self, wanted: _Wanted, stored: pa.Schema, large: Mapping[Path, pa.Buffer]) -> pa.RecordBatch:
+        piece, skipped, rows = wanted
+        is_large = piece.nbytes > _MOST_READ_BYTES
+        batch = self._format.decoded(large[piece.file].slice(piece.offset) if is_large else _read(piece))
+        if not skipped and rows >= piece.rows and stored.equals(self._format.stored):
+            return batch
+        part = batch.select(stored.names).slice(skipped, rows)
+        return part if is_large else pa.concat_batches([part])  # The rest of the piece is freed at once.
 
     def _as_declared(self, name: str, column: Column) -> Column:
         """Strings are spilled with 64-bit offsets, whatever their type."""
@@ -147,6 +180,16 @@ class Spilled(Store):
                 replace(values, dtype=declared.value_dtype) if isinstance(values, Strings) else values
             )
         )
+
+
+def _read(piece: Piece) -> pa.Buffer:
+    buffer, file = pa.allocate_buffer(piece.nbytes), os.open(piece.file, os.O_RDONLY)
+    try:
+        if os.preadv(file, [buffer], piece.offset) < piece.nbytes:
+            raise OSError("a file was cut short")
+    finally:
+        os.close(file)
+    return buffer
 
 
 def _stored_type(dtype: pa.DataType) -> pa.DataType:

@@ -17,7 +17,7 @@ from headrace.workflow.saved_ops import OpWriter
 
 
 def plan_digest(plan: Plan, device: torch.device, *, trust_names: bool = False) -> str | None:
-    """None if the plan runs a user's code, which may have changed under the same name, unless `trust_names`."""
+    """None if the plan runs a user's code, which may change under one name, unless `trust_names`."""
     with device_scope(device):
         steps = [_described(step, trust_names) for step in plan.steps]
     if None in steps:

@@ -6,7 +6,7 @@ from typing import Any, Self, TypeVar
 from weakref import WeakSet
 
 from headrace.dataset.large_table import LargeTable
-from headrace.execution.spill import Piece, Spilled, SpillFile, as_batch
+from headrace.execution.spill import Piece, Spilled, spill_table
 from headrace.execution.stores import Provenance
 from headrace.ops.base import FittedOp, Unit
 from headrace.runtime.allocators import Sweeper
@@ -30,12 +30,11 @@ _OVERHEAD_BYTES = 4096
 
 
 class _Overflow:
-    """Merged summaries of one op, end to end in a file."""
+    """Merged summaries of one op, end to end on disk."""
 
     def __init__(self, keys: Unit, example: Table) -> None:
         self.keys, self.schema = keys, Schema.from_arrow(example.slice(0, 0).to_arrow().schema)
         self.scratch = Scratch()
-        self.file = SpillFile(self.scratch, self.schema)
         self.pieces: list[Piece] = []
 
 
@@ -136,7 +135,7 @@ class Gathering:
         if number not in self._overflows:
             self._overflows[number] = _Overflow(keys, summary)
         overflow = self._overflows[number]
-        overflow.pieces += overflow.file.append(as_batch(summary, overflow.schema))
+        overflow.pieces += spill_table(overflow.scratch, overflow.schema, summary)
 
     def _merged_on_disk(self, crew: Crew, number: int) -> LargeTable:
         op, overflow = self._ops[number], self._overflows[number]

@@ -13,10 +13,10 @@ from headrace.errors import HeadraceError
 from headrace.execution.cluster.handle import Cluster
 from headrace.execution.cluster.tasks import Columns, Place, Task
 from headrace.execution.exchange import Exchange, exchanged
-from headrace.execution.partitions import Fences, choose_fences, deal, sample_keys
+from headrace.execution.partitions import Fences, by_range, choose_fences, dealt, sample_keys
 from headrace.execution.passes import Pass
 from headrace.execution.row_keys import ROW_KEY, WithRowKey, in_row_key_order
-from headrace.execution.spill import Piece, Spilled, SpillFile, as_batch
+from headrace.execution.spill import Piece, Spilled, discard, spill_table
 from headrace.execution.stores import Provenance
 from headrace.formats.source import Source
 from headrace.runtime.scratch import Scratch
@@ -43,7 +43,7 @@ def exchanged_on_cluster(cluster: Cluster, exchange: Exchange, source: Source, c
             pieces = _Spread(replace(by_row, takes_parts=False), answers, answers.schema, scratch).results(
                 cluster
             )
-            answers.discard()
+            discard(answers.pieces)
         else:
             pieces = _Spread(exchange, source, columns, scratch).results(cluster)
     return Spilled(exchange.schema, Provenance(source, exchange.label, exchange.keeps_rows), pieces, scratch)
@@ -76,13 +76,12 @@ class _Spread:
             share = min(1.0, ranges * _SAMPLES_PER_RANGE / len(rows))
             found = job.over_rows(Columns(self.source, self.exchange.keys), rows, _Spread.sample, share)
             (fences,) = job.run([Task(_Spread.fences, (ranges, [each for some in found for each in some]))])
-            dealt = job.over_rows(columns, rows, _Spread.deal, fences)
-            partitions = [[piece for pieces in each for piece in pieces] for each in zip(*dealt, strict=True)]
+            partitions = by_range(job.over_rows(columns, rows, _Spread.deal, fences))
             answers = job.run(
                 Task(_Spread.answer, (pieces,), rows=sum(piece.rows for piece in pieces))
                 for pieces in filter(None, partitions)
             )
-        self._stored([piece for pieces in partitions for piece in pieces]).discard()
+        discard(piece for pieces in partitions for piece in pieces)
         return [piece for pieces in answers for piece in pieces]
 
     def sample(self, place: Place, rows: range, share: float) -> list[pa.RecordBatch]:
@@ -103,27 +102,22 @@ class _Spread:
         return fences
 
     def deal(self, place: Place, rows: range, fences: Fences) -> list[list[Piece]]:
-        files = [SpillFile(self.scratch, self.schema) for _ in fences.one_key_ranges()]
-        dealt: list[list[Piece]] = [[] for _ in files]
         with Columns(self.source, self.schema.names).start_pass(place, rows) as scan:
-            for batches in scan.map("Spilling", lambda table, _: deal(self.schema, fences, table)):
-                for pieces, file, batch in zip(dealt, files, batches, strict=True):
-                    pieces += file.append(batch)
-        return dealt
+            return dealt(scan, fences, self.scratch)
 
     def answer(self, place: Place, pieces: Sequence[Piece]) -> list[Piece]:
         store, schema, keeps_rows = self._stored(pieces), self.answer_schema, self.exchange.keeps_rows
         names = [name for name in self.schema.names if not (keeps_rows and name == ROW_KEY.name)]
         made = exchanged(self.exchange, store, Pass.over(store, names, place.device, place.budget))
 
-        def for_spilling(table: Table, first_row: int) -> pa.RecordBatch:
+        def spilled(table: Table, first_row: int) -> list[Piece]:
             rows = [range(first_row, first_row + table.num_rows)]
             numbers = store.read_runs(rows, [ROW_KEY.name] if keeps_rows else [], table.device)
-            return as_batch(Table(table.columns | numbers.columns, table.num_rows, table.device), schema)
+            numbered = Table(table.columns | numbers.columns, table.num_rows, table.device)
+            return spill_table(self.scratch, schema, numbered)
 
-        file = SpillFile(self.scratch, schema)
         with Pass.over(made, made.schema.names, place.device, place.budget) as scan:
-            return [piece for batch in scan.map("Grouping", for_spilling) for piece in file.append(batch)]
+            return [piece for pieces in scan.map("Grouping", spilled) for piece in pieces]
 
     def _stored(self, pieces: Sequence[Piece]) -> Spilled:
         return Spilled(self.schema, Provenance(), pieces, self.scratch)
