@@ -1,0 +1,115 @@
+"""A vector for each of an event's, a session's or an item's features."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from headrace.errors import HeadraceError
+from headrace.loader import Batch, Ragged
+from headrace.models.continuous import PiecewiseLinear
+from headrace.models.next_item.columns import vector_length
+from headrace.schema import ColumnSchema, Schema, Tags
+
+INITIAL_STD = 0.02
+
+
+class IdVectors(nn.Module):
+    """The vector of each id, or the mean for each list of ids, padding aside."""
+
+    def __init__(self, ids: int, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(ids, width).normal_(std=INITIAL_STD))
+
+    def forward(self, ids: Tensor | Ragged) -> Tensor:
+        if isinstance(ids, Ragged):
+            return self._mean_of_ragged(ids)
+        if ids.dim() == 1:
+            # Its gradient takes two kernels, where that of nn.Embedding sorts the ids.
+            return self.weight.index_select(0, ids.long())
+        counted = (ids != 0).unsqueeze(2)
+        vectors: Tensor = self(ids.flatten()).unflatten(0, ids.shape)
+        return (vectors * counted).sum(1) / counted.sum(1).clamp(min=1)
+
+    def grow(self, ids: int) -> None:
+        old = self.weight
+        if ids > len(old):
+            added = old.new_empty(ids - len(old), old.shape[1]).normal_(std=INITIAL_STD)
+            self.weight = nn.Parameter(torch.cat([old.detach(), added]), old.requires_grad)
+
+    def _mean_of_ragged(self, ids: Ragged) -> Tensor:
+        index = torch.arange(len(ids.values), device=ids.values.device)
+        rows = torch.searchsorted(ids.offsets[1:], index, right=True)
+        counted = (ids.values != 0).unsqueeze(1).to(self.weight.dtype)
+        terms = torch.cat([self(ids.values) * counted, counted], dim=1)
+        sums = terms.new_zeros(len(ids) + 1, terms.shape[1]).index_add(0, rows, terms)[:-1]
+        return sums[:, :-1] / sums[:, -1:].clamp(min=1)
+
+
+class _NumberVectors(nn.Module):
+    def __init__(self, column: ColumnSchema, width: int) -> None:
+        super().__init__()
+        self.name = column.name
+        self.curve = PiecewiseLinear(Schema([column]))
+        self.projection = small_linear(self.curve.width, width)
+
+    def forward(self, numbers: Tensor) -> Tensor:
+        vectors: Tensor = self.projection(self.curve(Batch({self.name: numbers})))
+        return vectors
+
+
+class _PretrainedVectors(nn.Module):
+    def __init__(self, name: str, length: int, width: int) -> None:
+        super().__init__()
+        self.name, self.projection = name, small_linear(length, width)
+
+    def forward(self, vectors: Tensor | Ragged) -> Tensor:
+        length = self.projection.in_features
+        if isinstance(vectors, Ragged) or vectors.shape[1:] != (length,):
+            raise HeadraceError(
+                f"Column {self.name!r} must hold vectors of {length} numbers, as in the schema."
+            )
+        projected: Tensor = self.projection(vectors.float().nan_to_num())
+        return projected
+
+
+class Features(nn.Module):
+    """Merges the vectors of some columns, and `others` further vectors, into one of `width`."""
+
+    def __init__(self, columns: Schema, width: int, merge: str, *, per_event: bool, others: int = 0) -> None:
+        super().__init__()
+        self.names = columns.names
+        self.encoders = nn.ModuleList(_encoder(column, width, per_event) for column in columns)
+        parts = len(columns) + others
+        self.projection = (
+            nn.Linear(parts * width, width, bias=False) if merge == "concat" and parts > 1 else None
+        )
+
+    def forward(self, read: Callable[[str], Tensor | Ragged], others: Sequence[Tensor] = ()) -> Tensor:
+        parts = [
+            *others,
+            *(encoder(read(name)) for name, encoder in zip(self.names, self.encoders, strict=True)),
+        ]
+        if self.projection is None:
+            return sum(parts[1:], parts[0])
+        merged: Tensor = self.projection(torch.cat(parts, dim=1))
+        return merged
+
+    def grow(self, columns: Schema) -> None:
+        for name, encoder in zip(self.names, self.encoders, strict=True):
+            if isinstance(encoder, IdVectors):
+                encoder.grow(columns[name].cardinality or 0)
+
+
+def small_linear(inputs: int, outputs: int) -> nn.Linear:
+    """A layer that turns numbers of about 1 into a vector as short as a new id's."""
+    layer = nn.Linear(inputs, outputs, bias=False)
+    nn.init.normal_(layer.weight, std=INITIAL_STD / inputs**0.5)
+    return layer
+
+
+def _encoder(column: ColumnSchema, width: int, per_event: bool) -> nn.Module:
+    if Tags.CATEGORICAL in column.tags:
+        return IdVectors(column.cardinality or 0, width)
+    length = vector_length(column, per_event=per_event)
+    return _NumberVectors(column, width) if length is None else _PretrainedVectors(column.name, length, width)

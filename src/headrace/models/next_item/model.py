@@ -1,0 +1,257 @@
+"""A model of what a session does next.
+
+sessions -> objective: tokens -> inputs -> body -> states -+-> scores of all items
+                                   ^                       +-> a session's labels
+           item ids, item table -> item vectors, which are also what the states are scored against
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any, Self
+
+import pyarrow as pa
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits, pad
+
+from headrace.dataset import Dataset
+from headrace.errors import HeadraceError, whole_number
+from headrace.loader import Batch
+from headrace.models.next_item.bodies import build_body, described_body
+from headrace.models.next_item.columns import Roles, check_grown, first_item
+from headrace.models.next_item.config import Head, LabelHead, NextItemConfig, checked_heads, heads_from_json
+from headrace.models.next_item.inputs import Inputs
+from headrace.models.next_item.item_head import Catalogue
+from headrace.models.next_item.item_table import ItemTable
+from headrace.models.next_item.items import ItemVectors
+from headrace.models.next_item.label_heads import LabelHeads
+from headrace.models.next_item.objectives import Questions, objective_of
+from headrace.models.next_item.ordering import Scores, is_trained
+from headrace.models.next_item.packing import Sessions, Tokens
+from headrace.models.scoring import in_mode
+from headrace.schema import ColumnSchema, Schema
+
+
+class NextItem(nn.Module):
+    """Predicts the next item of a session. A row is one session, whose lists run from old to new.
+
+    Args:
+        schema: Lists tagged "categorical" or "continuous" describe events, and flat columns the session.
+        item: The list of item ids. By default the one tagged "item_id", or the only categorical list.
+        width: The length of every vector.
+        max_length: The most events that the body sees at once.
+        body: "transformer", "gru", "gpt2", "bert", "xlnet", a Hugging Face configuration, or a module.
+        layers: The depth of a body that is given by name.
+        attention_heads: Of a body that is given by name.
+        dropout: On the inputs. Within a body that is given by name, it is 0.4 times this.
+        objective: "causal", "masked", "permutation" or "replaced" (replaced-token detection).
+        mask_probability: The share of events that the objectives other than "causal" predict.
+        heads: One NextItemHead, and any number of BinaryHead and RegressionHead.
+        merge: How features are joined: "concat", followed by a linear layer, or "sum".
+        item_table: A row of encoded features for each item id. The model keeps a copy.
+        exclude_seen: Whether ranks and recommendations leave out what a session already has, unless told.
+    """
+
+    popularity: Tensor
+
+    def __init__(
+        self,
+        schema: Schema,
+        *,
+        item: str | None = None,
+        width: int = 128,
+        max_length: int = 50,
+        body: Any = "transformer",
+        layers: int = 1,
+        attention_heads: int = 2,
+        dropout: float = 0.5,
+        objective: str = "causal",
+        mask_probability: float = 0.15,
+        heads: Sequence[Head] | None = None,
+        merge: str = "concat",
+        item_table: Dataset | None = None,
+        exclude_seen: bool = False,
+    ) -> None:
+        super().__init__()
+        heads = checked_heads(heads)
+        self.labels = [head.column for head in heads if isinstance(head, LabelHead)]
+        roles = Roles.of(schema, item, self.labels)
+        self.schema, self.item, self.first_item = roles.schema, roles.item.name, first_item(roles.item)
+        self.config = config = NextItemConfig(
+            self.item,
+            width,
+            max_length,
+            described_body(body),
+            layers,
+            attention_heads,
+            dropout,
+            objective,
+            mask_probability,
+            heads,
+            merge,
+        )
+        self.exclude_seen = bool(exclude_seen)
+        self._objective = objective_of(config, self.first_item)
+        cardinality = roles.item.cardinality or 0
+        table = None if item_table is None else ItemTable.read(item_table, roles.item)
+        self.items = ItemVectors(cardinality, config.width, merge, table)
+        self.inputs = Inputs(roles, config)
+        self.body = build_body(config, body)
+        self.label_heads = LabelHeads(config) if self.labels else None
+        self.detector = nn.Linear(config.width, 1) if objective == "replaced" else None
+        self.register_buffer("popularity", torch.zeros(cardinality, dtype=torch.int64))
+
+        self.head_names = ("next_item", *self.labels)
+        self.head_weights = tuple(float(head.weight) for head in heads)
+        if self.detector is not None:
+            self.head_names += ("replaced",)
+            self.head_weights += self.head_weights[:1]
+        self.is_capturable = config.body == "transformer"
+
+    def forward(self, batch: Batch) -> Tensor:
+        """The same as `losses`, for wrappers such as DistributedDataParallel."""
+        return self.losses(batch)
+
+    def target_counts(self, batch: Batch) -> Tensor:
+        """How many targets each of `losses` is summed over."""
+        sessions = Sessions(batch, self.item)
+        counts = [self._objective.count(sessions)]
+        if self.label_heads is not None:
+            counts += self.label_heads.counts(batch)
+        if self.detector is not None:
+            counts.append(sessions.offsets[-1])
+        return torch.stack(counts).float()
+
+    def losses(self, batch: Batch) -> Tensor:
+        """The summed loss of each of `head_names`. In evaluation mode nothing is drawn at random."""
+        sessions, catalogue = Sessions(batch, self.item), self._catalogue()
+        questions = self._objective.for_training(sessions, at_random=self.training)
+        states = questions.of_asked(self._states(sessions, questions.tokens, questions.hidden))
+        sampled = self.training and catalogue.is_sampled
+        losses = [catalogue.loss(states, sessions.ids[questions.events], sampled=sampled)]
+        if self.label_heads is not None:
+            losses += self.label_heads.losses(self._summaries(sessions, drop_last=False), batch)
+        if self.detector is not None:
+            guesses = catalogue.guesses(states, at_random=self.training)
+            losses.append(self._detection_loss(self.detector, sessions, questions, guesses))
+        return torch.stack(losses)
+
+    def target_ranks(
+        self, batch: Batch, *, exclude_seen: bool | None = None, by_popularity: bool = False
+    ) -> Tensor:
+        """The rank of each row's last item given those before it, from 1, and after any that tie with it.
+
+        A target that `top_k` could never give has rank 2**31 - 1. `by_popularity` ranks without the model.
+        """
+        with self._predicting():
+            sessions = Sessions(batch, self.item)
+            targets = sessions.ids[sessions.offsets[1:] - 1] * (sessions.lengths > 0)
+            return self._scores(sessions, True, exclude_seen, by_popularity).ranks(targets)
+
+    def top_k(self, batch: Batch, k: int, *, exclude_seen: bool | None = None) -> tuple[Tensor, Tensor]:
+        """The ids and scores of the best items to follow each row, both of [rows, min(k, items)].
+
+        If `exclude_seen` leaves a row too few, it ends in ids of -1 with scores of minus infinity.
+        """
+        k = whole_number("k", k, minimum=1)
+        with self._predicting():
+            return self._scores(Sessions(batch, self.item), False, exclude_seen, False).top(k)
+
+    def predict_labels(self, batch: Batch) -> dict[str, Tensor]:
+        """By column, each session's probability from a BinaryHead or value from a RegressionHead."""
+        if self.label_heads is None:
+            return {}
+        with self._predicting():
+            return self.label_heads.predictions(self._summaries(Sessions(batch, self.item), drop_last=False))
+
+    def grow(self, schema: Schema, *, item_table: Dataset | None = None) -> None:
+        """Add rows for the ids that `partial_fit` added, and keep what was learnt.
+
+        `item_table` replaces the model's own. Optimisers made before this do not know the new tables.
+        """
+        check_grown(self.schema, schema, "the schema")
+        grown = Schema(replace(column, cardinality=schema[column.name].cardinality) for column in self.schema)
+        roles = Roles.of(grown, self.item, [])
+        table = None
+        if item_table is not None:
+            table = ItemTable.read(item_table, roles.item).arranged_like(self.items.table_schema)
+        cardinality = roles.item.cardinality or 0
+        self.items.grow(cardinality, table)
+        self.inputs.grow(roles)
+        self.popularity = pad(self.popularity, (0, cardinality - len(self.popularity)))
+        self.schema = grown
+
+    def saved_arguments(self) -> dict[str, Any]:
+        if self.config.body is None:
+            raise HeadraceError(
+                "A NextItem whose body is a module of your own could not be rebuilt from a folder. "
+                "Save the workflow with workflow.save, and the model's state_dict yourself."
+            )
+        return self.config.to_json() | {
+            "item_table": self.items.table_schema.to_json(),
+            "exclude_seen": self.exclude_seen,
+        }
+
+    @classmethod
+    def from_saved(cls, schema: Schema, arguments: Mapping[str, Any]) -> Self:
+        """A model that is ready for the saved state_dict."""
+        given = dict(arguments, heads=heads_from_json(arguments["heads"]))
+        columns = Schema.from_json(given.pop("item_table"))
+        labels = [
+            ColumnSchema(head.column, pa.float32()) for head in given["heads"] if isinstance(head, LabelHead)
+        ]
+        model = cls(Schema([*schema, *labels]), **given)
+        if columns:
+            cardinality, config = len(model.popularity), model.config
+            model.items = ItemVectors(
+                cardinality, config.width, config.merge, ItemTable.blank(columns, cardinality)
+            )
+        return model
+
+    def _catalogue(self) -> Catalogue:
+        return Catalogue(self.config.item_head, self.items, self.popularity, self.first_item)
+
+    def _states(self, sessions: Sessions, tokens: Tokens, hidden: Tensor | None) -> Tensor:
+        inputs = self.inputs(self.items(sessions.ids[tokens.events]), sessions, tokens, hidden)
+        states: Tensor = self.body(inputs, tokens)
+        return states
+
+    def _summaries(self, sessions: Sessions, *, drop_last: bool) -> Tensor:
+        """The state from which each session's next item is predicted, or zeros if it has no tokens."""
+        tokens, hidden = self._objective.for_prediction(sessions, drop_last=drop_last)
+        states = self._states(sessions, tokens, hidden).index_select(0, (tokens.ends - 1).clamp(min=0))
+        return states * (pad(tokens.ends, (1, 0)).diff() > 0).unsqueeze(1)
+
+    def _scores(
+        self, sessions: Sessions, drop_last: bool, exclude_seen: bool | None, by_popularity: bool
+    ) -> Scores:
+        shown = (sessions.lengths - int(drop_last)).clamp(min=0)
+        seen = shown if (self.exclude_seen if exclude_seen is None else exclude_seen) else None
+        product = None
+        if not by_popularity:
+            catalogue, stops = self._catalogue(), sessions.starts + shown
+            known = pad(is_trained(self.popularity, self.first_item)[sessions.ids].cumsum(0), (1, 0))
+            is_unknown = known[stops] == known[stops - shown.clamp(max=self._objective.events_shown)]
+            queries = catalogue.queries(self._summaries(sessions, drop_last=drop_last))
+            product = queries, catalogue.keys(), is_unknown
+        return Scores(sessions, self.popularity, self.first_item, product, seen)
+
+    def _detection_loss(
+        self, detector: nn.Module, sessions: Sessions, questions: Questions, guesses: Tensor
+    ) -> Tensor:
+        """Put the model's own guesses in place of the hidden items, and have it tell which are wrong."""
+        tokens = questions.tokens
+        shown = sessions.ids.scatter(0, questions.events, guesses)[tokens.events]
+        # No event shows its other features, since those of a replaced one would not match its item.
+        bare = replace(tokens, events=torch.full_like(tokens.events, sessions.size))
+        states = self.body(self.inputs(self.items(shown), sessions, bare, None), tokens)
+        is_replaced = (shown != sessions.ids[tokens.events]).float()
+        logits = detector(states).squeeze(1).float()
+        return binary_cross_entropy_with_logits(logits, is_replaced, tokens.is_live.float(), reduction="sum")
+
+    @contextmanager
+    def _predicting(self) -> Iterator[None]:
+        mode = in_mode(self, training=False) if self.training else nullcontext()
+        with mode, torch.no_grad(), torch.autocast(self.popularity.device.type, enabled=False):
+            yield
