@@ -14,7 +14,8 @@ def load_features(folder: Path) -> tuple[hr.Dataset, hr.Dataset]:
     train, valid = hr.Dataset(folder / "train"), hr.Dataset(folder / "valid")
     item = ["item"] >> ops.Categorify()
     price = ["price"] >> ops.LogOp() >> ops.Normalize()
-    workflow = hr.Workflow(item + price + ["click"]).fit(train)
+    click = ["click"] >> ops.AddTags(["target"])
+    workflow = hr.Workflow(item + price + click).fit(train)
     return workflow.transform(train), workflow.transform(valid)
 
 

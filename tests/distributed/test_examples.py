@@ -11,12 +11,14 @@ from tests.loader.numbered import flat
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-@pytest.mark.parametrize("example", ["train_ddp.py", "train_lightning.py"])
+@pytest.mark.parametrize("example", ["train_ddp.py", "train_lightning.py", "train_torchrec.py"])
 def test_an_example_learns_and_evaluates_every_row(tmp_path, device, example):
     ranks, arguments = 2 if device.type == "cpu" else 1, [tmp_path]
     if "lightning" in example:
         pytest.importorskip("lightning")
         arguments += ["--devices", ranks]
+    if "torchrec" in example:
+        pytest.importorskip("torchrec")
     runpy.run_path(EXAMPLES / "click_data.py")["write_clicks"](tmp_path)
     output = torchrun(EXAMPLES / example, *arguments, ranks_by_node=[ranks], device=device)
     loss, rows = re.findall(r"log loss (\S+) over (\d+) rows", output)[-1]
