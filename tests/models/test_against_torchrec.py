@@ -3,7 +3,6 @@ import pytest
 import torch
 
 import headrace as hr
-from headrace.models.dcn import DCN
 from tests.models.ranking_rows import ROWS, SCHEMA, batch_on, scrambled
 
 torchrec = pytest.importorskip("torchrec")
@@ -23,7 +22,7 @@ def test_the_same_weights_give_torchrecs_logits(device, kind, pooling):
     if kind == "DLRM":
         ours, theirs = hr.models.DLRM(SCHEMA, **arguments), published.DLRM(tables, **SIZES)
     else:
-        ours = DCN(SCHEMA, cross_layers=3, cross_rank=2, **arguments)
+        ours = hr.models.DCN(SCHEMA, cross_layers=3, cross_rank=2, **arguments)
         theirs = published.DLRM_DCN(tables, **SIZES, dcn_num_layers=3, dcn_low_rank_dim=2)
     scrambled(theirs)
 

@@ -8,11 +8,10 @@ import pytest
 import torch
 
 import headrace as hr
-from headrace.models.dcn import DCN
 from tests.models.ranking_rows import SCHEMA, batch_on, scrambled
 
 
-@pytest.fixture(params=[hr.models.DLRM, DCN])
+@pytest.fixture(params=[hr.models.DLRM, hr.models.DCN])
 def kind(request):
     return request.param
 

@@ -7,18 +7,21 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from headrace import models
 from headrace.errors import HeadraceError
+from headrace.models.ranking import RankingModel
 from headrace.runtime.device import CPU
 from headrace.runtime.folders import check_output, whole_folder
-from headrace.runtime.ranks import on_every_rank
+from headrace.runtime.ranks import init, on_every_rank
 from headrace.runtime.world import current_world
 from headrace.schema import Schema
 from headrace.training.randomness import seeded
+from headrace.training.sharding import TABLE, joined, shard
 from headrace.workflow import Workflow
 
 FORMAT_VERSION = 1
@@ -49,7 +52,7 @@ def save_recommender(
     path: Folder, workflow: Workflow, model: nn.Module, metrics: Mapping[str, Any] | None, *, overwrite: bool
 ) -> None:
     """Under torchrun every rank calls this. The first writes, and all return once the folder is whole."""
-    config = _config_of(model)
+    config, weights = _config_of(model), joined(model, model.state_dict())
 
     def write() -> None:
         with whole_folder(path, overwrite=overwrite, is_ours=_is_ours) as folder:
@@ -58,7 +61,7 @@ def save_recommender(
             if metrics is not None:
                 _write_json(folder / _METRICS, metrics)
             try:
-                save_file(_separate_tensors(model.state_dict()), folder / _WEIGHTS)
+                save_file(_separate_tensors(weights), folder / _WEIGHTS)
             except SafetensorError as error:
                 raise HeadraceError(f"Could not write {path}: {error}.") from error
             # safetensors makes its file private, whatever the umask.
@@ -67,8 +70,13 @@ def save_recommender(
     on_every_rank(write if current_world().rank == 0 else lambda: None)
 
 
-def load_recommender(path: Folder, allow_imports: bool) -> tuple[Workflow, nn.Module]:
-    """The workflow, and the model on the CPU."""
+def load_recommender(
+    path: Folder, allow_imports: bool, *, shard_on: torch.device | None = None
+) -> tuple[Workflow, nn.Module]:
+    """The workflow, and the model on the CPU.
+
+    With `shard_on` every rank calls this, and gets the model on that device with its own part of the table.
+    """
     folder = Path(path).expanduser()
     file = folder / _CONFIG
     if not file.is_file():
@@ -81,16 +89,39 @@ def load_recommender(path: Folder, allow_imports: bool) -> tuple[Workflow, nn.Mo
         config = json.loads(file.read_text())
         if config["format"] > FORMAT_VERSION or config["model"] not in _MODELS:
             raise HeadraceError(f"{path} was saved by a newer Headrace. Upgrade Headrace to load it.")
-        with seeded(0, CPU):  # Loading should not use up the caller's random numbers.
-            model = _MODELS[config["model"]].from_saved(
-                Schema.from_json(config["features"]), config["arguments"]
-            )
+        model = _blank_model(config)
         file = folder / _WEIGHTS
-        model.load_state_dict(load_file(file))
+        is_divided = shard_on is not None and current_world().size > 1
+        _load_weights(model, load_file(file), leave_table_mapped=is_divided)
     except (OSError, ValueError, LookupError, TypeError, RuntimeError, SafetensorError) as error:
         cause = " ".join(repr(error).split())
         raise HeadraceError(f"{file} is missing or damaged ({cause}). Save the recommender again.") from error
-    return Workflow.load(folder / _WORKFLOW, allow_imports=allow_imports), model
+    workflow = Workflow.load(folder / _WORKFLOW, allow_imports=allow_imports)
+    if shard_on is not None:
+        init(device=shard_on)
+        shard(model, shard_on)
+    return workflow, model
+
+
+def _blank_model(config: Mapping[str, Any]) -> nn.Module:
+    kind, arguments = _MODELS[config["model"]], config["arguments"]
+    if issubclass(kind, RankingModel):
+        arguments = arguments | {"table_device": "meta"}
+    with seeded(0, CPU):  # Loading should not use up the caller's random numbers.
+        model: nn.Module = kind.from_saved(Schema.from_json(config["features"]), arguments)
+    return model
+
+
+def _load_weights(model: nn.Module, mapped: Mapping[str, Tensor], *, leave_table_mapped: bool) -> None:
+    """`mapped` are views of the file, and take no memory until they are read."""
+    if isinstance(model, RankingModel):
+        weights = {
+            name: tensor if leave_table_mapped and name == TABLE else tensor.to(torch.float32, copy=True)
+            for name, tensor in mapped.items()
+        }
+        model.load_state_dict(weights, assign=True)
+    else:
+        model.load_state_dict(mapped)
 
 
 def _config_of(model: Any) -> dict[str, Any]:

@@ -1,0 +1,138 @@
+"""One TorchRec table for each column. Nothing else in training calls TorchRec.
+
+FBGEMM's row-wise Adagrad sums the mean of a row's squared gradients, where ours sums their total. Multiplying
+the gradients by the root of the row's length, and dividing the learning rate by it, makes the two the same.
+"""
+
+import math
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from headrace.errors import HeadraceError
+from headrace.models.embeddings import TableShape
+from headrace.training.row_adagrad import INITIAL_SQUARES
+
+# FBGEMM takes only rows whose length is a multiple of this. The numbers that fill them up stay zero.
+_ROW_MULTIPLE = 4
+
+
+def place_columns(shape: TableShape, ranks: int) -> dict[str, int]:
+    """Each column's rank. Ranks get about equally many, to share the lookups, and then equally many rows."""
+    most_columns = math.ceil(len(shape.sizes) / ranks)
+    sizes_on: list[list[int]] = [[] for _ in range(ranks)]
+    owners = {}
+    for name, run in sorted(shape.runs.items(), key=lambda column: -len(column[1])):
+        with_room = [rank for rank in range(ranks) if len(sizes_on[rank]) < most_columns]
+        owners[name] = min(with_room, key=lambda rank: sum(sizes_on[rank]))
+        sizes_on[owners[name]].append(len(run))
+    return owners
+
+
+class ShardedTables:
+    """Building it and looking up are collectives. The backward pass of a lookup updates the rows."""
+
+    rows: dict[str, Tensor]
+    """For each of this rank's columns, a live view of [ids, row length]."""
+    squares: dict[str, Tensor]
+    """Likewise Adagrad's accumulators, of [ids]."""
+
+    def __init__(self, shape: TableShape, owners: Mapping[str, int], device: torch.device) -> None:
+        self._shape = shape
+        self._padded_length = math.ceil(shape.row_length / _ROW_MULTIPLE) * _ROW_MULTIPLE
+        # A column's name may hold any character, and a module's may not.
+        tables = {name: f"table_{index}" for index, name in enumerate(shape.runs)}
+        self._keys = list(tables.values())
+        sizes = dict(zip(self._keys, shape.sizes, strict=True))
+        ranks = {table: owners[name] for name, table in tables.items()}
+        self._parallel = _distributed_bags(sizes, ranks, self._padded_length, device)
+        self._jagged = _torchrec().KeyedJaggedTensor
+
+        weights = self._parallel.state_dict()
+        accumulators = self._parallel.fused_optimizer.state_dict()["state"]
+        self.rows, self.squares = {}, {}
+        for name, table in tables.items():
+            if owners[name] == dist.get_rank():
+                key = f"embedding_bags.{table}.weight"
+                self.rows[name] = _only_shard(weights[key]).zero_()[:, : shape.row_length]
+                self.squares[name] = _only_shard(accumulators[key][f"{table}.momentum1"])
+        self.reset_optimizer()
+
+    def sums(self, ids: Tensor, lengths: Tensor, counts: list[int], rows: int) -> Tensor:
+        """[rows, columns, row length]. `ids` and `lengths` go column by column, with `counts` ids in each."""
+        features = self._jagged(
+            keys=self._keys, values=ids, lengths=lengths, stride=rows, length_per_key=counts
+        )
+        by_key = self._parallel(features).wait().to_dict()
+        sums = torch.stack([by_key[key] for key in self._keys], dim=1)
+        if sums.requires_grad:
+            sums.register_hook(self._scaled)
+        return sums[:, :, : self._shape.row_length]
+
+    def set_rate(self, rate: float) -> None:
+        optimizer = self._parallel.fused_optimizer
+        for group in optimizer.param_groups:
+            group["lr"] = rate / math.sqrt(self._padded_length)
+        optimizer.step()  # It only hands the rate to the kernels.
+
+    def reset_optimizer(self) -> None:
+        for squares in self.squares.values():
+            squares.fill_(INITIAL_SQUARES)
+
+    def _scaled(self, gradient: Tensor) -> Tensor:
+        # TorchRec averages gradients over the ranks unless told otherwise, and the rule needs their sum.
+        is_averaged = _torchrec("distributed.comm_ops").get_gradient_division()
+        return gradient * (math.sqrt(self._padded_length) * (dist.get_world_size() if is_averaged else 1))
+
+
+def require_torchrec() -> None:
+    _torchrec("distributed")
+
+
+def _distributed_bags(
+    sizes: Mapping[str, int], ranks: Mapping[str, int], length: int, device: torch.device
+) -> Any:
+    torchrec, planning = _torchrec(), _torchrec("distributed.sharding_plan")
+    configs = [
+        torchrec.EmbeddingBagConfig(
+            name=table, feature_names=[table], num_embeddings=size, embedding_dim=length
+        )
+        for table, size in sizes.items()
+    ]
+    bags = torchrec.EmbeddingBagCollection(configs, device=torch.device("meta"))
+    adagrad = import_module("fbgemm_gpu.split_embedding_configs").EmbOptimType.EXACT_ROWWISE_ADAGRAD
+    sharder = _torchrec("distributed.embeddingbag").EmbeddingBagCollectionSharder(
+        fused_params={"optimizer": adagrad, "learning_rate": 0.0, "eps": 0.0}
+    )
+    plan = planning.construct_module_sharding_plan(
+        bags,
+        {table: planning.table_wise(rank, compute_kernel="fused") for table, rank in ranks.items()},
+        sharder=sharder,
+        device_type=device.type,
+    )
+    return _torchrec("distributed.model_parallel").DistributedModelParallel(
+        bags,
+        device=device,
+        plan=_torchrec("distributed.types").ShardingPlan({"": plan}),
+        sharders=[sharder],
+        init_data_parallel=False,
+    )
+
+
+def _only_shard(sharded: Any) -> Tensor:
+    (shard,) = sharded.local_shards()
+    tensor: Tensor = shard.tensor.detach()
+    return tensor
+
+
+def _torchrec(module: str = "") -> Any:
+    try:
+        return import_module(f"torchrec.{module}" if module else "torchrec")
+    except (ImportError, OSError) as error:  # FBGEMM raises OSError if it was built for another PyTorch.
+        raise HeadraceError(
+            f"Sharding tables needs TorchRec, which cannot be imported ({error}). Install headrace[torchrec]."
+        ) from error
