@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from headrace.runtime.ranks import init
     from headrace.schema import ColumnSchema, Schema, Tags
     from headrace.training import Trainer
+    from headrace.training.next_item.metrics import Evaluation
     from headrace.workflow import Workflow
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "ColumnSchema",
     "ColumnSelector",
     "Dataset",
+    "Evaluation",
     "HeadraceError",
     "Loader",
     "Lookup",
@@ -52,6 +54,7 @@ _HOMES = {
     "ColumnSchema": "schema",
     "ColumnSelector": "ops.graph",
     "Dataset": "dataset",
+    "Evaluation": "training.next_item.metrics",
     "HeadraceError": "errors",
     "Loader": "loader",
     "Lookup": "loader",
