@@ -198,6 +198,10 @@ class Batch(Mapping[str, Any]):
             loose[name] = concat_ragged(pieces) if isinstance(first, Ragged) else torch.cat(pieces)
         return cls.of_blocks(parts[0]._layout, blocks, loose, range(sum(part.num_rows for part in parts)), {})
 
+    def pieces(self) -> tuple[BlockLayout, list[Tensor], Mapping[str, Tensor | Ragged]]:
+        """Not public. The layout, this batch's rows of each block, and the columns that are in no block."""
+        return self._layout, self._own_blocks(), self._loose
+
     def _own_blocks(self) -> list[Tensor]:
         return [block.narrow(1, self._start, self.num_rows) for block in self._blocks]
 

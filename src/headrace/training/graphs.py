@@ -1,0 +1,89 @@
+"""Replays a training step as a CUDA graph, since launching its hundreds of kernels takes longer than they run.
+
+A graph has fixed shapes and addresses. So each batch is copied into a slot, whose list columns have room to
+spare, and a few graphs with slots of different sizes cover a loader's batches.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+from headrace.loader import Batch
+from headrace.loader.slot import BatchSlot, list_sizes
+
+_SLACK = 1.1
+_MOST_WASTE = 1.3
+_MOST_GRAPHS = 12
+# A capture costs about two steps, and the first steps set up what cannot be set up during one.
+_STEPS_BEFORE_CAPTURE = 2
+
+
+@dataclass(frozen=True)
+class _Recording:
+    graph: torch.cuda.CUDAGraph
+    slot: BatchSlot
+
+
+class GraphedStep:
+    """Has the effect of `step`, on batches of one loader that are on a GPU.
+
+    `step` must never wait for the device, change nothing on the host, and leave its results in tensors
+    that were there before it.
+    """
+
+    def __init__(self, step: Callable[[Batch], None], device: torch.device) -> None:
+        self._step, self._device = step, device
+        self._recordings: list[_Recording] = []
+        self._unrecorded_steps: Counter[int] = Counter()
+
+    def __call__(self, batch: Batch) -> None:
+        recording = self._recording_for(batch)
+        if recording is None:
+            self._unrecorded_steps[batch.num_rows] += 1
+            self._step(batch)
+        else:
+            recording.slot.fill(batch)
+            recording.graph.replay()
+
+    def _recording_for(self, batch: Batch) -> _Recording | None:
+        sizes = list_sizes(batch)
+        fitting = [
+            each
+            for each in self._recordings
+            if each.slot.batch.num_rows == batch.num_rows
+            and all(map(int.__le__, sizes, each.slot.capacities))
+        ]
+        best = min(fitting, key=lambda each: sum(each.slot.capacities), default=None)
+        is_snug = best is not None and sum(best.slot.capacities) <= _MOST_WASTE * sum(sizes) + len(sizes)
+        if is_snug or len(self._recordings) == _MOST_GRAPHS:
+            return best
+        if batch.num_rows == 0 or self._unrecorded_steps[batch.num_rows] < _STEPS_BEFORE_CAPTURE:
+            return None
+        self._recordings.append(self._record(BatchSlot(batch, _SLACK)))
+        return self._recordings[-1]
+
+    def _record(self, slot: BatchSlot) -> _Recording:
+        graph = torch.cuda.CUDAGraph()
+        # No graph needs what another left behind, so all can work in the same memory.
+        pool = self._recordings[0].graph.pool() if self._recordings else None
+        with torch.cuda.stream(_capture_stream(self._device)):
+            # The loader's threads go on allocating and waiting meanwhile.
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                self._step(slot.batch)
+            except BaseException:
+                with suppress(RuntimeError):
+                    graph.capture_end()
+                raise
+            graph.capture_end()
+        return _Recording(graph, slot)
+
+
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    # PyTorch hands out the streams of one priority in turn, so an ordinary one might also be a loader's.
+    return torch.cuda.Stream(device, priority=-1)
