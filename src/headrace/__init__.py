@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from headrace.ops.graph import ColumnSelector
     from headrace.runtime.ranks import init
     from headrace.schema import ColumnSchema, Schema, Tags
-    from headrace.training import Trainer
+    from headrace.training import Optimization, Trainer
     from headrace.training.next_item.metrics import Evaluation
     from headrace.workflow import Workflow
 
@@ -33,6 +33,7 @@ __all__ = [
     "HeadraceError",
     "Loader",
     "Lookup",
+    "Optimization",
     "Pad",
     "Ragged",
     "Recommender",
@@ -58,6 +59,7 @@ _HOMES = {
     "HeadraceError": "errors",
     "Loader": "loader",
     "Lookup": "loader",
+    "Optimization": "training",
     "Pad": "loader",
     "Ragged": "loader",
     "Recommender": "inference",

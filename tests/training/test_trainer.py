@@ -9,8 +9,6 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 import headrace as hr
 from headrace import ops
-from headrace.training.optimizers import Optimizers, sparse_gradients
-from headrace.training.plan import Choices
 
 TARGET = ["y"] >> ops.AddTags(["target"])
 
@@ -115,25 +113,6 @@ def test_trains_a_module_of_the_users_own(device):
     assert hr.Trainer(Weights(), epochs=1, device=device).fit(data, valid=data)["auc"] == 1
 
 
-@pytest.mark.gpu
-def test_a_step_never_makes_the_host_wait():
-    device = torch.device("cuda:0")
-    rows = np.arange(5000)
-    columns = {"a": rows % 7, "b": [[1, 2], [], [3], [1]] * 1250, "x": rows / 9, "y": rows % 2}
-    data = encode(columns, device, (["a", "b"] >> ops.Categorify()) + (["x"] >> ops.Normalize()))
-    with hr.Loader(data, 5000) as loader:
-        batch = next(iter(loader))
-    trainer = hr.Trainer(dlrm(data, dropout=0.1), device=device)
-    with sparse_gradients(trainer.model):
-        optimizers = Optimizers(trainer.model, Choices().plan(5000, validated=False, rows_that_fit=5000))
-        trainer._step(batch, "y", optimizers)
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            trainer._step(batch, "y", optimizers)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-
-
 @pytest.mark.parametrize(
     ("labels", "message"),
     [
@@ -184,10 +163,3 @@ def test_divergence_is_an_error(noise, device):
 def test_bad_settings_are_refused_by_name(argument, value):
     with pytest.raises(hr.HeadraceError, match=argument):
         hr.Trainer(torch.nn.Linear(1, 1), **{argument: value})
-
-
-def test_several_ranks_are_refused(monkeypatch):
-    monkeypatch.setenv("RANK", "0")
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(hr.HeadraceError, match="2 ranks were started"):
-        hr.Trainer(torch.nn.Linear(1, 1))

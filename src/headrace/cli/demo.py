@@ -26,9 +26,7 @@ def demo(device: Device = None, seed: Seed = 0) -> None:
     from headrace.training.ctr.recipe import fit_features, train_model
     from headrace.training.ctr.roles import Role
     from headrace.training.ctr.splits import Part, split_in_order
-    from headrace.training.trainer import refuse_several_ranks
 
-    refuse_several_ranks()
     with tempfile.TemporaryDirectory(prefix="headrace-demo-") as temporary:
         logs, run, scores = (Path(temporary, name) for name in ("logs.parquet", "run", "scores"))
         pq.write_table(synthetic.click_logs(_ROWS, seed=seed)[0], logs)

@@ -58,9 +58,7 @@ def train_ctr(
     from headrace.training.ctr.recipe import fit_features, train_model
     from headrace.training.ctr.roles import Role, given_roles
     from headrace.training.ctr.splits import Part, split_in_order
-    from headrace.training.trainer import refuse_several_ranks
 
-    refuse_several_ranks()
     check_destination(out, overwrite=overwrite)
     reading = Reading(names, preset, device, memory_limit)
     raw = reading.open(data)

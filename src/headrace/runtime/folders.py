@@ -1,5 +1,6 @@
 """Output folders that appear whole or not at all."""
 
+import errno
 import os
 import shutil
 import uuid
@@ -34,9 +35,7 @@ def whole_folder(path: str | os.PathLike[str], *, overwrite: bool, is_ours: IsOu
 
 def check_output(path: str | os.PathLike[str], *, overwrite: bool, is_ours: IsOurs) -> Path:
     """Refuse a path that writing would harm, and return it resolved."""
-    if "://" in str(path):
-        raise HeadraceError(f"{path} is a URL. Give a folder on a mounted file system.")
-    target = Path(path).expanduser().resolve()
+    target = _local(path)
     if not target.exists():
         return target
     if not target.is_dir():
@@ -55,6 +54,33 @@ def check_output(path: str | os.PathLike[str], *, overwrite: bool, is_ours: IsOu
                 "so it is not overwritten. Choose another folder, or remove it yourself."
             )
     return target
+
+
+def check_writable(path: str | os.PathLike[str]) -> Path:
+    """Refuse a folder that could not be made or written in, and return it resolved."""
+    target = _local(path)
+    nearest = next(folder for folder in (target, *target.parents) if folder.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise HeadraceError(f"Cannot write {path}: {nearest} is not a writable folder. Choose another place.")
+    return target
+
+
+def flush_to_disk(path: Path) -> None:
+    """Make a file's bytes, or a folder's names, outlast a loss of power."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some mounts have no way to.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _local(path: str | os.PathLike[str]) -> Path:
+    if "://" in str(path):
+        raise HeadraceError(f"{path} is a URL. Give a folder on a mounted file system.")
+    return Path(path).expanduser().resolve()
 
 
 def _publish(draft: Path, target: Path) -> None:

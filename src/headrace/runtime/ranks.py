@@ -20,6 +20,7 @@ Result = TypeVar("Result")
 
 # A rank may wait here while another reads or writes a whole dataset.
 _PATIENCE = timedelta(hours=24)
+_NO_LAUNCHER = "RANK is set but MASTER_ADDR is not. Start the job with torchrun, or unset RANK."
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Rank:
 def init(*, device: DeviceLike = None, backend: str | None = None) -> Rank:
     """Bind this rank's device for PyTorch and CuPy, and start the process group under torchrun.
 
-    `backend` is NCCL on a GPU and Gloo on the CPU by default. Ranks that share a GPU need "gloo".
+    `backend` is by default NCCL if every rank has a GPU of its own, and else Gloo.
     It is harmless in a plain process, and when a process group already exists.
     """
     resolved = resolve_device(device)
@@ -44,11 +45,28 @@ def init(*, device: DeviceLike = None, backend: str | None = None) -> Rank:
         )
     bind_device(resolved)
     if launched_by_torchrun() and not dist.is_initialized():
-        backend = backend or ("nccl" if resolved.type == "cuda" else "gloo")
+        backend = backend or _default_backend(resolved)
         dist.init_process_group(backend, device_id=resolved if backend == "nccl" else None)
         atexit.register(_leave_group)
     world = current_world()
     return Rank(resolved, world.rank, world.size)
+
+
+def join_ranks(device: DeviceLike) -> torch.device:
+    """`init` where there are ranks. A plain process keeps its current device."""
+    if launched_by_torchrun():
+        return init(device=device).device
+    if current_world().size > 1 and not dist.is_initialized():
+        raise HeadraceError(_NO_LAUNCHER)
+    return resolve_device(device)
+
+
+def _default_backend(device: torch.device) -> str:
+    """NCCL refuses two ranks on one GPU. An index cannot tell: a launcher may show each rank only its own."""
+    if device.type == "cpu":
+        return "gloo"
+    gpus = on_every_rank(lambda: str(torch.cuda.get_device_properties(device).uuid))
+    return "nccl" if len(set(gpus)) == len(gpus) else "gloo"
 
 
 def _leave_group() -> None:
@@ -73,6 +91,17 @@ def on_every_rank(work: Callable[[], Result]) -> list[Result]:
         if failure:
             raise HeadraceError(f"Rank {rank} failed: {failure}")
     return [result for _, result in outcomes]
+
+
+def on_first_rank(work: Callable[[], object]) -> None:
+    """The others wait for it, and raise if it fails."""
+    is_first = current_world().rank == 0
+
+    def work_if_first() -> None:
+        if is_first:
+            work()
+
+    on_every_rank(work_if_first)
 
 
 def check_same_on_every_rank(what: str, describe: Callable[[], object]) -> None:
@@ -105,7 +134,7 @@ def _group_beside(default_group: object) -> Any:
 def _private_group() -> Any:
     """A group that leaves the caller free to start the default one later."""
     if not launched_by_torchrun():
-        raise HeadraceError("RANK is set but MASTER_ADDR is not. Start the job with torchrun, or unset RANK.")
+        raise HeadraceError(_NO_LAUNCHER)
     store, rank, size = next(rendezvous("env://", timeout=_PATIENCE))
     own_keys = dist.PrefixStore(f"headrace/{restart_count()}", store)  # type: ignore[attr-defined]
     return dist.ProcessGroupGloo(own_keys, rank, size, _PATIENCE)

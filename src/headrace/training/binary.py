@@ -10,7 +10,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from headrace.dataset import Dataset
 from headrace.loader import Batch
 from headrace.models.features import check_supplies, declared_features
-from headrace.models.scoring import logits_of, rows_that_fit, scoring_rows
+from headrace.models.scoring import logits_of, needs_every_rank, rows_that_fit, scoring_rows
 from headrace.schema import Tags
 from headrace.training.labels import count_positives, label_name
 from headrace.training.metrics import binary_metrics
@@ -64,9 +64,14 @@ class BinaryTask:
 
     def measure(self, batches: Iterable[Batch], rows: int) -> Metrics:
         def scored() -> Iterator[tuple[Tensor, Tensor]]:
-            return ((logits_of(self._model, batch), _labels(batch)) for batch in batches)
+            return ((self._logits(batch), _labels(batch)) for batch in batches)
 
         return binary_metrics(scored, rows, self._device)
+
+    def _logits(self, batch: Batch) -> Tensor:
+        if batch.num_rows or needs_every_rank(self._model):
+            return logits_of(self._model, batch)
+        return torch.empty(0, device=self._device)  # A user's module need not take an empty batch.
 
 
 def default_plan(rows: int, choices: Choices, *, validated: bool, rows_that_fit: int) -> Plan:

@@ -3,7 +3,7 @@
 Under NCCL none of them makes the host wait for the GPU. Gloo is given copies on the host.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 import torch.distributed as dist
@@ -11,31 +11,50 @@ from torch import Tensor
 
 from headrace.runtime.ranks import numbers_of_ranks
 
+_BUCKET_BYTES = 32 << 20
+
 
 def rank_count() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
+def is_alone() -> bool:
+    return rank_count() == 1
+
+
 def summed(tensor: Tensor) -> Tensor:
     """The sum over ranks. It may be `tensor` itself, changed."""
-    if rank_count() == 1:
+    if is_alone():
         return tensor
     sent = _sendable(tensor)
     dist.all_reduce(sent)
     return sent.to(tensor.device)
 
 
-def joined(*tensors: Tensor) -> tuple[Tensor, ...]:
-    """Each tensor of all ranks, end to end. They have one length on a rank, which may differ among ranks."""
-    if rank_count() == 1:
-        return tensors
+def sum_in_place(tensors: Sequence[Tensor]) -> None:
+    """Small tensors travel together, because a collective costs much more than their bytes do."""
+    for bucket in _buckets(tensors):
+        flat = bucket[0].flatten() if len(bucket) == 1 else torch.cat([each.flatten() for each in bucket])
+        parts = summed(flat).split([each.numel() for each in bucket])
+        torch._foreach_copy_(bucket, [part.view_as(each) for part, each in zip(parts, bucket, strict=True)])
+
+
+def from_each_rank(*tensors: Tensor) -> list[list[Tensor]]:
+    """For each tensor, that of every rank. They have one length on a rank, which may differ among ranks."""
+    if is_alone():
+        return [[tensor] for tensor in tensors]
     # A length is known on the host, so the hosts can tell each other while the GPUs go on.
     lengths = numbers_of_ranks(len(tensors[0]))
-    return tuple(_joined(tensor, lengths) for tensor in tensors)
+    return [_gathered(tensor, lengths) for tensor in tensors]
+
+
+def joined(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """What `from_each_rank` gives, end to end."""
+    return tuple(torch.cat(parts) for parts in from_each_rank(*tensors))
 
 
 def take_from_first_rank(tensors: Iterable[Tensor]) -> None:
-    if rank_count() == 1:
+    if is_alone():
         return
     for tensor in tensors:
         sent = _sendable(tensor.detach())
@@ -43,16 +62,31 @@ def take_from_first_rank(tensors: Iterable[Tensor]) -> None:
         tensor.detach().copy_(sent)
 
 
-def _joined(tensor: Tensor, lengths: list[int]) -> Tensor:
+def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    bucket: list[Tensor] = []
+    room = _BUCKET_BYTES
+    for tensor in tensors:
+        if bucket and (tensor.nbytes > room or tensor.dtype != bucket[0].dtype):
+            yield bucket
+            bucket, room = [], _BUCKET_BYTES
+        bucket.append(tensor)
+        room -= tensor.nbytes
+    if bucket:
+        yield bucket
+
+
+def _gathered(tensor: Tensor, lengths: list[int]) -> list[Tensor]:
     sent, longest = _sendable(tensor), max(lengths)
     if longest == 0:
-        return tensor
+        return [tensor] * len(lengths)
     if len(sent) < longest:
         sent = torch.cat([sent, sent.new_zeros(longest - len(sent), *sent.shape[1:])])
-    parts = sent.new_empty(len(lengths), *sent.shape).unbind()
-    dist.all_gather(list(parts), sent)
-    return torch.cat([part[:length] for part, length in zip(parts, lengths, strict=True)]).to(tensor.device)
+    parts = [torch.empty_like(sent) for _ in lengths]
+    dist.all_gather(parts, sent)
+    return [part[:length].to(tensor.device) for part, length in zip(parts, lengths, strict=True)]
 
 
 def _sendable(tensor: Tensor) -> Tensor:
-    return (tensor if "nccl" in dist.get_backend() else tensor.cpu()).contiguous()
+    # A group that was started without naming a backend has NCCL for GPUs, and says so only here.
+    on_gpu = tensor.is_cuda and "cuda:nccl" in dist.get_backend_config()
+    return (tensor if on_gpu else tensor.cpu()).contiguous()

@@ -5,6 +5,8 @@ import pyarrow.compute as pc
 
 from headrace.dataset import Dataset
 from headrace.errors import HeadraceError
+from headrace.runtime.ranks import on_every_rank
+from headrace.runtime.world import current_world
 from headrace.schema import Schema, Tags
 from headrace.table import Table
 from headrace.table.dtypes import is_numeric
@@ -48,5 +50,11 @@ def count_positives(dataset: Dataset, label: str, where: str, first_row: int = 0
             f"The label {label!r} must be 0 or 1 (or false or true), but in {where} its type is {dtype}. "
             "Name a binary column as the label, or convert this one."
         )
-    with labels.start_pass(range(labels.num_rows)) as scan:
-        return sum(scan.map("Checking labels", count))
+
+    def count_own_share() -> int:
+        world, rows = current_world(), labels.num_rows
+        share = range(rows * world.rank // world.size, rows * (world.rank + 1) // world.size)
+        with labels.start_pass(share) as scan:
+            return sum(scan.map("Checking labels", count))
+
+    return sum(on_every_rank(count_own_share))

@@ -1,5 +1,6 @@
 """Seeding that leaves the caller's random state alone."""
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -15,3 +16,8 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
         for index in gpus:
             torch.cuda.default_generators[index].manual_seed(seed)
         yield
+
+
+def seed_of(seed: int, rank: int, step: int) -> int:
+    """Each rank draws numbers of its own, and a fit that goes on from a step needs no saved generator."""
+    return int.from_bytes(hashlib.sha256(f"{seed} {rank} {step}".encode()).digest()[:8], "little") >> 1

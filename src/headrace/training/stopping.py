@@ -1,36 +1,33 @@
-"""Early stopping: remember the weights that validated best, and say when to give up."""
+"""Early stopping: which check was best, and the weights that it had."""
+
+from collections.abc import Mapping, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from headrace.training.task import Metrics
+from headrace.training.task import Criterion, Metrics
+
+_MOST_BYTES_ON_DEVICE = 256 << 20
 
 
-class EarlyStopping:
-    """Judges by log loss, which is steadier than AUC and also rewards calibration."""
+def best_check(history: Sequence[Metrics], criterion: Criterion) -> int:
+    """Of equally good checks, the first."""
+    best = 0
+    for index, metrics in enumerate(history):
+        if criterion.prefers(metrics, history[best]):
+            best = index
+    return best
 
-    def __init__(self, model: nn.Module, patience: int) -> None:
-        self.best: Metrics | None = None
-        self._model = model
-        self._patience = patience
-        self._checks_since_best = 0
-        self._weights: dict[str, Tensor] = {}
 
-    @property
-    def should_stop(self) -> bool:
-        return self._checks_since_best >= self._patience
+def room_for(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """For a copy. A small one stays on the device, which is quick, but a table may take most of a GPU."""
+    is_small = sum(tensor.nbytes for tensor in weights.values()) <= _MOST_BYTES_ON_DEVICE
+    return {
+        name: torch.empty_like(tensor, device=None if is_small else "cpu") for name, tensor in weights.items()
+    }
 
-    def observe(self, metrics: Metrics) -> None:
-        if self.best is not None and metrics["logloss"] >= self.best["logloss"]:
-            self._checks_since_best += 1
-            return
-        self.best, self._checks_since_best = metrics, 0
-        # One copy, on the host: a table may take most of a GPU.
-        for name, tensor in self._model.state_dict().items():
-            if name not in self._weights:
-                self._weights[name] = torch.empty_like(tensor, device="cpu")
-            self._weights[name].copy_(tensor)
 
-    def restore_best(self) -> None:
-        if self._weights:
-            self._model.load_state_dict(self._weights)
+@torch.no_grad()
+def copy_into(targets: Mapping[str, Tensor], sources: Mapping[str, Tensor]) -> None:
+    for name, target in targets.items():
+        target.copy_(sources[name])

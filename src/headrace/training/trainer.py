@@ -1,44 +1,57 @@
-"""The training loop for models that give one logit per row."""
+"""The Trainer: it checks what it is given, and puts a fit together."""
 
 import logging
-import math
-from collections.abc import Generator
-from contextlib import ExitStack, closing, nullcontext
+import os
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
 
 import torch
-from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits
+from torch import nn
 
 from headrace.dataset import Dataset
 from headrace.errors import HeadraceError, whole_number
-from headrace.loader import Batch
-from headrace.models.scoring import in_mode, logits_of
-from headrace.runtime.device import DeviceLike, device_scope, resolve_device
-from headrace.runtime.progress import progress
+from headrace.models.features import declared_features
+from headrace.models.scoring import in_mode, needs_every_rank
+from headrace.runtime.device import DeviceLike, device_scope
+from headrace.runtime.ranks import check_same_on_every_rank, join_ranks, on_every_rank
 from headrace.runtime.world import current_world
-from headrace.training.binary import BinaryTask
-from headrace.training.examples import Examples
-from headrace.training.optimizers import Optimizers, sparse_gradients
-from headrace.training.plan import Choices, Plan, steps_with_checks
-from headrace.training.randomness import seeded
-from headrace.training.stopping import EarlyStopping
-from headrace.training.task import Metrics
+from headrace.training.checkpoints import Checkpoint, Checkpoints
+from headrace.training.choosing import layout_for, task_for
+from headrace.training.feeding import HeldOut, TrainingBatches, fits_on_every_rank
+from headrace.training.fit_state import FitState, resumed_plan
+from headrace.training.identity import check_identity, identity_of
+from headrace.training.loop import Loop
+from headrace.training.plan import Choices, Optimization, Plan
+from headrace.training.randomness import seed_of, seeded
+from headrace.training.reporting import reporting, summary_writer
+from headrace.training.saving_times import SavingTimes
+from headrace.training.step import Step
+from headrace.training.task import Metrics, Task
+from headrace.training.timings import Timings
 
 _log = logging.getLogger(__name__)
 
 
 class Trainer:
-    """Fits a model to the 0/1 column tagged "target". Settings left as None follow from the data's size.
+    """Fits a model, in one process or under torchrun. Settings left as None follow from the data.
 
     Args:
-        model: A module that maps a Batch to one logit per row. It is moved to `device`.
+        model: One of `hr.models`, or a module that maps a Batch to one logit per row, for the 0/1 column
+            tagged "target". It is moved to `device`.
         epochs: The most passes over the training data.
-        batch_size: Rows per step.
-        learning_rate: AdamW's, for all but the embedding tables.
-        table_learning_rate: Row-wise Adagrad's, for the embedding tables.
-        patience: Stop after this many validations in a row that do not lower the log loss.
+        batch_size: The rows of one step, over all ranks and accumulated batches.
+        learning_rate: AdamW's, for all but the sparse embedding tables.
+        table_learning_rate: Row-wise Adagrad's, for those tables.
+        patience: Stop after this many validations in a row that are no better than the best.
+        optimization: The schedule, clipping, accumulation and averaging.
+        evaluation: How a next-item model is measured.
         seed: For the order of rows and for dropout. The model's first weights are the caller's.
         device: By default this rank's GPU if there is one, else the CPU.
+        checkpoint_dir: Where to keep the latest checkpoint. All ranks must see the same folder.
+        checkpoint_steps: Save after every so many steps. By default, as often as costs little time.
+        log_dir: Where to write logs for TensorBoard.
+        shard_tables: Divide a ranking model's tables among the ranks, with TorchRec.
     """
 
     def __init__(
@@ -49,111 +62,159 @@ class Trainer:
         batch_size: int | None = None,
         learning_rate: float | None = None,
         table_learning_rate: float | None = None,
-        patience: int = 5,
+        patience: int | None = None,
+        optimization: Optimization | None = None,
+        evaluation: object = None,
         seed: int = 0,
         device: DeviceLike = None,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        checkpoint_steps: int | None = None,
+        log_dir: str | os.PathLike[str] | None = None,
+        shard_tables: bool = False,
     ) -> None:
-        refuse_several_ranks()
         if not isinstance(model, nn.Module):
             raise HeadraceError(
                 f"Trainer needs a torch.nn.Module, such as hr.models.DLRM(schema), not {model!r}."
             )
-        self._choices = Choices(epochs, batch_size, learning_rate, table_learning_rate)
-        self._patience = whole_number("patience", patience, minimum=1)
+        optimization = Optimization() if optimization is None else optimization
+        self._choices = Choices(
+            epochs, batch_size, learning_rate, table_learning_rate, patience, optimization
+        )
         self._seed = whole_number("seed", seed, minimum=0)
         if self._seed >= 2**63:
             raise HeadraceError(f"seed must be less than 2**63, not {seed}.")
-        self._device = resolve_device(device)
-        self._in_bfloat16 = _has_bfloat16(self._device)
-        self.model = model.to(self._device)
+        if checkpoint_steps is not None:
+            checkpoint_steps = whole_number("checkpoint_steps", checkpoint_steps, minimum=1)
+            if checkpoint_dir is None:
+                raise HeadraceError("checkpoint_steps needs a folder to save to. Give checkpoint_dir too.")
+        self.checkpoint_dir, self._checkpoint_steps, self._log_dir = checkpoint_dir, checkpoint_steps, log_dir
+        self._own_folders: set[Path] = set()
+        if log_dir is not None:
+            summary_writer()
+
+        self.device, self.evaluation = join_ranks(device), evaluation
+        with device_scope(self.device):
+            self._layout = layout_for(model, self.device, shard_tables=bool(shard_tables))
+        self.model = self._layout.model
+        task_for(self.model, self.device, evaluation)  # It refuses an unfit `evaluation` now.
         self.history: list[Metrics] = []
-        """For each check of the last fit: `epoch`, `train_logloss`, and any validation metrics."""
+        """For each check of the last fit: `epoch`, the training loss, and any validation metrics."""
+        self.timings = Timings()
+        """Where the time of the last fit went."""
 
-    def fit(self, train: Dataset, *, valid: Dataset | None = None) -> Metrics:
-        """Train, and leave the model with the weights that did best on `valid`.
+    def fit(self, train: Dataset, *, valid: Dataset | None = None, resume: bool = False) -> Metrics:
+        """Train, leave the model with the weights that did best on `valid`, and return their metrics.
 
-        Returns their `rows`, `auc` and `logloss` on `valid`. Without `valid`, the last weights are kept,
-        and the result has the `rows` of `train` and the `logloss` of the latest steps.
+        Without `valid`, the last weights are kept, and the result has the `rows` of `train` and the loss of
+        the latest steps. With `resume`, the fit goes on from the checkpoint in `checkpoint_dir`, if any.
         """
-        examples = Examples.of(train, self.model, self._device, "the training data")
-        held_out = (
-            None if valid is None else Examples.of(valid, self.model, self._device, "the validation data")
-        )
-        task = BinaryTask(self.model, self._device)
-        plan = self._choices.over(task.plan(examples.dataset, self._choices, validated=valid is not None))
-        stopping = EarlyStopping(self.model, self._patience)
-        self.history = []
-        with ExitStack() as stack:
-            stack.enter_context(device_scope(self._device))
-            stack.enter_context(seeded(self._seed, self._device))
-            stack.enter_context(sparse_gradients(self.model))
-            stack.enter_context(in_mode(self.model, training=True))
-            for epoch, loss in stack.enter_context(closing(self._train(examples, plan))):
-                metrics = {} if held_out is None else self._measure(held_out)
-                self._record(epoch, loss, metrics)
-                if metrics:
-                    stopping.observe(metrics)
-                if stopping.should_stop:
-                    break
-            stopping.restore_best()
-        return stopping.best or {"rows": train.num_rows, "logloss": self.history[-1]["train_logloss"]}
+        with device_scope(self.device), ExitStack() as stack:
+            task = task_for(self.model, self.device, self.evaluation)
+            checkpoints = None if self.checkpoint_dir is None else Checkpoints(self.checkpoint_dir)
+            checkpoint = self._checkpoint_to_resume(checkpoints, resume)
+            train = self._examples(task, train, "the training data")
+            valid = None if valid is None else self._examples(task, valid, "the validation data")
+            loop = self._loop(task, train, valid, checkpoints, checkpoint, stack)
+            self.history, self.timings = loop.state.progress.history, loop.timings
+            return loop.run()
 
-    def evaluate(self, dataset: Dataset) -> Metrics:
-        """`rows`, `auc` and `logloss`. `auc` is NaN unless both labels occur."""
-        with device_scope(self._device):
-            return self._measure(Examples.of(dataset, self.model, self._device, "the data"))
+    def evaluate(self, dataset: Dataset, *, evaluation: object = None) -> Metrics:
+        """The metrics over all rows, the same on every rank. `evaluation` replaces the Trainer's own."""
+        with device_scope(self.device), in_mode(self.model, training=False), torch.no_grad():
+            task = task_for(self.model, self.device, self.evaluation if evaluation is None else evaluation)
+            dataset = self._examples(task, dataset, "the data")
+            self._agree()
+            with HeldOut.opened(task, dataset, repeatedly=False) as held_out:
+                return held_out.measure()
 
-    def _train(self, examples: Examples, plan: Plan) -> Generator[tuple[float, float], None, None]:
-        """Take steps, and pause at each check with the epochs done and the mean loss since the last."""
-        optimizers = Optimizers(self.model, plan)
-        self.model.zero_grad()
-        # The loss stays on the device between checks, so that the host never waits within a step.
-        loss_sum, rows = torch.zeros((), dtype=torch.float64, device=self._device), 0
-        with examples.shuffled(plan.batch_size, self._seed) as loader:
-            checks = steps_with_checks(len(loader), plan.most_checks_per_epoch)
-            for epoch in range(plan.epochs):
-                with progress(f"Epoch {epoch + 1}", examples.dataset.num_rows) as advance:
-                    for step, batch in enumerate(loader, start=1):
-                        loss_sum += self._step(batch, examples.label, optimizers)
-                        rows += batch.num_rows
-                        advance(batch.num_rows)
-                        if step in checks:
-                            yield epoch + step / len(loader), loss_sum.item() / rows
-                            loss_sum, rows = torch.zeros_like(loss_sum), 0
-
-    @torch.enable_grad()
-    def _step(self, batch: Batch, label: str, optimizers: Optimizers) -> Tensor:
-        with torch.autocast("cuda", torch.bfloat16) if self._in_bfloat16 else nullcontext():
-            logits = logits_of(self.model, batch)
-        loss = binary_cross_entropy_with_logits(logits, batch[label].float(), reduction="sum")
-        loss.backward()
-        optimizers.step()
-        return loss.detach()
-
-    @torch.no_grad()
-    def _measure(self, examples: Examples) -> Metrics:
-        with in_mode(self.model, training=False), examples.in_order() as loader:
-            return BinaryTask(self.model, self._device).measure(loader, examples.dataset.num_rows)
-
-    def _record(self, epoch: float, loss: float, metrics: Metrics) -> None:
-        if not math.isfinite(loss + metrics.get("logloss", 0.0)):
-            raise HeadraceError(
-                f"The loss stopped being a finite number by epoch {epoch:.2f}. Lower learning_rate, and "
-                "check that the continuous columns are standardised."
+    def _loop(
+        self,
+        task: Task,
+        train: Dataset,
+        valid: Dataset | None,
+        checkpoints: Checkpoints | None,
+        checkpoint: Checkpoint | None,
+        stack: ExitStack,
+    ) -> Loop:
+        identity = {} if checkpoints is None else identity_of(self.model, task, train, valid, self._seed)
+        if checkpoint is None:
+            plan = self._fresh_plan(task, train, validated=valid is not None)
+            cache = plan.epochs > 1 and fits_on_every_rank(train)
+        else:
+            check_identity(checkpoint, identity)
+            plan, cache = (
+                resumed_plan(checkpoint, self._choices),
+                bool(checkpoint.state["loader"].get("cache")),
             )
-        self.history.append({"epoch": epoch, "train_logloss": loss, **metrics})
-        validated = f", valid log loss {metrics['logloss']:.4f}, AUC {metrics['auc']:.4f}" if metrics else ""
-        _log.info("Epoch %.2f: train log loss %.4f%s", epoch, loss, validated)
-
-
-def _has_bfloat16(device: torch.device) -> bool:
-    # torch.cuda.is_bf16_supported() also counts the slow emulation on older cards.
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-
-
-def refuse_several_ranks() -> None:
-    if (ranks := current_world().size) > 1:
-        raise HeadraceError(
-            f"Training runs in one process, but {ranks} ranks were started. "
-            "Run it without torchrun, or with --nproc-per-node 1."
+        self._agree()
+        batches = TrainingBatches(train, plan, self._seed, cache=cache)
+        stack.enter_context(batches.loader)
+        held_out = (
+            None if valid is None else stack.enter_context(HeldOut.opened(task, valid, repeatedly=True))
         )
+        stack.enter_context(in_mode(self.model, training=True))
+        stack.enter_context(self._layout.fitting(plan))
+        if not (
+            self._layout.dense_parameters() or self._layout.table_state() or needs_every_rank(self.model)
+        ):
+            raise HeadraceError(
+                f"{type(self.model).__name__} has no parameter to train. Unfreeze at least one."
+            )
+
+        state = FitState(plan, self._layout, Step(task, self._layout, plan, self.device), batches.loader)
+        if checkpoint is None:
+            task.prepare(train)
+        else:
+            state.load(checkpoint, validated=valid is not None)
+        steps, rank, save = state.progress.steps, current_world().rank, None
+        if checkpoint is not None and rank == 0:
+            _log.info("Resuming after step %s, from %s", f"{steps:,}", checkpoint.folder)
+        if checkpoints is not None:
+            if checkpoint is None:
+                checkpoints.clear()
+            self._own_folders.add(checkpoints.folder)
+            save = partial(state.save, checkpoints, identity)
+        stack.enter_context(seeded(seed_of(self._seed, rank, steps), self.device))
+        report = stack.enter_context(reporting(task, self._log_dir, steps))
+        saving_times = SavingTimes(self._checkpoint_steps)
+        return Loop(task, state, batches, train.num_rows, held_out, self._seed, report, save, saving_times)
+
+    def _checkpoint_to_resume(self, checkpoints: Checkpoints | None, resume: bool) -> Checkpoint | None:
+        check_same_on_every_rank(
+            "Trainer settings",
+            lambda: (self._choices, self._seed, resume, checkpoints is None, self._checkpoint_steps),
+        )
+        if checkpoints is None:
+            if resume:
+                raise HeadraceError("resume=True needs a checkpoint. Give the Trainer its checkpoint_dir.")
+            return None
+        latest = checkpoints.latest()
+        if latest is not None and not (resume or checkpoints.folder in self._own_folders):
+            raise HeadraceError(
+                f"{checkpoints.folder} holds the checkpoint of an earlier fit. Go on from it with "
+                "resume=True, choose another checkpoint_dir, or remove it."
+            )
+        return latest if resume else None
+
+    def _fresh_plan(self, task: Task, train: Dataset, *, validated: bool) -> Plan:
+        own = self._choices.over(task.plan(train, self._choices, validated=validated))
+        # The defaults follow the free memory, which differs among the ranks.
+        return min(on_every_rank(lambda: own), key=lambda plan: plan.batch_size)
+
+    def _examples(self, task: Task, dataset: Dataset, where: str) -> Dataset:
+        if not isinstance(dataset, Dataset):
+            raise HeadraceError(
+                f"Trainer needs a Dataset as {where}, not a {type(dataset).__name__}. "
+                "Pass workflow.transform(hr.Dataset(source))."
+            )
+        dataset.check_same_on_every_rank()
+        if dataset.num_rows == 0:
+            raise HeadraceError(f"There are no rows in {where}. Give data with at least one.")
+        return task.select(dataset.with_device(self.device), where)
+
+    def _agree(self) -> None:
+        """The ranks may have drawn different first weights, or different rows when their models grew."""
+        shapes = [(name, weight.shape) for name, weight in self.model.named_parameters()]
+        features = declared_features(self.model)
+        check_same_on_every_rank("models", lambda: (shapes, features and features.to_json()))
+        self._layout.agree()

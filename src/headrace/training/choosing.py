@@ -1,0 +1,34 @@
+"""Which task and layout a model gets."""
+
+import torch
+from torch import nn
+
+from headrace.errors import HeadraceError
+from headrace.training.binary import BinaryTask
+from headrace.training.layout import Layout
+from headrace.training.replicated import Replicated
+from headrace.training.sharding import Sharded, shard, sharded_embedding
+from headrace.training.task import Task
+
+
+def task_for(model: nn.Module, device: torch.device, evaluation: object) -> Task:
+    if evaluation is not None:
+        raise HeadraceError(
+            f"evaluation is for next-item models, but {type(model).__name__} is measured by AUC. "
+            "Leave it out."
+        )
+    return BinaryTask(model, device)
+
+
+def layout_for(model: nn.Module, device: torch.device, *, shard_tables: bool) -> Layout:
+    """It moves the model to `device`."""
+    if shard_tables:
+        shard(model, device)
+    if (embedding := sharded_embedding(model)) is not None:
+        return Sharded(model, embedding)
+    if any(weight.is_meta for weight in model.parameters()):
+        raise HeadraceError(
+            "The model has weights on the meta device, which hold no values. For a table made with "
+            "table_device='meta', pass shard_tables=True."
+        )
+    return Replicated(model, device)

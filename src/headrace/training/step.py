@@ -1,0 +1,111 @@
+"""One step of training, from batches to new weights.
+
+The objective is the weighted sum of the heads' mean losses, each over the targets of all ranks and batches.
+The backward pass gets it times the first head's count, which is the scale that the tables want. AdamW
+divides that out again.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.utils import get_total_norm
+
+from headrace.loader import Batch
+from headrace.models.scoring import needs_every_rank
+from headrace.training.adamw import AdamW
+from headrace.training.averaging import WeightAverage, forgetting_rate
+from headrace.training.collectives import is_alone, sum_in_place, summed
+from headrace.training.layout import Layout
+from headrace.training.plan import Plan
+from headrace.training.task import Task
+
+
+class Step:
+    """Make it inside `layout.fitting`.
+
+    In a single process a call never waits for the device, and all that lasts from one call to the next is
+    in tensors that exist from the start and stay where they are.
+    """
+
+    def __init__(self, task: Task, layout: Layout, plan: Plan, device: torch.device) -> None:
+        self._task, self._layout, self._plan, self._device = task, layout, plan, device
+        self._dense = layout.dense_parameters()
+        self._in_bfloat16 = _has_bfloat16(device)
+        self._runs_empty_batches = needs_every_rank(layout.model)
+        self.is_capturable = is_alone() and bool(getattr(layout.model, "is_capturable", False))
+
+        self._head_weights = torch.tensor(task.head_weights, dtype=torch.float32, device=device)
+        self._losses = torch.zeros_like(self._head_weights, dtype=torch.float64)
+        self._counts = torch.zeros_like(self._losses)
+        self._learning_rate, self._forgetting = (self._head_weights.new_zeros(()) for _ in range(2))
+        self._factor_set: float | None = None
+        self._forgetting_set: float | None = None
+        self.adamw = AdamW(self._dense, plan, self._learning_rate)
+        self.average = WeightAverage(self._dense if plan.average_decay else {}, self._forgetting)
+        layout.model.zero_grad()
+
+    @property
+    def learning_rate(self) -> float:
+        return (self._factor_set or 0.0) * self._plan.learning_rate
+
+    def set_rates(self, step: int, epochs_done: float) -> None:
+        """Call it before each step, counted from 0."""
+        plan = self._plan
+        if (factor := plan.rate_factor(step, epochs_done)) != self._factor_set:
+            self._factor_set = factor
+            self._learning_rate.fill_(factor * plan.learning_rate)
+            self._layout.set_table_rate(factor * plan.table_learning_rate)
+        if plan.average_decay and (rate := forgetting_rate(plan.average_decay, step)) != self._forgetting_set:
+            self._forgetting_set = rate
+            self._forgetting.fill_(rate)
+
+    def __call__(self, *batches: Batch) -> None:
+        """There are several batches only if gradients are accumulated."""
+        first, *others = map(self._task.target_counts, batches)
+        counts = summed(sum(others, first))
+        self._counts += counts
+        counts = counts.clamp(min=1)
+        divisor = counts[0]
+        shares = self._head_weights * (divisor / counts)
+        for batch in batches:
+            if batch.num_rows or self._runs_empty_batches:
+                self._add_gradients(batch, shares)
+
+        gradients = self._take_dense_gradients()
+        if self._plan.clip_norm and gradients:
+            divisor = divisor.maximum(get_total_norm(gradients.values()).float() / self._plan.clip_norm)
+        self.adamw.step(gradients, divisor)
+        self._layout.step_tables()
+        self.average.update()
+
+    def take_totals(self) -> tuple[list[float], list[float]]:
+        """Each head's summed loss and targets on all ranks since the last call. It waits for the device."""
+        losses, counts = torch.stack([summed(self._losses), self._counts]).tolist()
+        self._losses.zero_()
+        self._counts.zero_()
+        return losses, counts
+
+    @torch.enable_grad()
+    def _add_gradients(self, batch: Batch, shares: Tensor) -> None:
+        # The cache of cast weights would outlive a CUDA graph's capture.
+        with torch.autocast(self._device.type, torch.bfloat16, self._in_bfloat16, cache_enabled=False):
+            losses = self._task.losses(batch)
+        losses.backward(shares)
+        self._losses += losses.detach()
+
+    def _take_dense_gradients(self) -> dict[str, Tensor]:
+        """Summed over the ranks."""
+        gradients, alone = {}, is_alone()
+        for name, weight in self._dense.items():
+            if (gradient := weight.grad) is not None:
+                gradients[name] = gradient.to_dense() if gradient.is_sparse else gradient
+                weight.grad = None
+            elif not alone:  # Another rank may have one.
+                gradients[name] = torch.zeros_like(weight)
+        if not alone:
+            sum_in_place(list(gradients.values()))
+        return gradients
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    # torch.cuda.is_bf16_supported() also counts the slow emulation on older cards.
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
