@@ -17,8 +17,6 @@ import torch
 import headrace as hr
 from headrace import ops
 from headrace.formats.parquet import ParquetSource
-from headrace.table import Table
-from headrace.workflow.evaluation import outputs_of
 from tests.ops.harness import chunks_of
 from tests.tables import assert_same, write_files
 
@@ -217,13 +215,6 @@ def test_a_filter_that_changes_its_mind_is_caught(events):
     )
     with pytest.raises(hr.HeadraceError, match="other rows than when they were counted"):
         filtered.to_arrow()
-
-
-def test_a_chunk_is_never_taken_for_the_whole_dataset():
-    table = pa.table({"key": [1], "x": [1]})
-    plan = hr.Workflow(["x"] >> ops.DifferenceLag("key"))._plan_for(hr.Schema.from_arrow(table.schema))
-    with pytest.raises(hr.HeadraceError, match="DifferenceLag cannot answer each raw row"):
-        outputs_of(plan, Table.from_arrow(table, torch.device("cpu")), ["x_difference_lag_1"])
 
 
 def test_a_pandas_frame_with_other_rows_gets_a_new_index():

@@ -14,6 +14,7 @@ from headrace.cli.options import (
     Out,
     Overwrite,
     PresetOption,
+    Scheduler,
     listed,
 )
 
@@ -22,22 +23,53 @@ def predict(
     run: Annotated[str, Argument(metavar="DIR", help="The folder that `headrace train` wrote.")],
     data: Data,
     out: Out,
-    keep: Annotated[str | None, Option(metavar="A,B", help="Raw columns to copy beside the score.")] = None,
+    keep: Annotated[str | None, Option(metavar="A,B", help="Columns to copy beside the predictions.")] = None,
+    top_k: Annotated[
+        int | None, Option(min=1, metavar="K", help="How many items to recommend. By default 10.")
+    ] = None,
+    exclude_seen: Annotated[
+        bool | None,
+        Option("--exclude-seen/--include-seen", help="A session's own items. By default as in training."),
+    ] = None,
     preset: PresetOption = None,
     names: Names = None,
     device: Device = None,
     memory_limit: MemoryLimit = None,
+    scheduler: Scheduler = None,
+    shard_tables: Annotated[
+        bool, Option("--shard-tables", help="Divide a ranking model's tables among the ranks.")
+    ] = False,
+    resume: Annotated[bool, Option("--resume", help="Go on with the unfinished job in --out.")] = False,
     overwrite: Overwrite = False,
     allow_imports: AllowImports = False,
 ) -> None:
-    """Score raw rows, and write the probabilities as Parquet in the same order."""
+    """Score raw rows, or recommend each session's next items, and write Parquet."""
     from headrace.cli.inputs import Reading
     from headrace.dataset.destination import Destination
+    from headrace.execution.cluster.local import connected
     from headrace.formats.remote import as_path
     from headrace.inference import Recommender
+    from headrace.models import NextItem
+    from headrace.runtime.ranks import on_every_rank
+    from headrace.runtime.world import current_world
 
-    Destination(as_path(out, None), overwrite).check()
-    recommender = Recommender.load(run, device=device, allow_imports=allow_imports)
-    raw = Reading(names, preset, device, memory_limit).open(data, like=recommender.workflow.input_schema)
-    scores = recommender.predict_to_parquet(raw, out, keep=listed(keep), overwrite=overwrite)
-    say(f"Wrote {scores.num_rows:,} scores to {out}, working on {raw.device}.")
+    # No rank may begin to write before the others have looked.
+    on_every_rank(Destination(as_path(out, None), overwrite, resume=resume).check)
+    recommender = Recommender.load(
+        run, device="cpu" if scheduler else device, allow_imports=allow_imports, shard_tables=shard_tables
+    )
+    with connected(scheduler) as client:
+        reading = Reading(names, preset, device, memory_limit, client)
+        raw = reading.open(data, like=recommender.workflow.input_schema)
+        written = recommender.predict_to_parquet(
+            raw,
+            out,
+            keep=listed(keep),
+            top_k=top_k,
+            exclude_seen=exclude_seen,
+            resume=resume,
+            overwrite=overwrite,
+        )
+    if current_world().rank == 0:
+        what = "sessions' next items" if isinstance(recommender.model, NextItem) else "scores"
+        say(f"Wrote {written.num_rows:,} {what} to {out}, working on {raw.whereabouts}.")

@@ -195,9 +195,7 @@ class Dataset:
         output = Output(
             self.schema, partition_keys(self.schema, partition_on), compression, file_bytes, file_count
         )
-        if storage_options is None and any(same_protocol(path, each) for each in self._inputs):
-            storage_options = self._storage_options
-        destination = Destination(as_path(path, storage_options), overwrite, self._inputs)
+        destination = self.destination(path, overwrite, storage_options)
         self.check_same_on_every_rank()
         rows = self._shuffled(whole_number("seed", seed, minimum=0)) if shuffle else self
         if self._cluster:
@@ -205,6 +203,18 @@ class Dataset:
         else:
             write_output(output, destination, rows._lineage, self.num_rows, rows.start_pass)
         self._origin.kept.release()  # A rank may have had no pass to do that.
+        return self.written_to(path, storage_options)
+
+    # What follows is for the other parts of Headrace, and is not public.
+
+    def destination(
+        self, path: str | os.PathLike[str], overwrite: bool, options: StorageOptions, *, resume: bool = False
+    ) -> Destination:
+        folder = as_path(path, self._options_for(path, options))
+        return Destination(folder, overwrite, self._inputs, resume=resume)
+
+    def written_to(self, path: str | os.PathLike[str], options: StorageOptions) -> Dataset:
+        """An output, opened with this dataset's settings."""
         client, device = (
             (self._cluster.client, self._cluster.device) if self._cluster else (None, self.device)
         )
@@ -213,10 +223,12 @@ class Dataset:
             device=device,
             memory_limit=self.memory_limit,
             client=client,
-            storage_options=storage_options,
+            storage_options=self._options_for(path, options),
         )
 
-    # What follows is for the other parts of Headrace, and is not public.
+    def digest(self) -> str | None:
+        """Of all that the values depend on, if that is known."""
+        return self._lineage.digest()
 
     def derive(self, schema: Schema, needs: Needs, compute: Compute) -> Dataset:
         """A lazy dataset with the same rows and the columns of `schema`.
@@ -265,10 +277,19 @@ class Dataset:
     def source(self) -> Source:
         return self._origin.open()
 
-    def start_pass(self, rows: range, *, keep: bool = False) -> Pass:
+    def start_pass(self, rows: range, *, keep: bool = False, most_rows: int | None = None) -> Pass:
         """A pass in this process, even if there is a client."""
         budget = budget_for(self.device, self.memory_limit)
-        return Pass(self.source, self._origin.kept, self.schema.names, rows, self.device, budget, keep=keep)
+        return Pass(
+            self.source,
+            self._origin.kept,
+            self.schema.names,
+            rows,
+            self.device,
+            budget,
+            keep=keep,
+            most_rows=most_rows,
+        )
 
     def scan(self) -> AbstractContextManager[Pass | ClusterPass]:
         """A pass over all the rows, on the workers if there are any."""
@@ -287,6 +308,10 @@ class Dataset:
 
     def check_same_on_every_rank(self) -> None:
         check_same_on_every_rank("datasets", lambda: (self.schema.names, self.source.fingerprint()))
+
+    def _options_for(self, path: str | os.PathLike[str], given: StorageOptions) -> StorageOptions:
+        is_like_input = given is None and any(same_protocol(path, each) for each in self._inputs)
+        return self._storage_options if is_like_input else given
 
     def _shuffled(self, seed: int) -> Dataset:
         rows = self.with_other_rows(self.schema, partial(_shuffled, self, seed))

@@ -13,12 +13,19 @@ MARKER = "UNFINISHED.parquet"
 """It is not Parquet, so other readers fail on the folder too instead of taking it for whole."""
 
 DRAFT = ".headrace-draft"
+JOB_RECORD = "_job.json"
+"""In the draft of a job whose parts are too dear to be discarded unasked."""
+
 _PART = re.compile(r"part-[0-9]+\.parquet")
 
 
 class Destination:
-    def __init__(self, folder: AnyPath, overwrite: bool, inputs: Sequence[AnyPath] = ()) -> None:
-        self.folder, self._overwrite = folder.resolve(), overwrite
+    """With `resume`, it is left to a JobDraft to say whether what the folder holds is the same job's."""
+
+    def __init__(
+        self, folder: AnyPath, overwrite: bool, inputs: Sequence[AnyPath] = (), *, resume: bool = False
+    ) -> None:
+        self.folder, self.overwrite, self.resume = folder.resolve(), overwrite, resume
         self._ours: set[InputFile] = set()
         with self.write_errors():
             inside = f"{self.folder}/"
@@ -41,6 +48,12 @@ class Destination:
         """Refuse now what the write would refuse, before any slow work."""
         with self.write_errors():
             self.replaced()
+            has_job = (self.folder / DRAFT / JOB_RECORD).exists()
+        if has_job and not (self.overwrite or self.resume):
+            raise HeadraceError(
+                f"{self.folder} holds predictions that are unfinished. Unless their job is still running, go "
+                "on with it with resume=True (--resume), or discard them with overwrite=True (--overwrite)."
+            )
 
     def replaced(self) -> list[AnyPath]:
         """The files and folders of an earlier output, each folder after its files. Refuses all else."""
@@ -50,7 +63,7 @@ class Destination:
             return []
         entries = {entry.name: entry for entry in self.folder.iterdir() if entry.name != DRAFT}
         is_unfinished = entries.pop(MARKER, None) is not None
-        if entries and not (self._overwrite or is_unfinished):
+        if entries and not (self.overwrite or self.resume or is_unfinished):
             raise HeadraceError(
                 f"{self.folder} already exists. "
                 "Choose another folder, or replace it with overwrite=True (--overwrite)."

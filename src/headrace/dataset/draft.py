@@ -22,7 +22,7 @@ from headrace.dataset.destination import DRAFT, MARKER, Destination
 from headrace.dataset.lineage import Lineage
 from headrace.dataset.shelf import FORMAT_VERSION, Part, Receipt, Shelf
 from headrace.errors import HeadraceError
-from headrace.formats.remote import move
+from headrace.formats.remote import AnyPath, move
 from headrace.runtime.threads import on_all_cores
 
 Item = TypeVar("Item")
@@ -46,7 +46,7 @@ class Draft:
         self._wants_record, self._is_committed = True, False
 
     def __enter__(self) -> Self:
-        self._destination.replaced()
+        self._destination.check()
         self._is_new_folder = not self._folder.exists()
         self.shelf.folder.mkdir(parents=True, exist_ok=True)
         self._claim = claim(self.shelf.folder / _CLAIM, self._folder)
@@ -71,17 +71,7 @@ class Draft:
         for path in old:
             if "=" in path.name:
                 path.rmdir()
-        digits = max(5, len(str(len(parts))))
-
-        def publish(number: int) -> None:
-            folder = self._folder / parts[number].folder
-            folder.mkdir(parents=True, exist_ok=True)
-            move(self.shelf.folder / parts[number].name, folder / f"part-{number:0{digits}}.parquet")
-
-        self._each(publish, range(len(parts)))
-        self._clear_shelf()
-        self._check_claim()
-        (self._folder / MARKER).unlink()
+        self._publish(parts)
         self._is_committed = True
 
     def __exit__(self, *exception: object) -> None:
@@ -92,6 +82,22 @@ class Draft:
                     self._keep_finished_parts()
         finally:
             self._leave()
+
+    def _publish(self, parts: Sequence[Part]) -> None:
+        self._move_into_place(parts)
+        self._clear_shelf()
+        self._unmark()
+
+    def _move_into_place(self, parts: Sequence[Part]) -> None:
+        def publish(number: int) -> None:
+            (self._folder / parts[number].folder).mkdir(parents=True, exist_ok=True)
+            move(self.shelf.folder / parts[number].name, self._place_of(parts, number))
+
+        self._each(publish, range(len(parts)))
+
+    def _place_of(self, parts: Sequence[Part], number: int) -> AnyPath:
+        digits = max(5, len(str(len(parts))))
+        return self._folder / parts[number].folder / f"part-{number:0{digits}}.parquet"
 
     def _take_over_shelf(self) -> None:
         with suppress(FileNotFoundError, ValueError):
@@ -133,9 +139,12 @@ class Draft:
             self._record()
         self._stop_recording()
         if not (finished and (self.shelf.folder / _RECORD).exists()):
-            self._clear_shelf()
-            if {entry.name for entry in self._folder.iterdir()} <= {MARKER, DRAFT}:
-                (self._folder / MARKER).unlink(missing_ok=True)
+            self._discard()
+
+    def _discard(self) -> None:
+        self._clear_shelf()
+        if {entry.name for entry in self._folder.iterdir()} <= {MARKER, DRAFT}:
+            (self._folder / MARKER).unlink(missing_ok=True)
 
     def _leave(self) -> None:
         self._stop_recording()
@@ -149,6 +158,10 @@ class Draft:
         # Half a marker, from a full disk, would cost the old output for nothing.
         (self.shelf.folder / "_marker").write_bytes(_MARKER_TEXT)
         move(self.shelf.folder / "_marker", self._folder / MARKER)
+
+    def _unmark(self) -> None:
+        self._check_claim()
+        (self._folder / MARKER).unlink()
 
     def _clear_shelf(self, receipts: Sequence[Receipt] = (), others: Collection[str] = ()) -> None:
         kept = {_CLAIM, *others, *(name for receipt in receipts for name in self.shelf.names_of(receipt))}

@@ -30,7 +30,7 @@ def write_on_workers(
             written = job.run(
                 Task(_write, (piece,), rows=len(piece.rows)) for share in shares for piece in share
             )
-        commit(output, draft, num_rows, [receipt for receipts in written for receipt in receipts])
+        commit(output, draft, num_rows, [*draft.reused, *(each for receipts in written for each in receipts)])
 
 
 def _sample(columns: Columns, place: Place, output: Output, rows: range) -> list[tuple[str, int]]:

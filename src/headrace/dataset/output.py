@@ -67,7 +67,7 @@ def write_output(
 
         def finish() -> None:
             if world.rank == 0:
-                commit(output, draft, num_rows, receipts)
+                commit(output, draft, num_rows, [*draft.reused, *receipts])
                 cleanup.close()
 
         shares = on_every_rank(plan)[0]
@@ -96,11 +96,10 @@ def cut_pieces(
         file_size *= 1 if output.keys else _MOST_OVERSIZE
     base, longer = divmod(num_rows, count)
     bounds = {base * file + min(file, longer) for file in range(count + 1)}
-    finished = [0, *(row for receipt in draft.reused for row in (receipt.start, receipt.stop)), num_rows]
     runs = [
         run
-        for start, stop in zip(finished[::2], finished[1::2], strict=True)
-        for run in pairwise(sorted({start, stop} | {bound for bound in bounds if start < bound < stop}))
+        for gap in rows_left(draft.reused, num_rows)
+        for run in pairwise(sorted({gap.start, gap.stop} | {bound for bound in bounds if bound in gap}))
     ]
 
     def pieces(share: int) -> list[Piece]:
@@ -118,9 +117,14 @@ def cut_pieces(
     return [pieces(share) for share in range(shares)]
 
 
+def rows_left(receipts: Sequence[Receipt], num_rows: int) -> list[range]:
+    bounds = [0, *(row for receipt in receipts for row in (receipt.start, receipt.stop)), num_rows]
+    return [range(start, stop) for start, stop in zip(bounds[::2], bounds[1::2], strict=True) if start < stop]
+
+
 def commit(output: Output, draft: Draft, num_rows: int, receipts: Sequence[Receipt]) -> None:
-    """Publish the reused parts and those of `receipts`, which together must hold each row once."""
-    receipts = sorted([*draft.reused, *receipts])
+    """Publish the parts of `receipts`, which must hold each row once."""
+    receipts = sorted(receipts)
     if [0, *(each.stop for each in receipts)] != [*(each.start for each in receipts), num_rows]:
         raise RuntimeError("The parts of the write do not hold each row exactly once.")
     parts = [part for receipt in receipts for part in receipt.parts]
@@ -130,10 +134,7 @@ def commit(output: Output, draft: Draft, num_rows: int, receipts: Sequence[Recei
 
 
 def write_piece(piece: Piece, start_pass: StartPass) -> list[Receipt]:
-    if not piece.shelf.folder.is_dir():
-        raise HeadraceError(
-            f"A rank or worker cannot see {piece.shelf.folder.parent}. Use a shared file system."
-        )
+    piece.shelf.check_visible()
     try:
         return piece.write(start_pass)
     except HeadraceError as error:

@@ -51,11 +51,25 @@ class _OpenFile:
 
 
 class PartFiles:
-    """One open file for each folder. If they hold too much memory, the longest unused is finished."""
+    """One open file for each folder. If they hold too much memory, the longest unused is finished.
 
-    def __init__(self, writer: ParquetWriter[Any], shelf: Shelf, first_row: int, scan: Pass) -> None:
+    `shelve` gets each receipt once its parts are written. `most_unwritten` bytes may wait for the disk,
+    beside those added last.
+    """
+
+    def __init__(
+        self,
+        writer: ParquetWriter[Any],
+        shelf: Shelf,
+        first_row: int,
+        scan: Pass,
+        *,
+        shelve: Callable[[Receipt], None] | None = None,
+        most_unwritten: int = _MOST_UNWRITTEN_BYTES,
+    ) -> None:
+        self._shelve = shelve or shelf.add
         self._writer, self._shelf, self._settled_row, self._crew = writer, shelf, first_row, scan.crew
-        self._most_unwritten = min(_MOST_UNWRITTEN_BYTES, scan.budget.host // 8)
+        self._most_unwritten = min(most_unwritten, scan.budget.host // 8)
         self._most_held = scan.budget.host // 8
         self._unwritten = self._held = 0
         self._tasks: deque[tuple[Future[None], int]] = deque()
@@ -96,7 +110,7 @@ class PartFiles:
         """Finish every file. A receipt for the rows up to `row` follows when all of them are written."""
         for folder in list(self._open):
             self.finish(folder)
-        if self._parts:
+        if row > self._settled_row:
             self._receipts.append(Receipt(self._settled_row, row, self._parts))
             self._queue(self._closings, lambda: None, 0)
             self._settled_row = row
@@ -116,7 +130,7 @@ class PartFiles:
     def _start_receipt(self) -> None:
         number = len(self._receipts)
         self._parts: list[Part] = []
-        self._closings = _Countdown(lambda: self._shelf.add(self._receipts[number]))
+        self._closings = _Countdown(lambda: self._shelve(self._receipts[number]))
 
     def _close(self, sink: Sink, closings: _Countdown) -> None:
         sink.close()
@@ -135,7 +149,7 @@ class PartFiles:
 
         self._tasks.append((self._crew.submit_host(run, work), nbytes))
         self._unwritten += nbytes
-        while self._tasks and (self._unwritten > self._most_unwritten or self._tasks[0][0].done()):
+        while self._tasks and (self._unwritten - nbytes > self._most_unwritten or self._tasks[0][0].done()):
             oldest, written = self._tasks.popleft()
             oldest.result()
             self._unwritten -= written

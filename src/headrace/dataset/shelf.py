@@ -1,11 +1,15 @@
 """Where parts wait for the commit. Any process may add to it, and none changes what another has added."""
 
+import errno
 import json
+import os
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
+from headrace.errors import HeadraceError
 from headrace.formats.remote import AnyPath, size_of
 
 FORMAT_VERSION = 1
@@ -34,6 +38,12 @@ class Shelf:
     folder: AnyPath
     prefix: str
 
+    def check_visible(self) -> None:
+        if not self.folder.is_dir():
+            raise HeadraceError(
+                f"A rank or worker cannot see {self.folder.parent}. Use a shared file system."
+            )
+
     def new_name(self) -> str:
         return f"{self.prefix}-{uuid.uuid4().hex}"
 
@@ -41,8 +51,20 @@ class Shelf:
         saved = {"format": FORMAT_VERSION, **receipt._asdict()}
         (self.folder / self._name_of(receipt)).write_bytes(json.dumps(saved).encode())
 
+    def add_durably(self, receipt: Receipt) -> None:
+        """`add` for parts that must outlast a loss of power."""
+        for part in receipt.parts:
+            flush(self.folder / part.name)
+        self.add(receipt)
+        flush(self.folder / self._name_of(receipt))
+        flush(self.folder)
+
+    def remove(self, receipt: Receipt) -> None:
+        for name in self.names_of(receipt):
+            (self.folder / name).unlink(missing_ok=True)
+
     def receipts(self) -> list[Receipt]:
-        """Those whose parts are all there, in row order and without overlap."""
+        """Those whose parts are all there, in row order and without overlap. Of two, the longer wins."""
         found = []
         for file in self.folder.iterdir():
             if file.name.startswith(self.prefix) and file.suffix == ".json":
@@ -53,7 +75,7 @@ class Shelf:
                     if all(size_of(self.folder / part.name) == part.size for part in parts):
                         found.append(Receipt(saved["start"], saved["stop"], parts))
         chosen: list[Receipt] = []
-        for receipt in sorted(found):
+        for receipt in sorted(found, key=lambda each: (each.start, -each.stop)):
             if not chosen or receipt.start >= chosen[-1].stop:
                 chosen.append(receipt)
         return chosen
@@ -63,3 +85,16 @@ class Shelf:
 
     def _name_of(self, receipt: Receipt) -> str:
         return f"{self.prefix}-rows-{receipt.start}-{receipt.stop}.json"
+
+
+def flush(path: AnyPath) -> None:
+    """Wait until a file, or a folder's list of files, is on the disk. An object store needs no telling."""
+    if isinstance(path, Path):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):  # Some file systems cannot.
+                raise
+        finally:
+            os.close(descriptor)

@@ -75,6 +75,9 @@ class Pass:
     def estimated_bytes(self) -> int:
         return sum(map(self._size, self._chunks))
 
+    def estimated_chunk_bytes(self) -> int:
+        return self._size(self._chunks[0]) if self._chunks else 0
+
     def stop_keeping(self) -> None:
         """Give up the kept chunks, for their memory. No chunk may be in flight."""
         self._kept.release()

@@ -1,24 +1,45 @@
-"""Raw rows in, probabilities out."""
+"""Raw rows in, predictions out."""
 
 from __future__ import annotations
 
+import operator
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from itertools import chain
+from typing import Any, NamedTuple
 
+import pyarrow as pa
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from headrace.dataset import Dataset
 from headrace.errors import HeadraceError
-from headrace.formats.frames import frame_like, frame_to_arrow, is_frame
-from headrace.inference.scores import scored
+from headrace.formats.frames import arrow_to_pandas, frame_like, frame_to_arrow, is_frame, is_frame_of
+from headrace.formats.remote import StorageOptions
+from headrace.formats.small_frames import arrays_of
+from headrace.inference.frames import predict_arrays
+from headrace.inference.identity import identity_of
+from headrace.inference.job import Ranks, run_job
+from headrace.inference.on_workers import Workers
+from headrace.inference.predictor import Predictor
+from headrace.inference.request import Options, Request
 from headrace.inference.storage import load_recommender, save_recommender
 from headrace.models.features import check_supplies, declared_features
 from headrace.models.scoring import in_mode
-from headrace.runtime.device import CPU, DeviceLike, resolve_device
+from headrace.runtime.device import CPU, DeviceLike, device_scope, resolve_device
+from headrace.runtime.memory import parse_size
 from headrace.schema import Schema, Tags
 from headrace.workflow import Workflow
+
+
+class _Planned(NamedTuple):
+    """`sources` are objects that are replaced whenever the workflow is fitted or the model grows."""
+
+    asked: tuple[object, ...]
+    sources: tuple[object, ...]
+    predictor: Predictor
 
 
 class Recommender:
@@ -31,18 +52,40 @@ class Recommender:
                 f"not {type(workflow).__name__} and {type(model).__name__}."
             )
         self.workflow, self.model = workflow, model
+        self._last_for_frames: _Planned | None = None
         self._features()
 
-    def predict(self, frame: Any) -> Any:
-        """For an Arrow, pandas or Polars frame of raw rows, the same kind of frame with a `score` column."""
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_last_for_frames": None}
+
+    def predict(
+        self,
+        frame: Any,
+        *,
+        keep: Sequence[str] = (),
+        top_k: int | None = None,
+        exclude_seen: bool | None = None,
+    ) -> Any:
+        """For an Arrow, pandas or Polars frame of raw rows, the same kind of frame with the predictions.
+
+        They are those of `predict_to_parquet`, which describes the arguments.
+        """
         if not is_frame(frame):
             raise HeadraceError(
                 f"predict needs an Arrow, pandas or Polars frame, not {type(frame).__name__}. "
                 "For a Dataset or files, use predict_to_parquet."
             )
-        raw = Dataset(frame_to_arrow(frame, self.workflow.input_schema.names), device=self._device())
-        with in_mode(self.model, training=False):
-            return frame_like(frame, scored(raw, self.workflow, self.model, self._features(), []).to_arrow())
+        options = Options.for_model(self._module(), keep, top_k, exclude_seen)
+        arrays = arrays_of(frame, self.workflow.input_schema)
+        if others := [name for name in options.keep if name not in arrays]:
+            arrays |= arrays_of(frame_to_arrow(frame, others), None)
+        raw = pa.schema((name, array.type) for name, array in arrays.items())
+        device = self._device() or CPU
+        with device_scope(device), self._evaluating():
+            predictor = self._predictor_for_frames(raw, options, device)
+            table = predict_arrays(predictor, arrays, len(frame))
+        has_stale_index = predictor.inputs.changes_rows and is_frame_of("pandas", frame)
+        return arrow_to_pandas(table) if has_stale_index else frame_like(frame, table)
 
     def predict_to_parquet(
         self,
@@ -50,22 +93,45 @@ class Recommender:
         path: str | os.PathLike[str],
         *,
         keep: Sequence[str] = (),
+        top_k: int | None = None,
+        exclude_seen: bool | None = None,
+        resume: bool = False,
         overwrite: bool = False,
+        file_size: int | str = "256MB",
+        storage_options: StorageOptions = None,
     ) -> Dataset:
-        """Write the raw `keep` columns and `score` for every row, in order, and return what was written."""
+        """Write a `score` for each raw row, or `items` and `scores` for each session, and return them.
+
+        The order is the same on any number of ranks or workers. Under torchrun every rank must call it.
+
+        Args:
+            dataset: The raw rows. They need no label. If it has a client, its workers score them.
+            path: The folder, or its fsspec URL. It is marked as unfinished until it is whole.
+            keep: Raw columns to copy beside the predictions. After a Groupby, outputs of the workflow.
+            top_k: How many items a next-item model recommends. By default 10.
+            exclude_seen: Whether it leaves out a session's own items. By default, as the model was built.
+            resume: Go on with an earlier attempt, if there was one. It is refused if anything has changed.
+            overwrite: Replace an earlier output, or discard an unfinished one.
+            file_size: The size at which to start another file.
+            storage_options: For a URL. By default, the dataset's own if it reads that kind of URL.
+        """
         if not isinstance(dataset, Dataset):
             raise HeadraceError(
                 f"predict_to_parquet needs a Dataset, not {type(dataset).__name__}. Pass hr.Dataset(source)."
             )
-        if dataset.cluster:
-            raise HeadraceError(
-                "Rows are scored where the model is, and not on a client's workers. "
-                "Make the Dataset without `client`."
-            )
-        raw = dataset.with_device(self._device())
-        with in_mode(self.model, training=False):
-            scores = scored(raw, self.workflow, self.model, self._features(), keep)
-            return scores.to_parquet(path, overwrite=overwrite)
+        model, file_bytes = self._module(), parse_size("file_size", file_size)
+        options = Options.for_model(model, keep, top_k, exclude_seen)
+        device = self._device() or (CPU if dataset.cluster else dataset.device)
+        raw = dataset if dataset.cluster else dataset.with_device(device)
+        request = Request(self.workflow, raw.schema, self._features(), options)
+        destination = raw.destination(path, overwrite, storage_options, resume=resume)
+        raw.check_same_on_every_rank()
+        with device_scope(device), self._evaluating():
+            predictor, rows = request.predictor(model, device, raw.memory_limit), request.inputs.rows(raw)
+            labour = Workers(raw.cluster, rows, request, model) if raw.cluster else Ranks(rows, predictor)
+            identity = identity_of(raw, request, model, device)
+            run_job(rows, labour, predictor.schema, identity, destination, file_bytes)
+        return raw.written_to(path, storage_options)
 
     def save(
         self,
@@ -80,23 +146,51 @@ class Recommender:
 
     @classmethod
     def load(
-        cls, folder: str | os.PathLike[str], *, device: DeviceLike = None, allow_imports: bool = False
+        cls,
+        folder: str | os.PathLike[str],
+        *,
+        device: DeviceLike = None,
+        allow_imports: bool = False,
+        shard_tables: bool = False,
     ) -> Recommender:
         """`device` is by default this rank's GPU if there is one, else the CPU.
 
         `allow_imports` lets it import the functions and ops that the workflow names. That runs their code.
+        `shard_tables` divides a ranking model's tables among the ranks, all of which must then call it.
         """
         place = resolve_device(device)
-        workflow, model = load_recommender(folder, allow_imports)
+        workflow, model = load_recommender(folder, allow_imports, shard_on=place if shard_tables else None)
         return cls(workflow, model.to(place).eval())
 
     def _features(self) -> Schema:
         """The workflow's outputs that the model reads. Checked at each use: a workflow can be refitted."""
         outputs = self.workflow.output_schema
-        if (features := declared_features(self.model)) is None:
+        if (features := declared_features(self._module())) is None:
             return Schema(column for column in outputs if Tags.TARGET not in column.tags)
         check_supplies(outputs, features, "the workflow's output")
         return features
 
-    def _device(self) -> torch.device:
-        return next((parameter.device for parameter in self.model.parameters()), CPU)
+    def _predictor_for_frames(self, raw: pa.Schema, options: Options, device: torch.device) -> Predictor:
+        """Planning takes longer than scoring a few rows, and a server asks the same way every time."""
+        model, last = self._module(), self._last_for_frames
+        asked, sources = (raw, options, device), (model, declared_features(model), self.workflow.input_schema)
+        if last is None or last.asked != asked or any(map(operator.is_not, last.sources, sources)):
+            request = Request(self.workflow, Schema.from_arrow(raw), self._features(), options)
+            last = self._last_for_frames = _Planned(asked, sources, request.predictor(model, device, None))
+        return last.predictor
+
+    def _evaluating(self) -> AbstractContextManager[None]:
+        model = self._module()
+        is_training = any(module.training for module in model.modules())
+        return in_mode(model, training=False) if is_training else nullcontext()
+
+    def _module(self) -> nn.Module:
+        """The wrapper's forward pass would wait for the other ranks."""
+        module: nn.Module = (
+            self.model.module if isinstance(self.model, DistributedDataParallel) else self.model
+        )
+        return module
+
+    def _device(self) -> torch.device | None:
+        tensors = chain(self.model.parameters(), self.model.buffers())
+        return next((tensor.device for tensor in tensors), None)

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from headrace.loader import Batch
-from headrace.models.scoring import logits_of, scoring_rows
+from headrace.models.scoring import logits_of, rows_that_fit, scoring_rows
 from headrace.schema import ColumnSchema, Schema
 from headrace.table import Column, Numbers
 
 _SCORE = "score"
+# The calls of a batch compete for the GIL with those that prepare the next chunks.
+_MOST_ROWS_ON_GPU = 1 << 18
 
 
 class Scorer(Protocol):
@@ -36,6 +38,8 @@ class Probabilities:
         self.schema = Schema([ColumnSchema(_SCORE, pa.float32())])
 
     def batch_rows(self, device: torch.device, memory_limit: int | None) -> int:
+        if device.type == "cuda":
+            return min(_MOST_ROWS_ON_GPU, rows_that_fit(self._feature_count, device, memory_limit))
         return scoring_rows(self._feature_count, device, memory_limit)
 
     def score(self, batch: Batch) -> tuple[Tensor, ...]:

@@ -49,13 +49,13 @@ class Crew:
         self.device = device
         self._cores = core_count()
         self._turn_to_launch = threading.RLock()
-        self._streams = [] if device.type == "cpu" else _streams(device)
+        self.streams = [] if device.type == "cpu" else _streams(device)
         self._unclaimed: SimpleQueue[torch.cuda.Stream] = SimpleQueue()
-        for stream in self._streams:
+        for stream in self.streams:
             self._unclaimed.put(stream)
         self._host = ThreadPoolExecutor(self._cores, "headrace-host", self._start_host_thread)
         self._chunks = self._host
-        if self._streams:
+        if self.streams:
             self._chunks = ThreadPoolExecutor(GPU_STREAMS, "headrace-gpu", self._start_gpu_thread)
 
     def submit(self, work: Callable[[Item], Result], item: Item) -> Future[Result]:
@@ -92,7 +92,7 @@ class Crew:
         join = getattr(_this_thread, "crew", None) is not self
         self._chunks.shutdown(wait=join, cancel_futures=True)
         self._host.shutdown(wait=join, cancel_futures=True)
-        for stream in self._streams:
+        for stream in self.streams:
             stream.synchronize()
 
     def __enter__(self) -> Self:

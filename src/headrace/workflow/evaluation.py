@@ -3,23 +3,11 @@
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TypeVar
 
-from headrace.errors import HeadraceError
 from headrace.runtime.threads import spread_on
 from headrace.table import Column, Table
 from headrace.workflow.plan import Group, Plan, Step, Value, steps_behind, values_behind
 
 Result = TypeVar("Result")
-
-
-def outputs_of(plan: Plan, table: Table, names: Sequence[str]) -> Table:
-    """The outputs for one chunk of the input, row for row."""
-    for value in values_behind(plan.outputs[name] for name in names) if plan.has_stages else ():
-        if value.step and value.step.ends_stage:
-            raise HeadraceError(
-                f"The workflow's {type(value.step.op).__name__} cannot answer each raw row on its own. "
-                "Apply that part first with workflow.transform, and give the result to the rest."
-            )
-    return computed(plan.outputs, table, names)
 
 
 def outputs_of_whole(plan: Plan, table: Table, names: Sequence[str]) -> Table:

@@ -52,8 +52,9 @@ class Columns:
     source: Source
     names: Sequence[str]
 
-    def start_pass(self, place: Place, rows: range) -> Pass:
-        return Pass(self.source, KeptChunks(self.source), self.names, rows, place.device, place.budget)
+    def start_pass(self, place: Place, rows: range, *, most_rows: int | None = None) -> Pass:
+        kept = KeptChunks(self.source)
+        return Pass(self.source, kept, self.names, rows, place.device, place.budget, most_rows=most_rows)
 
     def estimated_bytes(self, rows: range) -> int:
         return sum(self.source.decoded_bytes(self.source.spans(rows), self.names)) if rows else 0

@@ -1,0 +1,73 @@
+"""What a job's predictions depend on. None of it changes with the device or the number of ranks."""
+
+import hashlib
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from headrace.dataset import Dataset
+from headrace.dataset.job_draft import Identity
+from headrace.inference.request import Request
+from headrace.models.scoring import needs_every_rank
+from headrace.runtime.ranks import check_same_on_every_rank, on_every_rank
+from headrace.runtime.world import current_world
+from headrace.training.sharding import named_runs
+from headrace.workflow.digest import plan_digest
+
+_BLOCK_WORDS = 1 << 20
+_WORD_TYPES = {1: torch.int8, 2: torch.int16}
+
+
+def identity_of(raw: Dataset, request: Request, model: nn.Module, device: torch.device) -> Identity:
+    """Every rank calls this, and gets the first one's view of the files. Code is known only by its name."""
+
+    def of_data() -> dict[str, str | None]:
+        if current_world().rank:
+            return {}
+        workflow = plan_digest(request.inputs.plan, device, trust_names=True)
+        return {"the input": raw.digest(), "the workflow": workflow}
+
+    shares = on_every_rank(lambda: _checksums(model))
+    if not needs_every_rank(model):
+        # Buffers may differ a little after training under DistributedDataParallel.
+        names = dict(model.named_parameters())
+        check_same_on_every_rank(
+            "models", lambda: [each for each in shares[current_world().rank] if each[0] in names]
+        )
+    arguments = getattr(model, "config", None) if type(model).__module__.startswith("headrace.") else None
+    weights = sorted({entry for share in shares for entry in share})
+    return on_every_rank(of_data)[0] | {
+        "the model": _digest_of([type(model).__name__, arguments, weights]),
+        "the options": _digest_of(request.options),
+    }
+
+
+def _digest_of(described: object) -> str:
+    return hashlib.sha256(repr(described).encode()).hexdigest()
+
+
+def _checksums(model: nn.Module) -> list[tuple[str, str]]:
+    return [(name, _checksum(entry)) for name, entry in named_runs(model).items()]
+
+
+def _checksum(entry: Any) -> str:
+    """Sums of the bits times fixed random numbers, made where the tensor is: tables may take many GB."""
+    if hasattr(entry, "local_shards"):
+        return _digest_of([_checksum(shard.tensor) for shard in entry.local_shards()])
+    if not isinstance(entry, Tensor):
+        return _digest_of(entry)
+    rows = torch.atleast_1d(entry.detach().to_dense())
+    word, sums = _WORD_TYPES.get(rows.itemsize, torch.int32), []
+    for block in rows.split(max(1, _BLOCK_WORDS * len(rows) // rows.numel())) if rows.numel() else ():
+        for words in block.contiguous().view(-1).view(word).split(_BLOCK_WORDS):
+            sums.append((words * _multipliers(words.device)[: len(words)]).sum())
+    return _digest_of([entry.dtype, list(entry.shape), torch.stack(sums).tolist() if sums else []])
+
+
+@cache
+def _multipliers(device: torch.device) -> Tensor:
+    """They are odd, so a change to any one word changes the sum."""
+    return torch.from_numpy(np.random.PCG64(0).random_raw(_BLOCK_WORDS).view(np.int64) | 1).to(device)

@@ -1,0 +1,155 @@
+"""From raw rows to what the model reads, with the columns to keep in step beside it.
+
+A workflow that drops or repeats rows runs chunk by chunk, and the kept columns follow its choice of rows.
+So the work is cut by raw rows, and needs no pass to count. One that looks across rows runs in stages.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+import pyarrow as pa
+import torch
+
+from headrace.dataset import Dataset
+from headrace.errors import unknown_column
+from headrace.loader import Batch
+from headrace.loader.batching import Batcher
+from headrace.ops.base import KeyedOp, RowOp
+from headrace.runtime.device import CPU
+from headrace.schema import Schema
+from headrace.table import Table
+from headrace.table.arrow import from_arrow
+from headrace.workflow.evaluation import applied, computed, inputs_in_use, outputs_in_use, outputs_of_whole
+from headrace.workflow.plan import Plan, Step, Value, steps_behind, values_behind
+from headrace.workflow.stacking import MOST_ROWS, StackedPlan
+from headrace.workflow.stages import Stages
+
+# A kept column often has the name of the feature that is made from it.
+_KEPT = "\0kept "
+
+
+class Ready(NamedTuple):
+    """What came of some `rows`. With `is_row_for_row`, row i of the batch came of row i of those."""
+
+    batch: Batch
+    kept: Table
+    rows: range
+    is_row_for_row: bool
+
+
+class Inputs:
+    """`keep` names raw columns, or outputs of the plan if its rows cannot be traced to raw ones."""
+
+    def __init__(self, plan: Plan, raw: Schema, features: Sequence[str], keep: Sequence[str]) -> None:
+        self.plan, self._features = plan, plan.output_schema.select(features)
+        values = [plan.outputs[name] for name in features]
+        self._in_use = values_behind(values)
+        self._stage_ends = stage_ends = [
+            step for step in steps_behind(values, self._in_use) if step.ends_stage
+        ]
+        self.changes_rows = any(step.op.changes_rows for step in stage_ends)
+        self._is_staged = not all(isinstance(step.op, RowOp) for step in stage_ends)
+        self._keeps_outputs = self._is_staged and self.changes_rows
+        if self._keeps_outputs:
+            self.kept = _kept_outputs(plan, stage_ends, keep)
+            self._outputs, raw_kept = list(dict.fromkeys([*features, *self.kept.names])), []
+        else:
+            self.kept = raw.select(dict.fromkeys(keep))
+            self._outputs, raw_kept = list(features), self.kept.names
+        for name in (needed := plan.needs(self._outputs)):
+            if name not in raw:
+                raise unknown_column(name, raw.names, "the data, and the model needs it")
+        self.raw_names = list(dict.fromkeys([*needed, *raw_kept]))
+        self._batcher = Batcher(self._features)
+
+    def rows(self, raw: Dataset) -> Dataset:
+        """The dataset whose chunks `of_chunk` takes."""
+        if not self._is_staged:
+            return raw.select(self.raw_names)
+        outputs = Stages(raw).outputs(self.plan, self.plan.output_schema.select(self._outputs))
+        if self._keeps_outputs or not self.kept:
+            return outputs
+        schema = Schema(replace(column, name=_KEPT + column.name) for column in self.kept)
+        kept = raw.derive(schema, _unmarked, _marked)
+        return outputs.with_more_columns(schema, lambda: kept.source)
+
+    def of_chunk(self, table: Table, first_row: int) -> Ready:
+        if not self._is_staged:
+            return self.of_raw(table, first_row)
+        mark = "" if self._keeps_outputs else _KEPT
+        kept = Table({name: table[mark + name] for name in self.kept.names}, table.num_rows, table.device)
+        return Ready(self._batcher.batch(table), kept, range(first_row, first_row + table.num_rows), True)
+
+    def of_raw(self, table: Table, first_row: int = 0) -> Ready:
+        """If the workflow looks across rows, `table` must hold all of them."""
+        rows = range(first_row, first_row + table.num_rows)
+        kept = {} if self._keeps_outputs else table.select(self.kept.names).columns
+        if kept and self.changes_rows:
+            outputs, origins = self._traced(table)
+            kept = {name: column.take(origins) for name, column in kept.items()}
+        else:
+            outputs = outputs_of_whole(self.plan, table, self._outputs)
+        if self._keeps_outputs:
+            kept = outputs.select(self.kept.names).columns
+        beside = Table(kept, outputs.num_rows, table.device)
+        return Ready(self._batcher.batch(outputs), beside, rows, not self.changes_rows)
+
+    def of_arrays(self, arrays: Mapping[str, pa.Array], rows: int, device: torch.device) -> Ready:
+        """All the rows there are. A few are transformed on the CPU, which takes fewer and cheaper calls."""
+        if self.plan.has_stages or not 0 < rows <= MOST_ROWS:
+            return self.of_raw(_table(arrays, self.raw_names, rows, device))
+        names = self._features.names
+        features = dict(zip(names, self._stacked.run(arrays, rows, CPU), strict=True))
+        batch = self._batcher.batch(_table(features, names, rows, CPU))
+        kept = _table(arrays, self.kept.names, rows, CPU)
+        return Ready(batch if device == CPU else batch.to(device), kept, range(rows), True)
+
+    def no_rows(self, device: torch.device) -> Batch:
+        return self._batcher.empty(device)
+
+    def _traced(self, table: Table) -> tuple[Table, torch.Tensor]:
+        """The outputs, and for each of their rows the row of `table` that it came of."""
+        origins = torch.arange(table.num_rows, device=table.device)
+        for step in self._stage_ends:
+            assert isinstance(step.op, RowOp)
+            values = inputs_in_use(step, self._in_use)
+            inputs = computed(values, table, list(values))
+            table = applied(step, outputs_in_use(step, self._in_use), inputs)
+            origins = origins.repeat_interleave(step.op.repeats(inputs).long(), output_size=table.num_rows)
+        return computed(self.plan.outputs, table, self._outputs), origins
+
+    @cached_property
+    def _stacked(self) -> StackedPlan:
+        return StackedPlan(self.plan, self._features)
+
+
+def _table(arrays: Mapping[str, pa.Array], names: Sequence[str], rows: int, device: torch.device) -> Table:
+    return Table({name: from_arrow(arrays[name], device) for name in names}, rows, device)
+
+
+def _unmarked(names: Sequence[str]) -> list[str]:
+    return [name.removeprefix(_KEPT) for name in names]
+
+
+def _marked(table: Table, names: Sequence[str]) -> Table:
+    return Table({name: table[name.removeprefix(_KEPT)] for name in names}, table.num_rows, table.device)
+
+
+def _kept_outputs(plan: Plan, stage_ends: Sequence[Step], keep: Sequence[str]) -> Schema:
+    """The keys of the groups come first, asked for or not: nothing else says what a row is about."""
+    for name in keep:
+        if name not in plan.outputs:
+            where = "the workflow's output (it regroups the raw rows, so only its outputs can be kept)"
+            raise unknown_column(name, plan.outputs, where)
+    groupings = [step for step in stage_ends if isinstance(step.op, KeyedOp) and step.op.changes_rows]
+    keys = [name for name, value in plan.outputs.items() if groupings and _is_key(value, groupings[-1])]
+    return plan.output_schema.select(dict.fromkeys([*keys, *keep]))
+
+
+def _is_key(value: Value, grouping: Step) -> bool:
+    assert isinstance(grouping.op, KeyedOp)
+    while value.step and value.step is not grouping and (earlier := value.step.origin_of(value)):
+        value = earlier
+    return value.step is grouping and value.name in grouping.op.keys()  # noqa: SIM118
