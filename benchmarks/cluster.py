@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import pyarrow as pa
 import torch
 from distributed import Client
 
@@ -61,19 +62,21 @@ class Bench:
     def __init__(self, arguments: argparse.Namespace, folder: Path) -> None:
         self.arguments, self._folder = arguments, folder
         self._files = generate(arguments.data, arguments.rows, [arguments.form])[0].files
-        self._references: dict[int, Path] = {}
+        self._references: dict[int, pa.Table] = {}
 
     def alone(self, case: str, max_size: int = 0) -> Iterator[Run]:
         """The output to compare with, from this process's cores. It is made once."""
         if max_size not in self._references:
-            self._references[max_size] = out = self._folder / f"alone-{max_size}"
+            out = self._folder / "alone"
             self.warm_up(None, 1)
             yield Run(case, "one process, CPU", *self._preprocess(self._open(None), out, max_size), [], [])
+            self._references[max_size] = read_output(out)
+            shutil.rmtree(out)
 
     def on(self, client: Client, case: str, where: str, max_size: int = 0) -> Run:
         out, before = self._folder / "workers", client.run(os.getpid)
         seconds = self._preprocess(self._open(client), out, max_size)
-        faults = differences(read_output(out), read_output(self._references[max_size]), ordered=True)
+        faults = differences(read_output(out), self._references[max_size], ordered=True)
         faults += [] if client.run(os.getpid) == before else ["a worker was restarted"]
         shutil.rmtree(out)
         return Run(case, where, *seconds, faults, sorted(client.run(_usage).values()))

@@ -1,11 +1,13 @@
 """Events of 32 bytes. A user has about 20, an item about 2, and shop 0 half of them all."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from benchmarks.criteo_shaped import ROWS_PER_FILE, SEED, write_whole
+from benchmarks.machine import CORES
 
 ROW_BYTES = 32
 SHOPS = 1000
@@ -14,9 +16,11 @@ SHOPS = 1000
 def generate(data: Path, rows: int) -> Path:
     """The folder, whose missing files are written first. `time` is the row's number."""
     folder = data / f"memory-{rows}"
-    for part, start in enumerate(range(0, rows, ROWS_PER_FILE)):
+
+    def write_part(start: int) -> None:
+        part = start // ROWS_PER_FILE
         if (file := folder / f"part-{part:05}.parquet").exists():
-            continue
+            return
         random, size = np.random.default_rng([SEED, part]), min(ROWS_PER_FILE, rows - start)
         columns = {
             "time": np.arange(start, start + size),
@@ -26,4 +30,7 @@ def generate(data: Path, rows: int) -> Path:
             "price": random.lognormal(size=size).astype(np.float32),
         }
         write_whole(pa.table(columns), file)
+
+    with ThreadPoolExecutor(CORES) as pool:
+        list(pool.map(write_part, range(0, rows, ROWS_PER_FILE)))
     return folder

@@ -2,16 +2,22 @@
 
 It fails if an output is wrong, if peak memory exceeds 1.25 times the budget, or if ten times the rows take
 over 12 times as long. The host's peak is resident memory over that of the process once it has run the case
-on a few rows. The GPU's is what PyTorch allocated. It needs Linux.
+on a few rows. The GPU's is what PyTorch allocated. The two sizes take turns, so that both meet the same
+noise, and a time is the median of its runs. It needs Linux.
 """
 
 import argparse
 import json
+import os
 import shutil
 import statistics
+import traceback
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import psutil
@@ -41,20 +47,27 @@ class Figures:
     gpu_reserved_bytes: int
 
 
-def run_case(name: str, folders: list[Path], out: Path, device: str, budget: int) -> Figures:
+def run_case(
+    name: str, folders: list[Path], out: Path, device: str, budget: int, runs: int, cores: list[int]
+) -> Figures:
     def run(folder: Path, memory_limit: int) -> None:
         CASES[name].run(hr.Dataset(folder, device=device, memory_limit=memory_limit), out)
 
+    os.sched_setaffinity(0, cores)
     timed = partial(measure, device=device, reset=partial(shutil.rmtree, out, ignore_errors=True))
     few, tenth, whole = folders
     timed(partial(run, few, WARM_UP_BUDGET), Runs(0))
     return_freed_memory(torch.device("cpu"))
     idle = psutil.Process().memory_info().rss
     Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from here.
-    short, long = timed(partial(run, tenth, budget), Runs(2)), timed(partial(run, whole, budget), Runs(0))
+    tenth_seconds, seconds = [], []
+    for _ in range(runs):
+        tenth_seconds += timed(partial(run, tenth, budget), Runs(2)).warm_seconds
+        long = timed(partial(run, whole, budget), Runs(0))
+        seconds.append(long.first_seconds)
     return Figures(
-        statistics.median([short.first_seconds, *short.warm_seconds]),
-        long.first_seconds,
+        statistics.median(tenth_seconds),
+        statistics.median(seconds),
         long.peak_host_bytes - idle,
         0 if device == "cpu" else torch.cuda.max_memory_allocated(device),
         long.peak_gpu_bytes or 0,
@@ -90,34 +103,51 @@ def _arguments(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
     parser.add_argument("--budget", type=positive, help="in bytes (default: a tenth of the decoded data)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
-    parser.add_argument(
-        "--cases", nargs="+", choices=CASES, default=["groupby", "vocabulary"], help="default: %(default)s"
-    )
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), help="default: all")
+    parser.add_argument("--runs", type=positive, default=3, help="of all the rows (default: 3)")
+    parser.add_argument("--jobs", type=positive, default=1, help="cases at a time, on cores of their own")
     parser.set_defaults(rows=32_000_000)
-    return parser.parse_args(argv)
+    arguments = parser.parse_args(argv)
+    if arguments.jobs > len(os.sched_getaffinity(0)):
+        parser.error("--jobs exceeds the number of cores")
+    return arguments
 
 
 def main(argv: list[str] | None = None) -> int:
     arguments = _arguments(argv)
-    rows, device, out = arguments.rows, arguments.device, arguments.data / "memory-output"
+    rows, device, jobs = arguments.rows, arguments.device, arguments.jobs
     budget = arguments.budget or rows * ROW_BYTES // SCALE
     folders = [generate(arguments.data, each) for each in (WARM_UP_ROWS, max(1, rows // SCALE), rows)]
-    print(f"memory: {rows:,} rows of {ROW_BYTES} bytes, budget {budget / 1e6:,.0f} MB, device {device}")
-    print(f"{'case':12}{'tenth s':>9}{'all s':>9}{'ratio':>7}{'host/budget':>13}{'GPU/budget':>12}")
-    results = {}
-    for name in arguments.cases:
-        try:
-            found = in_fresh_process(run_case, name, folders, out, device, budget)
-            wrong = wrong_columns(name, folders[-1], out)
-        finally:
-            shutil.rmtree(out, ignore_errors=True)
-        failures = [f"WRONG {column}" for column in wrong] + misses(found, budget)
-        results[name] = {**asdict(found), "failures": failures}
+    cores, free_cores = sorted(os.sched_getaffinity(0)), SimpleQueue()
+    for job in range(jobs):
+        free_cores.put(cores[job * (len(cores) // jobs) :][: len(cores) // jobs])
+
+    def checked(name: str) -> dict:
+        with TemporaryDirectory(dir=arguments.data) as folder:
+            out, own = Path(folder, "out"), free_cores.get()
+            try:
+                found = in_fresh_process(run_case, name, folders, out, device, budget, arguments.runs, own)
+                # Checking takes a core, which must not be one that the next case is timed on.
+                os.sched_setaffinity(0, own)
+                wrong = [f"WRONG {column}" for column in wrong_columns(name, folders[-1], out)]
+            except Exception:
+                print(f"{name:12}FAILED\n{traceback.format_exc()}", flush=True)
+                return {"failures": ["FAILED"]}
+            finally:
+                free_cores.put(own)
+        failures = wrong + misses(found, budget)
         times = f"{found.tenth_seconds:9.2f}{found.seconds:9.2f}{found.seconds / found.tenth_seconds:7.1f}"
         peaks = f"{found.host_bytes / budget:13.2f}{found.gpu_bytes / budget:12.2f}"
         print(f"{name:12}{times}{peaks}  {', '.join(failures) or 'ok'}", flush=True)
+        return {**asdict(found), "failures": failures}
+
+    print(f"memory: {rows:,} rows of {ROW_BYTES} bytes, budget {budget / 1e6:,.0f} MB, device {device}")
+    print(f"{jobs} at a time, each on {len(cores) // jobs} cores")
+    print(f"{'case':12}{'tenth s':>9}{'all s':>9}{'ratio':>7}{'host/budget':>13}{'GPU/budget':>12}")
+    with ThreadPoolExecutor(jobs) as pool:
+        results = dict(zip(arguments.cases, pool.map(checked, arguments.cases), strict=True))
     if arguments.json:
-        run = {"benchmark": "memory", "rows": rows, "device": device, "budget": budget}
+        run = {"benchmark": "memory", "rows": rows, "device": device, "budget": budget, "jobs": jobs}
         run["machine"] = describe_machine()
         arguments.json.parent.mkdir(parents=True, exist_ok=True)
         arguments.json.write_text(json.dumps(run | {"results": results}, indent=2) + "\n")

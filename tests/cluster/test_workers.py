@@ -64,6 +64,7 @@ def test_a_faster_worker_takes_more_and_each_has_one_task_at_a_time(client, logs
         addresses, queued, cores = zip(*job.run([Task(pause)] * 20), strict=True)
     assert 1 <= addresses.count(slow) <= 5
     assert set(queued) == set(cores) == {1}
+    assert not any(client.run(lambda: "LOCAL_WORLD_SIZE" in os.environ).values())
 
 
 def test_what_the_small_worker_refuses_goes_to_the_large_one(client, logs):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from headrace.dataset.views import Derived, RowRange
-from headrace.dataset.word_index import WordIndex
+from headrace.dataset.word_index import BLOCKS_AT_ONCE, WordIndex
 from headrace.execution.exchange import Exchange, exchanged_on_disk
 from headrace.execution.partitions import taken
 from headrace.execution.passes import Pass
@@ -35,7 +35,7 @@ PLACE = ROW_KEY.name
 """The column of an index that has each row's place in the table."""
 
 _RANK = ColumnSchema("\0rank", pa.int64())
-_WINDOWS_PER_BUDGET, _MOST_WINDOW_BYTES = 8, 64 << 20
+_WINDOWS_PER_BUDGET, _MOST_WINDOW_BYTES = 4 * BLOCKS_AT_ONCE, 64 << 20
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
-"""Finding rows on disk by an int64, without holding more than a block of them in memory."""
+"""Finding rows on disk by an int64, without holding more than a few blocks of them in memory."""
 
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,9 @@ from headrace.kernels.sorting import order_of_integers
 from headrace.runtime.device import CPU
 from headrace.runtime.mapping import drop_pages
 from headrace.runtime.prepared import Prepared
+from headrace.runtime.threads import spread
+
+BLOCKS_AT_ONCE = 4
 
 
 class _Block(NamedTuple):
@@ -34,11 +38,15 @@ class WordIndex:
         wanted = download(words.index_select(0, order_of_integers(words)).unique_consecutive())
         blocks, ends = self._prepared.get("blocks", CPU, self._mapped)
         starts, stops = wanted.searchsorted(ends[:, 0]), wanted.searchsorted(ends[:, 1], "right")
-        found = []
-        for number in np.flatnonzero(starts < stops):
+
+        def search(number: int) -> pa.RecordBatch:
             block = blocks[number]
-            found.append(block.rows.take(matching_rows(block.words, wanted[starts[number] : stops[number]])))
+            rows = block.rows.take(matching_rows(block.words, wanted[starts[number] : stops[number]]))
             drop_pages(block.file)
+            return rows
+
+        shares = np.array_split(np.flatnonzero(starts < stops), BLOCKS_AT_ONCE)
+        found = list(chain.from_iterable(spread(lambda share: list(map(search, share)), shares)))
         return pa.Table.from_batches(found) if found else self._store.mapped([], self._names)
 
     def _mapped(self) -> tuple[list[_Block], Counts]:

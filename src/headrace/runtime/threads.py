@@ -29,12 +29,19 @@ Result = TypeVar("Result")
 GPU_STREAMS = 4
 
 _this_thread = threading.local()
+_sharers: int | None = None
+
+
+def share_cores(sharers: int | None) -> None:
+    """Say how many processes share this one's cores, where no launcher does. None undoes it."""
+    global _sharers
+    _sharers = sharers
 
 
 def core_count() -> int:
-    """This rank's share of the cores that the process may run on."""
+    """This rank's or worker's share of the cores that the process may run on."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, cores // current_world().local_size)
+    return max(1, cores // (_sharers or current_world().local_size))
 
 
 def parallel_chunks(device: torch.device) -> int:

@@ -1,6 +1,5 @@
 """What runs in a worker: it finds its device and budget, and then takes one task at a time."""
 
-import os
 import pickle
 import threading
 from functools import cache
@@ -17,7 +16,7 @@ from headrace.execution.cluster.tasks import Place
 from headrace.runtime.allocators import return_freed_memory
 from headrace.runtime.device import CPU, DeviceLike, bind_device, resolve_device
 from headrace.runtime.memory import Budget, budget_for, format_size
-from headrace.runtime.threads import core_count
+from headrace.runtime.threads import core_count, share_cores
 
 # Dask pauses a worker at 80% of its memory limit, and kills it at 95%.
 _SHARE_OF_DASK_LIMIT = 0.7
@@ -25,7 +24,6 @@ _SHARE_BEFORE_SWEEP = 0.5
 # What the compiled kernels take once they are loaded.
 _KERNEL_BYTES = 80 * 10**6
 _LEAST_BUDGET = 16 * 10**6
-_PROCESSES_ON_MACHINE = "LOCAL_WORLD_SIZE"
 
 # A budget is for the whole process, however many threads Dask gives it.
 _turn = threading.Lock()
@@ -61,9 +59,7 @@ def _place(asked: DeviceLike, memory_limit: int | None) -> Place:
         ) from None
     bind_device(device)
     own, sharers = _own_share(device)
-    # This is how a rank, too, learns its share of the machine's cores.
-    if os.environ.get(_PROCESSES_ON_MACHINE) != str(sharers):
-        os.environ[_PROCESSES_ON_MACHINE] = str(sharers)
+    share_cores(sharers)
     limit = memory_limit or max(own.device, own.host)
     return Place(address, device, Budget(min(own.device, limit), min(own.host, limit)))
 
@@ -72,7 +68,7 @@ def _place(asked: DeviceLike, memory_limit: int | None) -> Place:
 def _own_share(device: torch.device) -> tuple[Budget, int]:
     """The budget, measured before any work holds memory, and how many such workers the cores allow."""
     worker = get_worker()
-    os.environ.pop(_PROCESSES_ON_MACHINE, None)
+    share_cores(None)
     free, sharers = budget_for(device, None), max(1, core_count() // worker.state.nthreads)
     if device.type == "cuda":
         # dask-cuda gives a worker one thread, and a GPU needs several to read and write for it.
