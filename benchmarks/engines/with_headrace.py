@@ -9,7 +9,7 @@ from benchmarks.criteo_shaped import CATEGORICAL, COLUMNS, CONTINUOUS, LABEL, Lo
 from headrace import ops
 
 
-def preprocess(logs: Logs, out: Path, *, device: str = "cpu") -> None:
+def preprocess(logs: Logs, out: Path, *, device: str = "cpu") -> hr.Workflow:
     if logs.form == "tsv":
         dtypes = {name: pa.string() if name in CATEGORICAL else pa.int32() for name in COLUMNS}
         raw = hr.Dataset(logs.files, names=COLUMNS, sep="\t", dtypes=dtypes, device=device)
@@ -18,4 +18,6 @@ def preprocess(logs: Logs, out: Path, *, device: str = "cpu") -> None:
     label = [LABEL] >> ops.AddTags(["target"])
     counts = CONTINUOUS >> ops.FillMissing() >> ops.Clip(min_value=0) >> ops.LogOp() >> ops.Normalize()
     ids = CATEGORICAL >> ops.Categorify()
-    hr.Workflow(label + counts + ids).fit(raw).transform(raw).to_parquet(out)
+    workflow = hr.Workflow(label + counts + ids).fit(raw)
+    workflow.transform(raw).to_parquet(out)
+    return workflow

@@ -1,0 +1,1 @@
+"""DLRM on Criteo-shaped rows: training against plain PyTorch, and prediction against the bare model."""

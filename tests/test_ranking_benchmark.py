@@ -1,0 +1,44 @@
+"""The ranking benchmark's peers are the same model as ours, and its checks can fail. Nothing is timed."""
+
+import json
+from dataclasses import asdict
+
+import pytest
+import torch
+
+import headrace as hr
+from benchmarks.ranking import cases, run
+from benchmarks.ranking.plain import Sizes
+from tests.models.ranking_rows import IDS, SCHEMA, batch_on, scrambled
+
+
+@pytest.mark.parametrize("peer", cases.PEERS)
+def test_a_peer_with_our_weights_gives_our_logits(peer):
+    sizes, ids, counts = Sizes(4, (5,), (7, 6)), ["user", "item"], ["price", "age"]
+    theirs = scrambled(cases.PEERS[peer](len(counts), [IDS[name] for name in ids], sizes))
+    ours = hr.models.DLRM(SCHEMA.select(ids + counts), **asdict(sizes), plain=True)
+    weights = torch.nn.utils.parameters_to_vector(theirs.parameters())
+    torch.nn.utils.vector_to_parameters(weights, ours.parameters())
+    batch = batch_on(torch.device("cpu"))
+    torch.testing.assert_close(
+        theirs(batch.stack(counts).float().nan_to_num(), batch.stack(ids)), ours(batch)
+    )
+
+
+def results_of(folder, device, *flags):
+    small = ["--rows=300", "--batch-size=128", "--layers=default", "--runs=1", f"--device={device}"]
+    status = run.main([*small, f"--data={folder}", f"--json={folder}/results.json", *flags])
+    return status, json.loads((folder / "results.json").read_text())["results"]
+
+
+def test_every_case_runs(tmp_path, device):
+    status, results = results_of(tmp_path, device)
+    assert status == 0
+    assert [result["engine"] for result in results] == ["headrace", "plain", "tuned", "headrace", "resident"]
+
+
+def test_scores_in_another_order_are_wrong(tmp_path, monkeypatch):
+    read = cases.read_output
+    monkeypatch.setattr(cases, "read_output", lambda folder: read(folder)[::-1])
+    status, results = results_of(tmp_path, "cpu", "--cases=predict")
+    assert (status, results[0]["note"]) == (1, "WRONG: the scores differ")
