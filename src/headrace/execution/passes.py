@@ -75,8 +75,8 @@ class Pass:
     def estimated_bytes(self) -> int:
         return sum(map(self._size, self._chunks))
 
-    def estimated_chunk_bytes(self) -> int:
-        return self._size(self._chunks[0]) if self._chunks else 0
+    def largest_chunk_bytes(self, among_first: int) -> int:
+        return max(map(self._size, self._chunks[:among_first]), default=0)
 
     def stop_keeping(self) -> None:
         """Give up the kept chunks, for their memory. No chunk may be in flight."""

@@ -53,7 +53,7 @@ def _reserve_on_device(scan: Pass) -> None:
 
 def _reserve_pinned(scan: Pass) -> None:
     """There is a pool for each power of two. A short chunk or a slow write calls on a seldom used one."""
-    chunk_bytes, room = scan.estimated_chunk_bytes(), scan.budget.host * _MOST_SHARE_OF_HOST
+    chunk_bytes, room = scan.largest_chunk_bytes(_WARM_CHUNKS), scan.budget.host * _MOST_SHARE_OF_HOST
     size, held = _SMALLEST_PINNED_BYTES, []
     while size <= chunk_bytes and (room := room - GPU_STREAMS * size) > 0:
         held += [staging(size, scan.crew.device) for _ in range(GPU_STREAMS)]
