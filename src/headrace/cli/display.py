@@ -1,4 +1,7 @@
-"""What the command line shows: results on stdout; progress, logs and errors on stderr."""
+"""What the command line shows: results on stdout; progress, logs and errors on stderr.
+
+Under torchrun only rank 0 shows anything, unless another fails alone.
+"""
 
 import logging
 import time
@@ -11,8 +14,10 @@ from rich.table import Table
 from rich.text import Text
 
 from headrace.runtime.progress import Advance, showing_progress
+from headrace.runtime.world import is_later_rank
 
 _SECONDS_BETWEEN_LINES = 30
+_SECONDS_FOR_RANK_0_TO_FAIL = 10
 
 # Column names and paths are the user's text, never markup.
 _results = Console(markup=False, emoji=False, highlight=False)
@@ -20,16 +25,22 @@ _status = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 
 def say(line: str = "") -> None:
-    _results.print(line, soft_wrap=True)
+    if not is_later_rank():
+        _results.print(line, soft_wrap=True)
 
 
 def say_error(message: str) -> None:
+    if is_later_rank():
+        # Rank 0 most likely has the same to say, and torchrun ends this process once it has.
+        time.sleep(_SECONDS_FOR_RANK_0_TO_FAIL)
     _status.print(Text.assemble(("Error: ", "bold red"), message), soft_wrap=True)
 
 
 def say_table(
     headings: Sequence[str], rows: Sequence[Sequence[str]], *, numbers_from: int | None = None
 ) -> None:
+    if is_later_rank():
+        return
     table = Table(box=None, pad_edge=False)
     for index, heading in enumerate(headings):
         is_number = numbers_from is not None and index >= numbers_from
@@ -44,8 +55,12 @@ def say_table(
 @contextmanager
 def showing_status() -> Iterator[None]:
     """Show the library's progress and logs: as bars on a terminal, and as a few plain lines elsewhere."""
+    if is_later_rank():
+        yield
+        return
     logger, handler = logging.getLogger("headrace"), _StatusHandler()
-    level = logger.level
+    level, propagates = logger.level, logger.propagate
+    logger.propagate = False  # TorchRec gives the root logger a handler, which would repeat each line.
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:
@@ -54,6 +69,7 @@ def showing_status() -> Iterator[None]:
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
+        logger.propagate = propagates
 
 
 class _StatusHandler(logging.Handler):

@@ -15,6 +15,7 @@ Data = Annotated[
 ]
 Out = Annotated[str, Option(metavar="DIR", help="The folder to write. It appears only once it is whole.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier output of this kind in --out.")]
+Resume = Annotated[bool, Option("--resume", help="Go on from where an unfinished run into --out stopped.")]
 AllowImports = Annotated[
     bool, Option("--allow-imports", help="Import the Python code that the workflow names, if you trust it.")
 ]
@@ -27,6 +28,7 @@ MemoryLimit = Annotated[
 Scheduler = Annotated[
     str | None, Option(metavar="ADDRESS", help="A Dask scheduler, whose workers then make the features.")
 ]
+LogDir = Annotated[str | None, Option(metavar="DIR", help="Where to write logs for TensorBoard.")]
 Names = Annotated[
     str | None, Option(metavar="A,B", help="The columns of a CSV or TSV file without a header.")
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -11,18 +12,29 @@ from headrace.cli.display import say, say_table
 from headrace.cli.options import (
     Data,
     Device,
+    LogDir,
     MemoryLimit,
     Names,
     Out,
     Overwrite,
     PresetOption,
+    Resume,
+    Scheduler,
     Seed,
     listed,
 )
 from headrace.errors import HeadraceError
+from headrace.runtime.world import current_world
 
 if TYPE_CHECKING:
     from headrace.training.ctr.recipe import Features, Trained
+    from headrace.training.timings import Timings
+
+
+class Model(StrEnum):
+    DLRM = "dlrm"
+    DCN = "dcn"
+
 
 _Count = Annotated[
     int | None, Option(min=1, metavar="N", help="By default it follows from the number of rows.")
@@ -41,11 +53,20 @@ def train_ctr(
     test: _HeldOut = None,
     preset: PresetOption = None,
     names: Names = None,
+    model: Annotated[Model, Option(help="DLRM, or DCN-v2.")] = Model.DLRM,
     epochs: _Count = None,
     batch_size: _Count = None,
+    learning_rate: Annotated[float | None, Option(metavar="RATE", help="For all but the tables.")] = None,
     seed: Seed = 0,
     device: Device = None,
     memory_limit: MemoryLimit = None,
+    scheduler: Scheduler = None,
+    shard_tables: Annotated[
+        bool,
+        Option("--shard-tables", help="Divide the tables among torchrun's ranks, with TorchRec."),
+    ] = False,
+    log_dir: LogDir = None,
+    resume: Resume = False,
     overwrite: Overwrite = False,
 ) -> None:
     """Train a click-through model. The roles of the columns that you do not name are inferred."""
@@ -53,36 +74,67 @@ def train_ctr(
         raise HeadraceError("No label is named. Give the column to predict with --label.")
 
     from headrace.cli.inputs import Reading, criteo_roles
+    from headrace.cli.training_run import TrainingRun
+    from headrace.execution.cluster.local import connected
     from headrace.inference import Recommender
-    from headrace.inference.storage import check_destination
-    from headrace.training.ctr.recipe import fit_features, train_model
+    from headrace.training.ctr.recipe import fit_features, table_budget, train_model
     from headrace.training.ctr.roles import Role, given_roles
     from headrace.training.ctr.splits import Part, split_in_order
 
-    check_destination(out, overwrite=overwrite)
-    reading = Reading(names, preset, device, memory_limit)
-    raw = reading.open(data)
-    named = {
-        Role.LABEL: [] if label is None else [label],
-        Role.CATEGORICAL: listed(categorical),
-        Role.CONTINUOUS: listed(continuous),
-        Role.IGNORE: listed(ignore),
-    }
-    given = given_roles(raw.schema, named, data)
-    if preset is not None:
-        given = criteo_roles(raw.schema, given, data)
-    used = raw.schema.select(name for name in raw.schema.names if given.get(name) != Role.IGNORE)
-    splits = split_in_order(
-        Part(raw, data), valid=reading.open_held_out(valid, used), test=reading.open_held_out(test, used)
-    )
+    with TrainingRun(out, overwrite=overwrite, resume=resume) as run, connected(scheduler) as client:
+        reading = Reading(names, preset, device, memory_limit, client)
+        raw = reading.open(data)
+        named = {
+            Role.LABEL: [] if label is None else [label],
+            Role.CATEGORICAL: listed(categorical),
+            Role.CONTINUOUS: listed(continuous),
+            Role.IGNORE: listed(ignore),
+        }
+        given = given_roles(raw.schema, named, data)
+        if preset is not None:
+            given = criteo_roles(raw.schema, given, data)
+        used = raw.schema.select(name for name in raw.schema.names if given.get(name) != Role.IGNORE)
+        splits = split_in_order(
+            Part(raw, data), valid=reading.open_held_out(valid, used), test=reading.open_held_out(test, used)
+        )
 
-    features = fit_features(splits, given)
-    say_features(features)
-    say(f"Training on {splits.train.dataset.num_rows:,} rows, on {raw.device}.")
-    trained = train_model(splits, features.workflow, epochs=epochs, batch_size=batch_size, seed=seed)
-    Recommender(features.workflow, trained.model).save(out, overwrite=overwrite, metrics=trained.metrics)
+        # A resumed run needs the same vocabularies, whatever memory is free by then.
+        budget = run.remembered("budget", table_budget(raw, shard_tables=shard_tables))
+        features = fit_features(splits, given, budget=budget)
+        say_features(features)
+        say(f"Training on {splits.train.dataset.num_rows:,} rows, on {place_of_training(str(raw.device))}.")
+        trained = train_model(
+            splits,
+            features.workflow,
+            kind=model.value,
+            epochs=epochs,
+            batch_size=batch_size,
+            learning_rate=learning_rate,
+            seed=seed,
+            shard_tables=shard_tables,
+            log_dir=log_dir,
+            checkpoint_dir=run.checkpoint_dir,
+            resume=resume,
+        )
+        run.save(Recommender(features.workflow, trained.model), trained.metrics)
     say_metrics(trained)
+    say_timings(trained.timings)
     say(f"Saved to {out}.")
+
+
+def place_of_training(device: str) -> str:
+    ranks = current_world().size
+    return device if ranks == 1 else f"{ranks} ranks, of which the first is on {device}"
+
+
+def say_timings(timings: Timings) -> None:
+    if timings.rows:
+        shares = timings.shares
+        say(
+            f"The fit took {timings.seconds:,.1f} s: {shares['training']:.0%} training, "
+            f"{shares['waiting']:.0%} waiting for data, {shares['validating']:.0%} validating "
+            f"and {shares['saving']:.0%} saving."
+        )
 
 
 def say_features(features: Features) -> None:

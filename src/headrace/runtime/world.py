@@ -1,9 +1,8 @@
 """This process's place among the ranks. No other module reads the launcher's variables."""
 
 import os
+import sys
 from dataclasses import dataclass
-
-import torch.distributed as dist
 
 from headrace.errors import HeadraceError
 
@@ -22,6 +21,11 @@ def launched_by_torchrun() -> bool:
     return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
 
 
+def is_later_rank() -> bool:
+    """Whether the launcher has started another process as rank 0, which speaks for the job."""
+    return launched_by_torchrun() and os.environ["RANK"] != "0"
+
+
 def has_local_rank() -> bool:
     return "LOCAL_RANK" in os.environ
 
@@ -32,7 +36,9 @@ def restart_count() -> int:
 
 def current_world() -> World:
     """The process group's rank and size if there is one, else the launcher's."""
-    if dist.is_available() and dist.is_initialized():
+    # There is no group before PyTorch is imported, and the command line starts without it.
+    dist = sys.modules.get("torch.distributed")
+    if dist is not None and dist.is_available() and dist.is_initialized():
         rank, size = dist.get_rank(), dist.get_world_size()
     elif "RANK" in os.environ:
         rank, size = _variable("RANK", 0), _variable("WORLD_SIZE", 1)

@@ -3,21 +3,27 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
+from headrace.dataset import Dataset
 from headrace.errors import HeadraceError, unknown_column
-from headrace.models import DLRM
+from headrace.models import DCN, DLRM
 from headrace.runtime.device import CPU
 from headrace.runtime.memory import budget_for
+from headrace.runtime.ranks import numbers_of_ranks
+from headrace.runtime.world import current_world
 from headrace.training.ctr.features import default_workflow
 from headrace.training.ctr.roles import ColumnRole, Role, assign_roles
 from headrace.training.ctr.splits import Splits
 from headrace.training.labels import count_positives
 from headrace.training.randomness import seeded
 from headrace.training.task import Metrics
+from headrace.training.timings import Timings
 from headrace.training.trainer import Trainer
 from headrace.workflow import Workflow
 
 _SAMPLE_ROWS = 50_000
+_MODELS: dict[str, type[DLRM | DCN]] = {"dlrm": DLRM, "dcn": DCN}
 
 
 @dataclass(frozen=True)
@@ -30,11 +36,12 @@ class Features:
 
 @dataclass(frozen=True)
 class Trained:
-    model: DLRM
+    model: DLRM | DCN
     metrics: dict[str, Metrics]
+    timings: Timings
 
 
-def fit_features(splits: Splits, given: Mapping[str, Role]) -> Features:
+def fit_features(splits: Splits, given: Mapping[str, Role], *, budget: int | None = None) -> Features:
     """Check everything that could fail later, then fit the default workflow on the training rows."""
     train = splits.train.dataset
     (label,) = (name for name, role in given.items() if role == Role.LABEL)
@@ -54,7 +61,7 @@ def fit_features(splits: Splits, given: Mapping[str, Role]) -> Features:
             "there is nothing to learn. If the data is sorted by label, shuffle it."
         )
 
-    budget = budget_for(train.device, train.memory_limit).smallest
+    budget = budget or min(numbers_of_ranks(table_budget(train, shard_tables=False)))
     return Features(roles, default_workflow(roles, sample, rows=train.num_rows, budget=budget).fit(train))
 
 
@@ -62,15 +69,28 @@ def train_model(
     splits: Splits,
     workflow: Workflow,
     *,
-    epochs: int | None = None,
-    batch_size: int | None = None,
+    kind: str = "dlrm",
     seed: int = 0,
+    shard_tables: bool = False,
+    resume: bool = False,
+    **settings: Any,
 ) -> Trained:
+    """`settings` are for the Trainer."""
     train, valid, test = (workflow.transform(part.dataset) for part in splits)
     with seeded(seed, CPU):
-        model = DLRM(train.schema, dropout=_dropout(train.num_rows))
-    trainer = Trainer(model, epochs=epochs, batch_size=batch_size, seed=seed, device=train.device)
-    return Trained(model, {"valid": trainer.fit(train, valid=valid), "test": trainer.evaluate(test)})
+        # A table that is to be sharded may be too large to make whole first.
+        model = _MODELS[kind](
+            train.schema, dropout=_dropout(train.num_rows), table_device="meta" if shard_tables else None
+        )
+        trainer = Trainer(model, seed=seed, device=train.device, shard_tables=shard_tables, **settings)
+    metrics = {"valid": trainer.fit(train, valid=valid, resume=resume), "test": trainer.evaluate(test)}
+    return Trained(model, metrics, trainer.timings)
+
+
+def table_budget(train: Dataset, *, shard_tables: bool) -> int:
+    """The bytes by which to size the vocabularies."""
+    budget = budget_for(train.device, train.memory_limit).smallest
+    return budget * current_world().size if shard_tables else budget
 
 
 def _dropout(rows: int) -> float:
