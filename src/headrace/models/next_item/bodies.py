@@ -66,7 +66,7 @@ class _Padded(nn.Module):
         self.inner = inner
 
     def forward(self, inputs: Tensor, tokens: Tokens) -> Tensor:
-        rows, length = max(1, tokens.segments), min(tokens.limit, len(tokens))
+        rows, length = max(1, tokens.segments), tokens.limit
         segments = (tokens.index == tokens.first).cumsum(0) - 1
         places = (segments * length + tokens.index - tokens.first).masked_fill_(
             ~tokens.is_live, rows * length

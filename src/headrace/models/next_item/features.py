@@ -81,9 +81,11 @@ class Features(nn.Module):
         self.names = columns.names
         self.encoders = nn.ModuleList(_encoder(column, width, per_event) for column in columns)
         parts = len(columns) + others
-        self.projection = (
-            nn.Linear(parts * width, width, bias=False) if merge == "concat" and parts > 1 else None
-        )
+        self.projection: nn.Linear | None = None
+        if merge == "concat" and parts > 1:
+            self.projection = nn.Linear(parts * width, width, bias=False)
+            # It starts as the sum, which keeps an item's input close to the vector that it is scored by.
+            self.projection.weight = nn.Parameter(torch.eye(width).repeat(1, parts))
 
     def forward(self, read: Callable[[str], Tensor | Ragged], others: Sequence[Tensor] = ()) -> Tensor:
         parts = [

@@ -39,9 +39,12 @@ class HuggingFaceBody(nn.Module):
                 "A Hugging Face body needs the transformers extra: pip install 'headrace[transformers]'."
             ) from error
         settings = _settings(config) if isinstance(config.body, str) else dict(config.body or {})
+        # These can name code to download, which a saved model must not be able to do.
+        settings = {key: value for key, value in settings.items() if "implementation" not in key}
         self.name = str(settings.get("model_type"))
         try:
-            self.model = AutoModel.from_config(AutoConfig.for_model(**settings | _NO_VOCABULARY))
+            configuration = AutoConfig.for_model(**settings | _NO_VOCABULARY)
+            self.model = AutoModel.from_config(configuration, dtype=torch.float32, trust_remote_code=False)
         except (TypeError, ValueError) as error:
             cause = str(error).partition("Should contain")[0]
             raise HeadraceError(

@@ -4,14 +4,15 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import rms_norm
 
 from headrace.models.next_item.config import NextItemHead
 from headrace.models.next_item.items import ItemVectors
-from headrace.models.next_item.softmax import draw_items, full_cross_entropy, sampled_cross_entropy
+from headrace.models.next_item.softmax import LEFT_OUT, Sample, Targets, cross_entropy
 
 _MOST_ITEMS_IN_FULL = 200_000
 _CANDIDATE_REPLACEMENTS = 512
+_TINY = 1e-12
 
 
 @dataclass(frozen=True)
@@ -28,24 +29,36 @@ class Catalogue:
         is_large = len(self.popularity) - self.first_item > _MOST_ITEMS_IN_FULL
         return self.head.softmax == "sampled" or (self.head.softmax == "auto" and is_large)
 
+    def is_trained(self) -> Tensor:
+        """For each id. Every item is if the counts are not filled in, or if an item table describes them."""
+        trained = (self.popularity > 0) | ~self.popularity[self.first_item :].any()
+        trained[: self.first_item] = False
+        if self.items.features is not None:
+            trained[self.first_item :] = True
+        return trained
+
     def queries(self, states: Tensor) -> Tensor:
-        return self._directions(states.float()) * self.head.scale
+        scale = self.head.scale / states.shape[1] if self.head.cosine else self.head.scale
+        return self._directions(states.float()) * scale
 
     def keys(self, ids: Tensor | None = None) -> Tensor:
         return self._directions(self.items.all() if ids is None else self.items(ids))
 
     def loss(self, states: Tensor, targets: Tensor, *, sampled: bool) -> Tensor:
         """The sum over the targets that are items."""
-        queries, smoothing = self.queries(states), self.head.label_smoothing
-        if sampled:
-            return self._sampled_loss(queries, targets)
-        keys = self.keys()
-        loss = full_cross_entropy(queries, keys, targets, self.first_item)
-        if smoothing:
-            # The mean of all logits is the logit of the mean key.
-            gaps = (queries * (keys.index_select(0, targets) - keys[self.first_item :].mean(0))).sum(1)
-            loss = loss + smoothing * (gaps * (targets >= self.first_item)).sum()
-        return loss
+        queries, counted, smoothing = (
+            self.queries(states),
+            targets >= self.first_item,
+            self.head.label_smoothing,
+        )
+        if not sampled:
+            log_weights = queries.new_zeros(len(self.popularity))
+            log_weights[: self.first_item].fill_(LEFT_OUT)
+            return cross_entropy(queries, self.keys(), log_weights, Targets(targets, counted, smoothing))
+        sample = Sample.draw(self.popularity, self.first_item, self.head.samples)
+        own_keys, keys = self.keys(torch.cat([targets, sample.ids])).split([len(targets), len(sample.ids)])
+        in_sample = Targets(sample.columns_of(targets), counted, smoothing)
+        return cross_entropy(queries, keys, sample.log_weights, in_sample, (queries * own_keys).sum(1))
 
     @torch.no_grad()
     def guesses(self, states: Tensor, *, at_random: bool) -> Tensor:
@@ -54,21 +67,10 @@ class Catalogue:
             last = min(len(self.popularity), self.first_item + _CANDIDATE_REPLACEMENTS)
             ids = torch.arange(self.first_item, last, device=states.device)
             return ids[(self.queries(states) @ self.keys(ids).T).argmax(1)]
-        ids, log_expected = draw_items(self.popularity, self.first_item, _CANDIDATE_REPLACEMENTS)
-        logits = self.queries(states) @ self.keys(ids).T - log_expected
-        return ids[(logits - torch.empty_like(logits).exponential_().log_()).argmax(1)]
-
-    def _sampled_loss(self, queries: Tensor, targets: Tensor) -> Tensor:
-        drawn, log_expected = draw_items(self.popularity, self.first_item, self.head.samples)
-        target_keys, keys = self.keys(torch.cat([targets, drawn])).split([len(targets), len(drawn)])
-        target_logits = (queries * target_keys).sum(1)
-        losses = sampled_cross_entropy(
-            target_logits, queries @ keys.T, drawn, log_expected, targets.unsqueeze(1)
-        )
-        if self.head.label_smoothing:
-            mean_key = (keys * (-log_expected).softmax(0).unsqueeze(1)).sum(0)
-            losses = losses + self.head.label_smoothing * (target_logits - (queries * mean_key).sum(1))
-        return (losses * (targets >= self.first_item)).sum()
+        sample = Sample.draw(self.popularity, self.first_item, _CANDIDATE_REPLACEMENTS)
+        logits = self.queries(states) @ self.keys(sample.ids).T + sample.log_weights
+        return sample.ids[(logits - torch.empty_like(logits).exponential_().log_()).argmax(1)]
 
     def _directions(self, vectors: Tensor) -> Tensor:
-        return normalize(vectors, dim=1) if self.head.cosine else vectors
+        """For cosines, of squared length `width`. That takes one kernel, where `normalize` takes many."""
+        return rms_norm(vectors, [vectors.shape[1]], eps=_TINY) if self.head.cosine else vectors

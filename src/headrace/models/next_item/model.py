@@ -27,7 +27,7 @@ from headrace.models.next_item.item_table import ItemTable
 from headrace.models.next_item.items import ItemVectors
 from headrace.models.next_item.label_heads import LabelHeads
 from headrace.models.next_item.objectives import Questions, objective_of
-from headrace.models.next_item.ordering import Scores, is_trained
+from headrace.models.next_item.ordering import Product, Scores
 from headrace.models.next_item.packing import Sessions, Tokens
 from headrace.models.scoring import in_mode
 from headrace.schema import ColumnSchema, Schema
@@ -60,7 +60,7 @@ class NextItem(nn.Module):
         schema: Schema,
         *,
         item: str | None = None,
-        width: int = 128,
+        width: int = 256,
         max_length: int = 50,
         body: Any = "transformer",
         layers: int = 1,
@@ -231,10 +231,11 @@ class NextItem(nn.Module):
         product = None
         if not by_popularity:
             catalogue, stops = self._catalogue(), sessions.starts + shown
-            known = pad(is_trained(self.popularity, self.first_item)[sessions.ids].cumsum(0), (1, 0))
+            is_trained = catalogue.is_trained()
+            known = pad(is_trained[sessions.ids].cumsum(0), (1, 0))
             is_unknown = known[stops] == known[stops - shown.clamp(max=self._objective.events_shown)]
             queries = catalogue.queries(self._summaries(sessions, drop_last=drop_last))
-            product = queries, catalogue.keys(), is_unknown
+            product = Product(queries, catalogue.keys(), is_trained, is_unknown)
         return Scores(sessions, self.popularity, self.first_item, product, seen)
 
     def _detection_loss(

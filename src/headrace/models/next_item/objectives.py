@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from headrace.models.next_item.config import NextItemConfig
-from headrace.models.next_item.packing import Sessions, Tokens, pack, places_of_true
+from headrace.models.next_item.packing import Sessions, Tokens, pack, places_of_true, whole
 
 _NEVER_SEEN = 2**62
 
@@ -38,10 +38,14 @@ class Causal:
         self.events_shown = config.max_length - (config.objective != "causal")
 
     def count(self, sessions: Sessions) -> Tensor:
-        is_known = sessions.ids >= self.first_item
-        return is_known.sum() - (is_known[sessions.starts] & (sessions.lengths > 0)).sum()
+        return (sessions.ids >= self.first_item).index_fill_(0, sessions.offsets, False).sum()
 
     def for_training(self, sessions: Sessions, *, at_random: bool) -> Questions:
+        if self.config.body == "transformer":
+            # Its attention slides, so every target is predicted from as many events as in prediction.
+            tokens, none = whole(sessions, self.config.max_length), sessions.size
+            not_first = pad(tokens.events, (0, 1), value=none).index_fill_(0, sessions.offsets, none)
+            return Questions(tokens, None, None, not_first[1:])
         tokens = pack(sessions, self.config.max_length, drop_last=True)
         return Questions(tokens, None, None, tokens.events + 1)
 

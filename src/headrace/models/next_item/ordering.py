@@ -1,7 +1,7 @@
 """Ranks and best items over the whole catalogue, from the scores of a few sessions at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -18,24 +18,38 @@ _UNTRAINED = -1000.0
 
 
 @dataclass(frozen=True)
+class Product:
+    """A model's scores are `queries @ keys.T`.
+
+    Attributes:
+        is_trained: For each id, whether its key means anything.
+        is_unknown: For each session, whether it has no such item. It is then scored by popularity.
+    """
+
+    queries: Tensor
+    keys: Tensor
+    is_trained: Tensor
+    is_unknown: Tensor
+
+
+@dataclass(frozen=True)
 class Scores:
     """Every item's score for each of some sessions.
 
     Attributes:
-        product: The queries and keys whose product is the model's scores, and which sessions have no
-            item that it knows. Those are scored by popularity, as all are if this is None.
+        product: If None, all sessions are scored by popularity.
         seen: How many of each session's first events to exclude, if any.
     """
 
     sessions: Sessions
     popularity: Tensor
     first_item: int
-    product: tuple[Tensor, Tensor, Tensor] | None
+    product: Product | None
     seen: Tensor | None
 
     def ranks(self, targets: Tensor) -> Tensor:
         ranks = torch.empty_like(targets)
-        for rows, scores in self._blocks():
+        for rows, scores in self._blocks(self.popularity.float):
             own = scores.gather(1, targets[rows].unsqueeze(1))
             # Counting what is strictly worse puts the target after its ties, and a NaN after everything.
             behind = scores.lt_(own).sum(1, dtype=torch.float64 if scores.shape[1] > 2**24 else None).long()
@@ -46,23 +60,37 @@ class Scores:
     def top(self, k: int) -> tuple[Tensor, Tensor]:
         shape = (self.sessions.rows, min(k, len(self.popularity) - self.first_item))
         ids, best = self.popularity.new_empty(shape), self.popularity.new_empty(shape, dtype=torch.float32)
-        for rows, scores in self._blocks():
+        for rows, scores in self._blocks(self._popularity_without_ties):
             best[rows], ids[rows] = scores[:, self.first_item :].topk(shape[1])
-        return (ids + self.first_item).masked_fill_(best == -math.inf, NO_ITEM), best
+        ids, is_none = ids + self.first_item, best == -math.inf
+        best = torch.where(self._is_unknown.unsqueeze(1) & ~is_none, self.popularity[ids].log1p(), best)
+        return ids.masked_fill_(is_none, NO_ITEM), best
 
-    def _blocks(self) -> Iterator[tuple[slice, Tensor]]:
-        sessions, popularity = self.sessions, self.popularity
-        by_popularity = popularity.float().log1p()
-        bias = (~is_trained(popularity, self.first_item)) * _UNTRAINED
-        by_popularity[: self.first_item] = bias[: self.first_item] = -math.inf
-        step = rows_at_once(len(popularity), popularity.device)
+    @property
+    def _is_unknown(self) -> Tensor:
+        if self.product is None:
+            return self.popularity.new_ones(self.sessions.rows, dtype=torch.bool)
+        return self.product.is_unknown
+
+    def _popularity_without_ties(self) -> Tensor:
+        """Equal counts are common, and `topk` would order them differently on each device."""
+        return -self.popularity.argsort(descending=True, stable=True).argsort().float()
+
+    def _blocks(self, popularity: Callable[[], Tensor]) -> Iterator[tuple[slice, Tensor]]:
+        sessions, product, is_unknown = self.sessions, self.product, self._is_unknown
+        bias = torch.zeros_like(self.popularity, dtype=torch.float32)
+        bias[: self.first_item] = -math.inf
+        by_popularity = bias + popularity() if is_unknown.any() else None
+        if product is not None:
+            bias = bias + ~product.is_trained * _UNTRAINED
+        step = rows_at_once(len(bias), bias.device)
         for start in range(0, sessions.rows, step):
             rows = slice(start, min(start + step, sessions.rows))
-            if self.product is None:
-                scores = by_popularity.repeat(rows.stop - start, 1)
+            if product is None:
+                scores = bias.new_empty(rows.stop - start, len(bias))
             else:
-                queries, keys, is_unknown = self.product
-                scores = torch.addmm(bias, queries[rows], keys.T)
+                scores = torch.addmm(bias, product.queries[rows], product.keys.T)
+            if by_popularity is not None:
                 scores[is_unknown[rows].nonzero().squeeze(1)] = by_popularity
             if self.seen is not None:
                 counts = self.seen[rows]
@@ -71,10 +99,3 @@ class Scores:
                 events = torch.arange(len(owners), device=owners.device) + shifts[owners]
                 scores[owners, sessions.ids[events]] = -math.inf
             yield rows, scores
-
-
-def is_trained(popularity: Tensor, first_item: int) -> Tensor:
-    """For each id. Until the counts are filled in, every item is taken to be trained."""
-    trained = (popularity > 0) | ~popularity[first_item:].any()
-    trained[:first_item] = False
-    return trained

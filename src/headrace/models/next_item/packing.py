@@ -3,6 +3,7 @@
     lists     [a b c] [] [d e f g h]        with a limit of 3
     tokens     a b c | d e | f g h | . . .  segments, cut from each session's end, and then dead tokens
 
+A body that limits its own sight needs no cuts: `whole` makes each session one segment.
 Every shape follows from the number of values and rows, so the host never waits for the device.
 """
 
@@ -41,7 +42,11 @@ class Sessions:
             self.ids = pad(lists.flatten().long(), (0, 1))[self._places]
         else:
             raise HeadraceError(f"Column {item!r} must have a list of item ids in each row. Use ops.Groupby.")
-        self.starts, self.lengths = self.offsets[:-1], self.offsets.diff()
+        self.starts = self.offsets[:-1]
+
+    @cached_property
+    def lengths(self) -> Tensor:
+        return self.offsets.diff()
 
     def values(self, name: str, events: Tensor) -> Tensor:
         """What another list column holds for these events."""
@@ -63,28 +68,23 @@ class Sessions:
 
 @dataclass(frozen=True)
 class Tokens:
-    """Tensors with an entry for each token. A dead token is a segment of its own, in row `len(ends)`.
+    """Tensors with an entry for each token. Dead tokens come last, in row `len(ends)`.
 
     Attributes:
         index: 0, 1, 2 and so on, up to a whole number of blocks.
         events: The event that a token shows.
         first: The first token of its segment.
-        last: The last one.
-        from_end: How many events follow it in its segment.
         ends: For each row, the end of its tokens.
-        limit: No segment is longer.
+        limit: The most tokens that the body sees at once.
         block: At least `limit`.
         segments: There are no more segments than this, dead ones aside.
-        order: If given, a token may see only those whose order is not above its own.
+        order: If given, each event has two tokens, and one may see only those whose order is not higher.
     """
 
     index: Tensor
     events: Tensor
     rows: Tensor
-    is_live: Tensor
     first: Tensor
-    last: Tensor
-    from_end: Tensor
     ends: Tensor
     limit: int
     block: int
@@ -95,20 +95,38 @@ class Tokens:
         return len(self.index)
 
     @cached_property
+    def is_live(self) -> Tensor:
+        return self.rows < len(self.ends)
+
+    @cached_property
+    def last(self) -> Tensor:
+        """The last token of its segment."""
+        return torch.searchsorted(self.first, self.first, right=True) - 1
+
+    @property
+    def from_end(self) -> Tensor:
+        """How many events follow it in its segment."""
+        following = self.last - self.index
+        return following if self.order is None else following // 2
+
+    @property
     def is_final(self) -> Tensor:
-        """Whether a token is the last of a segment."""
         return self.is_live & (self.index == self.last)
 
     def doubled(self, order: Tensor) -> "Tokens":
         """Every token twice in a row, at one position."""
-        events, rows, first, last, from_end = _twice(
-            torch.stack([self.events, self.rows, 2 * self.first, 2 * self.last + 1, self.from_end])
-        )
+        events, rows, first = (_twice(each) for each in (self.events, self.rows, 2 * self.first))
         index = torch.arange(2 * len(self), device=order.device)
         sizes = 2 * self.limit, 2 * self.block, self.segments
-        return Tokens(
-            index, events, rows, _twice(self.is_live), first, last, from_end, 2 * self.ends, *sizes, order
-        )
+        return Tokens(index, events, rows, first, 2 * self.ends, *sizes, order)
+
+
+def whole(sessions: Sessions, limit: int) -> Tokens:
+    """A token for each event, and a segment for each session, however long."""
+    ends, block = sessions.offsets[1:], block_size(limit)
+    index, rows = _numbered(sessions.size, block, ends)
+    events, first = index.clamp(max=sessions.size), sessions.offsets[rows]
+    return Tokens(index, events, rows, first, ends, limit, block, sessions.rows)
 
 
 def pack(
@@ -129,16 +147,13 @@ def pack(
     if latest:
         lengths, size, segments = lengths.clamp(max=limit), min(size, sessions.rows * limit), sessions.rows
     ends, block = lengths.cumsum(0), block_size(limit)
-
-    index = torch.arange(max(1, -(-size // block)) * block, device=ends.device)
-    rows = torch.searchsorted(ends, index, right=True)
-    is_live = rows < sessions.rows
+    index, rows = _numbered(size, block, ends)
+    is_dead = rows == sessions.rows
     final, start, shift = pad(torch.stack([ends - 1, ends - lengths, stops - ends]), (0, 1))[:, rows]
-    from_end = (final - index).clamp_(min=0).remainder_(limit)
-    last = index + from_end
-    first = torch.maximum(last - (limit - 1), start).where(is_live, index)
-    events = (index + shift).masked_fill_(index >= final if add_slot else ~is_live, sessions.size)
-    return Tokens(index, events, rows, is_live, first, last, from_end, ends, limit, block, segments)
+    last = index + (final - index).remainder_(limit)
+    first = torch.where(is_dead, index, torch.maximum(last - (limit - 1), start))
+    events = (index + shift).masked_fill_(index >= final if add_slot else is_dead, sessions.size)
+    return Tokens(index, events, rows, first, ends, limit, block, segments)
 
 
 def places_of_true(flags: Tensor, size: int) -> Tensor:
@@ -146,5 +161,11 @@ def places_of_true(flags: Tensor, size: int) -> Tensor:
     return torch.searchsorted(flags.cumsum(0), torch.arange(1, size + 1, device=flags.device))
 
 
+def _numbered(size: int, block: int, ends: Tensor) -> tuple[Tensor, Tensor]:
+    """The index and row of each token, in enough blocks for `size`."""
+    index = torch.arange(max(1, -(-size // block)) * block, device=ends.device)
+    return index, torch.searchsorted(ends, index, right=True)
+
+
 def _twice(values: Tensor) -> Tensor:
-    return torch.stack([values, values], -1).flatten(-2)
+    return torch.stack([values, values], 1).flatten()

@@ -1,120 +1,161 @@
-"""Cross-entropy over a catalogue, in full or estimated from a sample. Each function gives a sum."""
+"""Cross-entropy over a catalogue, in full or estimated from a sample, a block of logits at a time."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.nn.functional import pad, softplus
-
-from headrace.models.next_item.transformer import product_dtype
+from torch.nn.functional import pad
 
 # A CPU is fastest on what fits its cache, and a GPU on few launches.
-_LOGITS_AT_ONCE = {"cpu": 2**22, "cuda": 2**28}
+_LOGITS_AT_ONCE = {"cpu": 2**22, "other": 2**27}
 _FEWEST_ROWS = 32
 # Tensor cores need the rows of the logits to be aligned.
 _ALIGNMENT = 8
-# Finite, so that a row with nothing left gives no NaN.
-_LEFT_OUT = -1e4
 _SAMPLING_POWER = 0.75
+
+# A logit that a softmax ignores. It is finite in every type, so it leads to no NaN.
+LEFT_OUT = -1e4
 
 
 def rows_at_once(items: int, device: torch.device) -> int:
     """How many rows of logits to hold."""
-    return max(_FEWEST_ROWS, _LOGITS_AT_ONCE[device.type] // items)
+    return max(_FEWEST_ROWS, _LOGITS_AT_ONCE.get(device.type, _LOGITS_AT_ONCE["other"]) // items)
 
 
-def full_cross_entropy(queries: Tensor, items: Tensor, targets: Tensor, first_item: int) -> Tensor:
-    """The loss of the logits `queries @ items.T`.
+def product_dtype(tensor: Tensor) -> torch.dtype:
+    """The type in which this tensor would be multiplied by a matrix."""
+    kind = tensor.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
 
-    Ids below `first_item` are not in the softmax, and such a target counts for nothing.
+
+@dataclass(frozen=True)
+class Sample:
+    """Sorted `ids` that stand for the whole catalogue, after a first one that stands for nothing.
+
+    Dividing an item's term by how often it is expected (the logQ correction) makes the sum of a softmax an
+    unbiased estimate of the full one. `log_weights` does so when added to the logits.
+    """
+
+    ids: Tensor
+    log_weights: Tensor
+
+    @classmethod
+    def draw(cls, popularity: Tensor, first_item: int, samples: int) -> Self:
+        """Popular items are likelier, as they make up most of the sum."""
+        weights = (popularity[first_item:] + 1).double().pow_(_SAMPLING_POWER)
+        bounds, places = weights.cumsum(0), torch.arange(samples, device=popularity.device)
+        # One draw from each of equal stretches: they come sorted, and vary less than independent ones.
+        stretch = bounds[-1] / samples
+        points = (torch.rand_like(places, dtype=bounds.dtype) + places) * stretch
+        drawn = torch.searchsorted(bounds, points).clamp_(max=len(bounds) - 1)
+        # The first of equal draws stands for them all, so that an id has one column.
+        repeats = torch.searchsorted(drawn, drawn, right=True) - places
+        log_weights = (repeats * stretch / weights[drawn]).log_().float()
+        log_weights.masked_fill_(torch.searchsorted(drawn, drawn) != places, LEFT_OUT)
+        return cls(pad(drawn + first_item, (1, 0)), pad(log_weights, (1, 0), value=LEFT_OUT))
+
+    def columns_of(self, ids: Tensor) -> Tensor:
+        """Where each id is in the sample, or 0."""
+        columns = torch.searchsorted(self.ids, ids).clamp_(max=len(self.ids) - 1)
+        return columns * (self.ids[columns] == ids)
+
+
+@dataclass(frozen=True)
+class Targets:
+    """Each row's column, and whether the row counts. `smoothing` is the share spread over all items."""
+
+    columns: Tensor
+    counted: Tensor
+    smoothing: float
+
+
+def cross_entropy(
+    queries: Tensor, keys: Tensor, log_weights: Tensor, targets: Targets, own_logits: Tensor | None = None
+) -> Tensor:
+    """The summed loss of the logits `queries @ keys.T + log_weights`.
+
+    `own_logits` take the place of those in the targets' columns, which is how a target joins a sample.
     """
     learns = torch.is_grad_enabled()
-    loss: Tensor = _FullCrossEntropy.apply(queries, items, targets, first_item, learns)
+    dtype = product_dtype(keys)
+    with torch.autocast(keys.device.type, enabled=False):
+        loss: Tensor = _CrossEntropy.apply(queries, keys, own_logits, log_weights, targets, dtype, learns)
     return loss
 
 
-class _FullCrossEntropy(torch.autograd.Function):
-    """Takes a block of rows with its gradients, so that no logits are kept or made twice."""
+class _CrossEntropy(torch.autograd.Function):
+    """Works out the gradients along with the loss, so that no logits are kept or made twice."""
 
     @staticmethod
     def forward(
         context: Any,
         queries: Tensor,
-        items: Tensor,
-        targets: Tensor,
-        first_item: int,
+        keys: Tensor,
+        own_logits: Tensor | None,
+        log_weights: Tensor,
+        targets: Targets,
+        dtype: torch.dtype,
         learns: bool,
     ) -> Tensor:
-        dtype, count, step = product_dtype(items), len(items), rows_at_once(len(items), items.device)
-        table = (
-            items.to(dtype)
-            if count % _ALIGNMENT == 0
-            else pad(items.to(dtype), (0, 0, 0, -count % _ALIGNMENT))
+        columns, counted = targets.columns.unsqueeze(1), targets.counted.unsqueeze(1)
+        smoothing, queries = targets.smoothing, queries * counted
+        factors, table, bias = (
+            queries.to(dtype),
+            _aligned(keys, dtype, 0),
+            _aligned(log_weights, dtype, LEFT_OUT),
         )
-        targets = targets.unsqueeze(1)
-        counted = targets >= first_item
-        queries = (queries * counted).to(dtype)
-        chances, query_gradients, item_gradient = [], [], None
-        with torch.autocast(items.device.type, enabled=False):
-            for start in range(0, len(queries), step):
-                rows = slice(start, start + step)
-                logits = queries[rows] @ table.T
-                logits[:, :first_item].fill_(_LEFT_OUT)
-                logits[:, count:].fill_(_LEFT_OUT)
-                errors = logits.softmax(1)
-                del logits
-                chances.append(errors.gather(1, targets[rows]))
-                if learns:
-                    errors.scatter_(1, targets[rows], chances[-1] - 1)
-                    query_gradients.append(errors @ table)
-                    part = errors.T @ queries[rows]
-                    item_gradient = (
-                        part.to(items.dtype) if item_gradient is None else item_gradient.add_(part)
-                    )
-        if item_gradient is not None:
-            context.save_for_backward(_joined(query_gradients) * counted, item_gradient[:count])
-        chance = _joined(chances).to(items.dtype).clamp_(min=torch.finfo(torch.float32).tiny)
-        return -(chance.log_() * counted).sum()
+        picked, chances, of_queries, of_keys = [], [], [], None
+        step = rows_at_once(len(keys), keys.device)
+        for start in range(0, len(queries), step):
+            rows = slice(start, start + step)
+            logits = torch.addmm(bias, factors[rows], table.T)
+            if own_logits is not None:
+                logits.scatter_(1, columns[rows], own_logits[rows, None].to(dtype))
+            picked.append(logits.gather(1, columns[rows]))
+            errors = logits.softmax(1)
+            del logits
+            chances.append(errors.gather(1, columns[rows]))
+            if learns:
+                if own_logits is None:
+                    errors.scatter_(1, columns[rows], chances[-1] - (1 - smoothing))
+                else:
+                    errors.scatter_(1, columns[rows], 0)
+                of_queries.append(errors @ table)
+                part = errors.T @ factors[rows]
+                of_keys = part.to(keys.dtype) if of_keys is None else of_keys.add_(part)
+            del errors
+
+        # Smoothing needs only the mean of a row's logits, which is the logit of the mean key.
+        shares = log_weights.softmax(0)
+        mean_key, all_queries = shares @ keys, queries.sum(0)
+        chance = _joined(chances).to(keys.dtype)
+        if of_keys is not None:
+            context.save_for_backward(
+                torch.sub(_joined(of_queries), mean_key, alpha=smoothing).mul_(counted),
+                of_keys[: len(keys)].addr_(shares, all_queries, alpha=-smoothing),
+                None if own_logits is None else ((chance - (1 - smoothing)) * counted).squeeze(1),
+            )
+        gains = (
+            chance.clamp_(min=torch.finfo(chance.dtype).tiny).log_().sub_(_joined(picked), alpha=smoothing)
+        )
+        return gains.mul_(counted).sum().add_(all_queries @ mean_key, alpha=smoothing).neg_()
 
     @staticmethod
     @once_differentiable
     def backward(context: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        of_queries, of_items = context.saved_tensors
-        return of_queries.to(scale.dtype) * scale, of_items * scale, None, None, None
+        gradients = [None if each is None else each * scale for each in context.saved_tensors]
+        return *gradients, None, None, None, None
 
 
-def draw_items(popularity: Tensor, first_item: int, samples: int) -> tuple[Tensor, Tensor]:
-    """Ids drawn with replacement, in rising order, and the log of how often each is expected.
-
-    Popular items are likelier, as they make up most of a softmax's sum.
-    """
-    weights = (popularity[first_item:] + 1).double().pow_(_SAMPLING_POWER)
-    bounds = weights.cumsum(0)
-    # One draw from each of equal stretches: they come sorted, and vary less than independent ones.
-    points = torch.rand(samples, dtype=bounds.dtype, device=bounds.device)
-    points += torch.arange(samples, device=bounds.device)
-    stretch = bounds[-1] / samples
-    drawn = torch.searchsorted(bounds, points * stretch).clamp_(max=len(bounds) - 1)
-    return drawn + first_item, (weights[drawn] / stretch).log_().float()
-
-
-def sampled_cross_entropy(
-    target_logits: Tensor, logits: Tensor, drawn: Tensor, log_expected: Tensor, left_out: Tensor
-) -> Tensor:
-    """Each row's loss, from its `logits` for the sorted ids `drawn`. `left_out` includes its target.
-
-    Dividing a drawn item's term by how often it is expected (the logQ correction) makes the sum an
-    unbiased estimate of the full one. The target is always there, so it needs no correction.
-    """
-    # The first of equal draws stands for them all, so that an id has one column to leave out.
-    firsts = torch.searchsorted(drawn, drawn)
-    repeats = torch.searchsorted(drawn, drawn, right=True) - firsts
-    is_repeat = firsts != torch.arange(len(drawn), device=drawn.device)
-    corrections = (repeats.log() - log_expected).masked_fill_(is_repeat, _LEFT_OUT)
-    columns = torch.searchsorted(drawn, left_out).clamp_(max=len(drawn) - 1)
-    logits = (logits + corrections).scatter_add_(1, columns, (drawn[columns] == left_out) * _LEFT_OUT)
-    return softplus(logits.logsumexp(1) - target_logits)
+def _aligned(values: Tensor, dtype: torch.dtype, filler: float) -> Tensor:
+    spare = -len(values) % _ALIGNMENT
+    if spare == 0:
+        return values.to(dtype)
+    aligned = values.new_full((len(values) + spare, *values.shape[1:]), filler, dtype=dtype)
+    aligned[: len(values)].copy_(values)
+    return aligned
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

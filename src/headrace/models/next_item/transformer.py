@@ -1,6 +1,6 @@
 """A transformer over packed tokens.
 
-The tokens are cut into blocks no shorter than a segment. All that a token may see is then in its own
+The tokens are cut into blocks of at least `max_length`. All that a token may see is then in its own
 block or the next one on either side, so one fused attention call over those windows serves the batch.
 """
 
@@ -10,15 +10,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention, silu
+from torch.nn.functional import pad, scaled_dot_product_attention, silu
 
 from headrace.errors import HeadraceError
 from headrace.models.next_item.config import NextItemConfig
 from headrace.models.next_item.features import INITIAL_STD, IdVectors
 from headrace.models.next_item.packing import Tokens, block_size
+from headrace.models.next_item.softmax import LEFT_OUT, product_dtype
 
 # cuDNN's kernel is left out: it builds a plan for each new shape, and the number of blocks varies.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_SHIFTED_TOKENS = 3
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class _Sight(nn.Module):
         slopes = 0.5 * 16 ** -(torch.arange(config.attention_heads) / config.attention_heads)
         penalties = -slopes.view(-1, 1, 1) * distances.abs()
         if self.causal:
-            penalties.masked_fill_((distances < 0) | (distances >= config.max_length), -math.inf)
+            penalties.masked_fill_((distances < 0) | (distances >= config.max_length), LEFT_OUT)
         self.register_buffer("steps", steps, persistent=False)
         self.register_buffer("penalties", penalties, persistent=False)
 
@@ -59,7 +61,7 @@ class _Sight(nn.Module):
         keys = keys.clamp_(0, len(tokens) - 1)
         if tokens.order is not None:
             hidden |= tokens.order[keys] > tokens.order.view(shape)
-        return _Windows(keys.flatten(), torch.where(hidden, -math.inf, self.penalties.to(dtype)))
+        return _Windows(keys.flatten(), self.penalties.to(dtype).masked_fill(hidden, LEFT_OUT))
 
 
 class _Attention(nn.Module):
@@ -82,30 +84,48 @@ class _Attention(nn.Module):
         return output
 
 
-class _GatedFeedForward(nn.Module):
-    """SwiGLU."""
+class _TokenShift(nn.Module):
+    """Adds to each token a learnt share of the few before it: a causal convolution within each channel."""
+
+    lags: Tensor
 
     def __init__(self, width: int) -> None:
         super().__init__()
+        self.shares = nn.Parameter(torch.zeros(_SHIFTED_TOKENS, width))
+        self.register_buffer("lags", torch.arange(_SHIFTED_TOKENS, 0, -1).unsqueeze(1), persistent=False)
+
+    def forward(self, states: Tensor, tokens: Tokens) -> Tensor:
+        earlier = pad(states, (0, 0, _SHIFTED_TOKENS, -1)).unfold(0, _SHIFTED_TOKENS, 1).transpose(1, 2)
+        in_segment = (tokens.index - tokens.first).view(-1, 1, 1) >= self.lags
+        return states + (earlier * in_segment * self.shares).sum(1)
+
+
+class _GatedFeedForward(nn.Module):
+    """SwiGLU."""
+
+    def __init__(self, config: NextItemConfig) -> None:
+        super().__init__()
+        width = config.width
         self.inputs, self.output = _linear(width, 4 * width), _linear(2 * width, width)
+        self.dropout = nn.Dropout(config.inner_dropout)
 
     def forward(self, states: Tensor) -> Tensor:
         gates, values = self.inputs(states).chunk(2, dim=1)
-        output: Tensor = self.output(silu(gates) * values)
+        output: Tensor = self.output(self.dropout(silu(gates) * values))
         return output
 
 
 class _Layer(nn.Module):
     def __init__(self, config: NextItemConfig) -> None:
         super().__init__()
-        self.attention, self.feed_forward = _Attention(config), _GatedFeedForward(config.width)
+        self.attention, self.feed_forward = _Attention(config), _GatedFeedForward(config)
         self.attention_norm, self.feed_forward_norm = nn.LayerNorm(config.width), nn.LayerNorm(config.width)
         self.dropout = nn.Dropout(config.inner_dropout)
 
     def forward(self, states: Tensor, windows: _Windows) -> Tensor:
-        states = states + self.dropout(self.attention(self.attention_norm(states), windows))
-        change: Tensor = self.dropout(self.feed_forward(self.feed_forward_norm(states)))
-        return states + change
+        states = self.attention_norm(states + self.dropout(self.attention(states, windows)))
+        output: Tensor = self.feed_forward_norm(states + self.dropout(self.feed_forward(states)))
+        return output
 
 
 class Transformer(nn.Module):
@@ -118,19 +138,21 @@ class Transformer(nn.Module):
         # A distance does not tell before from after, so a token that sees both needs a position too.
         self.positions = None if self.sight.causal else IdVectors(config.max_length, config.width)
         self.dropout = nn.Dropout(config.dropout)
+        # In a permutation, the token before one that asks for an event is the one that shows it.
+        self.shift = None if config.objective == "permutation" else _TokenShift(config.width)
         self.layers = nn.ModuleList(_Layer(config) for _ in range(config.layers))
-        self.norm = nn.LayerNorm(config.width)
 
     def forward(self, inputs: Tensor, tokens: Tokens) -> Tensor:
         if self.positions is not None:
             inputs = inputs + self.positions(tokens.from_end)
-        states = self.dropout(inputs * math.sqrt(inputs.shape[1]))
+        states: Tensor = self.dropout(inputs * math.sqrt(inputs.shape[1]))
+        if self.shift is not None:
+            states = self.shift(states, tokens)
         windows = self.sight(tokens, product_dtype(states))
         with sdpa_kernel(_KERNELS):
             for layer in self.layers:
                 states = layer(states, windows)
-        normalised: Tensor = self.norm(states)
-        return normalised
+        return states
 
 
 def check_heads_divide_width(config: NextItemConfig) -> None:
@@ -139,12 +161,6 @@ def check_heads_divide_width(config: NextItemConfig) -> None:
             f"width={config.width} cannot be split among attention_heads={config.attention_heads}. "
             "Make the width a multiple of it."
         )
-
-
-def product_dtype(tensor: Tensor) -> torch.dtype:
-    """The type in which this tensor would be multiplied by a matrix."""
-    kind = tensor.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
 
 
 def _linear(inputs: int, outputs: int) -> nn.Linear:
