@@ -5,7 +5,9 @@ from itertools import accumulate
 import pyarrow as pa
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from headrace import Dataset, Workflow, ops
 from headrace.loader import Batch, Ragged
 from headrace.models import NextItem
 from headrace.schema import ColumnSchema, Schema
@@ -28,6 +30,24 @@ def schema_of(*others, cardinality=20):
     return Schema([ColumnSchema("item", IDS, {"categorical", "item_id"}, cardinality), *others])
 
 
+def item_table(cardinality, features=("genre", "tags", "price", "picture"), rows=None):
+    """Each feature tells even ids from odd ones."""
+    ids = list(rows or range(3, cardinality))
+    columns = {
+        "genre": ["ab"[each % 2] for each in ids],
+        "tags": [[["a"], ["a", "b", "c"]][each % 2] for each in ids],
+        "price": [each % 2 * 2.0 - 1 for each in ids],
+        "picture": [[each % 2 * 2.0, 2.0 - each % 2 * 2] for each in ids],
+    }
+    encode = ops.Categorify(vocabs={name: ["a", "b", "c"] for name in {"genre", "tags"} & {*features}})
+    others = {"price": ops.AddTags(["continuous"]), "picture": ops.AddTags(["embedding"])}
+    nodes = [[name] >> others[name] for name in features if name in others]
+    if categorical := [name for name in features if name not in others]:
+        nodes.append(categorical >> encode)
+    workflow = Workflow(sum(nodes[1:], nodes[0]) + "item")
+    return workflow.fit_transform(Dataset(pa.table({"item": ids, **columns}), device="cpu"))
+
+
 def ragged(lists, *, slack=0, dtype=torch.int32):
     values = torch.tensor([value for row in lists for value in row], dtype=dtype)
     values = torch.cat([values, values.new_zeros(slack, *values.shape[1:])])
@@ -48,7 +68,8 @@ def new_model(device="cpu", schema=None, **arguments):
         pytest.importorskip("transformers")
     torch.manual_seed(0)
     arguments = {"width": 16, "max_length": 6, "dropout": 0.0, **arguments}
-    return NextItem(schema or schema_of(), **arguments).to(device)
+    model = NextItem(schema or schema_of(), **arguments)
+    return model if device == "cpu" else model.to(device)
 
 
 def stirred_model(device="cpu", schema=None, **arguments):
@@ -76,6 +97,21 @@ def train(model, batch, steps, learning_rate=0.003):
         (model.losses(batch) * shares).sum().backward()
         optimizer.step()
     return model
+
+
+class Operations(TorchDispatchMode):
+    """Records the names of the operations that run, and the size of their largest result."""
+
+    def __init__(self):
+        super().__init__()
+        self.names, self.largest = set(), 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        result = function(*arguments, **(keywords or {}))
+        self.names.add(function.__name__.partition(".")[0])
+        if isinstance(result, torch.Tensor):
+            self.largest = max(self.largest, result.numel())
+        return result
 
 
 def assert_close(actual, expected):

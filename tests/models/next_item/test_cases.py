@@ -57,11 +57,12 @@ def test_a_long_session_keeps_its_latest_items(device, body, objective):
 
 @every_pairing
 def test_slack_and_the_split_of_a_batch_change_no_loss(device, body, objective):
-    model = stirred_model(device, body=body, objective=objective, mask_probability=0.4, exclude_seen=True)
+    model = stirred_model(device, body=body, objective=objective, mask_probability=0.4)
     lists = [*random_lists([4, 0, 15, 1, 6, 7, 2]), [2, 5, 1, 2], [2]]
     whole, slack = batch_of(lists, device), batch_of(lists, device, slack=37)
     parts = [batch_of(part, device) for part in (lists[:3], [], lists[3:])] + [batch_of([], device, slack=8)]
     with torch.no_grad():
+        exact = model.losses(whole)
         for measure in (model.losses, model.target_counts):
             assert (measure(whole) > 0).all()
             assert_close(measure(slack), measure(whole))
@@ -70,7 +71,10 @@ def test_slack_and_the_split_of_a_batch_change_no_loss(device, body, objective):
     assert model.target_ranks(parts[1]).shape == (0,)
     assert model.top_k(parts[1], 5)[0].shape == (0, 5)
 
-    model.train().losses(parts[1]).sum().backward()
+    with torch.autocast(device.type, torch.bfloat16):
+        torch.testing.assert_close(model.losses(whole), exact, rtol=0.05, atol=0)
+        nothing = model.train().losses(parts[1])
+    nothing.sum().backward()
     assert not any(parameter.grad.any() for parameter in model.parameters() if parameter.requires_grad)
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.functional import cross_entropy, normalize
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from headrace.models import NextItemHead
 from headrace.models.next_item import softmax
@@ -11,6 +11,7 @@ from headrace.models.next_item.item_head import Catalogue
 from headrace.models.next_item.items import ItemVectors
 from tests.models.next_item.sessions import (
     MISS,
+    Operations,
     all_scores,
     assert_close,
     batch_of,
@@ -121,27 +122,18 @@ def test_a_session_of_unknown_items_gets_popular_ones(device):
     assert model.target_ranks(batch, by_popularity=True, exclude_seen=True).tolist() == [1, 3, 3, 3, MISS]
 
 
-class LargestTensor(TorchDispatchMode):
-    size = 0
-
-    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
-        result = function(*arguments, **(keywords or {}))
-        if isinstance(result, torch.Tensor):
-            self.size = max(self.size, result.numel())
-        return result
-
-
-@pytest.mark.parametrize("kind", ["auto", "full"])
-def test_the_loss_over_a_million_items_holds_few_logits(kind):
-    model = new_model(schema=schema_of(cardinality=10**6), heads=[NextItemHead(softmax=kind)]).to("meta")
-    with LargestTensor() as largest:
-        model.losses(batch_of(random_lists([10] * 200), "meta")).sum().backward()
-    assert largest.size < (2**27 if kind == "auto" else 2**28)
+@pytest.mark.parametrize(("kind", "most"), [("auto", 16 * 10**6), ("full", 32 * 10**6)])
+def test_the_loss_over_a_million_items_holds_few_logits(kind, most):
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        model = new_model(schema=schema_of(cardinality=10**6), heads=[NextItemHead(softmax=kind)])
+        with Operations() as operations:
+            model.losses(batch_of([[3] * 10] * 20)).sum().backward()
+    assert operations.largest <= most
 
 
 def test_top_k_of_a_million_items_holds_few_scores():
     model = new_model(schema=schema_of(cardinality=10**6), width=4)
-    with LargestTensor() as largest:
+    with Operations() as operations:
         ids, _ = model.top_k(batch_of(random_lists([3] * 70)), 10)
     assert ids.shape == (70, 10)
-    assert largest.size <= 32 * 10**6
+    assert operations.largest <= 32 * 10**6

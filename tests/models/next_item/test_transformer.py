@@ -3,6 +3,7 @@
 import pyarrow as pa
 import pytest
 import torch
+from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
 from torch.nn.functional import cross_entropy, normalize, silu
 from torch.nn.utils.rnn import pad_sequence
 
@@ -11,6 +12,7 @@ from headrace.models import BinaryHead, NextItemHead
 from headrace.schema import ColumnSchema
 from tests.models.next_item.sessions import (
     IDS,
+    Operations,
     all_scores,
     assert_close,
     batch_of,
@@ -123,13 +125,20 @@ def tensors_of(batch):
 @every_objective
 @pytest.mark.parametrize("softmax", ["full", "sampled"])
 def test_a_step_reads_no_value_on_the_host(objective, softmax):
-    """Tensors on the meta device have no values, so a wait or a shape that depends on them raises."""
-    model, batch = with_everything("meta", objective, softmax), batch_with_everything([3, 9, 1], "meta")
+    """Fake tensors have no values, so a wait or a shape that depends on them raises."""
+    model, batch = with_everything("cpu", objective, softmax), batch_with_everything([3, 9, 1], "cpu")
     assert model.is_capturable
-    (model.losses(batch) / model.target_counts(batch)).sum().backward()
-    assert all(parameter.grad is not None for parameter in model.parameters())
-    with pytest.raises((RuntimeError, NotImplementedError), match="meta"):
-        model.top_k(batch, 3)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        with Operations() as operations:
+            with torch.autocast("cpu", torch.bfloat16):
+                losses = model.losses(batch) / model.target_counts(batch)
+            torch.autograd.grad(losses.sum(), list(model.parameters()))
+        with pytest.raises(DataDependentOutputException):
+            bool(batch["item"].offsets[-1] > 0)
+    assert "addmm" in operations.names
+    assert "lift_fresh" not in operations.names, (
+        "A tensor made from Python's numbers is a copy from the host."
+    )
 
 
 @pytest.mark.gpu

@@ -22,11 +22,7 @@ class Roles:
 
     @classmethod
     def of(cls, schema: Schema, item: str | None, labels: list[str]) -> "Roles":
-        if not isinstance(schema, Schema):
-            raise HeadraceError(
-                f"A model is built from a Schema, not a {type(schema).__name__}. Pass workflow.output_schema."
-            )
-        items = _item_column(schema, item)
+        items = _item_column(checked_schema(schema), item)
         for label in labels:
             _check_label(schema[label])
         events, context = [], []
@@ -42,6 +38,14 @@ class Roles:
     @property
     def schema(self) -> Schema:
         return Schema([self.item, *self.events, *self.context])
+
+
+def checked_schema(schema: object) -> Schema:
+    if not isinstance(schema, Schema):
+        raise HeadraceError(
+            f"A model is built from a Schema, not a {type(schema).__name__}. Pass workflow.output_schema."
+        )
+    return schema
 
 
 def features_of(schema: Schema) -> Schema:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from headrace.errors import HeadraceError
 from headrace.loader import Batch, Ragged
 from headrace.models.continuous import PiecewiseLinear
+from headrace.models.layers import WidenedLinear
 from headrace.models.next_item.columns import vector_length
 from headrace.schema import ColumnSchema, Schema, Tags
 
@@ -51,7 +52,7 @@ class _NumberVectors(nn.Module):
         super().__init__()
         self.name = column.name
         self.curve = PiecewiseLinear(Schema([column]))
-        self.projection = small_linear(self.curve.width, width)
+        self.projection = _small_linear(self.curve.width, width)
 
     def forward(self, numbers: Tensor) -> Tensor:
         vectors: Tensor = self.projection(self.curve(Batch({self.name: numbers})))
@@ -61,7 +62,7 @@ class _NumberVectors(nn.Module):
 class _PretrainedVectors(nn.Module):
     def __init__(self, name: str, length: int, width: int) -> None:
         super().__init__()
-        self.name, self.projection = name, small_linear(length, width)
+        self.name, self.projection = name, _small_linear(length, width)
 
     def forward(self, vectors: Tensor | Ragged) -> Tensor:
         length = self.projection.in_features
@@ -103,9 +104,9 @@ class Features(nn.Module):
                 encoder.grow(columns[name].cardinality or 0)
 
 
-def small_linear(inputs: int, outputs: int) -> nn.Linear:
+def _small_linear(inputs: int, outputs: int) -> nn.Linear:
     """A layer that turns numbers of about 1 into a vector as short as a new id's."""
-    layer = nn.Linear(inputs, outputs, bias=False)
+    layer = WidenedLinear(inputs, outputs, bias=False)
     nn.init.normal_(layer.weight, std=INITIAL_STD / inputs**0.5)
     return layer
 

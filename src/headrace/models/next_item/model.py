@@ -19,7 +19,7 @@ from headrace.dataset import Dataset
 from headrace.errors import HeadraceError, whole_number
 from headrace.loader import Batch
 from headrace.models.next_item.bodies import build_body, described_body
-from headrace.models.next_item.columns import Roles, check_grown, first_item
+from headrace.models.next_item.columns import Roles, check_grown, checked_schema, first_item
 from headrace.models.next_item.config import Head, LabelHead, NextItemConfig, checked_heads, heads_from_json
 from headrace.models.next_item.inputs import Inputs
 from headrace.models.next_item.item_head import Catalogue
@@ -170,7 +170,7 @@ class NextItem(nn.Module):
 
         `item_table` replaces the model's own. Optimisers made before this do not know the new tables.
         """
-        check_grown(self.schema, schema, "the schema")
+        check_grown(self.schema, checked_schema(schema), "the schema")
         grown = Schema(replace(column, cardinality=schema[column.name].cardinality) for column in self.schema)
         roles = Roles.of(grown, self.item, [])
         table = None
