@@ -13,7 +13,7 @@ import headrace as hr
 from headrace import ops
 
 DOCS = Path(__file__).parents[1] / "docs"
-PAGES = ["data.md", "loader.md", "migration.md", "ops.md", "parquet.md"]
+PAGES = ["data.md", "loader.md", "migration.md", "next-item.md", "ops.md", "parquet.md"]
 
 _EXAMPLE = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```\n)?", re.DOTALL | re.MULTILINE)
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from headrace.schema import ColumnSchema, Schema, Tags
     from headrace.training import Optimization, Trainer
     from headrace.training.next_item.metrics import Evaluation
+    from headrace.training.next_item.protocols import fit_over_windows, leave_one_out, time_windows
     from headrace.workflow import Workflow
 
 __all__ = [
@@ -43,10 +44,13 @@ __all__ = [
     "Workflow",
     "__version__",
     "col",
+    "fit_over_windows",
     "init",
+    "leave_one_out",
     "local_cluster",
     "models",
     "ops",
+    "time_windows",
     "torchrec_tables",
 ]
 
@@ -68,8 +72,11 @@ _HOMES = {
     "Trainer": "training",
     "Workflow": "workflow",
     "col": "ops.expressions",
+    "fit_over_windows": "training.next_item.protocols",
     "init": "runtime.ranks",
+    "leave_one_out": "training.next_item.protocols",
     "local_cluster": "execution.cluster.local",
+    "time_windows": "training.next_item.protocols",
     "torchrec_tables": "loader.conversions",
 }
 

@@ -10,6 +10,7 @@ from headrace.cli.demo import demo
 from headrace.cli.display import say, say_error, showing_status
 from headrace.cli.predict import predict
 from headrace.cli.train import train_ctr
+from headrace.cli.train_next_item import train_next_item
 from headrace.cli.transform import transform
 from headrace.errors import HeadraceError
 from headrace.version import __version__
@@ -19,6 +20,7 @@ _USER_MISTAKE = 2
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 _train = typer.Typer(no_args_is_help=True, help="Train a model on raw rows.")
 _train.command("ctr")(train_ctr)
+_train.command("next-item")(train_next_item)
 app.add_typer(_train, name="train")
 for _command in (demo, predict, transform):
     app.command()(_command)

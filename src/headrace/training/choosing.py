@@ -4,14 +4,18 @@ import torch
 from torch import nn
 
 from headrace.errors import HeadraceError
+from headrace.models import NextItem
 from headrace.training.binary import BinaryTask
 from headrace.training.layout import Layout
+from headrace.training.next_item.task import NextItemTask
 from headrace.training.replicated import Replicated
 from headrace.training.sharding import Sharded, shard, sharded_embedding
 from headrace.training.task import Task
 
 
 def task_for(model: nn.Module, device: torch.device, evaluation: object) -> Task:
+    if isinstance(model, NextItem):
+        return NextItemTask(model, device, evaluation)
     if evaluation is not None:
         raise HeadraceError(
             f"evaluation is for next-item models, but {type(model).__name__} is measured by AUC. "

@@ -31,6 +31,9 @@ class Catalogue:
         """Lower ids are reserved."""
         self.dtype: pa.DataType = step.input_schema[value.name].value_dtype
 
+    def __len__(self) -> int:
+        return len(self._vocabulary)
+
     def ids_of(self, items: pa.ChunkedArray) -> Tensor:
         values = from_arrow(items, CPU).expanded()
         assert isinstance(values, Flat)

@@ -3,7 +3,7 @@
 import operator
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 
 import pyarrow as pa
@@ -12,7 +12,7 @@ from headrace.errors import HeadraceError, unknown_column
 from headrace.ops.expressions import Expression, col
 from headrace.schema import Schema
 from headrace.table.dtypes import is_bytes, is_opaque
-from headrace.training.ctr.roles import ColumnRole, Role, assign_roles
+from headrace.training.ctr.roles import ColumnRole, Role, assign_roles, given_roles
 
 _SORTS_AS_TEXT = re.compile(r"\d{4}[-/]\d\d[-/]\d\d([T ]\d\d\b.*)?")
 
@@ -57,6 +57,14 @@ class EventColumns:
     def required(self) -> list[str]:
         """An event without one of these has no place in a session."""
         return [self.session, self.item, *self.time]
+
+    def with_roles(
+        self, named: Mapping[Role, Sequence[str]], events: Schema, of_items: Schema
+    ) -> "EventColumns":
+        """`named` has the user's roles for the features of events, and for those of an item table."""
+        own = events.select([*self.features, *self.context])
+        features = Schema([*own, *(column for column in of_items if column.name not in own)])
+        return replace(self, roles=given_roles(features, named, "--features, --context or --items"))
 
     def are_present(self) -> Expression:
         return reduce(operator.and_, (col(name).is_not_null() for name in self.required))

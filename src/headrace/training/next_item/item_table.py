@@ -58,6 +58,10 @@ class ItemTable:
                 rows = rows.set_column(rows.column_names.index(name), name, lists)
         return cls(rows, item, origin)
 
+    @property
+    def features(self) -> Schema:
+        return Schema.from_arrow(self.rows.schema).excluding_by_name(self.item)
+
     def encoded(self, catalogue: Catalogue, given: Mapping[str, Role]) -> tuple[Dataset, list[ColumnRole]]:
         """The rows of the catalogue's items with their ids and features, and each column's role."""
         ids = catalogue.ids_of(self.rows[self.item])
@@ -69,7 +73,7 @@ class ItemTable:
         if unused := int((~is_listed).sum()):
             _log.info("%s items of %s have no events, and are left out.", f"{unused:,}", self.origin)
         rows = self.rows.filter(is_listed).drop_columns(self.item)
-        roles = roles_of(Schema.from_arrow(rows.schema), given, rows)
+        roles = roles_of(self.features, given, rows)
         nodes = encoded(roles, rows, rows.num_rows)
         for place, column in enumerate(roles):
             if column.name not in given and _holds_vectors(column.dtype):

@@ -45,6 +45,13 @@ class NextItemTask:
 
     def select(self, dataset: Dataset, where: str) -> Dataset:
         model = self._model
+        if model.item in dataset.schema and (dataset.schema[model.item].cardinality or 0) > len(
+            model.popularity
+        ):
+            raise HeadraceError(
+                f"{model.item!r} has more ids in {where} than the model has. If partial_fit added them, call "
+                "model.grow(workflow.output_schema). Else use the workflow that the model was built from."
+            )
         check_supplies(dataset.schema, model.schema, where)
         for label in model.labels:
             if label not in dataset.schema:
@@ -56,7 +63,8 @@ class NextItemTask:
         amount = Amount(train.num_rows, int(counts.sum()), len(counts))
         if amount.events == 0:
             raise HeadraceError(f"Every list of {self._model.item!r} in the training data is empty.")
-        return default_plan(amount, choices, self._device, train.memory_limit, validated=validated)
+        budget = budget_for(self._device, train.memory_limit).device
+        return default_plan(amount, choices, self._device, budget, validated=validated)
 
     def prepare(self, train: Dataset) -> None:
         """Counts add up over fits, since the model still knows the items that only earlier data had."""

@@ -1,0 +1,1 @@
+"""The quality and the speed of next-item training, on Amazon Beauty."""
