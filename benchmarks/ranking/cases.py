@@ -17,7 +17,7 @@ from benchmarks.measure import Runs, measure
 from benchmarks.outputs import bytes_in, read_output
 from benchmarks.ranking import plain
 from benchmarks.report import HEADRACE, Result
-from headrace.models.scoring import scoring_rows
+from headrace.inference.scorer import Probabilities
 
 TRAIN, PREDICT, RESIDENT = "train", "predict", "resident"
 PEERS = {"plain": plain.PlainDLRM, "tuned": plain.TunedDLRM}
@@ -104,7 +104,7 @@ def predict(setting: Setting, runs: Runs) -> list[Result]:
     from_files = measure(from_raw_files, runs, device=setting.device, reset=reset)
 
     features, scores = setting.dataset(), []
-    with hr.Loader(features, scoring_rows(len(model.schema), features.device, None)) as loader:
+    with hr.Loader(features, Probabilities(model, model.schema).batch_rows(features.device, None)) as loader:
         batches = list(loader)
 
     @torch.no_grad()

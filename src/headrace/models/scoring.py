@@ -1,5 +1,6 @@
 """Running a model that gives one logit per row, the same way in training, evaluation and prediction."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -30,7 +31,13 @@ def logits_of(model: nn.Module, batch: Batch) -> Tensor:
 
 def needs_every_rank(model: nn.Module) -> bool:
     """Whether the model's forward pass is a collective, which all ranks must enter equally often."""
-    return any(getattr(module, "is_collective", False) for module in model.modules())
+    return any(getattr(module, "is_collective", False) or _is_torchrecs(module) for module in model.modules())
+
+
+def _is_torchrecs(module: nn.Module) -> bool:
+    """Whether TorchRec has sharded it. If TorchRec was never imported, it cannot have."""
+    types = sys.modules.get("torchrec.distributed.types")
+    return types is not None and isinstance(module, types.ShardedModule)
 
 
 @contextmanager

@@ -32,15 +32,17 @@ def shard(model: nn.Module, device: torch.device) -> None:
     require_torchrec()
     if isinstance(whole := model.embedding, FusedEmbedding):
         weight, shape = whole.table.weight.detach(), whole.shape
+        # Before TorchRec uses up random numbers, which it does for this rank's columns only.
+        seed = int(torch.randint(2**62, (), device="cpu")) if weight.is_meta else 0
         if dist.is_initialized():
             check_same_on_every_rank("models", lambda: shape)
             sharded = ShardedEmbedding(shape, whole.pooling, device, learns=whole.table.weight.requires_grad)
-            _fill(sharded.tables.rows, whole, device)
+            _fill(sharded.tables.rows, whole, seed)
             model.add_module("embedding", sharded)
             model.is_capturable = False
         elif weight.is_meta:
             weight = torch.empty_like(weight, device=device)
-            _fill({name: weight[run.start : run.stop] for name, run in shape.runs.items()}, whole, device)
+            _fill({name: weight[run.start : run.stop] for name, run in shape.runs.items()}, whole, seed)
             whole.table.weight = nn.Parameter(weight)
     model.to(device)
 
@@ -72,16 +74,15 @@ def joined(model: nn.Module, parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return rest | {TABLE: joined_columns(embedding, columns)}
 
 
-def _fill(columns: Mapping[str, Tensor], whole: FusedEmbedding, device: torch.device) -> None:
+def _fill(columns: Mapping[str, Tensor], whole: FusedEmbedding, first_seed: int) -> None:
     """Copy the columns' rows from `whole` or, if it has no values, draw them."""
     weight = whole.table.weight.detach()
-    # With a seed for each column, its rows do not depend on the rank that draws them.
-    first_seed = int(torch.randint(2**62, ())) if weight.is_meta else 0
     for index, (name, run) in enumerate(whole.shape.runs.items()):
         if name not in columns:
             continue
         if weight.is_meta:
-            with seeded(first_seed + index, device):
+            # With a seed for each column, its rows do not depend on the rank that draws them.
+            with seeded(first_seed + index, columns[name].device):
                 _draw(columns[name], whole)
         else:
             columns[name].copy_(weight[run.start : run.stop])
