@@ -76,9 +76,8 @@ def main() -> int:
         )
 
     targets = sum(len(ids) - 1 for ids in work.sessions)
-    print(
-        f"{targets:,} targets, width {work.width}, depth {work.layers}, batch {work.batch_size}, on {work.device}"
-    )
+    size = f"width {work.width}, depth {work.layers}, batch {work.batch_size}"
+    print(f"{targets:,} targets, {size}, on {work.device}")
     print(f"{'':<40}{'first s':>10}{'median s':>10}{'x ours':>10}{'last loss':>11}{'weights':>12}")
     results, ratios = {}, {}
     for name, train in engines.items():

@@ -16,7 +16,7 @@ import headrace as hr
 TIMEOUT_SECONDS = 240
 
 
-def torchrun(script, *arguments, ranks_by_node, device):
+def torchrun(script, *arguments, ranks_by_node, device, status=0):
     """Start one launcher for each node, and return what the job printed."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -27,11 +27,11 @@ def torchrun(script, *arguments, ranks_by_node, device):
         [*launcher, f"--node-rank={node}", f"--nproc-per-node={ranks}", script, *arguments]
         for node, ranks in enumerate(ranks_by_node)
     ]
-    return run_python(*commands, device=device)
+    return run_python(*commands, device=device, status=status)
 
 
-def run_python(*commands, device):
-    """Run the commands side by side, seeing one GPU or none. All must succeed in time."""
+def run_python(*commands, device, status=0):
+    """Run the commands side by side, seeing one GPU or none. All must end with `status` in time."""
     first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     search_path = [str(Path(hr.__file__).parents[1]), os.environ.get("PYTHONPATH")]
@@ -56,7 +56,7 @@ def run_python(*commands, device):
                 time.sleep(0.05)
         log.seek(0)
         output = log.read()
-    assert statuses == [0] * len(commands), f"The statuses are {statuses}; None is still running.\n{output}"
+    assert set(statuses) == {status}, f"The statuses are {statuses}; None is still running.\n{output}"
     return output
 
 

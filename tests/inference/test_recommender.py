@@ -92,6 +92,14 @@ def test_the_first_format_still_loads_and_gives_its_scores(device):
     assert_close(hr.Recommender.load(SAMPLE, device=device).predict(known)["score"], known["score"])
 
 
+def test_a_next_item_model_of_the_first_format_gives_its_recommendations(device):
+    sample = SAMPLE.with_name("next_item_v1")
+    known = json.loads((sample / "recommended.json").read_text())
+    top = hr.Recommender.load(sample, device=device).predict(pa.table(known["events"]), top_k=3).to_pydict()
+    np.testing.assert_allclose(top.pop("scores"), known["top"].pop("scores"), atol=1e-4)
+    assert top == known["top"]
+
+
 def test_only_an_earlier_recommender_is_overwritten_and_only_on_request(recommender, tmp_path):
     recommender.save(tmp_path / "run", metrics={})
     with pytest.raises(hr.HeadraceError, match="already exists"):

@@ -45,3 +45,12 @@ def test_one_class_has_a_loss_but_no_auc(device):
     result = measure([-200.0, 200.0], [1, 1], device, 2)
     assert math.isnan(result["auc"])
     assert result["logloss"] == pytest.approx(100)
+
+
+@pytest.mark.parametrize(("centre", "spread"), [(-3.0, 1e-5), (40.0, 1.0)])
+def test_scores_that_crowd_into_few_bins_are_still_told_apart(device, centre, spread):
+    logits, labels = noisy_scores(EXACT_ROWS + 1, 7)
+    logits = (centre + spread * logits).astype(np.float32)
+    assert measure(logits, labels, device, 2**19)["auc"] == pytest.approx(
+        roc_auc_score(labels, logits), abs=1e-4
+    )

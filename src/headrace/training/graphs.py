@@ -1,4 +1,4 @@
-"""Replays a training step as a CUDA graph, since launching its hundreds of kernels takes longer than they run.
+"""Replays a training step as a CUDA graph: launching its hundreds of kernels takes longer than they run.
 
 A graph has fixed shapes and addresses. So each batch is copied into a slot, whose list columns have room to
 spare, and a few graphs with slots of different sizes cover a loader's batches.

@@ -33,7 +33,7 @@ def identity_of(
         "the metric to stop by": task.criterion.name,
     }
     with suppress(HeadraceError):  # A model with a part of the user's own cannot describe itself.
-        arguments = getattr(model, "saved_arguments", dict)()
+        arguments: dict[str, Any] = getattr(model, "saved_arguments", dict)()
         facts |= {f"the model's {name}": value for name, value in arguments.items()}
     for part, dataset in (("training", train), ("validation", valid)):
         facts[f"the number of {part} rows"] = 0 if dataset is None else dataset.num_rows

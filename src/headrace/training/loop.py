@@ -16,6 +16,7 @@ from headrace.runtime.world import current_world
 from headrace.training.collectives import take_from_first_rank
 from headrace.training.feeding import HeldOut, TrainingBatches
 from headrace.training.fit_state import FitState
+from headrace.training.graphs import GraphedStep
 from headrace.training.plan import steps_with_checks
 from headrace.training.randomness import seed_of
 from headrace.training.reporting import Report
@@ -41,7 +42,8 @@ class Loop:
     timings: Timings = field(default_factory=Timings)
 
     def __post_init__(self) -> None:
-        self._step: Callable[..., None] = self.state.step
+        step = self.state.step
+        self._step: Callable[..., None] = GraphedStep(step, step.device) if step.is_capturable else step
         self._rank, self._saved_steps = current_world().rank, self.state.progress.steps
 
     def run(self) -> Metrics:

@@ -6,10 +6,11 @@ divides that out again.
 """
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils import get_total_norm
 
 from headrace.loader import Batch
+from headrace.models import DCN, DLRM, NextItem
 from headrace.models.scoring import needs_every_rank
 from headrace.training.adamw import AdamW
 from headrace.training.averaging import WeightAverage, forgetting_rate
@@ -27,11 +28,12 @@ class Step:
     """
 
     def __init__(self, task: Task, layout: Layout, plan: Plan, device: torch.device) -> None:
-        self._task, self._layout, self._plan, self._device = task, layout, plan, device
+        self._task, self._layout, self._plan, self.device = task, layout, plan, device
         self._dense = layout.dense_parameters()
         self._in_bfloat16 = _has_bfloat16(device)
         self._runs_empty_batches = needs_every_rank(layout.model)
-        self.is_capturable = is_alone() and bool(getattr(layout.model, "is_capturable", False))
+        is_plain = device.type == "cuda" and is_alone() and plan.accumulation == 1
+        self.is_capturable = is_plain and _is_capturable(layout.model)
 
         self._head_weights = torch.tensor(task.head_weights, dtype=torch.float32, device=device)
         self._losses = torch.zeros_like(self._head_weights, dtype=torch.float64)
@@ -87,7 +89,7 @@ class Step:
     @torch.enable_grad()
     def _add_gradients(self, batch: Batch, shares: Tensor) -> None:
         # The cache of cast weights would outlive a CUDA graph's capture.
-        with torch.autocast(self._device.type, torch.bfloat16, self._in_bfloat16, cache_enabled=False):
+        with torch.autocast(self.device.type, torch.bfloat16, self._in_bfloat16, cache_enabled=False):
             losses = self._task.losses(batch)
         losses.backward(shares)
         self._losses += losses.detach()
@@ -104,6 +106,16 @@ class Step:
         if not alone:
             sum_in_place(list(gradients.values()))
         return gradients
+
+
+def _is_capturable(model: nn.Module) -> bool:
+    """A replay runs no Python, so it would skip a user's hooks, or whatever a subclass adds."""
+    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    has_hooks = any(getattr(module, kind) for module in model.modules() for kind in kinds) or any(
+        weight._backward_hooks or weight._post_accumulate_grad_hooks for weight in model.parameters()
+    )
+    is_built_in = type(model) in (DLRM, DCN, NextItem)
+    return is_built_in and bool(model.is_capturable) and not has_hooks
 
 
 def _has_bfloat16(device: torch.device) -> bool:

@@ -84,7 +84,7 @@ def test_growing_keeps_what_was_learnt_and_training_goes_on(device, table):
 
     new_batch = batch_with_features([[20, 21], [22, 23]], 6, device)
     model.popularity[20:] = 1
-    assert train(model, new_batch, 60, 0.02).target_ranks(new_batch).tolist() == [1, 1]
+    assert train(model, new_batch, 150, 0.005).target_ranks(new_batch).tolist() == [1, 1]
     assert_close(all_scores(reloaded(model), new_batch), all_scores(model, new_batch))
 
 

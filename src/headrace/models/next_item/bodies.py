@@ -74,7 +74,7 @@ class _Padded(nn.Module):
 
         def padded(values: Tensor) -> Tensor:
             spread = values.new_zeros(rows * length + 1, *values.shape[1:]).index_copy(0, places, values)
-            return spread[:-1].unflatten(0, (rows, length))
+            return spread[:-1].view(rows, length, *values.shape[1:])
 
         present = padded(tokens.is_live)
         present[:, 0].fill_(True)  # Attention over nothing would give NaN.

@@ -196,7 +196,7 @@ class NextItem(nn.Module):
     @classmethod
     def from_saved(cls, schema: Schema, arguments: Mapping[str, Any]) -> Self:
         """A model that is ready for the saved state_dict."""
-        given = dict(arguments, heads=heads_from_json(arguments["heads"]))
+        given: dict[str, Any] = dict(arguments, heads=heads_from_json(arguments["heads"]))
         columns = Schema.from_json(given.pop("item_table"))
         labels = [
             ColumnSchema(head.column, pa.float32()) for head in given["heads"] if isinstance(head, LabelHead)

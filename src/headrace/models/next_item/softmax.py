@@ -81,7 +81,8 @@ def cross_entropy(
     learns = torch.is_grad_enabled()
     dtype = product_dtype(keys)
     with torch.autocast(keys.device.type, enabled=False):
-        loss: Tensor = _CrossEntropy.apply(queries, keys, own_logits, log_weights, targets, dtype, learns)
+        inputs = queries, keys, own_logits, log_weights, targets, dtype, learns
+        loss: Tensor = _CrossEntropy.apply(*inputs)  # type: ignore[no-untyped-call]
     return loss
 
 

@@ -38,7 +38,7 @@ def sessions_workflow(
     for tag, names in ((Tags.SEQUENCE, columns.features), (Tags.CONTEXT, columns.context)):
         own = [column for column in roles if column.name in names]
         nodes += [node >> ops.AddTags([tag]) for node in encoded(own, sample, rows)]
-    events = reduce(operator.add, [*nodes, *columns.time])
+    events: Node = reduce(operator.add, [*nodes[1:], *columns.time], nodes[0])
     # Events without a session would otherwise make one long session together.
     placed = events >> ops.Filter(col(columns.session).is_not_null())
     return Workflow(_grouped(placed, columns))

@@ -109,7 +109,7 @@ def complete_events(part: Part, columns: EventColumns) -> Dataset:
     raw = part.dataset.select(columns.names)
     if columns.time:
         columns.check_times(raw.select(columns.time).head(1000), part.origin)
-    complete = Workflow(columns.names >> ops.Filter(columns.are_present())).transform(raw)
+    complete: Dataset = Workflow(columns.names >> ops.Filter(columns.are_present())).transform(raw)
     required = " or ".join(map(repr, columns.required))
     if complete.num_rows == 0:
         cause = f"every row lacks {required}" if raw.num_rows else "it has no rows"

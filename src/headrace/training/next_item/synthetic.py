@@ -15,9 +15,9 @@ def browsing_events(sessions: int, *, items: int = 500, seed: int = 0) -> pa.Tab
     lengths = 2 + random.geometric(0.2, sessions)
     successors = random.integers(items, size=(items, _SUCCESSORS))
     walks = (items * random.random((sessions, lengths.max())) ** 2).astype(np.int64)
-    for step in range(1, walks.shape[1]):
-        followed = successors[walks[:, step - 1], random.integers(_SUCCESSORS, size=sessions)]
-        walks[:, step] = np.where(random.random(sessions) < _CHANCE_OF_A_SUCCESSOR, followed, walks[:, step])
+    for at in range(1, walks.shape[1]):
+        followed = successors[walks[:, at - 1], random.integers(_SUCCESSORS, size=sessions)]
+        walks[:, at] = np.where(random.random(sessions) < _CHANCE_OF_A_SUCCESSOR, followed, walks[:, at])
     session, step = np.nonzero(np.arange(walks.shape[1]) < lengths[:, None])
     seconds = random.integers(_DAYS * 86_400, size=sessions)[session] + 30 * step
     columns = {

@@ -1,0 +1,63 @@
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+
+import headrace as hr
+from headrace import ops
+from headrace.loader.slot import BatchSlot
+
+
+@pytest.fixture(scope="module")
+def rows():
+    random = np.random.default_rng(0)
+    lists = [random.integers(30, size=2 + random.geometric(0.2)).tolist() for _ in range(2100)]
+    columns = {"items": lists, "shop": random.integers(9, size=2100), "price": random.normal(size=2100)}
+    return pa.table(columns | {"y": [3 in each for each in lists]})
+
+
+def encoded(rows, device):
+    ids, numbers = ["items", "shop"] >> ops.Categorify(), ["price"] >> ops.Normalize()
+    workflow = hr.Workflow(ids + numbers + (["y"] >> ops.AddTags(["target"])))
+    return workflow.fit_transform(hr.Dataset(rows, device=device))
+
+
+def test_a_slot_shows_each_batch_at_the_same_addresses(rows, device):
+    with hr.Loader(encoded(rows, device), 700) as loader:
+        batches = list(loader)
+    slot = BatchSlot(batches[0], 1.5)
+    addresses = set()
+    for batch in batches:
+        slot.fill(batch)
+        items, size = slot.batch["items"], len(batch["items"].values)
+        assert torch.equal(items.values[:size], batch["items"].values)
+        assert not items.values[size:].any()
+        assert torch.equal(items.offsets, batch["items"].offsets)
+        assert torch.equal(slot.batch.stack(["shop"]), batch.stack(["shop"]))
+        assert torch.equal(slot.batch["price"], batch["price"])
+        addresses.add((items.values.data_ptr(), slot.batch["price"].data_ptr()))
+    assert len(addresses) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["DLRM", "DCN", "NextItem"])
+def test_replayed_steps_train_as_launched_ones_and_hooks_are_still_called(rows, kind, monkeypatch):
+    data, replays, calls = encoded(rows, "cuda:0"), [], []
+    replay = torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+
+    def history(*, hooked):
+        torch.manual_seed(0)
+        model = getattr(hr.models, kind)(data.schema, width=16, dropout=0.0)
+        if hooked:
+            next(model.children()).register_forward_hook(lambda module, *_: calls.append(module.training))
+        rules = hr.Optimization(schedule="linear", clip_norm=1.0, average_decay=0.9)
+        trainer = hr.Trainer(model, epochs=3, batch_size=128, optimization=rules, device="cuda:0")
+        trainer.fit(data, valid=data)
+        return [value for check in trainer.history for name, value in check.items() if "loss" in name]
+
+    launched = history(hooked=True)
+    assert (len(replays), sum(calls)) == (0, 3 * 17)
+    assert history(hooked=False) == pytest.approx(launched, rel=0.02)
+    assert len(replays) > 3 * 14
+    assert launched[-1] < launched[0]
