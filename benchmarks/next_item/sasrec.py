@@ -31,7 +31,8 @@ class SASRec(nn.Module):
         self.items = nn.Embedding(-(-work.cardinality // 8) * 8, work.width)
         nn.init.normal_(self.items.weight, std=0.02)
         self.positions = nn.Parameter(0.02 * torch.randn(work.max_length, work.width))
-        blocks = [Block(work.width, work.heads, work.dropout) for _ in range(work.layers)]
+        inner_dropout = 0.4 * work.dropout  # As in Headrace's model.
+        blocks = [Block(work.width, work.heads, inner_dropout) for _ in range(work.layers)]
         self.body = nn.Sequential(nn.LayerNorm(work.width), nn.Dropout(work.dropout), *blocks)
 
     def forward(self, batch):

@@ -1,7 +1,7 @@
 """Time an epoch on Beauty's training split, in Headrace and in padded models of the same size and loss.
 
 The peers get batches that are already shuffled and on the device, fused attention and AdamW, and bf16.
-The exit status is 1 if their losses differ from ours, or if on a GPU we are not 3 times as fast as each.
+The exit status is 1 if ours has learnt less than the SASRec, or on a GPU is not 3 times as fast.
 """
 
 import json
@@ -19,7 +19,7 @@ from benchmarks.next_item.peers import Epochs, Work
 
 TARGET_ON_GPU = 3
 MAX_LENGTH, FIRST_ID = 50, 3
-# The models start from other random weights, and draw other batches and dropout.
+# The models are of one size, but not the same, so their losses are not equal.
 LOSS_TOLERANCE = 0.05
 OURS, USUAL, FASTEST = (
     "Headrace",
@@ -92,8 +92,8 @@ def main() -> int:
         report = {"machine": describe_machine(), "work": settings, "results": engines_results}
         arguments.json.write_text(json.dumps(report, indent=1))
 
-    if abs(results[FASTEST].losses[-1] / results[OURS].losses[-1] - 1) > LOSS_TOLERANCE:
-        print("The losses differ, so the work may not be the same.")
+    if results[OURS].losses[-1] > (1 + LOSS_TOLERANCE) * results[FASTEST].losses[-1]:
+        print("Our loss is the higher, so we may have done less work.")
         return 1
     return int(work.device != "cpu" and ratios[FASTEST] < TARGET_ON_GPU)
 

@@ -53,7 +53,7 @@ def test_damaged_parquet(tmp_path):
     "tests",
     [
         "kernels/test_inflate.py kernels/test_gather.py kernels/test_hashing.py kernels/test_sorting.py",
-        "kernels/test_adagrad.py",
+        "kernels/test_adagrad.py kernels/test_interaction.py",
         "formats/test_parquet_writing.py::test_any_table_reads_back_equal",
         "formats/test_csv.py::test_any_text_is_refused_or_read_as_python_reads_it",
     ],

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from headrace.loader import Batch
-from headrace.models.layers import in_working_precision, joined_and_aligned
+from headrace.models.layers import joined_and_aligned, working_dtype
 from headrace.schema import Schema
 
 # Ramps that together cover two standard deviations either side of the mean.
@@ -33,7 +33,7 @@ class PiecewiseLinear(nn.Module):
         ramps = ((values.unsqueeze(2) - self.ramp_centres) / _RAMP_LENGTH).clamp(-0.5, 0.5).nan_to_num()
         # asinh leaves ordinary values nearly as they are, and keeps an outlier from swamping the rest.
         parts = [values.nan_to_num().asinh(), values.isnan().float(), ramps.flatten(1)]
-        return in_working_precision(joined_and_aligned(parts))
+        return joined_and_aligned(parts).to(working_dtype(values))
 
 
 class Unchanged(nn.Module):

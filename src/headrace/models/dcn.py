@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from headrace.errors import whole_number
 from headrace.models.embeddings import Pooling
-from headrace.models.layers import perceptron
+from headrace.models.layers import perceptron, working_dtype
 from headrace.models.ranking import RankingConfig, RankingModel
 from headrace.runtime.device import DeviceLike
 from headrace.schema import Schema
@@ -60,12 +60,14 @@ class DCN(RankingModel):
         first, *others = (*config.top_layers, 1)
         self.top = perceptron(nn.Linear(size, first), others, dropout=config.dropout)
 
-    def _interact(self, vectors: list[Tensor]) -> Tensor:
-        crossed = original = torch.cat(vectors, dim=1).flatten(1)
+    def _interact(self, bottom: Tensor | None, rows: Tensor) -> tuple[Tensor, Tensor]:
+        width = self.config.width
+        vectors, weights = rows.to(working_dtype(rows)).split([width, rows.shape[2] - width], dim=2)
+        parts = [vectors] if bottom is None else [bottom.unsqueeze(1), vectors]
+        crossed = original = torch.cat(parts, dim=1).flatten(1)
         for layer in self.cross:
             crossed = layer(original, crossed)
-        logits: Tensor = self.top(crossed)
-        return logits
+        return self.top(crossed), weights.sum((1, 2)).unsqueeze(1)
 
 
 class _Cross(nn.Module):

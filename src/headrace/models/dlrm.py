@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
-import torch
-from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch import Tensor
 
+from headrace.kernels.interaction import interact
 from headrace.models.embeddings import Pooling
-from headrace.models.layers import aligned, joined_and_aligned, perceptron
+from headrace.models.layers import WidenedLinear, perceptron, working_dtype
 from headrace.models.ranking import RankingConfig, RankingModel
 from headrace.runtime.device import DeviceLike
 from headrace.schema import Schema
@@ -42,34 +41,11 @@ class DLRM(RankingModel):
         config = RankingConfig(width, bottom_layers, top_layers, dropout, pooling, plain)
         super().__init__(schema, config, table_device)
         first, *others = (*config.top_layers, 1)
-        pairs = _LinearOverPairs(config.width, self.vector_count, first)
-        self.top = perceptron(pairs, others, dropout=config.dropout)
+        inputs = config.width + self.vector_count * (self.vector_count - 1) // 2
+        self.top = perceptron(WidenedLinear(inputs, first), others, dropout=config.dropout)
 
-    def _interact(self, vectors: list[Tensor]) -> Tensor:
-        stacked = joined_and_aligned(vectors)
+    def _interact(self, bottom: Tensor | None, rows: Tensor) -> tuple[Tensor, Tensor]:
         # The top layers also see the bottom's vector or, without one, the mean of the columns' vectors.
-        logits: Tensor = self.top((vectors[0].mean(1), torch.bmm(stacked, stacked.mT).flatten(1)))
-        return logits
-
-
-class _LinearOverPairs(nn.Linear):
-    """A linear layer over one vector and then the dot product of each pair, in the order of `triu_indices`.
-
-    It takes the whole square of products, and spreads its weights over that. Picking the pairs out of every
-    row would cost more than multiplying the rest by zero, above all in the backward pass.
-    """
-
-    places: Tensor
-
-    def __init__(self, width: int, vector_count: int, outputs: int) -> None:
-        first, second = torch.triu_indices(vector_count, vector_count, offset=1)
-        super().__init__(width + len(first), outputs)
-        self.register_buffer("places", first * aligned(vector_count) + second, persistent=False)
-
-    def forward(self, input: tuple[Tensor, Tensor]) -> Tensor:  # type: ignore[override]
-        vector, products = input
-        for_vector, for_pairs = self.weight.split([vector.shape[1], len(self.places)], dim=1)
-        spread = for_pairs.new_zeros(self.out_features, products.shape[1]).index_copy(
-            1, self.places, for_pairs
-        )
-        return torch.addmm(linear(vector, for_vector.contiguous(), self.bias), products, spread.T)
+        lead = rows[:, :, : self.config.width].mean(1) if bottom is None else bottom
+        features, weights = interact(lead, rows, lead_pairs=bottom is not None, dtype=working_dtype(rows))
+        return self.top(features), weights

@@ -16,23 +16,18 @@ from headrace.errors import HeadraceError, whole_number
 _ALIGNMENT = 8
 
 
-def aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
-
-
 def joined_and_aligned(parts: Sequence[Tensor]) -> Tensor:
     """The parts side by side along dimension 1, and then zeros up to an aligned size."""
     size = sum(part.shape[1] for part in parts)
-    zeros = parts[0].new_zeros(len(parts[0]), aligned(size) - size, *parts[0].shape[2:])
+    zeros = parts[0].new_zeros(len(parts[0]), -size % _ALIGNMENT, *parts[0].shape[2:])
     return torch.cat([*parts, zeros], dim=1)
 
 
-def in_working_precision(values: Tensor) -> Tensor:
-    """Casts early what autocast would cast later, so that the copies in between move half the bytes."""
+def working_dtype(values: Tensor) -> torch.dtype:
+    """The type in which they would be multiplied by a matrix. Casting to it early halves later copies."""
     kind = values.device.type
-    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-        return values.to(torch.get_autocast_dtype(kind))
-    return values
+    is_cast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_cast else values.dtype
 
 
 class WidenedLinear(nn.Linear):

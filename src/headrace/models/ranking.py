@@ -20,7 +20,7 @@ from headrace.loader import Batch
 from headrace.models.continuous import PiecewiseLinear, Unchanged
 from headrace.models.embeddings import FusedEmbedding, Pooling, TableShape
 from headrace.models.features import grown_features, tagged_features
-from headrace.models.layers import WidenedLinear, in_working_precision, layer_sizes, perceptron
+from headrace.models.layers import WidenedLinear, layer_sizes, perceptron
 from headrace.runtime.device import DeviceLike, resolve_device
 from headrace.schema import Schema, Tags
 
@@ -88,19 +88,17 @@ class RankingModel(nn.Module):
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, batch: Batch) -> Tensor:
-        vectors, terms = [], []
+        bottom, terms = None, []
         if self.encoding is not None:
             numbers = self.encoding(batch)
-            vectors.append(self.bottom(numbers).unsqueeze(1))
+            bottom = self.bottom(numbers)
             if not self.config.plain:
                 terms.append(self.curves(numbers))
-        if self.embedding is not None:
-            embedded = self.dropout(in_working_precision(self.embedding(batch)))
-            if not self.config.plain:
-                embedded, weights = embedded.split([self.config.width, 1], dim=2)
-                terms.append(weights.sum(1))
-            vectors.append(embedded)
-        return torch.cat([*terms, self._interact(vectors)], dim=1).sum(1)
+        if self.embedding is None:
+            rows = numbers.new_empty(batch.num_rows, 0, self.config.width)
+        else:
+            rows = self.dropout(self.embedding(batch))
+        return torch.cat([*terms, *self._interact(bottom, rows)], dim=1).sum(1)
 
     def grow(self, schema: Schema) -> None:
         """Add rows for the ids that `Workflow.partial_fit` added to `schema`. Known ids keep theirs."""
@@ -117,8 +115,8 @@ class RankingModel(nn.Module):
     def from_saved(cls, schema: Schema, arguments: Mapping[str, Any]) -> Self:
         return cls(schema, **arguments)
 
-    def _interact(self, vectors: list[Tensor]) -> Tensor:
-        """[rows, 1] from parts of [rows, vectors, width]: the bottom's vector, and those of the ids."""
+    def _interact(self, bottom: Tensor | None, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Two terms of the logit: the top's output, and the sum of the weights in the table's `rows`."""
         raise NotImplementedError
 
     def _table_shape(self, features: Schema) -> TableShape:

@@ -1,10 +1,8 @@
 """The label of a binary task: which column it is, and that it holds only 0 and 1."""
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
 from headrace.dataset import Dataset
 from headrace.errors import HeadraceError
+from headrace.ops.conversion import both, numbers_of
 from headrace.runtime.ranks import on_every_rank
 from headrace.runtime.world import current_world
 from headrace.schema import Schema, Tags
@@ -38,12 +36,15 @@ def count_positives(dataset: Dataset, label: str, where: str, first_row: int = 0
         )
 
     def count(table: Table, start: int) -> int:
-        values = table.to_arrow(labels.schema)[label]
-        numbers = values.cast(pa.float64(), safe=False)
-        row = pc.index(pc.is_in(pc.add(numbers, 0.0), pa.array([0.0, 1.0])), False).as_py()  # -0.0 + 0 is 0.
-        if row >= 0:
-            raise refusal(values[row].as_py(), first_row + start + row)
-        return int(pc.sum(numbers, min_count=0).as_py())
+        numbers = numbers_of(table[label])
+        is_one = numbers.values == 1
+        is_fine = both(is_one | (numbers.values == 0), numbers.valid)
+        assert is_fine is not None
+        if not is_fine.all():
+            row = int(is_fine.byte().argmin())
+            (found,) = table.slice(row, row + 1).to_arrow(labels.schema)[label].to_pylist()
+            raise refusal(found, first_row + start + row)
+        return int(is_one.sum())
 
     if not is_numeric(dtype):
         raise HeadraceError(

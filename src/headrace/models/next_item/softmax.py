@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 
+from headrace.models.layers import working_dtype
+
 # A CPU is fastest on what fits its cache, and a GPU on few launches.
 _LOGITS_AT_ONCE = {"cpu": 2**22, "other": 2**27}
 _FEWEST_ROWS = 32
@@ -22,12 +24,6 @@ LEFT_OUT = -1e4
 def rows_at_once(items: int, device: torch.device) -> int:
     """How many rows of logits to hold."""
     return max(_FEWEST_ROWS, _LOGITS_AT_ONCE.get(device.type, _LOGITS_AT_ONCE["other"]) // items)
-
-
-def product_dtype(tensor: Tensor) -> torch.dtype:
-    """The type in which this tensor would be multiplied by a matrix."""
-    kind = tensor.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
 
 
 @dataclass(frozen=True)
@@ -79,7 +75,7 @@ def cross_entropy(
     `own_logits` take the place of those in the targets' columns, which is how a target joins a sample.
     """
     learns = torch.is_grad_enabled()
-    dtype = product_dtype(keys)
+    dtype = working_dtype(keys)
     with torch.autocast(keys.device.type, enabled=False):
         inputs = queries, keys, own_logits, log_weights, targets, dtype, learns
         loss: Tensor = _CrossEntropy.apply(*inputs)  # type: ignore[no-untyped-call]

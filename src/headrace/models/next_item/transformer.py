@@ -13,10 +13,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention, silu
 
 from headrace.errors import HeadraceError
+from headrace.models.layers import working_dtype
 from headrace.models.next_item.config import NextItemConfig
 from headrace.models.next_item.features import INITIAL_STD, IdVectors
 from headrace.models.next_item.packing import Tokens, block_size
-from headrace.models.next_item.softmax import LEFT_OUT, product_dtype
+from headrace.models.next_item.softmax import LEFT_OUT
 
 # cuDNN's kernel is left out: it builds a plan for each new shape, and the number of blocks varies.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -148,7 +149,7 @@ class Transformer(nn.Module):
         states: Tensor = self.dropout(inputs * math.sqrt(inputs.shape[1]))
         if self.shift is not None:
             states = self.shift(states, tokens)
-        windows = self.sight(tokens, product_dtype(states))
+        windows = self.sight(tokens, working_dtype(states))
         with sdpa_kernel(_KERNELS):
             for layer in self.layers:
                 states = layer(states, windows)
