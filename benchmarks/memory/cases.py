@@ -26,11 +26,11 @@ def _written(graph: object) -> Callable[[hr.Dataset, Path], object]:
     return lambda raw, out: hr.Workflow(graph).fit(raw).transform(raw).to_parquet(out)
 
 
-def _encoded_and_saved(raw: hr.Dataset, out: Path) -> None:
-    workflow = hr.Workflow((["item"] >> ops.Categorify()) + ["time", "user", "shop", "price"]).fit(raw)
-    workflow.transform(raw).to_parquet(out)
+def _saved_and_encoded(raw: hr.Dataset, out: Path) -> None:
+    graph = (["item"] >> ops.Categorify()) + ["time", "user", "shop", "price"]
     with TemporaryDirectory(dir=out.parent) as folder:
-        workflow.save(Path(folder, "workflow"))
+        hr.Workflow(graph).fit(raw).save(saved := Path(folder, "workflow"))
+        hr.Workflow.load(saved, memory_limit=raw.memory_limit).transform(raw).to_parquet(out)
 
 
 def _ids(values: np.ndarray) -> np.ndarray:
@@ -83,5 +83,5 @@ CASES = {
     "large_key": Case(_written(COLUMNS >> ops.Groupby("shop", aggs=_BOUNDED)), _shops),
     "lag": Case(_written(["time", *COLUMNS[2:]] >> ops.DifferenceLag("user")), _lags),
     "shuffle": Case(lambda raw, out: raw.to_parquet(out, shuffle=True), _shuffled),
-    "vocabulary": Case(_encoded_and_saved, lambda given, _: {"item": _ids(given("item"))}),
+    "vocabulary": Case(_saved_and_encoded, lambda given, _: {"item": _ids(given("item"))}),
 }

@@ -1,5 +1,6 @@
 """The workers give what one process gives."""
 
+import gc
 import subprocess
 import sys
 
@@ -110,3 +111,36 @@ def test_the_command_line(client, logs, tmp_path):
     # The command's client is gone, and so is what it sent.
     kept = client.run(lambda dask_worker: list(dask_worker.plugins)).values()
     assert [name for names in kept for name in names if "headrace" in name and client.id not in name] == []
+
+
+def test_statistics_that_fit_no_worker_stay_on_disk(client, logs, tmp_path, monkeypatch):
+    def workflow():
+        ids = ["row", "user"] >> ops.Categorify()
+        rare = ["price"] >> ops.Categorify(freq_threshold=2) >> ops.Rename(name="rare")
+        return hr.Workflow(ids + rare + ([["user", "item"]] >> ops.JoinGroupby("click", ["count", "sum"])))
+
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    small, alone = hr.Dataset(logs, client=client, memory_limit="8MB"), hr.Dataset(logs, device="cpu")
+    fitted, expected = (
+        workflow().fit(small),
+        workflow().fit(alone).transform(alone.slice(0, 30_000)).to_arrow(),
+    )
+    (folder,) = tmp_path.iterdir()
+    assert sum(file.stat().st_size for file in folder.rglob("*")) > 8 * 10**6
+    fitted.save(tmp_path / "saved")
+    loaded = hr.Workflow.load(tmp_path / "saved", memory_limit="8MB")
+    for each, rows in ((fitted, small), (fitted, alone), (loaded, small)):
+        assert_equal(each.transform(rows.slice(0, 30_000)).to_arrow(), expected)
+    del fitted, loaded, each
+    gc.collect()
+    assert [entry.name for entry in tmp_path.iterdir()] == ["saved"]
+
+
+def test_workers_score_rows(client, logs, events, tmp_path):
+    workflow = hr.Workflow((["user", "item"] >> ops.Categorify()) + (["price"] >> ops.Normalize())).fit(
+        events
+    )
+    recommender = hr.Recommender(workflow, hr.models.DLRM(workflow.output_schema, width=4, top_layers=[4]))
+    recommender.predict_to_parquet(hr.Dataset(logs, client=client), tmp_path, keep=["row"])
+    assert_equal(pq.read_table(tmp_path), recommender.predict(events, keep=["row"]))
+    assert len(list(tmp_path.iterdir())) == 1

@@ -82,7 +82,7 @@ def test_what_fits_nowhere_is_refused(client, logs):
     small = hr.Dataset(logs, client=client, memory_limit="2MB")
     workflow = hr.Workflow(["row"] >> ops.Categorify())
     with pytest.raises(hr.HeadraceError, match=r"would take about .* largest budget of any worker is 2\.0MB"):
-        workflow.fit(small)
+        hr.Workflow(["price"] >> ops.FillMedian()).fit(small)
     with pytest.raises(hr.HeadraceError, match="The fitted statistics would take"):
         workflow.fit(hr.Dataset(logs)).transform(small).to_arrow()
 
@@ -168,9 +168,6 @@ def test_refusals(client, logs, events, tmp_path):
     locked = hr.Workflow(["row"] >> ops.LambdaOp(lambda column: lock and column))
     with pytest.raises(hr.HeadraceError, match="cannot be sent to the workers"):
         locked.transform(hr.Dataset(logs, client=client)).head()
-    recommender = hr.Recommender(hr.Workflow(["row"]).fit(events), torch.nn.Identity())
-    with pytest.raises(hr.HeadraceError, match="not on a client's workers"):
-        recommender.predict_to_parquet(hr.Dataset(logs, client=client), tmp_path / "out")
 
 
 def test_a_missing_extra_is_named(logs, monkeypatch):

@@ -58,7 +58,8 @@ def test_a_vocabulary_larger_than_the_budget_has_the_ids_of_a_count(device, tmp_
     given = pa.table({"text": [*texts[:9000], "unseen", None]})
     expected = [*(ids[text] for text in texts[:9000]), 2, 1]
     workflow.save(tmp_path / "workflow")
-    for each in (workflow, hr.Workflow.load(tmp_path / "workflow"), pickle.loads(pickle.dumps(workflow))):
+    loaded = (hr.Workflow.load(tmp_path / "workflow", memory_limit=limit) for limit in ("3MB", None))
+    for each in (workflow, *loaded, pickle.loads(pickle.dumps(workflow))):
         assert each.transform(limited(given, device)).to_arrow()["text"].to_pylist() == expected
         assert each.transform(given[-3:], device=device)["text"].to_pylist() == expected[-3:]
         assert each.transform(given[:0], device=device).num_rows == 0
@@ -93,7 +94,9 @@ def test_a_fit_that_spills_equals_one_in_memory(device, tmp_path, spill_root, ki
         # Only the few values that max_size leaves are held in memory alone.
         assert any(spill_root.iterdir()) == (dataset is limited and kind != "few")
         workflow.save(tmp_path / name)
-        loaded = hr.Workflow.load(tmp_path / name)
+        folders = len(list(spill_root.iterdir()))
+        loaded = hr.Workflow.load(tmp_path / name, memory_limit="3MB" if dataset is limited else None)
+        assert (len(list(spill_root.iterdir())) > folders) == (folders > 0 and kind != "many")
         assert str(loaded) == str(workflow)
         others = (each.transform(dataset(LATER, device)) for each in (workflow, loaded))
         return [result.compute() for result in (fitted, *others)]

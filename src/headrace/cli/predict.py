@@ -56,7 +56,11 @@ def predict(
     # No rank may begin to write before the others have looked.
     on_every_rank(Destination(as_path(out, None), overwrite, resume=resume).check)
     recommender = Recommender.load(
-        run, device="cpu" if scheduler else device, allow_imports=allow_imports, shard_tables=shard_tables
+        run,
+        device="cpu" if scheduler else device,
+        allow_imports=allow_imports,
+        shard_tables=shard_tables,
+        memory_limit=memory_limit,
     )
     with connected(scheduler) as client:
         reading = Reading(names, preset, device, memory_limit, client)

@@ -41,7 +41,7 @@ def transform(
     from headrace.workflow import Workflow
 
     Destination(as_path(out, None), overwrite).check()
-    fitted = Workflow.load(workflow_folder(workflow), allow_imports=allow_imports)
+    fitted = Workflow.load(workflow_folder(workflow), allow_imports=allow_imports, memory_limit=memory_limit)
     with connected(scheduler) as client:
         raw = Reading(names, preset, device, memory_limit, client).open(data, like=fitted.input_schema)
         features = fitted.transform(raw).to_parquet(out, overwrite=overwrite)

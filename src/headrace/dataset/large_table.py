@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 from weakref import WeakSet
 
 import numpy as np
@@ -22,6 +22,7 @@ from headrace.execution.row_keys import ROW_KEY, WithRowKey
 from headrace.execution.spill import Spilled
 from headrace.execution.stores import Counts, Provenance
 from headrace.formats.source import Source
+from headrace.runtime.device import CPU
 from headrace.runtime.memory import Budget
 from headrace.runtime.scratch import Scratch
 from headrace.runtime.threads import Crew
@@ -50,7 +51,10 @@ class LargeTable:
     rows: range
     device: torch.device
     budget: Budget
-    folders: WeakSet[Scratch]
+    folders: WeakSet[Scratch] = field(default_factory=WeakSet)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LargeTable, (self.label, self.store, self.rows, CPU, self.budget)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -119,7 +123,8 @@ class LargeTable:
         self, source: Source, keys: Sequence[str], work: Callable[[Table], Table], schema: Schema
     ) -> LargeTable:
         exchange = Exchange(self.label, keys, len(keys), False, schema, work, takes_parts=False)
-        store = exchanged_on_disk(exchange, source, source.schema, Provenance(), self.device, self.budget)
+        where = self.device, self.budget, self.store.scratch.within
+        store = exchanged_on_disk(exchange, source, source.schema, Provenance(), *where)
         self.folders.add(store.scratch)
         return replace(self, store=store, rows=range(store.num_rows))
 

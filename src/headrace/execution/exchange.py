@@ -89,9 +89,10 @@ def exchanged_on_disk(
     provenance: Provenance,
     device: torch.device,
     budget: Budget,
+    within: Scratch | None = None,
 ) -> Spilled:
     """The result over the `columns` of `source`, in spill files that last as long as it does."""
-    scratch = Scratch()
+    scratch = Scratch(within)
     on_disk = partial(_OnDisk, device=device, budget=budget, scratch=scratch)
     with scratch.removed_on_error():
         if exchange.keeps_rows:

@@ -152,14 +152,17 @@ class Recommender:
         device: DeviceLike = None,
         allow_imports: bool = False,
         shard_tables: bool = False,
+        memory_limit: int | str | None = None,
     ) -> Recommender:
         """`device` is by default this rank's GPU if there is one, else the CPU.
 
-        `allow_imports` lets it import the functions and ops that the workflow names. That runs their code.
+        `allow_imports` and `memory_limit` are those of `Workflow.load`.
         `shard_tables` divides a ranking model's tables among the ranks, all of which must then call it.
         """
         place = resolve_device(device)
-        workflow, model = load_recommender(folder, allow_imports, shard_on=place if shard_tables else None)
+        workflow, model = load_recommender(
+            folder, allow_imports, memory_limit, shard_on=place if shard_tables else None
+        )
         return cls(workflow, model.to(place).eval())
 
     def _features(self) -> Schema:

@@ -71,7 +71,7 @@ def save_recommender(
 
 
 def load_recommender(
-    path: Folder, allow_imports: bool, *, shard_on: torch.device | None = None
+    path: Folder, allow_imports: bool, memory_limit: int | str | None, *, shard_on: torch.device | None = None
 ) -> tuple[Workflow, nn.Module]:
     """The workflow, and the model on the CPU.
 
@@ -96,7 +96,7 @@ def load_recommender(
     except (OSError, ValueError, LookupError, TypeError, RuntimeError, SafetensorError) as error:
         cause = " ".join(repr(error).split())
         raise HeadraceError(f"{file} is missing or damaged ({cause}). Save the recommender again.") from error
-    workflow = Workflow.load(folder / _WORKFLOW, allow_imports=allow_imports)
+    workflow = Workflow.load(folder / _WORKFLOW, allow_imports=allow_imports, memory_limit=memory_limit)
     if shard_on is not None:
         init(device=shard_on)
         shard(model, shard_on)

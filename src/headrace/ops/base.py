@@ -193,6 +193,14 @@ class FittedOp(Op, Generic[State]):
         """`finish` for a summary that does not fit in memory. The state may keep `room` bytes of it there."""
         raise TypeError(f"{type(self).__name__} has no summary_keys")
 
+    def load_large(self, saved: LargeTable, described: pa.Schema, room: int) -> State:
+        """Likewise `load_state`. `described` is the saved table's schema, with its metadata."""
+        raise TypeError(f"{type(self).__name__} has no summary_keys")
+
+    @property
+    def can_spill(self) -> bool:
+        return type(self).summary_keys is not FittedOp.summary_keys
+
     def too_large_to_extend(self) -> HeadraceError:
         return HeadraceError(
             f"partial_fit cannot extend {type(self).__name__} of {list(self.binding.columns)}: "

@@ -1,6 +1,7 @@
 """What the ops with statistics by key share. Their summary has a row for each key, in ascending order."""
 
 from collections.abc import Sequence
+from itertools import count, takewhile
 
 import pyarrow as pa
 
@@ -54,6 +55,11 @@ def require_comparable(column: ColumnSchema, dtype: pa.DataType, holder: str) ->
             f"Column {column.name!r} is {column.dtype}, but the key that {holder} is {dtype}. "
             "Give them one type with Dataset(..., dtypes=...)."
         )
+
+
+def key_names_in(summary: Table) -> Unit:
+    """An op that is loading its summary is not yet bound to its columns."""
+    return tuple(takewhile(summary.columns.__contains__, map(_key_name, count())))
 
 
 def _key_name(number: int) -> str:

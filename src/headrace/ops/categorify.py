@@ -24,10 +24,10 @@ from headrace.ops.counts import (
 )
 from headrace.ops.given_vocabularies import adopted, listed_vocabulary, vocabs_in
 from headrace.ops.ids import ids_of_tuples, ids_of_values, values_of_ids
-from headrace.ops.large_vocabulary import LargeVocabulary
+from headrace.ops.large_vocabulary import vocabulary_within
 from headrace.ops.scalars import integer_range
 from headrace.ops.stacked_vocabularies import StackedVocabularies
-from headrace.ops.vocabulary import IdLayout, Vocabulary
+from headrace.ops.vocabulary import IdLayout, Vocabulary, saved_details
 from headrace.runtime.tuning import STATISTICS_TUNING, ignores_tuning
 from headrace.schema import ColumnSchema, Schema, as_dtype
 from headrace.table import Column, Table
@@ -166,9 +166,7 @@ class Categorify(FittedOp[Vocabulary]):
         admitted = ranked.slice(0, self._admissible(frequent, first_id))
         is_complete = self._is_closed(first_id + len(admitted)) or frequent == len(ranked)
         waiting = None if is_complete else ranked.slice(frequent)
-        if admitted.nbytes <= room:
-            return Vocabulary(admitted.loaded(), None, waiting)
-        return LargeVocabulary(admitted, waiting)
+        return vocabulary_within(room, admitted, waiting)
 
     def finish_together(self, units: Sequence[tuple["Categorify", Vocabulary]]) -> list[Vocabulary]:
         layouts, size = [], 0
@@ -230,6 +228,11 @@ class Categorify(FittedOp[Vocabulary]):
 
     def load_state(self, saved: pa.Table) -> Vocabulary:
         return Vocabulary.from_arrow(saved)
+
+    def load_large(self, saved: LargeTable, described: pa.Schema, room: int) -> Vocabulary:
+        size, layout = saved_details(described, len(saved))
+        waiting = saved.slice(size) if size < len(saved) else None
+        return vocabulary_within(room, saved.slice(0, size), waiting).with_layout(layout)
 
     @property
     def _name(self) -> str:

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from headrace.dataset.large_table import LargeTable
 from headrace.ops.base import Unit
-from headrace.ops.by_key import ByKeyOp
+from headrace.ops.by_key import ByKeyOp, key_names_in
 from headrace.ops.summaries import Summary, table_of
 from headrace.schema import Schema
 from headrace.table import Column, Table
@@ -32,6 +32,9 @@ class LargeSummary(Summary):
     def __reduce__(self) -> tuple[Any, ...]:
         return Summary, (self.all_rows(),)
 
+    def by_reference(self) -> tuple[Any, ...]:
+        return object.__new__, (LargeSummary,), vars(self)
+
     def all_rows(self) -> pa.Table:
         return self._stored.to_arrow()
 
@@ -53,11 +56,14 @@ class JoinedByKeyOp(ByKeyOp):
         """What `conclude` would give."""
 
     def summary_keys(self, summary: Table) -> Unit:
-        return tuple(self._named_keys(self._summary_keys(summary)))
+        return key_names_in(summary)
 
     def finish_large(self, summary: LargeTable, inputs: Schema, room: int) -> Summary:
         keys = self.summary_keys(summary.slice(0, 0).loaded())
         return LargeSummary(summary, keys, self.conclude_large(summary))
+
+    def load_large(self, saved: LargeTable, described: pa.Schema, room: int) -> Summary:
+        return self.finish_large(saved, Schema(), room)
 
     def can_extend(self, state: Summary) -> bool:
         if isinstance(state, LargeSummary):

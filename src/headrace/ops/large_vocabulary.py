@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +22,12 @@ from headrace.table.lookup import RowIndex
 from headrace.table.words import key_words
 
 
+def vocabulary_within(room: int, admitted: LargeTable, waiting: LargeTable | None) -> Vocabulary:
+    if admitted.nbytes <= room:
+        return Vocabulary(admitted.loaded(), None, waiting)
+    return LargeVocabulary(admitted, waiting)
+
+
 class LargeVocabulary(Vocabulary):
     """`entries` has only the columns' types."""
 
@@ -31,6 +38,9 @@ class LargeVocabulary(Vocabulary):
 
     def __len__(self) -> int:
         return len(self._stored)
+
+    def by_reference(self) -> tuple[Any, ...]:
+        return object.__new__, (LargeVocabulary,), vars(self)
 
     @property
     def is_in_memory(self) -> bool:

@@ -132,7 +132,7 @@ class TargetEncoding(JoinedByKeyOp):
         }
 
     def conclude_large(self, summary: LargeTable) -> dict[str, Any]:
-        names = self._added_names()
+        names = [name for name in summary.schema.names if name.startswith(("count ", "sum "))]
         parts = summary.each_part(
             lambda part: {name: float(part.tensor(name).sum()) for name in names}, names
         )
@@ -174,11 +174,8 @@ class TargetEncoding(JoinedByKeyOp):
             )
         return [str(name) for name in self.out_col[self.binding.number * len(targets) :][: len(targets)]]
 
-    def _added_names(self) -> list[str]:
-        return [f"{part} {target}" for target in self.binding.others for part in ("count", "sum")]
-
     def _added_up(self, summary: Table, groups: Groups) -> dict[str, Tensor]:
-        names = self._added_names()
+        names = [f"{part} {target}" for target in self.binding.others for part in ("count", "sum")]
         return {name: groups.add_up(summary.tensor(name).index_select(0, groups.order)) for name in names}
 
     def _by_key(self, summary: Table) -> _Totals:

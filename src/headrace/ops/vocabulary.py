@@ -85,11 +85,16 @@ class Vocabulary(SentOnce):
     def __reduce__(self) -> tuple[Any, ...]:
         return Vocabulary.from_arrow, (self.to_arrow(),)
 
+    def by_reference(self) -> tuple[Any, ...] | None:
+        if self.is_in_memory:
+            return None
+        return _with_parts, (self.entries.to_arrow(), self.layout, self.waiting)
+
     @property
     def is_in_memory(self) -> bool:
         return not isinstance(self.waiting, LargeTable)
 
-    def with_layout(self, layout: IdLayout) -> Vocabulary:
+    def with_layout(self, layout: IdLayout | None) -> Vocabulary:
         """It shares the indexes."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), layout=layout)
@@ -146,16 +151,8 @@ class Vocabulary(SentOnce):
 
     @classmethod
     def from_arrow(cls, saved: pa.Table) -> Vocabulary:
-        details = json.loads((saved.schema.metadata or {}).get(_DETAILS, "{}"))
-        rows, size, layout = (
-            saved.replace_schema_metadata(),
-            details.get("size", len(saved)),
-            details.get("layout"),
-        )
-        entries = Table.from_arrow(rows.slice(0, size), CPU)
-        if not keys_of(entries) or "count" not in entries.columns:
-            raise ValueError("it holds no vocabulary")
-        return cls(entries, layout and IdLayout(*layout), rows.slice(size) if size < len(rows) else None)
+        rows, (size, layout) = saved.replace_schema_metadata(), saved_details(saved.schema, len(saved))
+        return _with_parts(rows.slice(0, size), layout, rows.slice(size) if size < len(rows) else None)
 
     def _entries_in_arrow(self) -> pa.Table:
         return self.entries.to_arrow()
@@ -163,6 +160,20 @@ class Vocabulary(SentOnce):
     def _on(self, device: torch.device) -> Table:
         at_home = device == self.entries.device
         return self.entries if at_home else Table.from_arrow(self.entries.to_arrow(), device)
+
+
+def saved_details(saved: pa.Schema, rows: int) -> tuple[int, IdLayout | None]:
+    """How many of the saved rows have ids, and their layout."""
+    if "count" not in saved.names or len(saved) < 2:
+        raise ValueError("it holds no vocabulary")
+    details = json.loads((saved.metadata or {}).get(_DETAILS, "{}"))
+    return details.get("size", rows), (layout := details.get("layout")) and IdLayout(*layout)
+
+
+def _with_parts(
+    entries: pa.Table, layout: IdLayout | None, waiting: pa.Table | LargeTable | None
+) -> Vocabulary:
+    return Vocabulary(Table.from_arrow(entries, CPU), layout, waiting)
 
 
 def _in_one_type(saved: pa.Table, counts: Table) -> tuple[pa.Table, Table]:

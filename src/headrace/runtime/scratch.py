@@ -4,6 +4,8 @@ A folder's owner holds a lock on it, which the system drops however the process 
 lock can be taken was left by a killed process.
 """
 
+from __future__ import annotations
+
 import errno
 import fcntl
 import os
@@ -19,25 +21,45 @@ from typing import Any
 
 from headrace.errors import HeadraceError
 
+_owned: weakref.WeakValueDictionary[Path, Scratch] = weakref.WeakValueDictionary()
+
 
 class Scratch:
     """The folder goes when `remove` is called, when this object is dropped, or at exit.
 
-    A copy made by pickling uses the folder, and never removes it.
+    In another process, a copy made by pickling uses the folder, and never removes it. Such a process can
+    make a folder `within` it, and `hand_over` that to the owner.
     """
 
-    def __init__(self) -> None:
-        root = Path(os.environ.get("TMPDIR") or tempfile.gettempdir()).absolute()
+    path: Path
+
+    def __init__(self, within: Scratch | None = None) -> None:
+        root = within.path if within else Path(os.environ.get("TMPDIR") or tempfile.gettempdir()).absolute()
         # A lock on a folder is not seen by other machines that mount it.
         prefix = f"headrace-spill-{socket.gethostname()}."
-        for folder in root.glob(f"{prefix}{'?' * 8}"):
+        for folder in () if within else root.glob(f"{prefix}{'?' * 8}"):
             _remove_if_abandoned(folder)
         with spill_errors(root):
-            self.path, lock = _locked_folder(root, prefix)
-        self._remove = weakref.finalize(self, _remove, self.path, lock, os.getpid())
+            self.path, self._lock = _locked_folder(root, prefix)
+        self.within = within
+        self._remove: weakref.finalize[Any, Any] | None
+        self._remove = weakref.finalize(self, _remove, self.path, self._lock, os.getpid())
+        _owned[self.path] = self
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"path": self.path, "_remove": None}
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _found, (self.path, self.within)
+
+    def hand_over(self) -> None:
+        """It then lasts as long as the folder that it is within."""
+        if self._remove is not None and self._remove.detach():
+            os.close(self._lock)
+
+    def check_visible(self, what: str, worker: str) -> None:
+        if not self.path.is_dir():
+            raise HeadraceError(
+                f"{what} through {self.path.parent}, which the worker {worker} cannot see. "
+                "Set the client's TMPDIR to a shared file system."
+            )
 
     def new_file(self) -> Path:
         return self.path / uuid.uuid4().hex
@@ -68,6 +90,14 @@ def spill_errors(folder: Path) -> Iterator[None]:
             f"The data does not fit the memory budget, and its spill files in {folder} failed: {cause}. "
             "Set TMPDIR to a folder on a disk with room for twice the decoded data, or raise memory_limit."
         ) from error
+
+
+def _found(path: Path, within: Scratch | None) -> Scratch:
+    """What comes back to the owner is the owner's object, and so keeps the folder."""
+    if (scratch := _owned.get(path)) is None:
+        scratch = object.__new__(Scratch)
+        scratch.path, scratch.within, scratch._remove = path, within, None
+    return scratch
 
 
 def _locked_folder(root: Path, prefix: str) -> tuple[Path, int]:

@@ -1,118 +1,161 @@
 """A fit on a cluster. Summaries stay on the workers and merge in trees, and only the states come back.
 
-The steps are dealt into teams with about equal summaries. Each team has its own tree, so that large
-vocabularies are merged and sorted side by side.
+Those that outgrow the largest worker go to spill files in the client's folder. One worker then merges a
+step's files as a single process would, and the state that it makes refers to them.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
-from operator import attrgetter
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import Any
 
 import pyarrow as pa
 
+from headrace.dataset.large_table import LargeTable
 from headrace.execution.cluster.cutting import RowCutter
 from headrace.execution.cluster.handle import Cluster
 from headrace.execution.cluster.tasks import Columns, Left, Place, Task
+from headrace.execution.spill import Piece, Spilled, discard, spill_table
+from headrace.execution.stores import Provenance
+from headrace.runtime.device import CPU
 from headrace.runtime.progress import progress
+from headrace.runtime.scratch import Scratch
 from headrace.runtime.threads import Crew
+from headrace.schema import Schema
 from headrace.table import Table
-from headrace.workflow.summarising import Fit
+from headrace.workflow.summarising import Fit, fitted_op
+from headrace.workflow.trees import COPIES, Branch, Sizes, needs, taken_batches, teams, total_sizes
 
 Summaries = dict[int, pa.Table]
 """By the number of the step."""
 
-_FAN_IN = 8
 # Summaries are merged after every wave of tasks, so that they do not pile up.
 _WAVE_PER_WORKER = 8
-# They exist as received, end to end, hashed and merged.
-_COPIES = 5
-
-
-class _Branch(NamedTuple):
-    """The summaries of one team over some rows."""
-
-    summaries: Left
-    nbytes: int
+# A worker applies statistics of up to a third of its budget.
+_SHARE_FOR_STATES = 0.3
 
 
 def fit_on_workers(cluster: Cluster, fit: Fit, columns: Columns) -> list[Any]:
-    rows = range(columns.source.num_rows)
-    with cluster.job("Fitting", _Work(fit, columns)) as job, progress("Fitting", len(rows)) as advance:
-
-        def branches(results: Sequence[Left]) -> list[_Branch]:
-            sizes = job.fetch([job.beside(result, _sizes) for result in results])
-            return [_Branch(result, sum(each.values())) for result, each in zip(results, sizes, strict=True)]
-
-        def merge_while_tall(trees: list[list[_Branch]]) -> None:
-            room = job.places()[0].budget.smallest
-            while merges := [(tree, batch) for tree in trees for batch in _taken_batches(tree, room)]:
-                merged = job.run(_task(_Work.merge, batch, stays=True) for _, batch in merges)
-                for (tree, _), branch in zip(merges, branches(merged), strict=True):
-                    tree.append(branch)
-
-        cutter = RowCutter(columns, rows, len(job.places()))
-        trees: dict[tuple[int, ...], list[_Branch]] = {}
-        while cutter.left or not trees:
-            places = job.places()
-            leaves = job.over_next_rows(
-                cutter, advance, _Work.summarise, leave=_WAVE_PER_WORKER * len(places)
-            )
-            leaves = leaves or job.run([Task(_Work.summarise, (rows,), stays=True)])
-            sizes = job.fetch([job.beside(leaf, _sizes) for leaf in leaves])
-            if not trees:
-                growth = max(1, len(rows)) / max(1, len(rows) - len(cutter.left))
-                trees = {team: [] for team in _teams(sizes, growth, places)}
-            for team, tree in trees.items():
-                tree += [
-                    _Branch(job.beside(leaf, partial(_picked, team)), sum(each[number] for number in team))
-                    for leaf, each in zip(leaves, sizes, strict=True)
-                ]
-            del leaves
-            merge_while_tall(list(trees.values()))
-        finished = job.run(_task(_Work.finish, tree) for tree in trees.values())
-    states = {number: state for team in finished for number, state in team.items()}
+    with cluster.job("Fitting", _Work(fit, columns)) as job, ExitStack() as cleanup:
+        forest = _Forest(job, fit, cleanup)
+        forest.grow(columns)
+        states = forest.finished()
     return [states[number] for number in range(len(fit.steps))]
 
 
-def _teams(sizes: Sequence[dict[int, int]], growth: float, places: Sequence[Place]) -> list[tuple[int, ...]]:
-    """One for each worker, or more if a team might outgrow the smallest. The largest come first."""
-    totals = {number: sum(each[number] for each in sizes) for number in sizes[0]}
-    fitting = int(sum(totals.values()) * growth * _COPIES / places[-1].budget.smallest) + 1
-    teams: list[list[int]] = [[] for _ in range(max(len(places), min(len(totals), fitting)))]
-    for number in sorted(totals, key=totals.__getitem__, reverse=True):
-        min(teams, key=lambda team: sum(totals[member] for member in team)).append(number)
-    return [tuple(team) for team in teams if team]
+class _Forest:
+    """The client's account of the summaries."""
+
+    def __init__(self, job: Any, fit: Fit, cleanup: ExitStack) -> None:
+        self._job, self._fit, self._cleanup = job, fit, cleanup
+        self._trees: dict[tuple[int, ...], list[Branch]] = {}
+        self._pieces: dict[int, list[Piece]] = defaultdict(list)
+        self._schemas: dict[int, Schema] = {}
+
+    def grow(self, columns: Columns) -> None:
+        job, rows = self._job, range(columns.source.num_rows)
+        cutter = RowCutter(columns, rows, len(job.places()))
+        with progress("Fitting", len(rows)) as advance:
+            while cutter.left or not self._trees:
+                places = job.places()
+                found = job.over_next_rows(
+                    cutter, advance, _Work.summarise, leave=_WAVE_PER_WORKER * len(places)
+                )
+                leaves = self._branches(found or job.run([Task(_Work.summarise, (rows,), stays=True)]))
+                if not self._trees:
+                    growth = max(1, len(rows)) / max(1, len(rows) - len(cutter.left))
+                    self._trees = {
+                        team: [] for team in teams([leaf.sizes for leaf in leaves], growth, places)
+                    }
+                for team, tree in self._trees.items():
+                    tree += [
+                        Branch(job.beside(leaf.summaries, partial(_picked, team)), _picked(team, leaf.sizes))
+                        for leaf in leaves
+                    ]
+                del found, leaves
+                self._merge_while_tall()
+
+    def finished(self) -> dict[int, Any]:
+        room, trees = int(self._job.places()[0].budget.host * _SHARE_FOR_STATES), self._trees.values()
+        sizes = total_sizes(branch.sizes for tree in trees for branch in tree)
+        self._spill({*self._pieces, *self._largest(sizes, room)})
+        room -= sum(size for number, size in sizes.items() if number not in self._pieces)
+        tasks = [
+            Task(_Work.finish_large, (number, self._spilled(number), room // len(self._pieces)))
+            for number in self._pieces
+        ]
+        tasks += [_task(_Work.finish, tree, set(self._pieces)) for tree in trees]
+        states = {number: state for some in self._job.run(tasks) for number, state in some.items()}
+        discard(piece for pieces in self._pieces.values() for piece in pieces)
+        return states
+
+    def _merge_while_tall(self) -> None:
+        room, trees = self._job.places()[0].budget.smallest, self._trees.values()
+        while True:
+            if merges := [(tree, batch) for tree in trees for batch in taken_batches(tree, room)]:
+                merged = self._job.run(_task(_Work.merge, batch, stays=True) for _, batch in merges)
+                for (tree, _), branch in zip(merges, self._branches(merged), strict=True):
+                    tree.append(branch)
+                continue
+            sizes = (total_sizes(branch.sizes for branch in tree) for tree in trees)
+            if not (large := {number for each in sizes for number in self._largest(each, room // COPIES)}):
+                return
+            self._spill(large)
+
+    def _largest(self, sizes: Sizes, room: int) -> list[int]:
+        """The steps whose summaries must go, and can, for the others to fit."""
+        excess, chosen = sum(sizes.values()) - room, []
+        for number in sorted(sizes, key=sizes.__getitem__, reverse=True):
+            if excess > 0 and sizes[number] and fitted_op(self._fit.steps[number]).can_spill:
+                chosen.append(number)
+                excess -= sizes[number]
+        return chosen
+
+    def _spill(self, numbers: Collection[int]) -> None:
+        places = [
+            (tree, at, own)
+            for tree in self._trees.values()
+            for at, branch in enumerate(tree)
+            if (own := [number for number in numbers if branch.sizes.get(number)])
+        ]
+        tasks = [Task(_Work.spill, (own, self._scratch), [tree[at].summaries]) for tree, at, own in places]
+        for (tree, at, own), written in zip(places, self._job.run(tasks), strict=True):
+            emptied = self._job.beside(tree[at].summaries, partial(_emptied, own))
+            tree[at] = Branch(emptied, tree[at].sizes | dict.fromkeys(own, 0))
+            for number, (self._schemas[number], pieces) in written.items():
+                self._pieces[number] += pieces
+
+    @cached_property
+    def _scratch(self) -> Scratch:
+        scratch = Scratch()
+        self._cleanup.enter_context(scratch.removed_on_error())
+        return scratch
+
+    def _spilled(self, number: int) -> Spilled:
+        return Spilled(self._schemas[number], Provenance(), self._pieces[number], self._scratch)
+
+    def _branches(self, results: Sequence[Left]) -> list[Branch]:
+        return list(
+            map(Branch, results, self._job.fetch([self._job.beside(each, _sizes) for each in results]))
+        )
 
 
-def _taken_batches(tree: list[_Branch], room: int) -> list[list[_Branch]]:
-    """Remove the smallest branches in batches to merge, until one task can take all that there are."""
-    tree.sort(key=attrgetter("nbytes"))
-    batches: list[list[_Branch]] = []
-    while len(tree) > 1 and (len(tree) + len(batches) > _FAN_IN or _needs(tree) > room):
-        most = min(_FAN_IN, len(tree))
-        count = next((count for count in range(most, 2, -1) if _needs(tree[:count]) <= room), 2)
-        batches.append(tree[:count])
-        del tree[:count]
-    return batches
+def _task(work: Any, branches: Sequence[Branch], *arguments: Any, stays: bool = False) -> Task:
+    return Task(work, arguments, [branch.summaries for branch in branches], needs(branches), stays=stays)
 
 
-def _needs(branches: Sequence[_Branch]) -> int:
-    return _COPIES * sum(branch.nbytes for branch in branches)
+def _sizes(summaries: Summaries) -> Sizes:
+    return {number: summary.nbytes if len(summary) else 0 for number, summary in summaries.items()}
 
 
-def _task(work: Any, branches: Sequence[_Branch], *, stays: bool = False) -> Task:
-    return Task(work, (), [branch.summaries for branch in branches], _needs(branches), stays=stays)
+def _picked(team: Sequence[int], by_step: dict[int, Any]) -> dict[int, Any]:
+    return {number: by_step[number] for number in team}
 
 
-def _sizes(summaries: Summaries) -> dict[int, int]:
-    return {number: summary.nbytes for number, summary in summaries.items()}
-
-
-def _picked(team: Sequence[int], summaries: Summaries) -> Summaries:
-    return {number: summaries[number] for number in team}
+def _emptied(numbers: Sequence[int], summaries: Summaries) -> Summaries:
+    return summaries | {number: summaries[number].schema.empty_table() for number in numbers}
 
 
 @dataclass(frozen=True)
@@ -130,16 +173,46 @@ class _Work:
             return gathering.for_each(crew, lambda _, summary: summary.to_arrow())
 
     def merge(self, place: Place, *branches: Summaries) -> Summaries:
-        return self._merged(place, branches, lambda _, summary: summary.to_arrow())
+        return self._merged(place, branches[0].keys(), branches, lambda _, summary: summary.to_arrow())
 
-    def finish(self, place: Place, *branches: Summaries) -> dict[int, Any]:
-        return self._merged(place, branches, self.fit.finish)
+    def finish(self, place: Place, spilled: set[int], *branches: Summaries) -> dict[int, Any]:
+        return self._merged(place, branches[0].keys() - spilled, branches, self.fit.finish)
 
-    def _merged(self, place: Place, branches: Sequence[Summaries], then: Any) -> dict[int, Any]:
+    def spill(
+        self, place: Place, numbers: Sequence[int], scratch: Scratch, branch: Summaries
+    ) -> dict[int, tuple[Schema, list[Piece]]]:
+        scratch.check_visible("Statistics that fit no worker are merged", place.address)
+        schemas = {number: Schema.from_arrow(branch[number].schema) for number in numbers}
+        return {
+            number: (schema, spill_table(scratch, schema, Table.from_arrow(branch[number], CPU)))
+            for number, schema in schemas.items()
+        }
+
+    def finish_large(self, place: Place, number: int, store: Spilled, room: int) -> dict[int, Any]:
+        step, op = self.fit.steps[number], fitted_op(self.fit.steps[number])
+        own = Spilled(store.schema, Provenance(), store.pieces, Scratch(store.scratch))
+        parts = LargeTable(type(op).__name__, own, range(own.num_rows), place.device, place.budget)
+        summary = parts.merged(op.summary_keys(parts.slice(0, 0).loaded()), op.merge)
+        if summary.nbytes <= min(room, place.budget.smallest // (2 * COPIES)):
+            with Crew(place.device) as crew:
+                return dict(
+                    crew.map(lambda table: (number, self.fit.finish(number, table)), [summary.loaded()], 1)
+                )
+        if number in self.fit.earlier:
+            raise op.too_large_to_extend()
+        state = op.finish_large(summary, step.input_schema, min(room, place.budget.smallest // COPIES))
+        del summary
+        for folder in parts.folders:
+            folder.hand_over()
+        return {number: state}
+
+    def _merged(
+        self, place: Place, steps: Collection[int], branches: Sequence[Summaries], then: Any
+    ) -> dict[int, Any]:
         def run(number: int) -> Any:
             parts = [Table.from_arrow(branch[number], place.device) for branch in branches]
             return then(number, self.fit.merge(number, parts))
 
-        numbers = sorted(branches[0], key=lambda number: -branches[0][number].nbytes)
+        numbers = sorted(steps, key=lambda number: -branches[0][number].nbytes)
         with Crew(place.device) as crew:
             return dict(zip(numbers, crew.map(run, numbers, len(numbers)), strict=True))

@@ -1,16 +1,27 @@
 """The Parquet files of a saved workflow, which come back in exactly the types that they had."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from headrace.dataset.large_table import LargeTable
 from headrace.errors import HeadraceError
-from headrace.schema import dtype_from_json, dtype_to_json
+from headrace.execution.spill import Spilled, spill_table
+from headrace.execution.stores import Provenance
+from headrace.runtime.allocators import Sweeper
+from headrace.runtime.device import CPU
+from headrace.runtime.memory import Budget
+from headrace.runtime.scratch import Scratch
+from headrace.schema import Schema, dtype_from_json, dtype_to_json
+from headrace.table import Table
 
 # Parquet has no timestamps in seconds, among others.
 _TYPES = b"headrace.types"
+_BATCHES_PER_BUDGET, _MOST_BATCH_BYTES = 16, 64 << 20
 
 
 def write_table(table: pa.Table, file: Path) -> None:
@@ -20,16 +31,51 @@ def write_table(table: pa.Table, file: Path) -> None:
 
 
 def read_table(file: Path) -> pa.Table:
+    with _opened(file) as parquet:
+        return parquet.read().cast(_saved_schema(parquet))
+
+
+def table_bytes(file: Path) -> int:
+    with _opened(file) as parquet:
+        return _decoded_bytes(parquet)
+
+
+def read_large_table(file: Path, label: str, budget: Budget) -> tuple[LargeTable, pa.Schema]:
+    """The rows in spill files, and the schema that `read_table` would give them."""
+    scratch, sweeper, pieces = Scratch(), Sweeper(CPU, budget), []
+    with scratch.removed_on_error(), _opened(file) as parquet:
+        saved, nbytes = _saved_schema(parquet), min(_MOST_BATCH_BYTES, budget.host // _BATCHES_PER_BUDGET)
+        schema, rows = Schema.from_arrow(saved), parquet.metadata.num_rows * nbytes // _decoded_bytes(parquet)
+        for batch in parquet.iter_batches(max(1, rows), use_threads=False):
+            pieces += spill_table(scratch, schema, Table.from_arrow(pa.table(batch).cast(saved), CPU))
+            sweeper.note(batch.nbytes)
+    sweeper.finish()
+    store = Spilled(schema, Provenance(), pieces, scratch)
+    return LargeTable(label, store, range(store.num_rows), CPU, budget), saved
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator[pq.ParquetFile]:
     try:
-        with pq.ParquetFile(file, page_checksum_verification=True) as parquet:
-            table = parquet.read()
-        metadata = dict(table.schema.metadata or {})
-        if _TYPES not in metadata:
-            return table
-        types = map(dtype_from_json, json.loads(metadata.pop(_TYPES)))
-        return table.cast(pa.schema(list(zip(table.column_names, types, strict=True)), metadata))
+        with pq.ParquetFile(
+            file, page_checksum_verification=True, buffer_size=1 << 20, pre_buffer=False
+        ) as parquet:
+            yield parquet
     except (OSError, ValueError, pa.ArrowException) as error:
         raise damaged(file, error) from error
+
+
+def _saved_schema(parquet: pq.ParquetFile) -> pa.Schema:
+    stored = parquet.schema_arrow
+    metadata = dict(stored.metadata or {})
+    if _TYPES not in metadata:
+        return stored
+    types = map(dtype_from_json, json.loads(metadata.pop(_TYPES)))
+    return pa.schema(list(zip(stored.names, types, strict=True)), metadata)
+
+
+def _decoded_bytes(parquet: pq.ParquetFile) -> int:
+    return sum(parquet.metadata.row_group(each).total_byte_size for each in range(parquet.num_row_groups))
 
 
 def damaged(file: Path, error: Exception) -> HeadraceError:

@@ -13,15 +13,19 @@ from headrace.errors import HeadraceError
 from headrace.ops import Categorify
 from headrace.ops.base import FittedOp
 from headrace.ops.graph import Apply, Choice, Drop, Join, Node, Select, Tagged, in_order
+from headrace.runtime.device import CPU
 from headrace.runtime.folders import whole_folder
+from headrace.runtime.memory import budget_for
 from headrace.schema import Schema
 from headrace.workflow.plan import IMPORTED, StateKey
 from headrace.workflow.saved_ops import OpReader, OpWriter
-from headrace.workflow.saved_tables import damaged, read_table, write_table
+from headrace.workflow.saved_tables import damaged, read_large_table, read_table, table_bytes, write_table
 
 FORMAT_VERSION = 1
 
 _MANIFEST = "workflow.json"
+# With their indexes, statistics take about three times their size.
+_SHARE_FOR_STATES, _NEGLIGIBLE_BYTES = 1 / 6, 1 << 18
 _OUR_FILES = re.compile(r"workflow\.json|(state|table)-[0-9]+\.parquet")
 
 
@@ -55,7 +59,7 @@ def save_workflow(
 
 
 def load_workflow(
-    path: str | os.PathLike[str], allow_imports: bool
+    path: str | os.PathLike[str], allow_imports: bool, memory_limit: int | None
 ) -> tuple[Node, Schema | None, dict[StateKey, Any]]:
     folder = Path(path).expanduser()
     file = folder / _MANIFEST
@@ -82,11 +86,17 @@ def load_workflow(
             nodes[-1],
             None if manifest["inputs"] is None else Schema.from_json(manifest["inputs"]),
         )
-        states = {}
-        for number, saved in enumerate(manifest["states"]):
-            op, key = _fitted_op(nodes, saved["node"]), (saved["node"], tuple(saved["columns"]))
-            file = folder / f"state-{number}.parquet"
-            states[key] = op.load_state(read_table(file))
+        keys = [(saved["node"], tuple(saved["columns"])) for saved in manifest["states"]]
+        files = {key: folder / f"state-{number}.parquet" for number, key in enumerate(keys)}
+        sizes, budget = {key: table_bytes(each) for key, each in files.items()}, budget_for(CPU, memory_limit)
+        states, room = dict.fromkeys(keys), max(int(budget.host * _SHARE_FOR_STATES), _NEGLIGIBLE_BYTES)
+        for key in sorted(keys, key=sizes.__getitem__):
+            op, file = _fitted_op(nodes, key[0]), files[key]
+            if sizes[key] <= room or not op.can_spill or key[0] == IMPORTED:
+                states[key] = op.load_state(read_table(file))
+            else:
+                states[key] = op.load_large(*read_large_table(file, type(op).__name__, budget), room)
+            room = max(0, room - sizes[key])
     except (OSError, ValueError, LookupError, TypeError, pa.ArrowException) as error:
         raise damaged(file, error) from error
     return graph, inputs, states

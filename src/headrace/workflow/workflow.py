@@ -20,6 +20,7 @@ from headrace.formats.small_frames import arrays_of, frame_of
 from headrace.ops import Categorify
 from headrace.ops.graph import Columns, as_node
 from headrace.runtime.device import CPU, DeviceLike, device_scope, resolve_device
+from headrace.runtime.memory import parse_size
 from headrace.schema import Schema, Tags
 from headrace.table import Table
 from headrace.workflow.evaluation import outputs_of_whole
@@ -148,9 +149,19 @@ class Workflow:
         save_workflow(path, self._graph, self._inputs, self._states, overwrite)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], *, allow_imports: bool = False) -> Workflow:
-        """`allow_imports` lets it import the functions and ops that it names. That runs their code."""
-        graph, inputs, states = load_workflow(path, allow_imports)
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        allow_imports: bool = False,
+        memory_limit: int | str | None = None,
+    ) -> Workflow:
+        """`allow_imports` lets it import the functions and ops that it names. That runs their code.
+
+        Statistics that are too large for `memory_limit`, by default a share of what is free, stay on disk.
+        """
+        limit = None if memory_limit is None else parse_size("memory_limit", memory_limit)
+        graph, inputs, states = load_workflow(path, allow_imports, limit)
         workflow = cls(graph)
         workflow._set_fit(inputs, states)
         return workflow

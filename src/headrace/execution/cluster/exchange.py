@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
-from headrace.errors import HeadraceError
 from headrace.execution.cluster.handle import Cluster
 from headrace.execution.cluster.tasks import Columns, Place, Task
 from headrace.execution.exchange import Exchange, exchanged
@@ -85,11 +84,7 @@ class _Spread:
         return [piece for pieces in answers for piece in pieces]
 
     def sample(self, place: Place, rows: range, share: float) -> list[pa.RecordBatch]:
-        if not self.scratch.path.is_dir():
-            raise HeadraceError(
-                f"{self.exchange.label} exchanges rows through {self.scratch.path.parent}, which "
-                f"the worker {place.address} cannot see. Set the client's TMPDIR to a shared file system."
-            )
+        self.scratch.check_visible(f"{self.exchange.label} exchanges rows", place.address)
         keys = self.schema.select(self.exchange.keys)
         with Columns(self.source, keys.names).start_pass(place, rows) as scan:
             return list(

@@ -260,8 +260,8 @@ class Job:
     def _fits_nowhere(self, what: str, needs: int, largest: Place) -> HeadraceError:
         return HeadraceError(
             f"{what} would take about {format_size(needs)}, and the largest budget of any worker is "
-            f"{format_size(largest.budget.smallest)}. Raise memory_limit or the workers' memory, "
-            "or leave out `client`: one process can spill statistics to disk."
+            f"{format_size(largest.budget.smallest)}. Raise memory_limit or the workers' memory. "
+            "Statistics that were fitted or loaded under the workers' budget stay on disk if they must."
         )
 
 

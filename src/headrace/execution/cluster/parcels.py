@@ -80,6 +80,17 @@ def unpacked(label: Label) -> Any:
     return plugins[name].item(int(number), plugins)
 
 
+def packed(item: object) -> bytes:
+    """Its pickle, in which statistics that are on disk stay there."""
+    _ReferringPickler(file := io.BytesIO()).dump(item)
+    return file.getvalue()
+
+
+class _ReferringPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, item: object) -> Any:
+        return (isinstance(item, SentOnce) and item.by_reference()) or super().reducer_override(item)
+
+
 class _Unpickler(pickle.Unpickler):
     def persistent_load(self, label: Label) -> Any:
         return unpacked(label)
@@ -121,7 +132,7 @@ class Post:
                 if id(item) in self._sent:
                     used[id(item)] = self._sent[id(item)]
                 elif id(item) not in used:
-                    items.append(cloudpickle.dumps(item))
+                    items.append(packed(item))
                     used[id(item)] = _Sent(weakref.ref(item), f"{name}/{len(items) - 1}", len(items[-1]))
                 return used[id(item)].label
 

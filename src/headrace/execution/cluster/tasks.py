@@ -15,6 +15,10 @@ from headrace.runtime.memory import Budget
 class SentOnce:
     """Something large that never changes, which a worker keeps from one job to the next."""
 
+    def by_reference(self) -> tuple[Any, ...] | None:
+        """What `__reduce__` would give for a copy that uses this one's spill files, if it has any."""
+        return None
+
 
 class Place(NamedTuple):
     """A worker, with the device and the budget that it has found for itself."""

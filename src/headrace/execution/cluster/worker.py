@@ -5,13 +5,12 @@ import threading
 from functools import cache
 from typing import Any
 
-import cloudpickle
 import psutil
 import torch
 from distributed import get_worker
 
 from headrace.errors import HeadraceError
-from headrace.execution.cluster.parcels import Label, unpacked
+from headrace.execution.cluster.parcels import Label, packed, unpacked
 from headrace.execution.cluster.tasks import Place
 from headrace.runtime.allocators import return_freed_memory
 from headrace.runtime.device import CPU, DeviceLike, bind_device, resolve_device
@@ -41,7 +40,7 @@ def run_task(settings: bytes, subject: Label, call: bytes, *inputs: Any) -> Any:
         work, arguments, stays = pickle.loads(call)
         try:
             result = work(unpacked(subject), place, *arguments, *inputs)
-            return result if stays else cloudpickle.dumps(result)
+            return result if stays else packed(result)
         finally:
             limit = get_worker().memory_manager.memory_limit
             if limit and _resident_bytes() > limit * _SHARE_BEFORE_SWEEP:
