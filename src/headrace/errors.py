@@ -1,5 +1,6 @@
 """The exception for every mistake a user can make, and checks that raise it."""
 
+from collections import Counter
 from collections.abc import Iterable
 from difflib import get_close_matches
 from numbers import Integral
@@ -26,3 +27,7 @@ def whole_number(argument: str, value: object, *, minimum: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise HeadraceError(f"{argument} must be a whole number of at least {minimum}, not {value!r}.")
     return int(value)
+
+
+def repeated_name(names: Iterable[str]) -> str | None:
+    return next((name for name, count in Counter(names).items() if count > 1), None)

@@ -1,14 +1,16 @@
 """Writing small CSV files and reading them back, for the tests of the CSV reader."""
 
 from headrace.formats.csv import CsvSource
+from headrace.formats.csv.survey import BLOCK_BYTES
 from headrace.formats.files import InputFile
 from headrace.formats.source import Span
+from headrace.formats.text_options import TextOptions
 from headrace.runtime.threads import Crew
 
 
-def source_at(*paths, names=None, sep=None, dtypes=None, **options):
+def source_at(*paths, dtypes=None, block_bytes=BLOCK_BYTES, **options):
     files = [InputFile.at(path) for path in paths]
-    return CsvSource(files, names=names, sep=sep, dtypes=dtypes or {}, **options)
+    return CsvSource(files, TextOptions(**options), dtypes or {}, block_bytes)
 
 
 def source_of(folder, *contents, **options):

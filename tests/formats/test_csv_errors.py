@@ -1,6 +1,6 @@
 """What is refused, and bytes that differ from those of the survey."""
 
-import gzip
+import lzma
 import os
 import random
 import re
@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from headrace.errors import HeadraceError
-from headrace.formats.csv import records
+from headrace.formats import limits
 from headrace.formats.source import Span
 from headrace.kernels.fields import PADDING, Wanted, line_starts, split_fields
 from tests.formats.csv_reading import read, source_of
@@ -57,14 +57,15 @@ def test_utf8_is_judged_as_python_judges_it(tmp_path):
     ("content", "options", "message"),
     [
         ("", {}, "0.csv is empty"),
-        (gzip.compress(b"a,b\n1,2\n", mtime=0), {}, "0.csv is compressed with gzip"),
-        ("a,b\n1,2\n".encode("utf-16"), {}, "0.csv is UTF-16"),
+        (lzma.compress(b"a,b\n1,2\n"), {}, "0.csv is compressed with xz"),
         ("a,b\n1,2\n".encode("utf-16-le"), {}, "0.csv, line 1, column 1: there is a NUL byte"),
-        ('{"a": 1}\n{"a": 2}\n', {}, "0.csv is JSON"),
+        ('[{"a": 1},\n{"a": 2}]', {}, "0.csv is one JSON array"),
         ("a,b\r1,2\r", {}, "0.csv, line 1, column 2: a carriage return"),
-        ("Sales report\n\na;b\n1;2\n", {}, "If the file has a title above its header"),
-        ("Sales report,,\na,b,c\n1,2,3\n", {}, "remove any title"),
-        ("a;b\n1,5;2\n3;4\n", {}, "0.csv, column 'a' has numbers with a comma"),
+        ("name\nSmith, Ann\nLee, Bo\n", {}, "title above its header, give skip_lines"),
+        ("a,b\n1,x,y\n2,x,y\n", {}, "line 2 has 3 fields, not 2"),
+        ("a,b\n", {"decimal": ";"}, "decimal must be"),
+        ("a,b\n", {"encoding": "rot13"}, "encoding='rot13' is unknown"),
+        ("a,b\n", {"null_words": "NULL"}, "null_words must be a list"),
         ("a,a\n1,2\n", {}, "the header names two columns 'a'"),
         ("3,4.5\n1,2\n", {}, "line 1 holds numbers where a header should be"),
         ("1,2,3\n", {"names": ["a", "b"]}, "has 3 fields separated by ',', but names has 2"),
@@ -88,7 +89,7 @@ def test_a_conflict_names_both_files(tmp_path):
 
 @pytest.mark.parametrize("before", ["", "a,b\n"])
 def test_a_row_has_a_limit(tmp_path, monkeypatch, before):
-    monkeypatch.setattr(records, "MAX_RECORD_BYTES", 100_000)
+    monkeypatch.setattr(limits, "MOST_LINE_BYTES", 100_000)
     with refused("or the row is longer than"):
         source_of(tmp_path, before + "x" * 300_000 + ",y\n", block_bytes=50_000)
 

@@ -62,11 +62,13 @@ def test_inferred_types(tmp_path, device, quote, values, dtype, expected):
         ["12345678", "12345e67"],
         ["7", "007"],
         ["7", "+7"],
-        ["7", "-"],
-        ["7", " 7"],
+        ["7", " x"],
+        ["192.168.100.200", "1.234.567"],
+        ["1.2.3", "10.11.12", "2024.1.2"],
+        ["31/31/2024"],
         ["", "", "x"],
         ["NA", "DE", ""],
-        ["NA", "null"],
+        ["NA", "None"],
         ["1", "true"],
         ["1", str(2**64)],
         ["1", str(-(2**63) - 1)],
@@ -94,7 +96,7 @@ def test_the_last_of_a_million_lines_counts(tmp_path, device, early, late, expec
 
 def test_near_numbers_are_numbers_only_if_they_follow_the_grammar(tmp_path, device):
     rng = random.Random(0)
-    values = ["".join(rng.choices("00123456789-.e+/:", k=rng.randint(1, 10))) for _ in range(600)]
+    values = ["".join(rng.choices("00123456789-.e+:", k=rng.randint(1, 10))) for _ in range(600)]
     names = [f"c{i}" for i in range(len(values))]
     table = read(source_of(tmp_path, "\t".join(values), names=names), device)
     for value, column in zip(values, table.columns, strict=True):
@@ -119,7 +121,7 @@ def test_near_numbers_are_numbers_only_if_they_follow_the_grammar(tmp_path, devi
         (["007", "+8", " 9", "10.0", "NA"], pa.int32(), [7, 8, 9, 10, None]),
         (["1", "", "-3"], pa.float32(), [1, None, -3]),
         (["1e5", "0.25"], pa.float32(), [1e5, 0.25]),
-        (["0", "1", "true"], pa.bool_(), [False, True, True]),
+        (["0", "1", "true", "Yes", "NO", "NA"], pa.bool_(), [False, True, True, True, False, None]),
         (["", ""], pa.date32(), [None, None]),
         (["1.25"], pa.decimal128(5, 2), [Decimal("1.25")]),
     ],

@@ -32,6 +32,7 @@ from headrace.execution.shuffle import shuffled, shuffling
 from headrace.formats.frames import arrow_to_pandas
 from headrace.formats.remote import StorageOptions, as_path, same_protocol
 from headrace.formats.source import ReadPath, Source
+from headrace.formats.text_options import TextOptions
 from headrace.runtime.device import DeviceLike, resolve_device
 from headrace.runtime.memory import budget_for, parse_size
 from headrace.runtime.ranks import check_same_on_every_rank
@@ -40,7 +41,7 @@ from headrace.schema import Schema, as_dtype
 
 
 class Dataset:
-    """Rows in Parquet, CSV or TSV files, or in a frame, that are read in bounded chunks when needed.
+    """Rows in Parquet, CSV, TSV or JSON Lines files, or in a frame, read in bounded chunks when needed.
 
     Args:
         source: A file, folder, glob or fsspec URL, a list of those, or an Arrow, pandas or Polars frame.
@@ -48,7 +49,12 @@ class Dataset:
         filters: The rows to read, in pyarrow's form, such as `[("day", "<", 7)]`.
         dtypes: Types by column, in place of those stored or inferred.
         names: Column names for text files that have no header.
-        sep: The separator of text files. By default it is detected.
+        sep: Their separator. This and the next four are by default found from the files.
+        encoding: That of text files, by a name that Python knows.
+        skip_lines: How many lines come before the header, or before the first row if there is none.
+        decimal: "." or ",". The other may then group digits.
+        day_first: Whether 01/02/2024 is in February.
+        null_words: What is null among text. By default NULL, N/A and the like, but not NA or None.
         device: Where the work runs. By default this rank's GPU if there is one, else the CPU.
         memory_limit: A cap on host and on device memory, such as "2GB". By default, a share of what is free.
         client: A Dask client, whose workers do the work. Each applies `device` and `memory_limit` itself.
@@ -69,6 +75,11 @@ class Dataset:
         dtypes: Mapping[str, Any] | None = None,
         names: Sequence[str] | None = None,
         sep: str | None = None,
+        encoding: str | None = None,
+        skip_lines: int | None = None,
+        decimal: str | None = None,
+        day_first: bool | None = None,
+        null_words: Sequence[str] | None = None,
         device: DeviceLike = None,
         memory_limit: int | str | None = None,
         client: Any = None,
@@ -78,7 +89,8 @@ class Dataset:
         self._memory_limit = None if memory_limit is None else parse_size("memory_limit", memory_limit)
         self._cluster = None if client is None else Cluster(client, device, self._memory_limit)
         types = {name: as_dtype(dtype, f"dtypes[{name!r}]") for name, dtype in (dtypes or {}).items()}
-        options = Options(types, names, sep, parse_filters(filters), storage_options, self._cluster)
+        text = TextOptions(names, sep, encoding, skip_lines, decimal, day_first, null_words)
+        options = Options(types, text, parse_filters(filters), storage_options, self._cluster)
         opened = open_source(source, options)
         self._inputs, self._lineage, self._storage_options = opened.paths, opened.lineage, storage_options
         self._origin, self._schema = Origin.of(opened.source), opened.source.schema

@@ -19,12 +19,16 @@ from headrace.execution.cluster.handle import Cluster
 from headrace.formats.csv import CsvSource
 from headrace.formats.files import InputFile
 from headrace.formats.frames import FrameSource, frame_to_arrow, is_frame
+from headrace.formats.json_lines import JsonLinesSource
 from headrace.formats.parquet import ParquetSource
 from headrace.formats.parquet.footer import FooterReader
 from headrace.formats.parquet.spec import MAGIC
 from headrace.formats.remote import AnyPath, RemotePath, StorageOptions
 from headrace.formats.source import Source
+from headrace.formats.text import open_text
+from headrace.formats.text_options import TextOptions
 from headrace.runtime.device import CPU
+from headrace.runtime.scratch import Scratch
 from headrace.runtime.threads import on_all_cores
 from headrace.schema import ColumnSchema, Schema
 from headrace.table import Table
@@ -35,8 +39,7 @@ _PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
 @dataclass(frozen=True)
 class Options:
     dtypes: Mapping[str, pa.DataType]
-    names: Sequence[str] | None
-    sep: str | None
+    text: TextOptions
     filters: Alternatives
     storage_options: StorageOptions
     cluster: Cluster | None = field(default=None, repr=False)
@@ -58,7 +61,7 @@ def open_source(source: Any, options: Options) -> Opened:
                 "A frame is in this process's memory, where the client's workers cannot read it. "
                 "Leave out `client`, or write it with hr.Dataset(frame).to_parquet(path) and give that path."
             )
-        _refuse_text_options("a frame", options.names, options.sep)
+        options.text.refuse_for("a frame")
         table = frame_to_arrow(source)
         lineage = Lineage((partial(table_digest, table), options.__repr__))
         return Opened(FrameSource(table, options.dtypes), options.filters, [], lineage)
@@ -92,15 +95,17 @@ def _versions(files: Sequence[InputFile]) -> str | None:
     return None if any(file.version == "" for file in files) else repr(stamps)
 
 
-def _open_files(files: Sequence[InputFile], options: Options) -> CsvSource | ParquetSource:
+def _open_files(files: Sequence[InputFile], options: Options) -> CsvSource | JsonLinesSource | ParquetSource:
     parquet = [file for file in files if _is_parquet(file)]
     if not parquet:
-        survey = partial(CsvSource, files, names=options.names, sep=options.sep, dtypes=options.dtypes)
+        survey = partial(
+            open_text, files, options.text, options.dtypes, Scratch() if options.cluster else None
+        )
         return options.cluster.call("Surveying text", survey) if options.cluster else survey()
     if len(parquet) < len(files):
         other = next(file for file in files if file not in parquet)
         raise HeadraceError(f"{parquet[0]} is Parquet but {other} is not. Pick one kind with a glob.")
-    _refuse_text_options(f"the Parquet file {files[0]}", options.names, options.sep)
+    options.text.refuse_for(f"the Parquet file {files[0]}")
     return ParquetSource(files, options.dtypes)
 
 
@@ -146,11 +151,6 @@ def _open_hive(listed: Sequence[Listed], options: Options) -> tuple[list[InputFi
             source.schema = source.schema.select(described.names)
     is_settled = all(name in added for name in columns_in(options.filters))
     return files, source if any(chosen) else RowRange(source, range(0)), [] if is_settled else options.filters
-
-
-def _refuse_text_options(what: str, names: Sequence[str] | None, sep: str | None) -> None:
-    if names is not None or sep is not None:
-        raise HeadraceError(f"`names` and `sep` apply to text files, not to {what}. Leave them out.")
 
 
 def _is_parquet(file: InputFile) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from headrace.errors import HeadraceError, unknown_column
 from headrace.schema import ColumnSchema, Schema
@@ -14,12 +15,23 @@ def cast_column(array: pa.ChunkedArray, column: ColumnSchema, origin: str) -> pa
     if array.type == column.dtype or array.type == pa.dictionary(_index_type(array.type), column.dtype):
         return array
     try:
-        return array.cast(column.dtype)
+        return (
+            booleans_of(array)
+            if column.dtype == pa.bool_() and is_text(array.type)
+            else array.cast(column.dtype)
+        )
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
         raise HeadraceError(
             f"Column {column.name!r} of {origin} cannot be read as {column.dtype}: {error}. "
             "Give it a type that holds all its values in `dtypes`."
         ) from error
+
+
+def booleans_of(text: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    """From 0 and 1, true and false, or yes and no, in any case. Other text raises ArrowInvalid."""
+    for word, short in (("^(yes|y|t)$", "1"), ("^(no|n|f)$", "0")):
+        text = pc.replace_substring_regex(pc.ascii_lower(text), word, short)
+    return text.cast(pa.bool_())
 
 
 def _index_type(dtype: pa.DataType) -> pa.DataType:

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from headrace.errors import HeadraceError
 from headrace.formats.remote import AnyPath, RemotePath
+from headrace.runtime.scratch import Scratch
 
 ReadInto = Callable[[int, NDArray[np.uint8]], None]
 """Fills an array with the bytes from an offset on."""
@@ -43,6 +44,11 @@ class InputFile(ABC):
 
     def __str__(self) -> str:
         return str(self.path)
+
+    @property
+    def original(self) -> InputFile:
+        """The file that the user named."""
+        return self
 
     def check_unchanged(self) -> None:
         if InputFile.at(self.path) != self:
@@ -94,6 +100,21 @@ class _LocalFile(InputFile):
             if count == 0:
                 raise self._changed()
             done += count
+
+
+@dataclass(frozen=True)
+class LocalCopy(_LocalFile):
+    """It goes by the name of the file that it was made from, and keeps its folder alive."""
+
+    made_from: InputFile
+    scratch: Scratch
+
+    @property
+    def original(self) -> InputFile:
+        return self.made_from
+
+    def __str__(self) -> str:
+        return str(self.made_from)
 
 
 class _RemoteFile(InputFile):

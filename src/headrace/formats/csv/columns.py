@@ -1,17 +1,30 @@
 """From the kinds that a column holds to its type, and to the way it is decoded."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
 
 from headrace.errors import HeadraceError
 from headrace.formats.csv import kinds as kind
+from headrace.formats.csv.conventions import decimal_mark, is_day_first
+from headrace.formats.text_options import TextOptions
 from headrace.table.dtypes import is_bytes
 
-_NULLS = kind.EMPTY | kind.NULL_WORD
+_NULLS = kind.EMPTY | kind.NULL_WORD | kind.TEXT_NULL
 _EXACT_IN_FLOAT64 = kind.INTEGER | kind.NEGATIVE
 _INT64 = kind.INTEGER | kind.NEGATIVE | kind.BEYOND_FLOAT64
 _UINT64 = kind.INTEGER | kind.BEYOND_FLOAT64 | kind.BEYOND_INT64
+_MARKS = kind.COMMA | kind.DOTTED | kind.SURE_POINT | kind.SURE_COMMA
+_NUMBERS = _INT64 | _UINT64 | kind.DECIMAL | kind.BARE_EXPONENT | _MARKS | _NULLS | kind.PADDED
+_SPELLING = (
+    kind.PADDED
+    | kind.NOT_ISO
+    | kind.YEAR_LAST
+    | kind.SHORT_YEAR
+    | kind.SURE_DAY_FIRST
+    | kind.SURE_MONTH_FIRST
+)
 
 # The first type that holds all of a column's kinds is chosen.
 _TYPES = (
@@ -29,11 +42,33 @@ _TYPES = (
 
 @dataclass(frozen=True)
 class CsvColumn:
-    """`kinds` are those of all the files. Once they have TEXT, only EMPTY is still reliable."""
+    """`kinds` are those of all the files. Once they have TEXT, only EMPTY and TEXT_NULL are still reliable.
+
+    `null_words` are those that the column may hold. A convention that is in doubt is None.
+    """
 
     name: str
     dtype: pa.DataType
     kinds: int
+    null_words: tuple[str, ...]
+    decimal: str | None
+    day_first: bool | None
+
+    @classmethod
+    def of(
+        cls, name: str, dtype: pa.DataType | None, kinds: int, of_all_numbers: int, options: TextOptions
+    ) -> "CsvColumn":
+        mark: str | None = options.decimal or "."
+        if is_numbers(kinds):
+            mark = decimal_mark(kinds, of_all_numbers, options.decimal)
+        if dtype is None:
+            dtype = _inferred_type(_as_if_plain(kinds, mark, options.decimal))
+        words: Sequence[str] = options.null_words or ()
+        if not is_bytes(dtype):
+            words = [*words, *kind.NULL_WORDS, ""] if kinds & (kind.NULL_WORD | kind.TEXT) else ()
+        elif options.null_words is None and kinds & kind.TEXT_NULL:
+            words = kind.NULLS_AMONG_TEXT
+        return cls(name, dtype, kinds, tuple(words), mark, is_day_first(kinds, options.day_first))
 
     @property
     def is_parsed_as_integers(self) -> bool:
@@ -48,21 +83,32 @@ class CsvColumn:
     @property
     def needs_cast(self) -> bool:
         """Whether pyarrow has to make the values from text."""
-        return not (is_bytes(self.dtype) or self.is_parsed_as_integers)
+        return bool(self.null_words) if is_bytes(self.dtype) else not self.is_parsed_as_integers
 
 
-def inferred_type(kinds: int) -> pa.DataType:
+def is_numbers(kinds: int) -> bool:
+    return _only(kinds, _NUMBERS)
+
+
+def _as_if_plain(kinds: int, mark: str | None, given_mark: str | None) -> int:
+    """The kinds that the values would have with decimal points and without grouping."""
+    is_dotted_text = kinds & kind.DOTTED and mark != ","
+    if is_dotted_text or (given_mark and kinds & (kind.SURE_COMMA if mark == "." else kind.SURE_POINT)):
+        return kind.TEXT
+    if mark == "," and not kinds & kind.COMMA and kinds & (kind.DECIMAL | kind.DOTTED):
+        kinds = kinds & ~kind.DECIMAL | kind.INTEGER
+    elif kinds & kind.COMMA:
+        kinds |= kind.INTEGER if mark == "." else kind.DECIMAL
+    return kinds & ~_MARKS
+
+
+def _inferred_type(kinds: int) -> pa.DataType:
     if _only(kinds, kind.EMPTY):
         return pa.null()
-    values = kinds & ~_NULLS
+    values = kinds & ~_NULLS & ~_SPELLING
     if not values or (values & kind.BARE_EXPONENT and not values & kind.DECIMAL):
         return pa.string()
     return next((dtype for held, dtype in _TYPES if _only(values, held)), pa.string())
-
-
-def has_decimal_commas(kinds: int) -> bool:
-    numbers = _EXACT_IN_FLOAT64 | kind.DECIMAL | kind.DECIMAL_COMMA
-    return bool(kinds & kind.DECIMAL_COMMA) and _only(kinds, numbers | _NULLS)
 
 
 def declared_type(name: str, dtype: pa.DataType) -> pa.DataType:

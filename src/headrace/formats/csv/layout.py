@@ -1,34 +1,35 @@
 """The start of a file: whether it is delimited text at all, its separator, its names and its first row."""
 
 import codecs
+import logging
 import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, repeated_name
+from headrace.formats import limits
 from headrace.formats.csv import records
 from headrace.formats.csv.problems import malformed
 from headrace.formats.csv.separators import sniff_separator
+from headrace.formats.csv.titles import title_lines
 from headrace.formats.files import InputFile
+from headrace.formats.text_options import TextOptions
 from headrace.kernels.cpu.fields import LF, PADDING
 from headrace.kernels.cpu.primitives import Bytes
 
-_HEAD_BYTES = 1 << 16
+_log = logging.getLogger(__name__)
+
+_HEAD_BYTES, _SNIFFED_BYTES = 1 << 16, 1 << 22
 _BLANK_LINES = re.compile(rb"(?:\r?\n)*+")
 _NUMBER_OR_EMPTY = re.compile(r"(?:-?\d+(?:\.\d+)?)?")
 _OTHER_FORMATS = {
-    rb"\x1f\x8b": "is compressed with gzip. Decompress it first.",
-    rb"\x28\xb5\x2f\xfd": "is compressed with zstd. Decompress it first.",
-    rb"BZh\d1AY&SY": "is compressed with bzip2. Decompress it first.",
     rb"\xfd7zXZ": "is compressed with xz. Decompress it first.",
     rb"PK\x03\x04": "is a zip archive or a spreadsheet. Unpack it, or save it as CSV.",
     rb"PAR1\x15": "is Parquet, not CSV. Give it a name that ends in .parquet.",
-    rb"\xff\xfe|\xfe\xff": "is UTF-16 or UTF-32. Save it as UTF-8.",
-    rb'(?:\xef\xbb\xbf)?\s*+(?:\[\s*+)?\{\s*+"[^"\n]*+"\s*+:': "is JSON. Convert it to CSV or Parquet.",
+    rb'(?:\xef\xbb\xbf)?\s*+\[\s*+\{\s*+"[^"\n]*+"\s*+:': "is one JSON array. Save it as JSON Lines.",
 }
 
 
@@ -43,42 +44,55 @@ class Layout:
     first_line: int
 
 
-def read_layout(file: InputFile, names: Sequence[str] | None, sep: str | None) -> Layout | None:
+def read_layout(file: InputFile, options: TextOptions) -> Layout | None:
     """The layout, or None if the file has nothing but blank lines."""
-    size = _HEAD_BYTES
+    names, sep, size = options.names, options.sep, _HEAD_BYTES
     while True:
         head = file.read(0, size).tobytes()
         _refuse_other_formats(file, head)
         is_whole = size >= file.size
         bom = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
-        blank = _BLANK_LINES.match(head, bom)
+        skipped = options.skip_lines or 0
+        if options.skip_lines is None and names is None:
+            first_lines = head[bom:_HEAD_BYTES].decode(errors="replace") + "\n" * (file.size <= _HEAD_BYTES)
+            skipped = title_lines(first_lines, sep)
+        blank = _BLANK_LINES.match(head, _after_lines(head, bom, skipped))
         assert blank
-        start, line = blank.end(), 1 + blank[0].count(LF)
+        start, line = blank.end(), 1 + skipped + blank[0].count(LF)
         if is_whole and start == len(head):
             return None
         # A line that is cut short could end in the middle of a character.
         lines = head[start:] + b"\n" if is_whole else head[start : head.rfind(LF) + 1]
-        separator = sep or sniff_separator(lines.decode(errors="replace"), len(names) if names else None)
+        first_lines = lines[:_SNIFFED_BYTES].decode(errors="replace")
+        separator = sep or sniff_separator(first_lines, len(names) if names else None)
         text = np.frombuffer(bytearray(lines + bytes(PADDING)), np.uint8)
         problem, _, width, breaks, _ = records.split_record(
             text, 0, ord(separator), np.empty(1, np.int64), 0, 0
         )
         if problem == records.WRONG_WIDTH:  # As any finished record is, when no fields are expected.
             break
-        if problem != records.UNFINISHED or is_whole or size >= records.MAX_RECORD_BYTES:
+        if problem != records.UNFINISHED or is_whole or size >= limits.MOST_LINE_BYTES:
             raise malformed(file, line + breaks, problem, width, names or ())
-        size = min(8 * size, records.MAX_RECORD_BYTES)
+        size = min(8 * size, limits.MOST_LINE_BYTES)
 
+    limits.check_columns(file, width)
     fields, length, breaks = _first_record(text, separator, width)
     if names is None:
-        _check_header(file, line, fields)
-        return Layout(file, separator, fields, start + length, line + breaks)
+        header = [field.strip() for field in fields]
+        _check_header(file, line, header)
+        if skipped and options.skip_lines is None:
+            _log.info("The header of %s is on line %s, and the title above it is skipped.", file, line)
+        named = tuple(name or f"column {number}" for number, name in enumerate(header, 1))
+        return Layout(file, separator, named, start + length, line + breaks)
     _check_first_row(file, line, fields, names, separator)
-    return Layout(file, separator, tuple(names), bom, 1)
+    return Layout(file, separator, tuple(names), blank.start(), 1 + skipped)
 
 
-def repeated_name(names: Sequence[str]) -> str | None:
-    return next((name for name, count in Counter(names).items() if count > 1), None)
+def _after_lines(head: bytes, start: int, count: int) -> int:
+    """Where the lines that follow so many begin, or the end of `head`."""
+    for _ in range(min(count, len(head))):
+        start = head.find(LF, start) + 1 or len(head)
+    return start
 
 
 def _refuse_other_formats(file: InputFile, head: bytes) -> None:
@@ -98,10 +112,10 @@ def _first_record(text: Bytes, separator: str, width: int) -> tuple[tuple[str, .
 
 def _check_header(file: InputFile, line: int, header: Sequence[str]) -> None:
     no_header = "If the file has no header, name its columns with names=[...] (--names)."
-    if (name := repeated_name(header)) is not None:
+    if (name := repeated_name(filter(None, header))) is not None:
         raise HeadraceError(
-            f"{file}, line {line}: the header names two columns {name!r}. Rename one, or remove any title "
-            f"above the header. {no_header}"
+            f"{file}, line {line}: the header names two columns {name!r}. Rename one, or pass over a title "
+            f"with skip_lines (--skip-lines). {no_header}"
         )
     # pandas numbers the columns that have no names.
     is_numbering = list(header) == [str(position) for position in range(len(header))]

@@ -22,17 +22,21 @@ class Part(NamedTuple):
         return self.stop - self.start
 
 
-def misfit(parts: Sequence[Part], row: int, column: CsvColumn, value: str) -> HeadraceError:
-    """The error for a value that its column's type cannot hold. `row` counts through all `parts`."""
+def place_of(parts: Sequence[Part], row: int, column: CsvColumn) -> str:
+    """`row` counts through all `parts`."""
     for part in parts:
         if row < part.rows:
             break
         row -= part.rows
+    return f"{part.block.layout.file}, line {part.block.line_of(part.start + row)}, column {column.name!r}"
+
+
+def misfit(parts: Sequence[Part], row: int, column: CsvColumn, value: str) -> HeadraceError:
+    """The error for a value that its column's type cannot hold."""
     shown = value if len(value) <= _CHARACTERS_SHOWN else value[:_CHARACTERS_SHOWN] + "..."
     return HeadraceError(
-        f"{part.block.layout.file}, line {part.block.line_of(part.start + row)}, column {column.name!r}: "
-        f"{shown!r} does not fit the type {column.dtype}. Correct the value, or give the column "
-        "a type that holds it in dtypes, such as 'string'."
+        f"{place_of(parts, row, column)}: {shown!r} does not fit the type {column.dtype}. Correct the value, "
+        "or give the column a type that holds it in dtypes, such as 'string'."
     )
 
 

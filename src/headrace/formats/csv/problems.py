@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from headrace.errors import HeadraceError
 from headrace.formats.csv import records
 from headrace.formats.files import InputFile
+from headrace.formats.limits import MOST_LINE_BYTES
+from headrace.formats.unpacking import NotUtf8Error
 from headrace.runtime.memory import format_size
 
 _ADVICE = {
     records.UNFINISHED: (
-        f"a quote is never closed, or the row is longer than {format_size(records.MAX_RECORD_BYTES)}. "
+        f"a quote is never closed, or the row is longer than {format_size(MOST_LINE_BYTES)}. "
         'Close the quote, and write a quote inside a quoted field twice ("").'
     ),
     records.TEXT_AFTER_QUOTE: (
@@ -19,15 +21,16 @@ _ADVICE = {
         "a carriage return has no line feed after it. Save the file with LF or CRLF line ends, "
         "or quote the field."
     ),
-    records.NUL_BYTE: "there is a NUL byte, so this is binary data or UTF-16. Save it as UTF-8 text.",
-    records.NOT_UTF8: "the text is not valid UTF-8. Save the file as UTF-8.",
+    records.NUL_BYTE: "there is a NUL byte: this is not text, or it needs encoding='utf-16-le' (--encoding).",
+    records.NOT_UTF8: "the text is not valid UTF-8. Mend it, or give the file's encoding (--encoding).",
 }
 
 
 def malformed(file: InputFile, line: int, problem: int, field: int, names: Sequence[str]) -> HeadraceError:
     """`field` counts from 1."""
     column = repr(names[field - 1]) if field <= len(names) else field
-    return HeadraceError(f"{file}, line {line}, column {column}: {_ADVICE[problem]}")
+    error = NotUtf8Error if problem == records.NOT_UTF8 else HeadraceError
+    return error(f"{file}, line {line}, column {column}: {_ADVICE[problem]}")
 
 
 def wrong_width(
@@ -39,6 +42,6 @@ def wrong_width(
         fault = f"it goes on after column {names[-1]!r}. Quote any field that holds {separator!r}."
     return HeadraceError(
         f"{file}, line {line} has {fields} field{'s' * (fields != 1)}, not {len(names)}: {fault} "
-        f"If the file has a title above its header, remove that; if {separator!r} is not its separator, "
-        "give sep."
+        f"If the file has a title above its header, give skip_lines (--skip-lines); if {separator!r} is "
+        "not its separator, give sep (--sep)."
     )

@@ -8,8 +8,6 @@ from headrace.kernels.cpu.primitives import Array, Bytes, compiled, load8
 
 FINE, UNFINISHED, WRONG_WIDTH, TEXT_AFTER_QUOTE, STRAY_CR, NUL_BYTE, NOT_UTF8 = range(7)
 
-MAX_RECORD_BYTES = 64_000_000
-
 
 @compiled
 def _utf8_length(text: Bytes, at: int) -> int:

@@ -5,7 +5,8 @@ Numba's cache notices changes to this file only: after editing what it calls, de
 
 import numpy as np
 
-from headrace.formats.csv.kinds import EMPTY, TEXT, UNDECIDED, kind_of, short_integer_kind
+from headrace.formats.csv.classifying import is_text_null, kind_of, short_integer_kind
+from headrace.formats.csv.kinds import EMPTY, TEXT, TEXT_NULL, UNDECIDED
 from headrace.formats.csv.records import FINE, split_record
 from headrace.kernels.cpu.fields import CR, LF, field_at, gather_column, is_blank, new_tile, split_line
 from headrace.kernels.cpu.primitives import Array, Bytes, compiled, load8, load64, mix
@@ -49,18 +50,20 @@ def scan_records(
                     return problem, end, fields, lines + breaks, rows, any_quoted
                 any_quoted |= quoted
             at, lines, filled = end, lines + breaks, filled + 1
-        _note_lengths(bounds, filled, kinds, sizes)
         _note_kinds(text, bounds, words[:filled], lengths, kinds)
+        _note_lengths(text, bounds, filled, kinds, sizes)
         rows += filled
     return FINE, at, width, lines, rows, any_quoted
 
 
 @compiled
-def _note_lengths(bounds: Array, rows: int, kinds: Array, sizes: Array) -> None:
+def _note_lengths(text: Bytes, bounds: Array, rows: int, kinds: Array, sizes: Array) -> None:
     for row in range(rows):
         for column in range(len(kinds)):
-            _, length = field_at(bounds, row * (len(kinds) + 1) + column)
+            start, length = field_at(bounds, row * (len(kinds) + 1) + column)
             kinds[column] |= EMPTY * (length == 0)
+            if kinds[column] & TEXT and np.uint64(length - 2) <= 4 and is_text_null(text, start, length):
+                kinds[column] |= TEXT_NULL
             sizes[column] += length
 
 

@@ -3,20 +3,10 @@
 import re
 from collections import Counter
 
-from headrace.errors import HeadraceError
-
 # The comma is last because it is the likeliest to be part of a value.
 _CANDIDATES = "\t;|,"
 _QUOTED = re.compile(r'(?<![^\t;|,\n])"(?:[^"]++|"")*+(?:"|\Z)')
 _LINES_SNIFFED = 50
-
-
-def check_separator(sep: object) -> None:
-    if not isinstance(sep, str) or len(sep) != 1 or not sep.isascii() or sep.isalnum() or sep in '"\r\n\0':
-        raise HeadraceError(
-            f"sep={sep!r} cannot separate fields. Give one ASCII character that is not a letter, a digit, "
-            "a quote or a line end, such as ',' or '\\t'."
-        )
 
 
 def sniff_separator(head: str, width: int | None) -> str:

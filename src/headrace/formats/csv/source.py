@@ -1,7 +1,9 @@
 """Delimited files as a Source, whose segments are the survey's blocks."""
 
 import hashlib
+import operator
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from itertools import groupby
 
 import numpy as np
@@ -10,15 +12,15 @@ import torch
 
 from headrace.errors import HeadraceError, unknown_column
 from headrace.formats.csv import kinds as kind
-from headrace.formats.csv.columns import CsvColumn, declared_type, has_decimal_commas, inferred_type
-from headrace.formats.csv.layout import Layout, read_layout, repeated_name
+from headrace.formats.csv.columns import CsvColumn, declared_type, is_numbers
+from headrace.formats.csv.layout import Layout, read_layout
 from headrace.formats.csv.parts import Part
 from headrace.formats.csv.quoted import read_quoted
-from headrace.formats.csv.separators import check_separator
 from headrace.formats.csv.survey import BLOCK_BYTES, survey
 from headrace.formats.csv.unquoted import batches, read_unquoted
 from headrace.formats.files import InputFile
 from headrace.formats.source import ReadPath, Source, Span
+from headrace.formats.text_options import TextOptions
 from headrace.runtime.threads import on_all_cores
 from headrace.schema import ColumnSchema, Schema
 from headrace.table import Table
@@ -28,26 +30,17 @@ _SMALLEST_BATCH_BYTES = 16 << 20
 
 
 class CsvSource(Source):
-    """`names` is for files without a header. `sep` is found in each file if it is None.
-
-    Making one reads every byte. Values are checked against `dtypes` later, when they are read.
-    """
+    """Making one reads every byte. Values are checked against `dtypes` later, when they are read."""
 
     def __init__(
         self,
         files: Sequence[InputFile],
-        *,
-        names: Sequence[str] | None,
-        sep: str | None,
+        options: TextOptions,
         dtypes: Mapping[str, pa.DataType],
         block_bytes: int = BLOCK_BYTES,
     ) -> None:
-        if names is not None:
-            _check_names(names)
-        if sep is not None:
-            check_separator(sep)
-        layouts = list(filter(None, on_all_cores(lambda file: read_layout(file, names, sep), files)))
-        names = names or _common_names(files, layouts)
+        layouts = list(filter(None, on_all_cores(lambda file: read_layout(file, options), files)))
+        names = options.names or _common_names(files, layouts)
         self._positions = {name: position for position, name in enumerate(names)}
         for name in dtypes:
             if name not in self._positions:
@@ -56,9 +49,15 @@ class CsvSource(Source):
 
         self._blocks = survey(layouts, block_bytes)
         self.segment_rows = [block.rows for block in self._blocks]
-        self.segment_files = [block.layout.file for block in self._blocks]
-        self._kinds, self._sizes = self._by_block_and_column()
-        self._columns = {name: self._column(name, declared.get(name)) for name in names}
+        self.files = [file.original for file in files]
+        self.segment_files = [block.layout.file.original for block in self._blocks]
+        by_block, self._sizes = self._by_block_and_column()
+        kinds = np.bitwise_or.reduce(by_block).tolist()
+        of_numbers = reduce(operator.or_, filter(is_numbers, kinds), 0)
+        self._columns = {
+            name: CsvColumn.of(name, declared.get(name), own, of_numbers, options)
+            for name, own in zip(names, kinds, strict=True)
+        }
         self.schema = Schema(ColumnSchema(name, column.dtype) for name, column in self._columns.items())
 
     def read(self, spans: Sequence[Span], names: Sequence[str], device: torch.device) -> Table:
@@ -96,13 +95,21 @@ class CsvSource(Source):
             if quoted:
                 return ReadPath("pyarrow", f"quoted fields in {quoted} of {len(self._blocks)} blocks")
             if column.needs_cast:
-                return ReadPath("pyarrow", f"text is converted to {column.dtype} on the host")
+                work = (
+                    "words for null are found"
+                    if is_bytes(column.dtype)
+                    else f"text is converted to {column.dtype}"
+                )
+                return ReadPath("pyarrow", f"{work} on the host")
             return ReadPath("gpu" if device.type == "cuda" else "cpu")
 
         return {name: path(self._columns[name]) for name in names}
 
     def fingerprint(self) -> str:
-        columns = [(column.name, str(column.dtype)) for column in self.schema]
+        columns = [
+            (each.name, str(each.dtype), each.null_words, each.decimal, each.day_first)
+            for each in self._columns.values()
+        ]
         digest = hashlib.sha256(repr(columns).encode())
         for way, blocks in groupby(self._blocks, lambda block: (block.layout.separator, block.layout.names)):
             digest.update(
@@ -121,28 +128,9 @@ class CsvSource(Source):
             first += len(blocks)
         return kinds, sizes
 
-    def _column(self, name: str, dtype: pa.DataType | None) -> CsvColumn:
-        by_block = self._kinds[:, self._positions[name]]
-        kinds = int(np.bitwise_or.reduce(by_block))
-        if dtype is None and has_decimal_commas(kinds):
-            file = self._blocks[np.flatnonzero(by_block & kind.DECIMAL_COMMA)[0]].layout.file
-            raise HeadraceError(
-                f"{file}, column {name!r} has numbers with a comma in them, such as 1,5 or 1,500. Save them "
-                "with a decimal point and no grouping, or keep them as text with "
-                f"dtypes={{{name!r}: 'string'}}."
-            )
-        return CsvColumn(name, inferred_type(kinds) if dtype is None else dtype, kinds)
-
 
 def _way_of_reading(part: Part) -> tuple[bool, str, tuple[str, ...]]:
     return part.block.has_quotes, part.block.layout.separator, part.block.layout.names
-
-
-def _check_names(names: Sequence[str]) -> None:
-    if isinstance(names, str) or not names or not all(isinstance(name, str) for name in names):
-        raise HeadraceError(f"names must be a list of column names, such as ['user', 'item'], not {names!r}.")
-    if (name := repeated_name(names)) is not None:
-        raise HeadraceError(f"names has {name!r} twice. Give each column its own name.")
 
 
 def _common_names(files: Sequence[InputFile], layouts: Sequence[Layout]) -> tuple[str, ...]:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from headrace.errors import HeadraceError
+from headrace.formats import limits
 from headrace.formats.csv import records
 from headrace.formats.csv.layout import Layout
 from headrace.formats.csv.problems import malformed, wrong_width
@@ -121,10 +122,10 @@ class _Scanner(threading.local):
             # Within a character's length of the end, the verdict may rest on bytes that were not read.
             if end > layout.file.size or origin + at + 4 < end:
                 break
-            if overhang >= records.MAX_RECORD_BYTES:
+            if overhang >= limits.MOST_LINE_BYTES:
                 problem = records.UNFINISHED
                 break
-            overhang = min(16 * overhang, records.MAX_RECORD_BYTES)
+            overhang = min(16 * overhang, limits.MOST_LINE_BYTES)
         digest = checksum(text[first:at])
         return _Scan(
             origin + first, origin + at, problem, fields, lines, rows, has_quotes, digest, kinds, sizes

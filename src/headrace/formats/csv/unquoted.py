@@ -18,7 +18,7 @@ from headrace.kernels.gather import range_positions
 from headrace.runtime.threads import spread, spread_on
 from headrace.table import Column, Numbers, Strings, Table
 from headrace.table.arrow import from_arrow, to_arrow
-from headrace.table.dtypes import is_bytes, storage_dtype
+from headrace.table.dtypes import storage_dtype
 
 _STAGED_BYTES = 64 << 20
 _ROWS_PER_CAST = 1 << 17
@@ -97,7 +97,7 @@ def _asked_for(starts: Tensor, parts: Sequence[Part]) -> Tensor:
 def _typed(field: Field, column: CsvColumn, parts: Sequence[Part]) -> Column:
     if field.offsets is None:
         return _from_integers(field, column, parts)
-    if is_bytes(column.dtype):
+    if not column.needs_cast:
         return Strings(column.dtype, field.values, field.offsets, field.valid)
     text = to_arrow(Strings(pa.string(), field.values, field.offsets, field.valid))
     pieces = spread(

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from headrace.errors import HeadraceError
 from headrace.formats.files import InputFile
+from headrace.formats.limits import MOST_COLUMNS, MOST_NESTING, check_columns, check_nesting
 from headrace.formats.parquet import spec, thrift
 from headrace.formats.parquet.leaves import Placement, place_columns
 from headrace.kernels.cpu.primitives import Array, Bytes, record
@@ -128,9 +129,27 @@ class FooterReader:
 
 def _load(file: InputFile) -> tuple[Bytes, Any]:
     footer, parquet = read_footer_bytes(file), pq.ParquetReader()
+    _check_limits(file, footer)
     with _footer_errors(file):
         parquet.open(pa.BufferReader(pa.py_buffer(footer)), arrow_extensions_enabled=True)
     return footer, parquet
+
+
+def _check_limits(file: InputFile, footer: Bytes) -> None:
+    """Before pyarrow builds the schema, which it does by recursion. Damage is left for it to describe."""
+    # A list has two groups above its leaf.
+    children = np.empty((min(len(footer), 4 * MOST_COLUMNS), 1), np.int64)
+    fields = np.array([thrift.path(2, 5)])
+    _, count = thrift.read_records(footer, 0, len(footer) - _TAIL, thrift.path(2), fields, children)
+    counts, unread = children[:count, 0], list[int]()
+    check_columns(file, int((counts <= 0).sum()))
+    for own in counts.tolist() if (counts > 0).sum() > MOST_NESTING else ():
+        if unread:
+            unread[-1] -= 1
+        unread.append(own)
+        check_nesting(file, len(unread) - 1)
+        while unread and unread[-1] <= 0:
+            unread.pop()
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from headrace.formats.limits import MOST_PAGE_BYTES
 from headrace.formats.parquet import spec
 from headrace.formats.parquet.thrift import MISSING, ROOT, path, read_records
 from headrace.kernels.cpu import decode
@@ -49,7 +50,7 @@ PAGE = record(
 
 TOTALS = record("slots", "entries", "coded")
 
-OK, TABLE_FULL, BAD_HEADER, BAD_SIZE, BAD_COUNT, BAD_DICTIONARY, UNSUPPORTED = range(7)
+OK, TABLE_FULL, BAD_HEADER, BAD_SIZE, BAD_COUNT, BAD_DICTIONARY, UNSUPPORTED, TOO_LARGE = range(8)
 FAULTS = {
     BAD_HEADER: "a page header cannot be read",
     BAD_SIZE: "a page's size is impossible",
@@ -128,6 +129,8 @@ def read_header(buffer: Bytes, at: int, end: int, part: Any, page: Any, table: A
         page["codec"], size = spec.UNCOMPRESSED, stored if size else 0
     elif stored == 0 or (page["codec"] == spec.SNAPPY and size > stored * _SNAPPY_MOST_GROWTH):
         return BAD_SIZE
+    if size > MOST_PAGE_BYTES:
+        return TOO_LARGE
     page["slots"], page["size"], page["inflated_at"] = slots, size, page["values_at"]
     return OK if 0 <= slots < _INT32_LIMIT else BAD_COUNT
 

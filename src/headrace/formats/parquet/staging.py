@@ -14,6 +14,7 @@ from torch import Tensor
 
 from headrace.errors import HeadraceError
 from headrace.formats.files import InputFile
+from headrace.formats.limits import MOST_PAGE_BYTES
 from headrace.formats.parquet import pages as page_tables
 from headrace.formats.parquet import spec
 from headrace.formats.parquet.footer import damaged
@@ -22,6 +23,7 @@ from headrace.kernels.buffers import empty, staging
 from headrace.kernels.cpu.primitives import Array, Bytes
 from headrace.kernels.decode import PADDING
 from headrace.runtime.device import CPU
+from headrace.runtime.memory import format_size
 from headrace.runtime.threads import spread
 
 # Large enough to hide Python's overhead, and small enough that a chunk keeps many cores reading.
@@ -55,6 +57,12 @@ class Request:
     def refusal(self, part: int, status: int) -> Exception:
         if status == page_tables.UNSUPPORTED:
             return UnsupportedPageError(*self.origin(part))
+        if status == page_tables.TOO_LARGE:
+            file, column = self.origin(part)
+            return HeadraceError(
+                f"{file} has a page of over {format_size(MOST_PAGE_BYTES)} in column {column!r}, which is "
+                "the limit. Write the file again with smaller pages."
+            )
         return self.fault(part, page_tables.FAULTS[status])
 
 
