@@ -5,13 +5,16 @@ EXTRAS ?= dev
 INSTALLED := .venv/installed-$(EXTRAS)
 PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint install
+.PHONY: demo test test-package lint install
 
 demo: install
 	$(BIN)/headrace demo
 
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 8 --dist loadfile
+
+test-package:
+	PYTHON=$(PYTHON) tests/packaging.sh
 
 lint: install
 	$(BIN)/ruff check .

@@ -106,7 +106,7 @@ def test_demo_says_that_it_is_synthetic_and_leaves_nothing(headrace, monkeypatch
     [
         ("train ctr absent.csv --label y --out new", "absent.csv does not exist"),
         ("train ctr logs.csv --out new", "--label"),
-        ("train ctr logs.csv --label Y --out new", "no column 'Y' in logs.csv.*Did you mean 'y'"),
+        ("train ctr logs.csv --label yy --out new", "no column 'yy' in logs.csv.*Did you mean 'y'"),
         ("train ctr logs.csv --label y --categorical nope --out new", "no column 'nope'.*--categorical"),
         ("train ctr logs.csv --label stars --out new", "'stars' must be 0 or 1.*row 20 of logs.csv it is 5"),
         ("train ctr logs.csv --label gaps --out new", "row 20 of logs.csv it is empty"),

@@ -142,10 +142,10 @@ def test_raw_diginetica_to_recommendations_in_two_commands(headrace, public_data
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("--session S --item i", "no column 'S' in events.csv.*--session.*Did you mean 's'"),
+        ("--session ss --item i", "no column 'ss' in events.csv.*--session.*Did you mean 's'"),
         ("--session s --item s", "both --session and --item"),
         ("--session t --item i", "No session of events.csv has 3 events"),
-        ("--session s --item i --time day", "'5/9/2016' in events.csv is neither a number nor a date"),
+        ("--session s --item i --time day", "'May 9' in events.csv is neither a number nor a date"),
         ("--session s --item i --window 1", "needs the time of each event"),
         ("--session s --item i --time t --window 1d", "1d does not suit 't'"),
         ("--session s --item i --time t --window 100", "start in 1 windows"),
@@ -159,7 +159,7 @@ def test_raw_diginetica_to_recommendations_in_two_commands(headrace, public_data
     ],
 )
 def test_a_mistake_is_explained_and_writes_nothing(headrace, options, message):
-    rows = [f"{time // 4},{item},{time},5/9/2016\n" for time, item in enumerate("abcdabce")]
+    rows = [f"{time // 4},{item},{time},May 9\n" for time, item in enumerate("abcdabce")]
     Path("events.csv").write_text("s,i,t,day\n" + "".join(rows))
     Path("other.csv").write_text("s,j\n1,2\n")
     outcome = headrace(f"train next-item events.csv {options} --out run")

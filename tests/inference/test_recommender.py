@@ -161,3 +161,19 @@ def test_a_module_of_the_users_own_predicts_but_is_not_saved(recommender, device
     )
     with pytest.raises(hr.HeadraceError, match="ByPrice is not one of Headrace's models"):
         own.save(tmp_path / "run")
+
+
+def test_ids_that_were_text_are_found_when_they_come_as_integers(device, tmp_path):
+    text = pa.table({"item": ["12", "7", "x", "7", "007"], "seen": [["7"], ["x", "12"], [], [], []]})
+    workflow = hr.Workflow(["item", "seen"] >> ops.Categorify()).fit(text)
+    recommender = hr.Recommender(workflow, hr.models.DLRM(workflow.output_schema).to(device))
+    for copies in (1, 100):
+        numbers = pa.table({"item": [7, 12, 8, None] * copies, "seen": [[12], [7, 8], [], None] * copies})
+        expected = workflow.transform(numbers.cast(text.schema))
+        assert expected["item"].to_pylist()[:4] == [3, 5, 2, 1]
+        assert workflow.transform(numbers).equals(expected)
+    raw, scores = hr.Dataset(numbers, device=device), recommender.predict(numbers.cast(text.schema))["score"]
+    assert workflow.transform(raw).to_arrow().equals(expected)
+    assert_close(recommender.predict(numbers)["score"], scores)
+    assert_close(recommender.predict_to_parquet(raw, tmp_path).to_arrow()["score"], scores)
+    assert workflow.partial_fit(raw).decode("item", [7]).tolist() == ["8"]

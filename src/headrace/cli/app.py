@@ -8,6 +8,7 @@ import typer
 
 from headrace.cli.demo import demo
 from headrace.cli.display import say, say_error, showing_status
+from headrace.cli.inspect import inspect
 from headrace.cli.predict import predict
 from headrace.cli.train import train_ctr
 from headrace.cli.train_next_item import train_next_item
@@ -22,7 +23,7 @@ _train = typer.Typer(no_args_is_help=True, help="Train a model on raw rows.")
 _train.command("ctr")(train_ctr)
 _train.command("next-item")(train_next_item)
 app.add_typer(_train, name="train")
-for _command in (demo, predict, transform):
+for _command in (demo, inspect, predict, transform):
     app.command()(_command)
 
 

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from headrace.cli import train, train_next_item
-from headrace.cli.display import say, say_table
+from headrace.cli.display import say, say_metrics, say_table
 from headrace.cli.options import Device, Seed
 
 _ROWS, _SESSIONS = 200_000, 3000
@@ -38,7 +38,8 @@ def _predict_clicks(folder: Path, device: str | None, seed: int) -> None:
     from headrace.training.ctr.roles import Role
     from headrace.training.ctr.splits import Part, split_in_order
 
-    say(f"\n1. Who will click? {_ROWS:,} rows of impressions.")
+    say()
+    say(f"1. Who will click? {_ROWS:,} rows of impressions.")
     logs, run, scores = (folder / name for name in ("logs.parquet", "run", "scores"))
     pq.write_table(synthetic.click_logs(_ROWS, seed=seed)[0], logs)
     raw = Dataset(logs, device=device)
@@ -48,7 +49,7 @@ def _predict_clicks(folder: Path, device: str | None, seed: int) -> None:
     train.say_features(features)
     say(f"Training on {splits.train.dataset.num_rows:,} rows, on {raw.device}.")
     trained = train_model(splits, features.workflow, seed=seed)
-    train.say_metrics(trained)
+    say_metrics(train.metrics_table(trained, features))
 
     Recommender(features.workflow, trained.model).save(run)
     loaded = Recommender.load(run, device=device)
@@ -75,9 +76,9 @@ def _recommend_next_items(folder: Path, device: str | None, seed: int) -> None:
     raw = Dataset(browsing_events(_SESSIONS, seed=seed), device=device)
     splits = split_by_events(Part(raw, "the events"), EventColumns("session_id", "item_id", ["time"]))
     built = build_model(splits, {"width": _WIDTH}, budget=budget_for(raw.device, None).device, seed=seed)
-    train_next_item.say_model(built, str(raw.device))
+    say(train_next_item.summary_of(built, str(raw.device)))
     trainer = Trainer(built.model, epochs=_EPOCHS, seed=seed, device=raw.device)
-    train_next_item.say_metrics(train_model(splits, trainer))
+    say_metrics(train_next_item.metrics_table(train_model(splits, trainer)))
 
     written = Recommender(splits.features.workflow, built.model).predict_to_parquet(raw, folder, top_k=3)
     say(f"Recommended three items to each of {written.num_rows:,} sessions. The first are:")

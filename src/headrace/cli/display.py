@@ -26,14 +26,14 @@ _status = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 def say(line: str = "") -> None:
     if not is_later_rank():
-        _results.print(line, soft_wrap=True)
+        _results.print(_printable(line), soft_wrap=True)
 
 
 def say_error(message: str) -> None:
     if is_later_rank():
         # Rank 0 most likely has the same to say, and torchrun ends this process once it has.
         time.sleep(_SECONDS_FOR_RANK_0_TO_FAIL)
-    _status.print(Text.assemble(("Error: ", "bold red"), message), soft_wrap=True)
+    _status.print(Text.assemble(("Error: ", "bold red"), _printable(message)), soft_wrap=True)
 
 
 def say_table(
@@ -46,10 +46,19 @@ def say_table(
         is_number = numbers_from is not None and index >= numbers_from
         table.add_column(heading, justify="right" if is_number else "left", overflow="fold")
     for row in rows:
-        table.add_row(*map(Text, row))
+        table.add_row(*map(_printable, row))
     say()
     _results.print(table)
     say()
+
+
+def say_metrics(table: Sequence[Sequence[str]]) -> None:
+    say_table(table[0], table[1:], numbers_from=2)
+
+
+def _printable(text: str) -> Text:
+    """A terminal would obey the control characters in a column's name or a value."""
+    return Text("".join(each if each.isprintable() else ascii(each)[1:-1] for each in text))
 
 
 @contextmanager
@@ -74,7 +83,7 @@ def showing_status() -> Iterator[None]:
 
 class _StatusHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        _status.print(record.getMessage(), soft_wrap=True)
+        _status.print(_printable(record.getMessage()), soft_wrap=True)
 
 
 class _Bars:

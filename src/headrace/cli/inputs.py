@@ -1,19 +1,23 @@
 """Opening the data that a command names."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import pyarrow as pa
 
 from headrace.cli.options import Preset, listed
+from headrace.cli.text_flags import TextFlags
 from headrace.dataset import Dataset
 from headrace.dataset.listing import list_files
 from headrace.errors import HeadraceError
+from headrace.formats.casting import booleans_of
+from headrace.formats.csv.titles import title_lines
 from headrace.formats.files import InputFile
 from headrace.formats.parquet.spec import MAGIC
-from headrace.schema import Schema
-from headrace.table.dtypes import is_numeric
+from headrace.formats.unpacking import first_text
+from headrace.schema import ColumnSchema, Schema
+from headrace.table.dtypes import is_numeric, is_text
 from headrace.training.ctr.roles import Role, given_roles
 from headrace.training.ctr.splits import Part
 
@@ -21,26 +25,34 @@ _CRITEO_LABEL = "label"
 _CRITEO_COUNTS = [f"I{number}" for number in range(1, 14)]
 _CRITEO_IDS = [f"C{number}" for number in range(1, 27)]
 
-_FIRST_LINE_BYTES = 1 << 16
-
 
 @dataclass(frozen=True)
 class Reading:
     """The options that say how to read files, and where."""
 
-    names: str | None
+    text: TextFlags
     preset: Preset | None
     device: str | None
     memory_limit: str | None
     client: object = None
 
     def __post_init__(self) -> None:
-        if self.names is not None and self.preset is not None:
+        if self.text["names"] is not None and self.preset is not None:
             raise HeadraceError("--names and --preset both name the columns. Give only one of them.")
 
     def open(self, path: str, *, like: Schema | None = None) -> Dataset:
         """With `like`, its columns are read in its types: a few ids may look like numbers by chance."""
         return self._open_like(path, like or Schema())[0]
+
+    def with_label(self, dataset: Dataset, path: str, label: str) -> Dataset:
+        """The dataset at `path`, opened again if its label is words such as yes and no."""
+        if not is_text(dataset.schema[label].dtype):
+            return dataset
+        try:
+            booleans_of(dataset.select([label]).head(1)[label])
+        except pa.ArrowInvalid:
+            return dataset
+        return self.open(path, like=Schema([ColumnSchema(label, pa.bool_())]))
 
     def open_held_out(self, path: str | None, like: Schema) -> Part | None:
         """Validation or test rows. A value that does not fit its type is refused now, not after training."""
@@ -62,18 +74,28 @@ class Reading:
         return self._open(path, converted) if converted else dataset, list(converted)
 
     def _open(self, path: str, dtypes: Mapping[str, pa.DataType]) -> Dataset:
-        names = None if self.names is None else listed(self.names)
+        flags = dict(self.text)
         if self.preset == Preset.CRITEO:
-            names, text = _criteo_layout(path)
-            dtypes = {**dict.fromkeys(text, pa.string()), **dtypes}
+            flags["names"], ids = _criteo_layout(path, flags["encoding"])
+            dtypes = {**dict.fromkeys(ids, pa.string()), **dtypes}
         return Dataset(
             path,
-            names=names,
             dtypes=dtypes,
             device=self.device,
             memory_limit=self.memory_limit,
             client=self.client,
+            **flags,
         )
+
+
+def as_spelled(name: str, columns: Collection[str]) -> str:
+    """The column that a flag names, which may be in another letter case if only one can be meant."""
+    matches = {column for column in columns if column.casefold() == name.casefold()}
+    return matches.pop() if len(matches) == 1 else name
+
+
+def columns_in(flag: str | None, columns: Collection[str]) -> list[str]:
+    return [as_spelled(name, columns) for name in listed(flag)]
 
 
 def criteo_roles(schema: Schema, given: Mapping[str, Role], path: str) -> dict[str, Role]:
@@ -95,20 +117,20 @@ def _differ(fitted: pa.DataType, found: pa.DataType) -> bool:
     return bool(fitted != found and fitted != pa.null() and not (is_numeric(fitted) and is_numeric(found)))
 
 
-def _criteo_layout(path: str) -> tuple[list[str] | None, list[str]]:
+def _criteo_layout(path: str, encoding: str | None) -> tuple[list[str] | None, list[str]]:
     """The names to give the columns, if the files have none, and the columns to read as text."""
     file = InputFile.at(list_files([path], None)[0].path)
-    head = file.read(0, _FIRST_LINE_BYTES).tobytes()
-    if head.startswith(MAGIC):
+    if file.read(0, len(MAGIC)).tobytes() == MAGIC:
         return None, []
-    line = head.lstrip(b"\r\n").partition(b"\n")[0].decode(errors="replace")
-    fields = [field.strip('\r"\ufeff') for field in re.split("[\t,]", line)]
+    head = first_text(file, encoding)
+    line = head.split("\n", title_lines(head, None))[-1].lstrip("\r\n").partition("\n")[0]
+    fields = [field.strip('\r" ') for field in re.split("[\t,;|]", line)]
     features = _CRITEO_COUNTS + _CRITEO_IDS
     if set(features) <= set(fields):
         return None, _CRITEO_IDS
     if len(fields) == len(features):
         return features, _CRITEO_IDS
-    # The reader has better advice for what is not text at all, such as a compressed file.
+    # The reader has better advice for what is not text at all, such as a zip archive.
     if len(fields) == len(features) + 1 or "\ufffd" in line:
         return [_CRITEO_LABEL, *features], _CRITEO_IDS
     raise HeadraceError(

@@ -11,7 +11,7 @@ class Preset(StrEnum):
 
 
 Data = Annotated[
-    str, Argument(metavar="DATA", help="A Parquet, CSV or TSV file, a folder of them, or a glob.")
+    str, Argument(metavar="DATA", help="A Parquet, CSV, TSV or JSON Lines file, a folder, or a glob.")
 ]
 Out = Annotated[str, Option(metavar="DIR", help="The folder to write. It appears only once it is whole.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier output of this kind in --out.")]
@@ -29,9 +29,6 @@ Scheduler = Annotated[
     str | None, Option(metavar="ADDRESS", help="A Dask scheduler, whose workers then make the features.")
 ]
 LogDir = Annotated[str | None, Option(metavar="DIR", help="Where to write logs for TensorBoard.")]
-Names = Annotated[
-    str | None, Option(metavar="A,B", help="The columns of a CSV or TSV file without a header.")
-]
 PresetOption = Annotated[
     Preset | None, Option("--preset", help="A known layout. criteo: label, I1..I13 and C1..C26.")
 ]

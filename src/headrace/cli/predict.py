@@ -10,19 +10,20 @@ from headrace.cli.options import (
     Data,
     Device,
     MemoryLimit,
-    Names,
     Out,
     Overwrite,
     PresetOption,
     Scheduler,
-    listed,
 )
+from headrace.cli.text_flags import TextFlags, with_text_flags
 
 
+@with_text_flags
 def predict(
     run: Annotated[str, Argument(metavar="DIR", help="The folder that `headrace train` wrote.")],
     data: Data,
     out: Out,
+    text: TextFlags,
     keep: Annotated[str | None, Option(metavar="A,B", help="Columns to copy beside the predictions.")] = None,
     top_k: Annotated[
         int | None, Option(min=1, metavar="K", help="How many items to recommend. By default 10.")
@@ -32,7 +33,6 @@ def predict(
         Option("--exclude-seen/--include-seen", help="A session's own items. By default as in training."),
     ] = None,
     preset: PresetOption = None,
-    names: Names = None,
     device: Device = None,
     memory_limit: MemoryLimit = None,
     scheduler: Scheduler = None,
@@ -44,7 +44,7 @@ def predict(
     allow_imports: AllowImports = False,
 ) -> None:
     """Score raw rows, or recommend each session's next items, and write Parquet."""
-    from headrace.cli.inputs import Reading
+    from headrace.cli.inputs import Reading, columns_in
     from headrace.dataset.destination import Destination
     from headrace.execution.cluster.local import connected
     from headrace.formats.remote import as_path
@@ -63,12 +63,12 @@ def predict(
         memory_limit=memory_limit,
     )
     with connected(scheduler) as client:
-        reading = Reading(names, preset, device, memory_limit, client)
+        reading = Reading(text, preset, device, memory_limit, client)
         raw = reading.open(data, like=recommender.workflow.input_schema)
         written = recommender.predict_to_parquet(
             raw,
             out,
-            keep=listed(keep),
+            keep=columns_in(keep, [*raw.schema.names, *recommender.workflow.output_schema.names]),
             top_k=top_k,
             exclude_seen=exclude_seen,
             resume=resume,

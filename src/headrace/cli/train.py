@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from headrace.cli.display import say, say_table
+from headrace.cli.display import say, say_metrics, say_table
 from headrace.cli.options import (
     Data,
     Device,
     LogDir,
     MemoryLimit,
-    Names,
     Out,
     Overwrite,
     PresetOption,
     Resume,
     Scheduler,
     Seed,
-    listed,
 )
+from headrace.cli.text_flags import TextFlags, with_text_flags
 from headrace.errors import HeadraceError
 from headrace.runtime.world import current_world
 
@@ -42,9 +42,11 @@ _Count = Annotated[
 _HeldOut = Annotated[str | None, Option(metavar="DATA", help="By default a tenth of DATA, from its end.")]
 
 
+@with_text_flags
 def train_ctr(
     data: Data,
     out: Out,
+    text: TextFlags,
     label: Annotated[str | None, Option(metavar="COL", help="The column of 0 and 1 to predict.")] = None,
     categorical: Annotated[str | None, Option(metavar="A,B", help="Columns to treat as ids.")] = None,
     continuous: Annotated[str | None, Option(metavar="A,B", help="Columns to treat as quantities.")] = None,
@@ -52,7 +54,6 @@ def train_ctr(
     valid: _HeldOut = None,
     test: _HeldOut = None,
     preset: PresetOption = None,
-    names: Names = None,
     model: Annotated[Model, Option(help="DLRM, or DCN-v2.")] = Model.DLRM,
     epochs: _Count = None,
     batch_size: _Count = None,
@@ -73,26 +74,30 @@ def train_ctr(
     if label is None and preset is None:
         raise HeadraceError("No label is named. Give the column to predict with --label.")
 
-    from headrace.cli.inputs import Reading, criteo_roles
+    from headrace.cli.inputs import Reading, as_spelled, columns_in, criteo_roles
     from headrace.cli.training_run import TrainingRun
     from headrace.execution.cluster.local import connected
-    from headrace.inference import Recommender
+    from headrace.insight.features import feature_rates
+    from headrace.insight.report import Report
     from headrace.training.ctr.recipe import fit_features, table_budget, train_model
     from headrace.training.ctr.roles import Role, given_roles
     from headrace.training.ctr.splits import Part, split_in_order
 
     with TrainingRun(out, overwrite=overwrite, resume=resume) as run, connected(scheduler) as client:
-        reading = Reading(names, preset, device, memory_limit, client)
+        reading = Reading(text, preset, device, memory_limit, client)
         raw = reading.open(data)
+        run.note_done("Opening the files")
+        names = raw.schema.names
         named = {
-            Role.LABEL: [] if label is None else [label],
-            Role.CATEGORICAL: listed(categorical),
-            Role.CONTINUOUS: listed(continuous),
-            Role.IGNORE: listed(ignore),
+            Role.LABEL: [] if label is None else [as_spelled(label, names)],
+            Role.CATEGORICAL: columns_in(categorical, names),
+            Role.CONTINUOUS: columns_in(continuous, names),
+            Role.IGNORE: columns_in(ignore, names),
         }
         given = given_roles(raw.schema, named, data)
         if preset is not None:
             given = criteo_roles(raw.schema, given, data)
+        raw = reading.with_label(raw, data, next(name for name in given if given[name] == Role.LABEL))
         used = raw.schema.select(name for name in raw.schema.names if given.get(name) != Role.IGNORE)
         splits = split_in_order(
             Part(raw, data), valid=reading.open_held_out(valid, used), test=reading.open_held_out(test, used)
@@ -101,8 +106,12 @@ def train_ctr(
         # A resumed run needs the same vocabularies, whatever memory is free by then.
         budget = run.remembered("budget", table_budget(raw, shard_tables=shard_tables))
         features = fit_features(splits, given, budget=budget)
+        run.note_done("Fitting the features")
         say_features(features)
-        say(f"Training on {splits.train.dataset.num_rows:,} rows, on {place_of_training(str(raw.device))}.")
+        summary = (
+            f"Training on {splits.train.dataset.num_rows:,} rows, on {place_of_training(str(raw.device))}."
+        )
+        say(summary)
         trained = train_model(
             splits,
             features.workflow,
@@ -116,10 +125,13 @@ def train_ctr(
             checkpoint_dir=run.checkpoint_dir,
             resume=resume,
         )
-        run.save(Recommender(features.workflow, trained.model), trained.metrics)
-    say_metrics(trained)
-    say_timings(trained.timings)
-    say(f"Saved to {out}.")
+        run.note_done("Setting up and testing", trained.timings)
+        say_metrics(table := metrics_table(trained, features))
+        say_timings(trained.timings)
+        rates = feature_rates(trained.model, features.workflow.transform(splits.test.dataset))
+        title = f"{model.upper()} on {data}"
+        report = Report(title, summary, table, trained.history, features.roles, rates, run.seconds)
+        run.save(features.workflow, trained.model, trained.metrics, report)
 
 
 def place_of_training(device: str) -> str:
@@ -152,12 +164,15 @@ def say_features(features: Features) -> None:
     say_table(["column", "type", "role", "why", "ids"], rows, numbers_from=4)
 
 
-def say_metrics(trained: Trained) -> None:
-    def shown(value: float) -> str:
-        return "undefined" if math.isnan(value) else f"{value:.4f}"
+def metrics_table(trained: Trained, features: Features) -> list[list[str]]:
+    def shown(metrics: Mapping[str, float]) -> list[str]:
+        return [
+            "undefined" if math.isnan(metrics[name]) else f"{metrics[name]:.4f}"
+            for name in ("auc", "logloss")
+        ]
 
-    rows = [
-        [part, f"{metrics['rows']:,}", shown(metrics["auc"]), shown(metrics["logloss"])]
-        for part, metrics in trained.metrics.items()
-    ]
-    say_table(["", "rows", "AUC", "log loss"], rows, numbers_from=1)
+    table = [["", "", "rows", "AUC", "log loss"]]
+    for part, own in trained.metrics.items():
+        table.append([part, "model", f"{own['rows']:,}", *shown(own)])
+        table.append(["", "constant", "", *shown(features.baseline[part])])
+    return table

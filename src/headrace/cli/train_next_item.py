@@ -8,26 +8,25 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from headrace.cli.display import say, say_table
+from headrace.cli.display import say, say_metrics, say_table
 from headrace.cli.options import (
     Data,
     Device,
     LogDir,
     MemoryLimit,
-    Names,
     Out,
     Overwrite,
     Resume,
     Scheduler,
     Seed,
-    listed,
 )
+from headrace.cli.text_flags import TextFlags, with_text_flags
 from headrace.cli.train import place_of_training, say_timings
 from headrace.errors import HeadraceError
 
 if TYPE_CHECKING:
     from headrace.cli.inputs import Reading
-    from headrace.schema import Schema
+    from headrace.schema import ColumnSchema
     from headrace.training.next_item.item_table import ItemTable
     from headrace.training.next_item.recipe import Built
 
@@ -59,9 +58,11 @@ def _columns(meaning: str) -> Any:
     return Option(metavar="A,B", help=meaning)
 
 
+@with_text_flags
 def train_next_item(
     data: Data,
     out: Out,
+    text: TextFlags,
     session: Annotated[str, Option(metavar="COL", help="The session or user of each event.")],
     item: Annotated[str, Option(metavar="COL", help="The item of each event.")],
     time: Annotated[
@@ -93,7 +94,6 @@ def train_next_item(
     batch_size: _Count = None,
     learning_rate: Annotated[float | None, Option(metavar="RATE", help="By default 0.002.")] = None,
     seed: Seed = 0,
-    names: Names = None,
     device: Device = None,
     memory_limit: MemoryLimit = None,
     scheduler: Scheduler = None,
@@ -109,13 +109,14 @@ def train_next_item(
             "--multi-valued and --ignore name columns of an item table. Give it with --items."
         )
 
-    from headrace.cli.inputs import Reading
+    from headrace.cli.inputs import Reading, as_spelled, columns_in
     from headrace.cli.training_run import TrainingRun
     from headrace.execution.cluster.local import connected
-    from headrace.inference import Recommender
+    from headrace.insight.features import feature_rates
+    from headrace.insight.report import Report
     from headrace.runtime.memory import budget_for
     from headrace.schema import Schema
-    from headrace.training.ctr.roles import Role
+    from headrace.training.ctr.roles import ColumnRole, Role
     from headrace.training.ctr.splits import Part
     from headrace.training.next_item.columns import EventColumns
     from headrace.training.next_item.recipe import build_model, train_model
@@ -123,15 +124,21 @@ def train_next_item(
     from headrace.training.trainer import Trainer
 
     with TrainingRun(out, overwrite=overwrite, resume=resume) as run, connected(scheduler) as client:
-        reading = Reading(names, None, device, memory_limit, client)
+        reading = Reading(text, None, device, memory_limit, client)
         raw = reading.open(data)
-        columns = EventColumns(session, item, listed(time), listed(features), listed(context))
+        run.note_done("Opening the files")
+        names = raw.schema.names
+        times, of_events, of_sessions = (columns_in(each, names) for each in (time, features, context))
+        columns = EventColumns(
+            as_spelled(session, names), as_spelled(item, names), times, of_events, of_sessions
+        )
         columns.check(raw.schema, data)
         used = raw.schema.select(columns.names)
-        table = None if items is None else _item_table(reading, items, used, item, listed(multi_valued))
+        table = None if items is None else _item_table(reading, items, used[columns.item], multi_valued)
+        of_items = Schema() if table is None else table.features
         named = {Role.CATEGORICAL: categorical, Role.CONTINUOUS: continuous, Role.IGNORE: ignore}
-        roles = {role: listed(each) for role, each in named.items()}
-        columns = columns.with_roles(roles, used, Schema() if table is None else table.features)
+        roles = {role: columns_in(each, [*names, *of_items.names]) for role, each in named.items()}
+        columns = columns.with_roles(roles, used, of_items)
 
         splits: EventSplits | TimeSplits
         if window is None:
@@ -151,7 +158,11 @@ def train_next_item(
         # A resumed run needs the same width, whatever memory is free by then.
         budget = run.remembered("budget", budget_for(raw.device, raw.memory_limit).device)
         built = build_model(splits, chosen | sizes, budget=budget, items=table, seed=seed)
-        say_model(built, place_of_training(str(raw.device)))
+        run.note_done("Making sessions and fitting the features")
+        if built.roles:
+            rows = [[column.name, str(column.dtype), column.role, column.reason] for column in built.roles]
+            say_table(["feature", "type", "role", "why"], rows)
+        say(summary := summary_of(built, place_of_training(str(raw.device))))
         trainer = Trainer(
             built.model,
             epochs=epochs,
@@ -163,36 +174,49 @@ def train_next_item(
             log_dir=log_dir,
         )
         metrics = train_model(splits, trainer, resume=run.resume)
-        run.save(Recommender(splits.features.workflow, built.model), metrics)
-    say_metrics(metrics)
-    if window is None:
-        say_timings(trainer.timings)
-    say(f"Saved to {out}.")
+        fit = trainer.timings if window is None else None
+        run.note_done("Setting up and testing" if window is None else "Training and testing", fit)
+        say_metrics(shown := metrics_table(metrics))
+        if fit is not None:
+            say_timings(fit)
+        tested = splits.test if isinstance(splits, EventSplits) else list(splits.windows.values())[-1]
+        rates = feature_rates(built.model, tested)
+        all_roles = [
+            ColumnRole(columns.item, used[columns.item].dtype, Role.CATEGORICAL, "the item"),
+            *built.roles,
+        ]
+        report = Report(
+            f"Next items in {data}", summary, shown, trainer.history, all_roles, rates, run.seconds
+        )
+        run.save(splits.features.workflow, built.model, metrics, report)
 
 
-def _item_table(reading: Reading, path: str, events: Schema, item: str, multi_valued: list[str]) -> ItemTable:
+def _item_table(reading: Reading, path: str, item: ColumnSchema, multi_valued: str | None) -> ItemTable:
     """It is read here, with its own header, and its ids in the type of the events' ids."""
     from dataclasses import replace
 
+    from headrace.cli.inputs import as_spelled, columns_in
+    from headrace.schema import Schema
     from headrace.training.next_item.item_table import ItemTable
 
-    dataset = replace(reading, names=None, client=None).open(path, like=events.select([item]))
-    return ItemTable.read(dataset, item, path, multi_valued=multi_valued)
+    own = replace(reading, text=reading.text | dict.fromkeys(("names", "sep", "skip_lines")), client=None)
+    names = own.open(path).schema.names
+    key = as_spelled(item.name, names)
+    dataset = own.open(path, like=Schema([replace(item, name=key)]))
+    table = ItemTable.read(dataset, key, path, multi_valued=columns_in(multi_valued, names))
+    return replace(table, rows=table.rows.rename_columns({key: item.name}), item=item.name)
 
 
-def say_model(built: Built, device: str) -> None:
-    if built.roles:
-        rows = [[column.name, str(column.dtype), column.role, column.reason] for column in built.roles]
-        say_table(["feature", "type", "role", "why"], rows)
+def summary_of(built: Built, device: str) -> str:
     amount, config = built.amount, built.model.config
-    say(f"Training on {amount.events:,} events in {amount.sessions:,} sessions, on {device}.")
-    say(
+    return (
+        f"Training on {amount.events:,} events in {amount.sessions:,} sessions, on {device}. "
         f"The model is a {config.objective} {config.body} of width {config.width} and depth {config.layers}, "
         f"for {amount.items:,} items."
     )
 
 
-def say_metrics(metrics: Mapping[str, Any]) -> None:
+def metrics_table(metrics: Mapping[str, Any]) -> list[list[str]]:
     def parts(own: Mapping[str, Any]) -> dict[str, Any]:
         return {
             **own.get("windows", {}),
@@ -203,4 +227,4 @@ def say_metrics(metrics: Mapping[str, Any]) -> None:
     for part, own in parts(metrics).items():
         rows.append([part, "model", f"{own['rows']:,}", *(f"{own[name]:.4f}" for name in _SHOWN)])
         rows.append(["", "popularity", "", *(f"{baseline[part][name]:.4f}" for name in _SHOWN)])
-    say_table(["", "", "rows", *map(str.upper, _SHOWN)], rows, numbers_from=2)
+    return [["", "", "rows", *map(str.upper, _SHOWN)], *rows]

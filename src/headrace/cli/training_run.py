@@ -2,14 +2,22 @@
 
 import json
 import shutil
+import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Self
 
+from torch import nn
+
+from headrace.cli.display import say
 from headrace.errors import HeadraceError
-from headrace.inference import Recommender
-from headrace.inference.storage import check_destination
+from headrace.inference.storage import REPORT, check_destination, save_recommender
+from headrace.insight.report import Report, can_report
 from headrace.runtime.folders import check_writable
 from headrace.runtime.ranks import on_every_rank, on_first_rank
+from headrace.runtime.world import is_later_rank
+from headrace.training.timings import Timings
+from headrace.workflow import Workflow
 
 
 class TrainingRun:
@@ -22,6 +30,8 @@ class TrainingRun:
         # The name says whose it is, so it can be removed without asking.
         self.checkpoint_dir = target.with_name(f"{target.name}.headrace-checkpoints")
         on_first_rank(self._start)
+        self.seconds: dict[str, float] = {}
+        self._noted_at = time.perf_counter()
 
     def __enter__(self) -> Self:
         return self
@@ -47,9 +57,22 @@ class TrainingRun:
                 f"Could not use {file} ({error}). --out must be on a disk with room, which all ranks share."
             ) from error
 
-    def save(self, recommender: Recommender, metrics: Mapping[str, Any]) -> None:
-        recommender.save(self._out, overwrite=self._overwrite, metrics=metrics)
+    def note_done(self, part: str, fit: Timings | None = None) -> None:
+        """The time since the last call went to `part`, apart from what `fit` accounts for."""
+        spent, self._noted_at = time.perf_counter() - self._noted_at, time.perf_counter()
+        if fit is not None:
+            self.seconds |= {"Training": fit.training, "Waiting for training data": fit.waiting}
+            self.seconds |= {"Validating": fit.validating, "Saving checkpoints": fit.saving}
+        self.seconds[part] = spent - (fit.seconds if fit else 0)
+
+    def save(self, workflow: Workflow, model: nn.Module, metrics: Mapping[str, Any], report: Report) -> None:
+        page = report.html() if can_report() and not is_later_rank() else None
+        save_recommender(self._out, workflow, model, metrics, overwrite=self._overwrite, report=page)
         on_first_rank(self._remove_checkpoints)
+        if page:
+            say(f"Saved to {self._out}, with a report in {Path(self._out, REPORT)}.")
+        else:
+            say(f"Saved to {self._out}. For a {REPORT} too, install the extra 'headrace[report]'.")
 
     def _start(self) -> None:
         if self.resume:

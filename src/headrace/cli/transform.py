@@ -10,22 +10,23 @@ from headrace.cli.options import (
     Data,
     Device,
     MemoryLimit,
-    Names,
     Out,
     Overwrite,
     PresetOption,
     Scheduler,
 )
+from headrace.cli.text_flags import TextFlags, with_text_flags
 
 
+@with_text_flags
 def transform(
     workflow: Annotated[
         str, Argument(metavar="WORKFLOW", help="A saved workflow, or the folder that `headrace train` wrote.")
     ],
     data: Data,
     out: Out,
+    text: TextFlags,
     preset: PresetOption = None,
-    names: Names = None,
     device: Device = None,
     memory_limit: MemoryLimit = None,
     scheduler: Scheduler = None,
@@ -43,6 +44,6 @@ def transform(
     Destination(as_path(out, None), overwrite).check()
     fitted = Workflow.load(workflow_folder(workflow), allow_imports=allow_imports, memory_limit=memory_limit)
     with connected(scheduler) as client:
-        raw = Reading(names, preset, device, memory_limit, client).open(data, like=fitted.input_schema)
+        raw = Reading(text, preset, device, memory_limit, client).open(data, like=fitted.input_schema)
         features = fitted.transform(raw).to_parquet(out, overwrite=overwrite)
     say(f"Wrote {features.num_rows:,} rows of features to {out}, working on {raw.whereabouts}.")

@@ -32,6 +32,7 @@ from headrace.runtime.device import CPU, DeviceLike, device_scope, resolve_devic
 from headrace.runtime.memory import parse_size
 from headrace.schema import Schema, Tags
 from headrace.workflow import Workflow
+from headrace.workflow.aligning import arrays_as_fitted, dataset_as_fitted
 
 
 class _Planned(NamedTuple):
@@ -76,7 +77,8 @@ class Recommender:
                 "For a Dataset or files, use predict_to_parquet."
             )
         options = Options.for_model(self._module(), keep, top_k, exclude_seen)
-        arrays = arrays_of(frame, self.workflow.input_schema)
+        fitted = self.workflow.input_schema
+        arrays = arrays_as_fitted(arrays_of(frame, fitted), fitted)
         if others := [name for name in options.keep if name not in arrays]:
             arrays |= arrays_of(frame_to_arrow(frame, others), None)
         raw = pa.schema((name, array.type) for name, array in arrays.items())
@@ -123,6 +125,7 @@ class Recommender:
         options = Options.for_model(model, keep, top_k, exclude_seen)
         device = self._device() or (CPU if dataset.cluster else dataset.device)
         raw = dataset if dataset.cluster else dataset.with_device(device)
+        raw = dataset_as_fitted(raw, self.workflow.input_schema)
         request = Request(self.workflow, raw.schema, self._features(), options)
         destination = raw.destination(path, overwrite, storage_options, resume=resume)
         raw.check_same_on_every_rank()

@@ -25,6 +25,7 @@ from headrace.training.sharding import TABLE, joined, shard
 from headrace.workflow import Workflow
 
 FORMAT_VERSION = 1
+REPORT = "report.html"
 
 _CONFIG, _WEIGHTS, _METRICS, _WORKFLOW = "config.json", "weights.safetensors", "metrics.json", "workflow"
 _MODELS: dict[str, Any] = {
@@ -49,7 +50,13 @@ def workflow_folder(path: Folder) -> Folder:
 
 
 def save_recommender(
-    path: Folder, workflow: Workflow, model: nn.Module, metrics: Mapping[str, Any] | None, *, overwrite: bool
+    path: Folder,
+    workflow: Workflow,
+    model: nn.Module,
+    metrics: Mapping[str, Any] | None,
+    *,
+    overwrite: bool,
+    report: str | None = None,
 ) -> None:
     """Under torchrun every rank calls this. The first writes, and all return once the folder is whole."""
     config, weights = _config_of(model), joined(model, model.state_dict())
@@ -60,6 +67,8 @@ def save_recommender(
             _write_json(folder / _CONFIG, config)
             if metrics is not None:
                 _write_json(folder / _METRICS, metrics)
+            if report is not None:
+                (folder / REPORT).write_text(report, "utf-8")
             try:
                 save_file(_separate_tensors(weights), folder / _WEIGHTS)
             except SafetensorError as error:
@@ -155,7 +164,7 @@ def _is_recommender(folder: Path) -> bool:
 
 def _is_ours(entry: Path) -> bool:
     # The names alone are too common to prove anything.
-    return entry.name in (_CONFIG, _WEIGHTS, _METRICS, _WORKFLOW) and _is_recommender(entry.parent)
+    return entry.name in (_CONFIG, _WEIGHTS, _METRICS, _WORKFLOW, REPORT) and _is_recommender(entry.parent)
 
 
 def _write_json(file: Path, content: Mapping[str, Any]) -> None:

@@ -4,6 +4,7 @@ The current CUDA device and stream belong to the thread, and a new thread starts
 always has an index here, and every thread enters `device_scope` before it touches one.
 """
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -58,6 +59,8 @@ def _own_gpu_index() -> int:
 
 @cache
 def cupy() -> ModuleType:
+    if "CUPY_CACHE_DIR" not in os.environ and not os.access(os.path.expanduser("~"), os.W_OK):  # noqa: PTH111
+        os.environ.setdefault("CUPY_CACHE_IN_MEMORY", "1")  # It would fail to save what it compiles.
     try:
         return import_module("cupy")
     except ImportError as error:

@@ -49,7 +49,7 @@ def count_positives(dataset: Dataset, label: str, where: str, first_row: int = 0
     if not is_numeric(dtype):
         raise HeadraceError(
             f"The label {label!r} must be 0 or 1 (or false or true), but in {where} its type is {dtype}. "
-            "Name a binary column as the label, or convert this one."
+            f"Name a binary column as the label, or read yes and no with dtypes={{{label!r}: 'bool'}}."
         )
 
     def count_own_share() -> int:

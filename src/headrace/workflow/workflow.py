@@ -23,6 +23,7 @@ from headrace.runtime.device import CPU, DeviceLike, device_scope, resolve_devic
 from headrace.runtime.memory import parse_size
 from headrace.schema import Schema, Tags
 from headrace.table import Table
+from headrace.workflow.aligning import arrays_as_fitted, dataset_as_fitted
 from headrace.workflow.evaluation import outputs_of_whole
 from headrace.workflow.extending import refuse_new_statistics, states_to_extend
 from headrace.workflow.fitting import fit_states
@@ -84,7 +85,7 @@ class Workflow:
         Counts carry over, and other statistics become those of one fit on all the data. Where that cannot
         hold it is refused, and a call that fails changes nothing. Under torchrun every rank must call it.
         """
-        dataset = _as_dataset(data)
+        dataset = dataset_as_fitted(_as_dataset(data), self._inputs)
         inputs = self._inputs_for(dataset.schema)
         earlier = states_to_extend(Plan(self._graph, inputs, self._states))
         fixed = {key: state for key, state in self._states.items() if key not in earlier}
@@ -106,7 +107,7 @@ class Workflow:
             return self._transform_dataset(data if device is None else data.with_device(device))
         place = CPU if device is None else resolve_device(device)
         if 0 < len(_checked_frame(data)) <= MOST_ROWS and self._graph.rows_from is None:
-            arrays = arrays_of(data, self._inputs)
+            arrays = arrays_as_fitted(arrays_of(data, self._inputs), self._inputs)
             if stacked := self._stacked_plan_for(arrays):
                 with device_scope(place):
                     return frame_of(data, stacked.run(arrays, len(data), place), stacked.schema)
@@ -114,6 +115,11 @@ class Workflow:
         if table.num_rows > _SMALL_FRAME_ROWS:
             return self._like(data, self._transform_dataset(Dataset(table, device=device)).to_arrow())
         schema = Schema.from_arrow(table.schema)
+        if schema:
+            table = pa.table(
+                arrays_as_fitted(dict(zip(schema.names, table.columns, strict=True)), self._inputs)
+            )
+            schema = Schema.from_arrow(table.schema)
         plan = self._plan_for(schema)
         outputs = _computable(plan, schema)
         with device_scope(place):
@@ -209,6 +215,7 @@ class Workflow:
         return found
 
     def _transform_dataset(self, dataset: Dataset) -> Dataset:
+        dataset = dataset_as_fitted(dataset, self._inputs)
         plan = self._plan_for(dataset.schema)
         return Stages(dataset).outputs(plan, _computable(plan, dataset.schema))
 

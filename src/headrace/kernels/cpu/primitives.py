@@ -5,6 +5,7 @@ The loads and stores obey NUMBA_BOUNDSCHECK=1, which the tests of the parsers tu
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import numba
@@ -21,7 +22,9 @@ Bytes = NDArray[np.uint8]
 
 
 def compiled(function: Function) -> Function:
-    dispatcher = numba.njit(nogil=True, cache=True, error_model="numpy", no_cfunc_wrapper=True)(function)
+    dispatcher = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
+    with suppress(RuntimeError):  # Neither the installation nor the user's cache can be written to.
+        getattr(dispatcher, "enable_caching", lambda: None)()
     if resolve := getattr(dispatcher, "get_call_template", None):
         # Numba would compile a helper afresh for each constant that it is called with.
         dispatcher.get_call_template = lambda args, named: resolve([*map(types.unliteral, args)], named)

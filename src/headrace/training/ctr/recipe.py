@@ -32,6 +32,8 @@ class Features:
 
     roles: list[ColumnRole]
     workflow: Workflow
+    baseline: dict[str, Metrics]
+    """The metrics of giving every row the training rows' share of positives."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Trained:
     model: DLRM | DCN
     metrics: dict[str, Metrics]
     timings: Timings
+    history: list[Metrics]
 
 
 def fit_features(splits: Splits, given: Mapping[str, Role], *, budget: int | None = None) -> Features:
@@ -54,7 +57,9 @@ def fit_features(splits: Splits, given: Mapping[str, Role], *, budget: int | Non
         for column in roles:
             if column.role != Role.IGNORE and column.name not in part.dataset.schema:
                 raise unknown_column(column.name, part.dataset.schema.names, part.origin)
-    positives, *_ = [count_positives(part.dataset, label, part.origin, part.first_row) for part in splits]
+    positives, *held_out = [
+        count_positives(part.dataset, label, part.origin, part.first_row) for part in splits
+    ]
     if positives in (0, train.num_rows):
         raise HeadraceError(
             f"The label {label!r} is {int(positives > 0)} in all {train.num_rows:,} training rows, so "
@@ -62,7 +67,12 @@ def fit_features(splits: Splits, given: Mapping[str, Role], *, budget: int | Non
         )
 
     budget = budget or min(numbers_of_ranks(table_budget(train, shard_tables=False)))
-    return Features(roles, default_workflow(roles, sample, rows=train.num_rows, budget=budget).fit(train))
+    workflow = default_workflow(roles, sample, rows=train.num_rows, budget=budget).fit(train)
+    baseline = {
+        name: _of_constant(positives / train.num_rows, own, getattr(splits, name).dataset.num_rows)
+        for name, own in zip(("valid", "test"), held_out, strict=True)
+    }
+    return Features(roles, workflow, baseline)
 
 
 def train_model(
@@ -84,13 +94,18 @@ def train_model(
         )
         trainer = Trainer(model, seed=seed, device=train.device, shard_tables=shard_tables, **settings)
     metrics = {"valid": trainer.fit(train, valid=valid, resume=resume), "test": trainer.evaluate(test)}
-    return Trained(model, metrics, trainer.timings)
+    return Trained(model, metrics, trainer.timings, trainer.history)
 
 
 def table_budget(train: Dataset, *, shard_tables: bool) -> int:
     """The bytes by which to size the vocabularies."""
     budget = budget_for(train.device, train.memory_limit).smallest
     return budget * current_world().size if shard_tables else budget
+
+
+def _of_constant(chance: float, positives: int, rows: int) -> Metrics:
+    loss = -(positives * math.log(chance) + (rows - positives) * math.log1p(-chance)) / rows
+    return {"rows": rows, "auc": 0.5 if 0 < positives < rows else math.nan, "logloss": loss}
 
 
 def _dropout(rows: int) -> float:

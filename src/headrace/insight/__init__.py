@@ -1,0 +1,1 @@
+"""What the command line tells of a dataset, and of a training run."""
