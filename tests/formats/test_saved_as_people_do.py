@@ -32,6 +32,7 @@ WAYS = {
     "padded title": ("Clicks,,,,\n,,,,\n" + PLAIN).encode(),
     "excel's hint": ("sep=;\r\n" + GERMAN).encode(),
     "spaces": PLAIN.replace("user,city,", " user , city,").replace(",1234.5", ", 1234.5 ").encode(),
+    "macintosh": PLAIN.replace("\n", "\r").encode(),
     "mysql": PLAIN.replace("\n,,", "\n\\N,\\N,").replace("2024-03-01", "2024/3/1").encode(),
 }
 

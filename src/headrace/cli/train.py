@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from enum import StrEnum
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -129,7 +130,7 @@ def train_ctr(
         say_metrics(table := metrics_table(trained, features))
         say_timings(trained.timings)
         rates = feature_rates(trained.model, features.workflow.transform(splits.test.dataset))
-        title = f"{model.upper()} on {data}"
+        title = f"{model.upper()} on {PurePath(data).name}"
         report = Report(title, summary, table, trained.history, features.roles, rates, run.seconds)
         run.save(features.workflow, trained.model, trained.metrics, report)
 

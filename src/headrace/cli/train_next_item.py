@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from enum import StrEnum
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -186,7 +187,13 @@ def train_next_item(
             *built.roles,
         ]
         report = Report(
-            f"Next items in {data}", summary, shown, trainer.history, all_roles, rates, run.seconds
+            f"Next items in {PurePath(data).name}",
+            summary,
+            shown,
+            trainer.history,
+            all_roles,
+            rates,
+            run.seconds,
         )
         run.save(splits.features.workflow, built.model, metrics, report)
 

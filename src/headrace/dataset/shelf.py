@@ -1,8 +1,6 @@
 """Where parts wait for the commit. Any process may add to it, and none changes what another has added."""
 
-import errno
 import json
-import os
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,6 +9,7 @@ from typing import NamedTuple
 
 from headrace.errors import HeadraceError
 from headrace.formats.remote import AnyPath, size_of
+from headrace.runtime.folders import flush_to_disk
 
 FORMAT_VERSION = 1
 
@@ -90,11 +89,4 @@ class Shelf:
 def flush(path: AnyPath) -> None:
     """Wait until a file, or a folder's list of files, is on the disk. An object store needs no telling."""
     if isinstance(path, Path):
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        except OSError as error:
-            if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):  # Some file systems cannot.
-                raise
-        finally:
-            os.close(descriptor)
+        flush_to_disk(path)

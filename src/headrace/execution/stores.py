@@ -41,12 +41,8 @@ class Store(Source):
         self, schema: Schema, provenance: Provenance, marks: Counts, bytes_before: Mapping[str, Counts]
     ) -> None:
         rows = int(marks[-1])
-        self.schema, self.provenance, self._marks, self._bytes_before = (
-            schema,
-            provenance,
-            marks,
-            bytes_before,
-        )
+        self.schema, self.provenance = schema, provenance
+        self._marks, self._bytes_before = marks, bytes_before
         own_segments = [min(_SEGMENT_ROWS, rows - first) for first in range(0, rows, _SEGMENT_ROWS)]
         self.segment_rows = (
             provenance.source.segment_rows if provenance.source and provenance.keeps_rows else own_segments

@@ -19,7 +19,7 @@ from headrace.runtime.scratch import Scratch
 
 _log = logging.getLogger(__name__)
 
-_PIECE_BYTES = 1 << 20
+_HEAD_BYTES, _PIECE_BYTES = 1 << 16, 1 << 20
 _CODECS = {rb"\x1f\x8b": "gzip", rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": "zstd", rb"BZh\d1AY&SY": "bz2"}
 _MARKS = {rb"\xff\xfe\0\0|\0\0\xfe\xff": "utf-32", rb"\xff\xfe|\xfe\xff": "utf-16"}
 _ASK = "Give its encoding, such as encoding='shift_jis' (--encoding), or save it as UTF-8."
@@ -37,14 +37,17 @@ class Unpacker:
 
     def plain(self, file: InputFile, encoding: str | None) -> InputFile:
         """`file` itself, unless its first bytes or `encoding` call for a copy."""
-        head = file.read(0, 16).tobytes()
+        head = file.read(0, _HEAD_BYTES).tobytes()
         if codec := _signed(_CODECS, head):
             file = self._copy(file, _inflated(file, codec))
-            head = file.read(0, 16).tobytes()
+            head = file.read(0, _HEAD_BYTES).tobytes()
         encoding = encoding or _signed(_MARKS, head)
-        if encoding is None or codecs.lookup(encoding).name.startswith("utf-8"):
-            return file
-        return self._copy(file, _recoded(file, encoding))
+        if encoding is not None and not codecs.lookup(encoding).name.startswith("utf-8"):
+            file = self._copy(file, _recoded(file, encoding))
+            head = file.read(0, _HEAD_BYTES).tobytes()
+        if b"\r" in head[:-1] and b"\n" not in head and b"\0" not in head:  # Excel's "Macintosh" CSV.
+            file = self._copy(file, (piece.replace(b"\r", b"\n") for piece in _pieces(file)))
+        return file
 
     def from_windows(self, file: InputFile) -> InputFile:
         """A copy that takes `file` for Windows-1252, if nothing in it is UTF-8 beyond ASCII. Else itself."""

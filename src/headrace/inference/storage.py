@@ -9,17 +9,18 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from headrace import models
 from headrace.errors import HeadraceError
 from headrace.models.ranking import RankingModel
 from headrace.runtime.device import CPU
-from headrace.runtime.folders import check_output, whole_folder
-from headrace.runtime.ranks import init, on_every_rank
+from headrace.runtime.folders import check_output, check_writable, whole_folder
+from headrace.runtime.ranks import init, on_first_rank
 from headrace.runtime.world import current_world
 from headrace.schema import Schema
+from headrace.training.checkpoints import write_tensors
 from headrace.training.randomness import seeded
 from headrace.training.sharding import TABLE, joined, shard
 from headrace.workflow import Workflow
@@ -37,10 +38,8 @@ Folder = str | os.PathLike[str]
 
 def check_destination(path: Folder, *, overwrite: bool) -> None:
     """Refuse now what `save_recommender` would refuse after the training."""
-    target = check_output(path, overwrite=overwrite, is_ours=_is_ours)
-    parent = next(folder for folder in target.parents if folder.exists())
-    if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
-        raise HeadraceError(f"Cannot write {path}: {parent} is not a writable folder. Choose another place.")
+    check_output(path, overwrite=overwrite, is_ours=_is_ours)
+    check_writable(path)
 
 
 def workflow_folder(path: Folder) -> Folder:
@@ -69,14 +68,9 @@ def save_recommender(
                 _write_json(folder / _METRICS, metrics)
             if report is not None:
                 (folder / REPORT).write_text(report, "utf-8")
-            try:
-                save_file(_separate_tensors(weights), folder / _WEIGHTS)
-            except SafetensorError as error:
-                raise HeadraceError(f"Could not write {path}: {error}.") from error
-            # safetensors makes its file private, whatever the umask.
-            (folder / _WEIGHTS).chmod((folder / _CONFIG).stat().st_mode)
+            write_tensors(folder / _WEIGHTS, weights, like=folder / _CONFIG)
 
-    on_every_rank(write if current_world().rank == 0 else lambda: None)
+    on_first_rank(write)
 
 
 def load_recommender(
@@ -146,16 +140,6 @@ def _config_of(model: Any) -> dict[str, Any]:
         "arguments": model.saved_arguments(),
         "features": model.schema.to_json(),
     }
-
-
-def _separate_tensors(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """On the host, and with a copy of each tied weight: safetensors refuses tensors that share memory."""
-    separate, seen = {}, set()
-    for name, tensor in state.items():
-        memory = tensor.untyped_storage().data_ptr()
-        separate[name] = tensor.to(CPU, copy=memory in seen).contiguous()
-        seen.add(memory)
-    return separate
 
 
 def _is_recommender(folder: Path) -> bool:

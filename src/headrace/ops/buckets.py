@@ -22,8 +22,8 @@ from headrace.ops.conversion import numbers_of
 from headrace.ops.scalars import integer_range, plain_number
 from headrace.schema import ColumnSchema, Schema
 from headrace.table import Column, Flat, Numbers, Table
-from headrace.table.keys import as_keys, buckets, hash_keys, key_type
-from headrace.table.ordering import SIGN_BIT, ordered_words
+from headrace.table.keys import SIGN_BIT, as_keys, buckets, hash_keys, key_type
+from headrace.table.ordering import ordered_words
 
 # Stored models rely on these two, so they must never change.
 _NULL_WORD = SIGN_BIT

@@ -31,7 +31,7 @@ class FillMissing(Op):
 
     def __post_init__(self) -> None:
         if not isinstance(self.fill_val, str):
-            object.__setattr__(self, "fill_val", plain_number("FillMissing's fill_val", self.fill_val))
+            self._settle("fill_val", plain_number("FillMissing's fill_val", self.fill_val))
 
     def describe(self, inputs: Schema, state: None) -> Schema:
         (column,) = inputs

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from headrace.errors import HeadraceError
+from headrace.ops.arguments import float_type
 from headrace.ops.base import FittedOp
 from headrace.runtime.device import CPU
-from headrace.schema import Schema, as_dtype
+from headrace.schema import Schema
 from headrace.table import Column, Flat, Numbers, Table
 from headrace.table.dtypes import storage_dtype
 
@@ -53,10 +54,7 @@ class Normalize(FittedOp[Moments]):
     out_dtype: Any = "float32"
 
     def __post_init__(self) -> None:
-        dtype = as_dtype("float32" if self.out_dtype is None else self.out_dtype, "Normalize's out_dtype")
-        if not pa.types.is_floating(dtype):
-            raise HeadraceError(f"Normalize's out_dtype is {dtype}. Use a float type, such as 'float32'.")
-        object.__setattr__(self, "out_dtype", dtype)
+        self._settle("out_dtype", float_type("Normalize's out_dtype", self.out_dtype))
 
     def describe(self, inputs: Schema, state: Moments | None) -> Schema:
         (column,) = inputs

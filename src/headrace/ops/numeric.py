@@ -12,8 +12,7 @@ from headrace.ops.base import Op
 from headrace.ops.scalars import as_stored, exact_in, integer_range, plain_number
 from headrace.schema import Schema
 from headrace.table import Column, Flat, Numbers, Table
-
-_SIGN_BIT = -(1 << 63)
+from headrace.table.keys import SIGN_BIT
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class Clip(Op):
     def __post_init__(self) -> None:
         for bound in ("min_value", "max_value"):
             if (value := getattr(self, bound)) is not None:
-                object.__setattr__(self, bound, plain_number(f"Clip's {bound}", value))
+                self._settle(bound, plain_number(f"Clip's {bound}", value))
         lowest, highest = self._bounds()
         if (self.min_value, self.max_value) == (None, None) or lowest > highest:
             raise HeadraceError(f"{self} has no range. Give min_value, max_value or both, the smaller first.")
@@ -62,8 +61,8 @@ class Clip(Op):
         values = numbers.values if dtype == numbers.dtype else numbers.as_float64()
         lowest, highest = (as_stored(dtype, bound) for bound in self._bounds(dtype))
         if dtype == pa.uint64():
-            flipped = (values ^ _SIGN_BIT).clamp(int(lowest) ^ _SIGN_BIT, int(highest) ^ _SIGN_BIT)
-            return Numbers(dtype, flipped ^ _SIGN_BIT, numbers.valid)
+            flipped = (values ^ SIGN_BIT).clamp(int(lowest) ^ SIGN_BIT, int(highest) ^ SIGN_BIT)
+            return Numbers(dtype, flipped ^ SIGN_BIT, numbers.valid)
         return Numbers(dtype, values.clamp(lowest, highest), numbers.valid)
 
 

@@ -16,6 +16,10 @@ class World:
     local_rank: int = 0
     local_size: int = 1
 
+    def share_of(self, rows: int) -> range:
+        """This rank's part of so many rows."""
+        return range(rows * self.rank // self.size, rows * (self.rank + 1) // self.size)
+
 
 def launched_by_torchrun() -> bool:
     return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))

@@ -8,7 +8,7 @@ from headrace.kernels import hashing, sorting
 from headrace.table.column import Flat, Numbers, Strings
 from headrace.table.dtypes import is_bytes, is_numeric, is_text
 
-_SIGN_BIT = -(1 << 63)
+SIGN_BIT = -(1 << 63)
 
 
 def key_type(dtype: pa.DataType) -> pa.DataType:
@@ -76,8 +76,8 @@ def ascending_order(keys: Flat) -> Tensor:
         return sorting.order_of_strings(keys.data, keys.offsets)
     words = hash_keys(keys).words
     if keys.dtype == pa.float64():
-        words = torch.where(words < 0, words ^ ~_SIGN_BIT, words)
-    return sorting.order_of_integers(words ^ _SIGN_BIT if keys.dtype == pa.uint64() else words)
+        words = torch.where(words < 0, words ^ ~SIGN_BIT, words)
+    return sorting.order_of_integers(words ^ SIGN_BIT if keys.dtype == pa.uint64() else words)
 
 
 def buckets(keys: hashing.Keys, count: int) -> Tensor:

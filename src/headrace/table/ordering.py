@@ -9,9 +9,8 @@ from torch import Tensor
 from headrace.kernels.hashing import HashIndex
 from headrace.kernels.sorting import order_of_integers
 from headrace.table.column import Coded, Column, Flat, Lists, Numbers, Strings
-from headrace.table.keys import as_keys, ascending_order, hash_keys, key_type
+from headrace.table.keys import SIGN_BIT, as_keys, ascending_order, hash_keys, key_type
 
-SIGN_BIT = -(1 << 63)
 _WORD_BITS = 63
 
 

@@ -69,7 +69,7 @@ class Checkpoints:
             with whole_folder(target, overwrite=False, is_ours=lambda entry: False) as draft:
                 (draft / _STATE).write_text(json.dumps({"format": FORMAT_VERSION, **state}, indent=1) + "\n")
                 for group, tensors in groups.items():
-                    _write_tensors(draft / f"{group}.safetensors", tensors, (draft / _STATE).stat().st_mode)
+                    write_tensors(draft / f"{group}.safetensors", tensors, like=draft / _STATE)
                 for path in (*draft.iterdir(), draft):
                     flush_to_disk(path)
             flush_to_disk(self.folder)
@@ -124,7 +124,8 @@ def _read_state(file: Path) -> dict[str, Any]:
         raise damaged(file, error) from error
 
 
-def _write_tensors(file: Path, tensors: Mapping[str, Tensor], mode: int) -> None:
+def write_tensors(file: Path, tensors: Mapping[str, Tensor], *, like: Path) -> None:
+    """With the permissions of the file `like`, since safetensors makes its own private."""
     on_host, storages = {}, set()
     for name, tensor in tensors.items():
         plain = tensor.detach().cpu().contiguous()
@@ -136,4 +137,4 @@ def _write_tensors(file: Path, tensors: Mapping[str, Tensor], mode: int) -> None
         save_file(on_host, file)
     except SafetensorError as error:
         raise OSError(str(error)) from error
-    file.chmod(mode)  # safetensors makes its file private, whatever the umask.
+    file.chmod(like.stat().st_mode)

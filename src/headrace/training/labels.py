@@ -53,9 +53,7 @@ def count_positives(dataset: Dataset, label: str, where: str, first_row: int = 0
         )
 
     def count_own_share() -> int:
-        world, rows = current_world(), labels.num_rows
-        share = range(rows * world.rank // world.size, rows * (world.rank + 1) // world.size)
-        with labels.start_pass(share) as scan:
+        with labels.start_pass(current_world().share_of(labels.num_rows)) as scan:
             return sum(scan.map("Checking labels", count))
 
     return sum(on_every_rank(count_own_share))

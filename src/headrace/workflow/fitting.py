@@ -85,8 +85,8 @@ def _fit_steps(fit: Fit, dataset: Dataset) -> list[Any]:
 
 def _of_all_ranks(fit: Fit, dataset: Dataset, cleanup: ExitStack) -> Gathering | None:
     """Each rank summarises its share of the rows. It is None if some rank's summaries spill."""
-    world, rows = current_world(), dataset.num_rows
-    share = range(rows * world.rank // world.size, rows * (world.rank + 1) // world.size)
+    world = current_world()
+    share = world.share_of(dataset.num_rows)
 
     def for_sending() -> dict[int, pa.Table] | None:
         with ExitStack() as own_cleanup, Crew(dataset.device) as crew:

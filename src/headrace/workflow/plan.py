@@ -39,6 +39,12 @@ class Value:
         return self.step is None or self.step.ends_stage
 
     @property
+    def origin(self) -> Value:
+        """The earliest column whose values it holds unchanged."""
+        earlier = self.step and self.step.origin_of(self)
+        return earlier.origin if earlier else self
+
+    @property
     def slot(self) -> str:
         """Its name in such a chunk, where two columns of the graph may have the same one."""
         return self.name if self.step is None else f"\0{self.step.key[0]} {self.name}"

@@ -137,9 +137,7 @@ class Workflow:
         outputs = self._plan_for(self.input_schema).outputs
         if column not in outputs:
             raise unknown_column(column, outputs, "the workflow's output")
-        value = outputs[column]
-        while (step := value.step) and (earlier := step.origin_of(value)):
-            value = earlier
+        step = outputs[column].origin.step
         if step is None or not isinstance(step.op, Categorify):
             raise HeadraceError(
                 f"Column {column!r} is not the output of Categorify, so it has no ids to decode."

@@ -66,10 +66,8 @@ class _Spread:
         if not rows:
             return []
         with cluster.job("Grouping", self) as job:
-            places, needed = (
-                job.places(),
-                self.exchange.memory_needed(len(rows), columns.estimated_bytes(rows)),
-            )
+            places = job.places()
+            needed = self.exchange.memory_needed(len(rows), columns.estimated_bytes(rows))
             fitting = int(needed / (places[-1].budget.smallest * _FILL)) + 1
             ranges = min(_MOST_RANGES, max(fitting, _RANGES_PER_WORKER * len(places)))
             share = min(1.0, ranges * _SAMPLES_PER_RANGE / len(rows))

@@ -33,4 +33,5 @@ SURE_MONTH_FIRST = 1 << 26
 # No word of any language, and no country's code. The survey looks for them in fields of up to four bytes.
 NULLS_AMONG_TEXT = ("NULL", "null", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "\\N")
 # None may end in a digit, which is how the kernels tell them from integers.
-NULL_WORDS = (*NULLS_AMONG_TEXT, "NA", "na", "Null", "None", "none", "NAN", "NaT", "-", "?")
+NULL_WORDS: tuple[str, ...] = (*NULLS_AMONG_TEXT, "NA", "na", "Null", "None", "none", "NAN", "NaT", "-", "?")
+NULL_WORDS += ("#DIV/0!", "#VALUE!", "#NUM!", "#REF!")

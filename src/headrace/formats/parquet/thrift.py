@@ -5,7 +5,7 @@ A field is named by its path of field numbers from the root struct, as `parquet.
 
 import numpy as np
 
-from headrace.kernels.cpu.primitives import Array, Bytes, compiled, load8, shift_right, store8
+from headrace.kernels.cpu.primitives import Array, Bytes, compiled, load8, shift_right, store8, varint
 
 TRUE, FALSE, BYTE, I16, I32, I64, DOUBLE, BINARY, LIST, SET, MAP, STRUCT, UUID = range(1, 14)
 MISSING = -(1 << 62)
@@ -21,21 +21,6 @@ def path(*numbers: int) -> int:
     for number in numbers:
         key = key << _FIELD_BITS | number
     return key
-
-
-@compiled
-def _varint(buffer: Bytes, at: int, end: int) -> tuple[int, int]:
-    """The value and the position after it, which is past `end` if the value is cut short or too long."""
-    value = 0
-    for shift in range(0, 70, 7):
-        if at >= end:
-            break
-        byte = load8(buffer, at)
-        value |= (byte & 0x7F) << shift
-        at += 1
-        if byte < 0x80:
-            return value, at
-    return 0, end + 1
 
 
 @compiled
@@ -74,10 +59,10 @@ def read_records(
         elif kind in (TRUE, FALSE) and not in_list:
             value = int(kind == TRUE)
         elif kind in (I16, I32, I64):
-            value, at = _varint(buffer, at, end)
+            value, at = varint(buffer, at, end, 10)
             value = _signed(value)
         elif kind == BINARY:
-            length, at = _varint(buffer, at, end)
+            length, at = varint(buffer, at, end, 10)
             at = at + length if 0 <= length <= end - at else end + 1
         elif kind in (TRUE, FALSE, BYTE, DOUBLE, UUID):
             at += 8 if kind == DOUBLE else 16 if kind == UUID else 1
@@ -105,7 +90,7 @@ def read_records(
                 if header:
                     number, kind = counters[depth] + (header >> 4), header & 15
                     if header >> 4 == 0:
-                        number, at = _varint(buffer, at, end)
+                        number, at = varint(buffer, at, end, 10)
                         number = _signed(number)
                     counters[depth] = number
                     wanted = 0 < number < 1 << _FIELD_BITS and _UNWANTED < keys[depth] < 1 << 48
@@ -120,7 +105,7 @@ def read_records(
 def _open_collection(buffer: Bytes, at: int, end: int, kind: int) -> tuple[int, int, int]:
     """The position of the first item, the number of items, and the two types that they alternate between."""
     if kind == MAP:
-        pairs, at = _varint(buffer, at, end)
+        pairs, at = varint(buffer, at, end, 10)
         if pairs == 0:
             return at, 0, 0xFF
         if not 0 < pairs < end - at or load8(buffer, at) == 0:
@@ -129,7 +114,7 @@ def _open_collection(buffer: Bytes, at: int, end: int, kind: int) -> tuple[int, 
     if at >= end:
         return end + 1, 0, 0xFF
     header = load8(buffer, at)
-    count, at = (header >> 4, at + 1) if header >> 4 < 15 else _varint(buffer, at + 1, end)
+    count, at = (header >> 4, at + 1) if header >> 4 < 15 else varint(buffer, at + 1, end, 10)
     return at if count >= 0 else end + 1, count, (header & 15) * 0x11 or 0xFF
 
 

@@ -17,6 +17,7 @@ from headrace.kernels.cpu.primitives import (
     store32,
     store64,
     unpack_four,
+    varint,
 )
 
 # Kinds of page, special widths and statuses. cuda/decode.cu has the same numbers.
@@ -30,15 +31,9 @@ def _expand_runs(buffer: Bytes, at: int, end: int, bits: int, count: int, target
     """Decode `count` values of the RLE and bit-packed hybrid to uint32. Writes up to 7 more."""
     mask, done = (1 << bits) - 1, 0
     while done < count:
-        header, shift = 0, 0
-        while True:
-            if at >= end or shift > 28:
-                return False
-            byte = load8(buffer, at)
-            header |= (byte & 0x7F) << shift
-            at, shift = at + 1, shift + 7
-            if byte < 0x80:
-                break
+        header, at = varint(buffer, at, end, 5)
+        if at > end:
+            return False
         if header & 1:
             run = min((header >> 1) * 8, count - done)
             if run * bits > (end - at) * 8:

@@ -154,3 +154,18 @@ def bit_length(value: int) -> int:
     while value >> bits:
         bits += 1
     return bits
+
+
+@compiled
+def varint(buffer: Bytes, at: int, end: int, most_bytes: int) -> tuple[int, int]:
+    """The value and the position after it, which is past `end` if the value is cut short or too long."""
+    value = 0
+    for shift in range(0, 7 * most_bytes, 7):
+        if at >= end:
+            break
+        byte = load8(buffer, at)
+        value |= (byte & 0x7F) << shift
+        at += 1
+        if byte < 0x80:
+            return value, at
+    return 0, end + 1

@@ -12,6 +12,7 @@ from headrace.kernels.cpu.primitives import (
     load64,
     store8,
     store64,
+    varint,
 )
 
 # An element this short is copied as two whole words, whichever kind it is.
@@ -35,16 +36,8 @@ _TAGS = _tag_table()
 @compiled
 def _inflate(buffer: Bytes, at: int, end: int, size: int, target: int) -> bool:
     """Whether `buffer[at:end]` inflates to exactly `size` bytes at `target`. Loads overrun `end` by 16."""
-    declared, shift = 0, 0
-    while True:
-        if at >= end or shift > 28:
-            return False
-        byte = load8(buffer, at)
-        declared |= (byte & 0x7F) << shift
-        at, shift = at + 1, shift + 7
-        if byte < 0x80:
-            break
-    if declared != size:
+    declared, at = varint(buffer, at, end, 5)
+    if at > end or declared != size:
         return False
 
     to, limit = target, target + size

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from headrace import ops
+from headrace.ops.graph import Node
 from headrace.schema import Tags
 from headrace.training.ctr.roles import ColumnRole, Role
 from headrace.workflow import Workflow
@@ -30,14 +31,19 @@ def default_workflow(roles: Sequence[ColumnRole], sample: pa.Table, *, rows: int
         nodes.append(
             categorical >> ops.Categorify(freq_threshold=frequency_threshold(rows), max_size=most_ids)
         )
-    # Nulls are left in: the model learns what a missing number means.
-    continuous = having(Role.CONTINUOUS)
-    if long_tailed := [name for name in continuous if _is_long_tailed(sample[name])]:
-        nodes.append(long_tailed >> ops.Clip(min_value=0) >> ops.LogOp() >> ops.Normalize())
-    if others := [name for name in continuous if name not in long_tailed]:
-        nodes.append(others >> ops.Normalize())
+    nodes += standardised(having(Role.CONTINUOUS), sample)
     nodes.append(having(Role.LABEL) >> ops.AddTags([Tags.TARGET]))
     return Workflow(reduce(operator.add, nodes))
+
+
+def standardised(names: Sequence[str], sample: pa.Table) -> list[Node]:
+    """Nulls are left in: the model learns what a missing number means."""
+    nodes = []
+    if long_tailed := [name for name in names if _is_long_tailed(sample[name])]:
+        nodes.append(long_tailed >> ops.Clip(min_value=0) >> ops.LogOp() >> ops.Normalize())
+    if others := [name for name in names if name not in long_tailed]:
+        nodes.append(others >> ops.Normalize())
+    return nodes
 
 
 def frequency_threshold(rows: int) -> int:

@@ -86,7 +86,7 @@ def _infer(column: ColumnSchema, values: pa.ChunkedArray) -> tuple[Role, str]:
     if column.is_list or not (is_bytes(dtype) or _is_number(dtype)):
         return Role.IGNORE, "the model cannot read this type"
     if is_bytes(dtype):
-        return Role.CATEGORICAL, "text"
+        return Role.CATEGORICAL, _why_text(values)
     if pa.types.is_boolean(dtype):
         return Role.CATEGORICAL, "true or false"
     # pandas stores whole numbers as floats as soon as one is missing.
@@ -99,6 +99,15 @@ def _infer(column: ColumnSchema, values: pa.ChunkedArray) -> tuple[Role, str]:
     if max(map(abs, pc.min_max(values).as_py().values())) > _LARGEST_QUANTITY:
         return Role.CATEGORICAL, "too large for a quantity"
     return Role.CONTINUOUS, "many distinct whole numbers"
+
+
+def _why_text(values: pa.ChunkedArray) -> str:
+    """One stray word makes text of a column of prices, and its owner should hear of it."""
+    is_decimal = pc.match_substring_regex(values, r"^-?\d+[.,]\d+$")
+    others = values.filter(pc.invert(pc.match_substring_regex(values, r"^-?\d+([.,]\d+)?$")))
+    if 0 < len(others) < (pc.sum(is_decimal).as_py() or 0):
+        return f"decimals, but also text such as {others[0].as_py()!r:.30}"
+    return "text"
 
 
 def _is_number(dtype: pa.DataType) -> bool:

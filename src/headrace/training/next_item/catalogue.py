@@ -17,9 +17,8 @@ class Catalogue:
     """The vocabulary behind the workflow's output `column`."""
 
     def __init__(self, workflow: Workflow, column: str) -> None:
-        value = workflow._plan_for(workflow.input_schema).outputs[column]
-        while (step := value.step) and (earlier := step.origin_of(value)):
-            value = earlier
+        value = workflow._plan_for(workflow.input_schema).outputs[column].origin
+        step = value.step
         if step is None or not isinstance(step.op, Categorify) or len(step.state.dtypes) > 1:
             raise HeadraceError(
                 f"The items in {column!r} are not one column encoded by Categorify, so their original ids "

@@ -13,7 +13,7 @@ from headrace.ops.graph import Node
 from headrace.schema import Schema, Tags
 from headrace.table import Table
 from headrace.table.arrow import from_arrow
-from headrace.training.ctr.features import _is_long_tailed, frequency_threshold
+from headrace.training.ctr.features import frequency_threshold, standardised
 from headrace.training.ctr.roles import ColumnRole, Role
 from headrace.training.next_item.columns import EventColumns
 from headrace.training.next_item.cutting import Sessions
@@ -52,11 +52,7 @@ def encoded(roles: Sequence[ColumnRole], sample: pa.Table, rows: int) -> list[No
     if categorical:
         threshold = frequency_threshold(rows)
         nodes.append(categorical >> ops.Categorify(freq_threshold=threshold, max_size=_MOST_IDS_OF_A_FEATURE))
-    if long_tailed := [name for name in continuous if _is_long_tailed(sample[name])]:
-        nodes.append(long_tailed >> ops.Clip(min_value=0) >> ops.LogOp() >> ops.Normalize())
-    if others := [name for name in continuous if name not in long_tailed]:
-        nodes.append(others >> ops.Normalize())
-    return nodes
+    return nodes + standardised(continuous, sample)
 
 
 def add_catalogue(workflow: Workflow, events: Dataset, item: str) -> None:

@@ -110,9 +110,8 @@ def _events_by_id(sessions: Dataset, item: str, cardinality: int) -> Tensor:
         return [each.long().cpu().numpy() for each in ids.unique(return_counts=True)]
 
     def own_share() -> NDArray[np.int64]:
-        world, totals = current_world(), np.zeros(cardinality, np.int64)
-        start, stop = (sessions.num_rows * rank // world.size for rank in (world.rank, world.rank + 1))
-        with sessions.select([item]).slice(start, stop).scan() as scan:
+        share, totals = current_world().share_of(sessions.num_rows), np.zeros(cardinality, np.int64)
+        with sessions.select([item]).slice(share.start, share.stop).scan() as scan:
             for ids, counts in scan.map("Counting items", count):
                 totals[ids] += counts
         totals[0] = 0  # Padding.
