@@ -14,9 +14,8 @@ from typer.main import get_command
 import headrace as hr
 from headrace.cli.app import app
 
-LINES = [
-    line.split() for line in (Path(__file__).parent / "samples" / "public_api.txt").read_text().splitlines()
-]
+LISTING = Path(__file__).parent / "samples" / "public_api.txt"
+LINES = [line.split() for line in LISTING.read_text().splitlines()]
 
 
 def found_at(path):

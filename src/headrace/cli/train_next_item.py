@@ -186,15 +186,8 @@ def train_next_item(
             ColumnRole(columns.item, used[columns.item].dtype, Role.CATEGORICAL, "the item"),
             *built.roles,
         ]
-        report = Report(
-            f"Next items in {PurePath(data).name}",
-            summary,
-            shown,
-            trainer.history,
-            all_roles,
-            rates,
-            run.seconds,
-        )
+        title = f"Next items in {PurePath(data).name}"
+        report = Report(title, summary, shown, trainer.history, all_roles, rates, run.seconds)
         run.save(splits.features.workflow, built.model, metrics, report)
 
 
