@@ -68,7 +68,7 @@ def test_a_conflict_names_both_files_and_dtypes_settles_it(device, tmp_path):
         ("data", {"columns": ["ID"]}, "no column 'ID'.*Did you mean 'id'"),
         ("data", {"dtypes": {"x": "int8"}}, "no column 'x'"),
         ("data", {"dtypes": {"id": "huge"}}, "unknown type 'huge'"),
-        ("data", {"sep": ","}, "apply to text files"),
+        ("data", {"sep": ","}, "applies to CSV and TSV files"),
         ({"id": [1]}, {}, "cannot be made from dict"),
         (pd.DataFrame({"id": [1, "a"]}), {}, "column id"),
     ],
