@@ -24,7 +24,7 @@ import headrace as hr
 from benchmarks.arguments import add_names, data_parser, positive
 from benchmarks.criteo_shaped import CATEGORICAL, CONTINUOUS, LABEL, generate
 from benchmarks.machine import describe_machine
-from benchmarks.measure import _peak_host_bytes
+from benchmarks.measure import peak_host_bytes
 from benchmarks.outputs import differences, read_output
 from headrace import ops
 from headrace.execution.cluster.local import WorkerSpec, start_workers, visible_gpus
@@ -141,7 +141,7 @@ def _limit_gpu(dask_worker) -> None:
 
 
 def _usage(dask_worker) -> str:
-    peaks = f"{_peak_host_bytes() / 1e6:,.0f} of {dask_worker.memory_manager.memory_limit / 1e6:,.0f} MB"
+    peaks = f"{peak_host_bytes() / 1e6:,.0f} of {dask_worker.memory_manager.memory_limit / 1e6:,.0f} MB"
     if torch.cuda.is_initialized():
         peaks += f", and {torch.cuda.max_memory_reserved() / 1e6:,.0f} MB on the GPU"
     return f"worker {dask_worker.name}: {dask_worker.state.executed_count} tasks, peak {peaks}"

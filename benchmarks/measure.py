@@ -56,7 +56,7 @@ def measure(
         if len(seconds) == 2 and min(seconds) > runs.hopeless_seconds:
             break
     gpu = () if device == "cpu" else (_cuda().max_memory_reserved(device), _cuda().get_device_name(device))
-    return Measurement(seconds[0], seconds[1:], _peak_host_bytes(), *gpu)
+    return Measurement(seconds[0], seconds[1:], peak_host_bytes(), *gpu)
 
 
 def in_fresh_process(function: Callable[..., T], *arguments: object) -> T:
@@ -72,7 +72,7 @@ def _cuda():
     return torch.cuda
 
 
-def _peak_host_bytes() -> int:
+def peak_host_bytes() -> int:
     # On Linux, ru_maxrss starts from the parent's peak, while VmHWM is this program's alone.
     status = Path("/proc/self/status")
     if status.exists() and (found := re.search(r"VmHWM:\s*(\d+) kB", status.read_text())):

@@ -3,8 +3,7 @@ from types import SimpleNamespace
 import pyarrow as pa
 import pytest
 
-from headrace.kernels.hashing import HashIndex
-from headrace.kernels.index_stack import IndexStack
+from headrace.kernels.hashing import HashIndex, IndexStack
 from headrace.table.arrow import flat_from_arrow
 from headrace.table.keys import hash_keys
 

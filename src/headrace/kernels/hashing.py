@@ -5,7 +5,8 @@ and 0 when empty. The keys stay where they are, and every match is confirmed aga
 so a collision costs time and never merges two values.
 """
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -65,6 +66,30 @@ class HashIndex:
         return rows
 
 
+class IndexStack:
+    """Looks up a few keys in each of many indexes, where the calls cost more than the search."""
+
+    def __init__(self, indexes: Sequence[Any]) -> None:
+        """An index is a HashIndex, or anything else with its `find`."""
+        self._indexes = indexes
+        on_host = all(type(index) is HashIndex and not index._slots.is_cuda for index in indexes)
+        self._host_arrays = [(index._slots.numpy(), *_arrays(index._keys)) for index in indexes if on_host]
+
+    def find(self, queries: Keys) -> Tensor:
+        """Like `HashIndex.find`, where each index in turn gets an equal share of the queries."""
+        total = queries.words.shape[0]
+        share = total // len(self._indexes)
+        starts = range(0, total, share)
+        if not self._host_arrays:
+            parts = (_part(queries, start, start + share) for start in starts)
+            return torch.cat([index.find(part) for index, part in zip(self._indexes, parts, strict=True)])
+        rows, (words, data, offsets) = np.empty(total, np.int32), _arrays(queries)
+        for index, start in zip(self._host_arrays, starts, strict=True):
+            stop = start + share
+            cpu.probe(*index, words[start:stop], data, offsets[start : stop + 1], rows[start:stop], False)
+        return torch.from_numpy(rows)
+
+
 def histogram(codes: Tensor, size: int, weights: Tensor | None = None) -> Tensor:
     """The total weight (int64, by default 1 each) of every int32 code below `size`."""
     totals = empty(size, torch.int64, codes.device).zero_()
@@ -83,3 +108,8 @@ def _arrays(keys: Keys) -> tuple[Array, Array, Array]:
     if keys.data is None or keys.offsets is None:
         return keys.words.numpy(), _NO_BYTES, _NO_INTEGERS
     return keys.words.numpy(), keys.data.numpy(), keys.offsets.numpy()
+
+
+def _part(keys: Keys, start: int, stop: int) -> Keys:
+    offsets = None if keys.offsets is None else keys.offsets[start : stop + 1]
+    return Keys(keys.words[start:stop], keys.data, offsets)

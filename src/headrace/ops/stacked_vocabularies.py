@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from headrace.kernels.index_stack import IndexStack
+from headrace.kernels.hashing import IndexStack
 from headrace.ops.vocabulary import Vocabulary
 
 

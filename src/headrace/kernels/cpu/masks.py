@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from headrace.kernels.cpu.primitives import Bytes, _byte_pointer
+from headrace.kernels.cpu.primitives import Bytes, byte_pointer
 
 MASK_BYTES = 64
 
@@ -19,7 +19,7 @@ def _comparison(operator: str) -> Callable[[Bytes, int, int], int]:
     def compare(_typing: Any, array: Any, at: Any, byte: Any) -> Any:
         def generate(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
             vector = ir.VectorType(ir.IntType(8), MASK_BYTES)
-            pointer = _byte_pointer(context, builder, array, args[0], args[1], args[1].type(MASK_BYTES))
+            pointer = byte_pointer(context, builder, array, args[0], args[1], args[1].type(MASK_BYTES))
             loaded = builder.load(builder.bitcast(pointer, vector.as_pointer()), align=1)
             first = builder.insert_element(
                 vector(None), builder.trunc(args[2], vector.element), args[1].type(0)

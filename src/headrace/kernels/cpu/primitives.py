@@ -36,7 +36,7 @@ def record(*fields: str) -> np.dtype[Any]:
     return np.dtype([(field, np.int64) for field in fields])
 
 
-def _byte_pointer(context: Any, builder: Any, array_type: Any, array: Any, at: Any, size: Any) -> Any:
+def byte_pointer(context: Any, builder: Any, array_type: Any, array: Any, at: Any, size: Any) -> Any:
     fields = context.make_array(array_type)(context, builder, array)
     if context.enable_boundscheck:
         limit = builder.add(builder.mul(fields.nitems, fields.itemsize), at.type(1))
@@ -49,7 +49,7 @@ def _byte_pointer(context: Any, builder: Any, array_type: Any, array: Any, at: A
 def _loader(bits: int) -> Callable[[Array, int], int]:
     def load(_typing: Any, array: Any, at: Any) -> Any:
         def generate(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-            pointer = _byte_pointer(context, builder, array, args[0], args[1], args[1].type(bits // 8))
+            pointer = byte_pointer(context, builder, array, args[0], args[1], args[1].type(bits // 8))
             value = builder.load(builder.bitcast(pointer, ir.IntType(bits).as_pointer()), align=1)
             return value if bits == 64 else builder.zext(value, ir.IntType(64))
 
@@ -61,7 +61,7 @@ def _loader(bits: int) -> Callable[[Array, int], int]:
 def _storer(bits: int) -> Callable[[Array, int, int], None]:
     def store(_typing: Any, array: Any, at: Any, value: Any) -> Any:
         def generate(context: Any, builder: Any, _signature: Any, args: Any) -> None:
-            pointer = _byte_pointer(context, builder, array, args[0], args[1], args[1].type(bits // 8))
+            pointer = byte_pointer(context, builder, array, args[0], args[1], args[1].type(bits // 8))
             narrowed = args[2] if bits == 64 else builder.trunc(args[2], ir.IntType(bits))
             builder.store(narrowed, builder.bitcast(pointer, ir.IntType(bits).as_pointer()), align=1)
 
@@ -72,8 +72,8 @@ def _storer(bits: int) -> Callable[[Array, int, int], None]:
 
 def _copy_bytes(_typing: Any, target: Any, target_at: Any, source: Any, source_at: Any, size: Any) -> Any:
     def generate(context: Any, builder: Any, _signature: Any, args: Any) -> None:
-        to = _byte_pointer(context, builder, target, args[0], args[1], args[4])
-        origin = _byte_pointer(context, builder, source, args[2], args[3], args[4])
+        to = byte_pointer(context, builder, target, args[0], args[1], args[4])
+        origin = byte_pointer(context, builder, source, args[2], args[3], args[4])
         cgutils.raw_memmove(builder, to, origin, args[4], 1)
 
     return types.void(target, types.int64, source, types.int64, types.int64), generate
@@ -90,7 +90,7 @@ def _unpack_four(_typing: Any, target: Any, at: Any, word: Any, bits: Any) -> An
 
         shifted = builder.lshr(in_all_lanes(packed), builder.mul(in_all_lanes(width), wide([0, 1, 2, 3])))
         mask = in_all_lanes(builder.sub(builder.shl(width.type(1), width), width.type(1)))
-        pointer = _byte_pointer(context, builder, target, args[0], place, place.type(16))
+        pointer = byte_pointer(context, builder, target, args[0], place, place.type(16))
         values = builder.trunc(builder.and_(shifted, mask), narrow)
         builder.store(values, builder.bitcast(pointer, narrow.as_pointer()), align=1)
 
