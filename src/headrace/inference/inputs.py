@@ -62,7 +62,7 @@ class Inputs:
             if name not in raw:
                 raise unknown_column(name, raw.names, "the data, and the model needs it")
         self.raw_names = list(dict.fromkeys([*needed, *raw_kept]))
-        self._batcher = Batcher(self._features)
+        self._batcher = Batcher(self._features, is_brief=True)
 
     def rows(self, raw: Dataset) -> Dataset:
         """The dataset whose chunks `of_chunk` takes."""

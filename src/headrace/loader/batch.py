@@ -50,7 +50,7 @@ class Batch(Mapping[str, Any]):
     __slots__ = ("_blocks", "_host_offsets", "_layout", "_loose", "_start", "num_rows")
 
     _blocks: Sequence[Tensor]
-    _host_offsets: Mapping[str, NDArray[np.int64]]
+    _host_offsets: Mapping[str, NDArray[np.integer]]
     _layout: BlockLayout
     _loose: Mapping[str, Tensor | Ragged]
     _start: int
@@ -69,7 +69,7 @@ class Batch(Mapping[str, Any]):
         blocks: Sequence[Tensor],
         loose: Mapping[str, Tensor | Ragged],
         rows: range,
-        host_offsets: Mapping[str, NDArray[np.int64]],
+        host_offsets: Mapping[str, NDArray[np.integer]],
     ) -> Batch:
         """Not public. Blocks are contiguous [columns, rows]; `host_offsets` let `slice` cut lists at once."""
         batch = cls.__new__(cls)

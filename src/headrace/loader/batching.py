@@ -5,10 +5,11 @@ from typing import Any
 
 import pyarrow as pa
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from headrace.errors import HeadraceError
-from headrace.kernels.buffers import empty
+from headrace.kernels.buffers import download, empty
 from headrace.kernels.gather import Values, gather_block, gather_on_host
 from headrace.loader.batch import Batch, BlockLayout
 from headrace.loader.ragged import Ragged
@@ -19,9 +20,13 @@ from headrace.table.dtypes import is_bytes, is_opaque, storage_dtype
 
 
 class Batcher:
-    """Makes batches with the columns of `schema`, and refuses a schema that tensors cannot hold."""
+    """Makes batches with the columns of `schema`, and refuses a schema that tensors cannot hold.
 
-    def __init__(self, schema: Schema) -> None:
+    A GPU's batch has its lists' offsets on the host too. If it `is_brief`, they are in pinned memory, whose
+    pool stays at one size, while malloc's swings by several chunks' worth.
+    """
+
+    def __init__(self, schema: Schema, *, is_brief: bool = False) -> None:
         blocks: dict[Any, list[str]] = {}
         for column in schema:
             _check_type(column)
@@ -29,7 +34,7 @@ class Batcher:
                 # Labels get a block of their own, so that keeping them does not keep the features.
                 role = (storage_dtype(column.dtype), column.dtype == pa.uint64(), column.tags & set(Tags))
                 blocks.setdefault(role, []).append(column.name)
-        self._schema, self._blocks = schema, list(blocks.values())
+        self._schema, self._blocks, self._is_brief = schema, list(blocks.values()), is_brief
         places = {
             name: (block, row) for block, names in enumerate(self._blocks) for row, name in enumerate(names)
         }
@@ -82,9 +87,15 @@ class Batcher:
             for block, names in zip(blocks, self._blocks, strict=True)
         ]
         host_offsets = {
-            name: each.offsets.cpu().numpy() for name, each in lists.items() if isinstance(each, Ragged)
+            name: self._on_host(each.offsets) for name, each in lists.items() if isinstance(each, Ragged)
         }
         return Batch.of_blocks(self._layout, blocks, lists, range(rows), host_offsets)
+
+    def _on_host(self, offsets: Tensor) -> NDArray[Any]:
+        if not offsets.is_cuda:
+            return offsets.numpy()
+        # Positions within a column are int32.
+        return download(offsets.int()) if self._is_brief else offsets.int().cpu().numpy()
 
 
 def without_nulls(name: str, column: Column) -> Column:
