@@ -56,6 +56,7 @@ def run_case(
     os.sched_setaffinity(0, cores)
     timed = partial(measure, device=device, reset=partial(shutil.rmtree, out, ignore_errors=True))
     few, tenth, whole = folders
+    pa.array([])  # pyarrow imports pandas for this, if it is installed, and a few rows may not get that far.
     timed(partial(run, few, WARM_UP_BUDGET), Runs(0))
     return_freed_memory(torch.device("cpu"))
     idle = psutil.Process().memory_info().rss
