@@ -248,3 +248,26 @@ def test_a_file_system_without_locks_still_has_one_writer(tmp_path, monkeypatch)
         dataset.to_parquet(tmp_path)
     dataset.to_parquet(tmp_path)
     assert entries(tmp_path) == parts(1)
+
+
+DIGEST_OUTLIVES_THE_PROGRAM = """
+import sys, threading
+from concurrent.futures import ThreadPoolExecutor
+import pyarrow as pa
+import headrace as hr
+from headrace.dataset import draft, lineage
+
+def late_digest(self):
+    threading.main_thread().join()
+    print("late")
+    ThreadPoolExecutor().submit(print)
+
+draft._SECONDS_BEFORE_RECORD, lineage.Lineage.digest = 0, late_digest
+print(hr.Dataset(pa.table({"id": [1, 2]}), device="cpu").to_parquet(sys.argv[1]).num_rows)
+"""
+
+
+def test_a_program_that_ends_before_its_writes_digest_ends_quietly(tmp_path):
+    command = [sys.executable, "-c", DIGEST_OUTLIVES_THE_PROGRAM, tmp_path / "out"]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (ended.returncode, ended.stdout, ended.stderr) == (0, "2\nlate\n", "")

@@ -1,5 +1,7 @@
 import json
+import sys
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import pandas as pd
@@ -120,3 +122,9 @@ def test_a_newer_format_is_refused(tmp_path):
     pq.write_table(table, tmp_path / "a.parquet")
     with pytest.raises(hr.HeadraceError, match="newer Headrace"):
         hr.Dataset(tmp_path)
+
+
+def test_files_open_while_another_thread_is_halfway_through_importing_pandas(tmp_path, monkeypatch):
+    folder = write_files(tmp_path / "data", [2, 3])
+    monkeypatch.setitem(sys.modules, "pandas", ModuleType("pandas"))
+    assert hr.Dataset(folder, device="cpu").num_rows == 5

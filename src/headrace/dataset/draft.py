@@ -41,7 +41,7 @@ class Draft:
         self._lineage = lineage.then(_this_boot) if isinstance(self._folder, Path) else lineage
         self.shelf = Shelf(self._folder / DRAFT, f"_{uuid.uuid4().hex[:12]}")
         self.reused: list[Receipt] = []
-        self._timer = threading.Timer(_SECONDS_BEFORE_RECORD, self._record)
+        self._timer = threading.Timer(_SECONDS_BEFORE_RECORD, self._record_in_background)
         self._recording = threading.Lock()
         self._wants_record, self._is_committed = True, False
 
@@ -116,6 +116,14 @@ class Draft:
                     if self._wants_record and self._claim.is_held():
                         (self.shelf.folder / _RECORD).write_bytes(json.dumps(saved).encode())
                         self._wants_record = False
+
+    def _record_in_background(self) -> None:
+        try:
+            self._record()
+        except RuntimeError:
+            # A digest that outlives its write can start no threads once the program is ending.
+            if self._wants_record:
+                raise
 
     def _stop_recording(self) -> None:
         self._timer.cancel()

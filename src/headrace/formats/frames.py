@@ -81,7 +81,8 @@ def arrow_to_pandas(table: pa.Table) -> Any:
 
 
 def is_frame_of(library: str, candidate: object) -> bool:
-    return library in sys.modules and isinstance(candidate, sys.modules[library].DataFrame)
+    # pyarrow imports pandas on whichever thread first needs it, so the module may be only half there.
+    return isinstance(candidate, getattr(sys.modules.get(library), "DataFrame", ()))
 
 
 class FrameSource(Source):
