@@ -3,6 +3,7 @@
 One survey of all the bytes checks every line, and finds the types that hold the whole data.
 """
 
+import codecs
 import hashlib
 import re
 import zlib
@@ -42,7 +43,7 @@ class _Block(NamedTuple):
 
     def text(self) -> bytes:
         text = self.file.read(self.start, self.stop - self.start).tobytes()
-        return text if self.start else text.removeprefix(b"\xef\xbb\xbf")
+        return text if self.start else text.removeprefix(codecs.BOM_UTF8)
 
 
 class _Survey(NamedTuple):

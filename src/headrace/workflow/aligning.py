@@ -36,7 +36,7 @@ def arrays_as_fitted(arrays: Mapping[str, pa.Array], fitted: Schema | None) -> d
 
 
 def _text_type(name: str, given: pa.DataType, fitted: Schema | None) -> pa.DataType | None:
-    if fitted is None or name not in fitted or not is_text(fitted[name].value_dtype):
+    if is_text(given) or fitted is None or name not in fitted or not is_text(fitted[name].value_dtype):
         return None
     column = ColumnSchema(name, given)
     return column.with_value_dtype(pa.string()).dtype if pa.types.is_integer(column.value_dtype) else None

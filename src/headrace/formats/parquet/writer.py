@@ -20,7 +20,7 @@ from headrace.schema import Schema
 from headrace.table import Table
 from headrace.table.dtypes import is_bytes
 
-# The loader shuffles whole row groups when they are no longer than this.
+# The loader shuffles whole row groups of up to this many rows.
 ROW_GROUP_ROWS = 1 << 17
 _ROW_GROUP_BYTES = 64 << 20
 _HELD_PER_GROUP, _HELD_PER_CHUNK = 2048, 256
