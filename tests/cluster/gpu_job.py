@@ -52,7 +52,7 @@ def main(logs, out):
         client.run(limit_gpu)
         raw = hr.Dataset(logs, client=client)
         write_all(raw, out)
-        with raw.cluster.job("Looking", None) as job:
+        with raw._cluster.job("Looking", None) as job:
             places = {place.address: place for place in job.places()}
         workers = [
             used | {"device": str(places[address].device), "budget": places[address].budget.device}

@@ -22,7 +22,7 @@ def test_fit_transform_and_write(client, logs, events, tmp_path):
         tmp_path / "out", file_size="500kB"
     )
     assert_equal(pq.read_table(tmp_path / "out"), features().fit_transform(hr.Dataset(logs)).to_arrow())
-    assert written.cluster.client is client
+    assert written._cluster.client is client
     sizes = [file.stat().st_size for file in (tmp_path / "out").iterdir()]
     assert len(sizes) > 2
     assert 250_000 < max(sizes) < 800_000

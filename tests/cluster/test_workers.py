@@ -27,7 +27,7 @@ pytestmark = pytest.mark.timeout(120)
 
 
 def places_of(client, path, **settings):
-    with hr.Dataset(path, client=client, **settings).cluster.job("Looking", None) as job:
+    with hr.Dataset(path, client=client, **settings)._cluster.job("Looking", None) as job:
         return job.places()
 
 
@@ -60,7 +60,7 @@ def test_a_faster_worker_takes_more_and_each_has_one_task_at_a_time(client, logs
         return place.address, len(state.executing) + len(state.ready), core_count()
 
     slow = places_of(client, path=logs)[0].address
-    with hr.Dataset(logs, client=client).cluster.job("Pausing", slow) as job:
+    with hr.Dataset(logs, client=client)._cluster.job("Pausing", slow) as job:
         addresses, queued, cores = zip(*job.run([Task(pause)] * 20), strict=True)
     assert 1 <= addresses.count(slow) <= 5
     assert set(queued) == set(cores) == {1}
@@ -74,7 +74,7 @@ def test_what_the_small_worker_refuses_goes_to_the_large_one(client, logs):
         return place.address
 
     large = places_of(client, path=logs)[0]
-    with hr.Dataset(logs, client=client).cluster.job("Choosing", large.budget.host) as job:
+    with hr.Dataset(logs, client=client)._cluster.job("Choosing", large.budget.host) as job:
         assert job.run([Task(picky)] * 4) == [large.address] * 4
 
 

@@ -139,7 +139,7 @@ def coded(*values):
 
 
 def model(raw):
-    return raw.derive(raw.schema, lambda names: names, lambda table, names: table)
+    return raw._derive(raw.schema, lambda names: names, lambda table, names: table)
 
 
 def filtered(lowest):
@@ -210,10 +210,10 @@ def test_pieces_travel_and_repeat_and_make_the_same_files(tmp_path, shares):
     )
     with Draft(Destination(tmp_path / "out", False), UNKNOWN) as draft:
         pieces = [
-            each for share in plan_pieces(output, draft, ROWS, dataset.start_pass, shares) for each in share
+            each for share in plan_pieces(output, draft, ROWS, dataset._start_pass, shares) for each in share
         ]
-        pieces[0].write(dataset.start_pass)
-        written = [pickle.loads(pickle.dumps(piece)).write(dataset.start_pass) for piece in reversed(pieces)]
+        pieces[0].write(dataset._start_pass)
+        written = [pickle.loads(pickle.dumps(piece)).write(dataset._start_pass) for piece in reversed(pieces)]
         receipts = [receipt for each in written for receipt in each]
         with pytest.raises(RuntimeError, match="exactly once"):
             commit(output, draft, ROWS, receipts[1:])
@@ -227,10 +227,10 @@ def test_shares_of_hive_folders_make_few_files(tmp_path):
     dataset = hr.Dataset(pa.table({"id": np.arange(ROWS), "key": np.arange(ROWS) % 2}))
     output = Output(dataset.schema, dataset.schema.select(["key"]), None, 25_000, None)
     with Draft(Destination(tmp_path, False), UNKNOWN) as draft:
-        few, many = (list(chain(*plan_pieces(output, draft, ROWS, dataset.start_pass, n))) for n in (2, 50))
+        few, many = (list(chain(*plan_pieces(output, draft, ROWS, dataset._start_pass, n))) for n in (2, 50))
         assert [piece.rows for piece in few] == [piece.rows for piece in many]
         assert len(many) == 2
-        commit(output, draft, ROWS, [each for piece in many for each in piece.write(dataset.start_pass)])
+        commit(output, draft, ROWS, [each for piece in many for each in piece.write(dataset._start_pass)])
     assert sorted(ids(tmp_path)) == list(range(ROWS))
 
 

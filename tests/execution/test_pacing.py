@@ -12,7 +12,7 @@ from tests.tables import assert_same, write_files
 
 
 def chunks_seen(dataset, work):
-    with dataset.start_pass(range(dataset.num_rows)) as scan:
+    with dataset._start_pass(range(dataset.num_rows)) as scan:
         return list(scan.map("", work))
 
 
@@ -97,4 +97,4 @@ def test_an_enormous_row_that_metadata_hides_is_refused(device):
     raw = hr.Dataset(pa.table({"id": np.arange(1000)}), device=device, memory_limit="4MB")
     schema = hr.Dataset(pa.table({"text": ["x"]}), device=device).schema
     with pytest.raises(hr.HeadraceError, match=r"Row 600 needs 5\.0MB.*budget is 4\.0MB"):
-        raw.derive(schema, lambda names: ["id"], widened).to_arrow()
+        raw._derive(schema, lambda names: ["id"], widened).to_arrow()

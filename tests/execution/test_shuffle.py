@@ -12,8 +12,8 @@ from tests.tables import KERNEL_TYPES, assert_same, random_table
 
 
 def shuffle(dataset, seed=0):
-    source = shuffled(dataset.source, dataset.start_pass(range(dataset.num_rows)), seed)
-    return dataset.with_other_rows(dataset.schema, lambda: source)
+    source = shuffled(dataset._source, dataset._start_pass(range(dataset.num_rows)), seed)
+    return dataset._with_other_rows(dataset.schema, lambda: source)
 
 
 def splitmix_order(rows, seed):

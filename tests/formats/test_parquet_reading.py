@@ -31,7 +31,7 @@ def own_decoder(device):
 
 
 def read_spans(path, device, spans):
-    rows = hr.Dataset(path, device=device).for_random_access()
+    rows = hr.Dataset(path, device=device)._for_random_access()
     return rows.read(spans, rows.schema.names, device).to_arrow(rows.schema)
 
 
@@ -159,7 +159,7 @@ def test_only_the_needed_columns_and_pages_are_read(device, tmp_path, monkeypatc
 
 def test_dictionaries_reach_the_ops_unexpanded(device, tmp_path):
     pq.write_table(random_table([pa.int32(), pa.string()], 1000, distinct=9), tmp_path / "a.parquet")
-    rows = hr.Dataset(tmp_path, device=device).for_random_access()
+    rows = hr.Dataset(tmp_path, device=device)._for_random_access()
     for column in rows.read([Span(0, 0, 1000)], rows.schema.names, device).columns.values():
         assert isinstance(column, Coded)
         assert len(column.entries) <= 10

@@ -152,7 +152,7 @@ def test_json_lines_take_the_types_that_hold_all_their_blocks(tmp_path, device):
     rows.append({"id": 2**64 - 1, "price": 0.5, "seen": [1, 2], "place": {"city": "Zürich"}})
     text = "\ufeff" + "\r\n".join(map(json.dumps, rows))
     dataset = opened(tmp_path, gzip.compress(text.encode(), 1), device)
-    assert len(dataset.source.segment_rows) > 1
+    assert len(dataset._source.segment_rows) > 1
     assert dataset.schema["id"].dtype == pa.uint64()
     assert dataset.slice(5).to_arrow().to_pylist() == [
         dict.fromkeys(dataset.schema.names) | row for row in rows[5:]

@@ -60,7 +60,7 @@ class Reading:
             return None
         dataset, converted = self._open_like(path, like)
         if converted:
-            with dataset.select(converted).scan() as scan:
+            with dataset.select(converted)._scan() as scan:
                 list(scan.map("Checking types", lambda table, start: None))
         return Part(dataset, path)
 

@@ -76,4 +76,4 @@ def predict(
         )
     if current_world().rank == 0:
         what = "sessions' next items" if isinstance(recommender.model, NextItem) else "scores"
-        say(f"Wrote {written.num_rows:,} {what} to {out}, working on {raw.whereabouts}.")
+        say(f"Wrote {written.num_rows:,} {what} to {out}, working on {raw._whereabouts}.")

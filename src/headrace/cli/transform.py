@@ -46,4 +46,4 @@ def transform(
     with connected(scheduler) as client:
         raw = Reading(text, preset, device, memory_limit, client).open(data, like=fitted.input_schema)
         features = fitted.transform(raw).to_parquet(out, overwrite=overwrite)
-    say(f"Wrote {features.num_rows:,} rows of features to {out}, working on {raw.whereabouts}.")
+    say(f"Wrote {features.num_rows:,} rows of features to {out}, working on {raw._whereabouts}.")

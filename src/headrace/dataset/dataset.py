@@ -96,7 +96,7 @@ class Dataset:
         self._origin, self._schema = Origin.of(opened.source), opened.source.schema
         if opened.filters:
             change = RowFilter(opened.filters, self._schema).as_change()
-            self._origin = Origin(partial(self.select(change.deciding).recounted, change))
+            self._origin = Origin(partial(self.select(change.deciding)._recounted, change))
         if columns is not None:
             self._schema = _selected(self._schema, columns)
 
@@ -107,7 +107,7 @@ class Dataset:
     @property
     def num_rows(self) -> int:
         """After filters, or a workflow that changes the rows, the first call reads what it must to count."""
-        return self.source.num_rows
+        return self._source.num_rows
 
     @property
     def device(self) -> torch.device:
@@ -120,7 +120,7 @@ class Dataset:
 
     def __repr__(self) -> str:
         rows = f"{self.num_rows:,} rows" if self._origin.is_open else "rows not yet counted"
-        return f"Dataset({rows}, {len(self.schema)} columns, on {self.whereabouts})"
+        return f"Dataset({rows}, {len(self.schema)} columns, on {self._whereabouts})"
 
     def select(self, columns: Sequence[str]) -> Dataset:
         """Only these columns. The others are neither read nor computed."""
@@ -131,7 +131,7 @@ class Dataset:
     def slice(self, start: int, stop: int | None = None) -> Dataset:
         """The rows `[start:stop]`."""
         sliced, rows = copy.copy(self), range(self.num_rows)[start:stop]
-        sliced._origin = Origin.of(RowRange(self.source, rows))
+        sliced._origin = Origin.of(RowRange(self._source, rows))
         sliced._lineage = self._lineage.then(repr(rows))
         return sliced
 
@@ -150,7 +150,7 @@ class Dataset:
 
     def read_paths(self) -> dict[str, ReadPath]:
         """For each stored column that is read: its `.decoder` ("gpu", "cpu" or "pyarrow") and `.reason`."""
-        return self.source.read_paths(self.schema.names, self.device)
+        return self._source.read_paths(self.schema.names, self.device)
 
     def head(self, n: int = 5) -> pa.Table:
         return self.slice(0, whole_number("n", n, minimum=0)).to_arrow()
@@ -158,7 +158,7 @@ class Dataset:
     def to_arrow(self) -> pa.Table:
         """All rows, in memory."""
         schema = self.schema
-        with self.scan() as scan:
+        with self._scan() as scan:
             tables = list(scan.map("Reading", lambda table, _: table.to_arrow(schema)))
         return pa.concat_tables(tables) if tables else schema.to_arrow().empty_table()
 
@@ -207,25 +207,25 @@ class Dataset:
         output = Output(
             self.schema, partition_keys(self.schema, partition_on), compression, file_bytes, file_count
         )
-        destination = self.destination(path, overwrite, storage_options)
-        self.check_same_on_every_rank()
+        destination = self._destination(path, overwrite, storage_options)
+        self._check_same_on_every_rank()
         rows = self._shuffled(whole_number("seed", seed, minimum=0)) if shuffle else self
         if self._cluster:
-            write_on_workers(self._cluster, output, destination, rows._lineage, rows.for_workers)
+            write_on_workers(self._cluster, output, destination, rows._lineage, rows._for_workers)
         else:
-            write_output(output, destination, rows._lineage, self.num_rows, rows.start_pass)
+            write_output(output, destination, rows._lineage, self.num_rows, rows._start_pass)
         self._origin.kept.release()  # A rank may have had no pass to do that.
-        return self.written_to(path, storage_options)
+        return self._written_to(path, storage_options)
 
-    # What follows is for the other parts of Headrace, and is not public.
+    # The other parts of Headrace call these too. The underscore keeps them out of the public API.
 
-    def destination(
+    def _destination(
         self, path: str | os.PathLike[str], overwrite: bool, options: StorageOptions, *, resume: bool = False
     ) -> Destination:
         folder = as_path(path, self._options_for(path, options))
         return Destination(folder, overwrite, self._inputs, resume=resume)
 
-    def written_to(self, path: str | os.PathLike[str], options: StorageOptions) -> Dataset:
+    def _written_to(self, path: str | os.PathLike[str], options: StorageOptions) -> Dataset:
         """An output, opened with this dataset's settings."""
         client, device = (
             (self._cluster.client, self._cluster.device) if self._cluster else (None, self.device)
@@ -238,11 +238,11 @@ class Dataset:
             storage_options=self._options_for(path, options),
         )
 
-    def digest(self) -> str | None:
+    def _digest(self) -> str | None:
         """Of all that the values depend on, if that is known."""
         return self._lineage.digest()
 
-    def derive(self, schema: Schema, needs: Needs, compute: Compute) -> Dataset:
+    def _derive(self, schema: Schema, needs: Needs, compute: Compute) -> Dataset:
         """A lazy dataset with the same rows and the columns of `schema`.
 
         To read some of its columns, `needs(names)` says which of this dataset's to read, and
@@ -254,46 +254,42 @@ class Dataset:
         derived._schema, derived._lineage = schema, UNKNOWN
         return derived
 
-    def with_other_rows(self, schema: Schema, make: Callable[[], Source]) -> Dataset:
+    def _with_other_rows(self, schema: Schema, make: Callable[[], Source]) -> Dataset:
         """A dataset with these settings, whose source is made when its rows are first asked for."""
         other = copy.copy(self)
         other._origin, other._schema, other._lineage = Origin(make), schema, UNKNOWN
         return other
 
-    def with_more_columns(self, schema: Schema, make: Callable[[], Source]) -> Dataset:
-        """Like `with_other_rows` for a source with this dataset's segments, whose columns are added."""
+    def _with_more_columns(self, schema: Schema, make: Callable[[], Source]) -> Dataset:
+        """Like `_with_other_rows` for a source with this dataset's segments, whose columns are added."""
         wider = copy.copy(self)
         wider._origin = Origin(partial(_beside, self._origin, make), self._origin)
         wider._schema, wider._lineage = Schema([*self.schema, *schema]), UNKNOWN
         return wider
 
-    def made_from(self, parent: Dataset, how: Step) -> Dataset:
+    def _made_from(self, parent: Dataset, how: Step) -> Dataset:
         """This dataset, known to depend on nothing but `parent` and what `how` describes."""
         known = copy.copy(self)
         known._lineage = parent._lineage.then(how)
         return known
 
-    def recounted(self, change: RowChange) -> Source:
-        with self.scan() as scan:
-            return Recounted(self.source, change, scan)
+    def _recounted(self, change: RowChange) -> Source:
+        with self._scan() as scan:
+            return Recounted(self._source, change, scan)
 
     @property
-    def cluster(self) -> Cluster | None:
-        return self._cluster
-
-    @property
-    def whereabouts(self) -> str:
+    def _whereabouts(self) -> str:
         return "the client's workers" if self._cluster else str(self.device)
 
     @property
-    def source(self) -> Source:
+    def _source(self) -> Source:
         return self._origin.open()
 
-    def start_pass(self, rows: range, *, keep: bool = False, most_rows: int | None = None) -> Pass:
+    def _start_pass(self, rows: range, *, keep: bool = False, most_rows: int | None = None) -> Pass:
         """A pass in this process, even if there is a client."""
         budget = budget_for(self.device, self.memory_limit)
         return Pass(
-            self.source,
+            self._source,
             self._origin.kept,
             self.schema.names,
             rows,
@@ -303,38 +299,38 @@ class Dataset:
             most_rows=most_rows,
         )
 
-    def scan(self) -> AbstractContextManager[Pass | ClusterPass]:
+    def _scan(self) -> AbstractContextManager[Pass | ClusterPass]:
         """A pass over all the rows, on the workers if there are any."""
         rows = range(self.num_rows)
         if self._cluster:
-            return nullcontext(ClusterPass(self._cluster, self.for_workers(), rows))
-        return self.start_pass(rows)
+            return nullcontext(ClusterPass(self._cluster, self._for_workers(), rows))
+        return self._start_pass(rows)
 
-    def for_workers(self) -> Columns:
-        return Columns(self.source, self.schema.names)
+    def _for_workers(self) -> Columns:
+        return Columns(self._source, self.schema.names)
 
-    def for_random_access(self) -> Source:
+    def _for_random_access(self) -> Source:
         """The source, for a reader that plans its own spans and has no use for kept chunks."""
         self._origin.kept.release()
-        return self.source
+        return self._source
 
-    def check_same_on_every_rank(self) -> None:
-        check_same_on_every_rank("datasets", lambda: (self.schema.names, self.source.fingerprint()))
+    def _check_same_on_every_rank(self) -> None:
+        check_same_on_every_rank("datasets", lambda: (self.schema.names, self._source.fingerprint()))
 
     def _options_for(self, path: str | os.PathLike[str], given: StorageOptions) -> StorageOptions:
         is_like_input = given is None and any(same_protocol(path, each) for each in self._inputs)
         return self._storage_options if is_like_input else given
 
     def _shuffled(self, seed: int) -> Dataset:
-        rows = self.with_other_rows(self.schema, partial(_shuffled, self, seed))
-        return rows.made_from(self, f"shuffle(seed={seed})")
+        rows = self._with_other_rows(self.schema, partial(_shuffled, self, seed))
+        return rows._made_from(self, f"shuffle(seed={seed})")
 
 
 def _shuffled(dataset: Dataset, seed: int) -> Source:
-    if dataset.cluster:
-        exchange, drawn = shuffling(dataset.source, dataset.schema, seed)
-        return exchanged_on_cluster(dataset.cluster, exchange, drawn, drawn.schema)
-    return shuffled(dataset.source, dataset.start_pass(range(dataset.num_rows)), seed)
+    if dataset._cluster:
+        exchange, drawn = shuffling(dataset._source, dataset.schema, seed)
+        return exchanged_on_cluster(dataset._cluster, exchange, drawn, drawn.schema)
+    return shuffled(dataset._source, dataset._start_pass(range(dataset.num_rows)), seed)
 
 
 def _beside(origin: Origin, make: Callable[[], Source]) -> Source:

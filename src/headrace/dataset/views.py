@@ -40,7 +40,7 @@ class RowRange(SourceView):
 
 
 class Derived(SourceView):
-    """The same rows with other columns. `Dataset.derive` describes the arguments."""
+    """The same rows with other columns. `Dataset._derive` describes the arguments."""
 
     def __init__(self, parent: Source, schema: Schema, needs: Needs, compute: Compute) -> None:
         super().__init__(parent)

@@ -26,5 +26,5 @@ def predict_arrays(predictor: Predictor, arrays: Mapping[str, pa.Array], rows: i
         if rows <= _SMALL_FRAME_ROWS:
             return as_arrow(predictor.slabs([inputs.of_arrays(arrays, rows, predictor.device)], ranks))
         dataset = inputs.rows(Dataset(pa.table(arrays), device=predictor.device))
-        with dataset.start_pass(range(dataset.num_rows), most_rows=CHUNK_ROWS) as scan:
+        with dataset._start_pass(range(dataset.num_rows), most_rows=CHUNK_ROWS) as scan:
             return as_arrow(predictor.slabs(scan.map("Scoring", inputs.of_chunk), ranks, scan.crew))

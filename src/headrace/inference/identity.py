@@ -28,7 +28,7 @@ def identity_of(raw: Dataset, request: Request, model: nn.Module, device: torch.
         if current_world().rank:
             return {}
         workflow = plan_digest(request.inputs.plan, device, trust_names=True)
-        return {"the input": raw.digest(), "the workflow": workflow}
+        return {"the input": raw._digest(), "the workflow": workflow}
 
     shares = on_every_rank(lambda: _checksums(model))
     if not needs_every_rank(model):

@@ -72,8 +72,8 @@ class Inputs:
         if self._keeps_outputs or not self.kept:
             return outputs
         schema = Schema(replace(column, name=_KEPT + column.name) for column in self.kept)
-        kept = raw.derive(schema, _unmarked, _marked)
-        return outputs.with_more_columns(schema, lambda: kept.source)
+        kept = raw._derive(schema, _unmarked, _marked)
+        return outputs._with_more_columns(schema, lambda: kept._source)
 
     def of_chunk(self, table: Table, first_row: int) -> Ready:
         if not self._is_staged:

@@ -84,7 +84,7 @@ class Ranks:
         receipts = []
         with self._predictor.lockstep() as ranks:
             for rows in share_of(left, self._world.rank, self._world.size):
-                scan = self._rows.start_pass(rows, most_rows=CHUNK_ROWS)
+                scan = self._rows._start_pass(rows, most_rows=CHUNK_ROWS)
                 receipts += score_rows(self._predictor, writer, scan, ranks)
         return [receipt for share in on_every_rank(lambda: receipts) for receipt in share]
 

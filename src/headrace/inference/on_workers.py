@@ -70,7 +70,7 @@ class Workers:
         self._cluster, self._rows, self._request, self._model = cluster, rows, request, model
 
     def score(self, writer: CheckpointWriter, left: Sequence[range]) -> list[Receipt]:
-        columns = self._rows.for_workers()
+        columns = self._rows._for_workers()
         with self._cluster.job("Scoring", _Assignment(columns, self._request, self._model, writer)) as job:
             tasks = [task for rows in left for task in job.over_rows(columns, rows, _Assignment.score)]
         return [receipt for task in tasks for receipt in task]

@@ -123,18 +123,18 @@ class Recommender:
             )
         model, file_bytes = self._module(), parse_size("file_size", file_size)
         options = Options.for_model(model, keep, top_k, exclude_seen)
-        device = self._device() or (CPU if dataset.cluster else dataset.device)
-        raw = dataset if dataset.cluster else dataset.with_device(device)
+        device = self._device() or (CPU if dataset._cluster else dataset.device)
+        raw = dataset if dataset._cluster else dataset.with_device(device)
         raw = dataset_as_fitted(raw, self.workflow.input_schema)
         request = Request(self.workflow, raw.schema, self._features(), options)
-        destination = raw.destination(path, overwrite, storage_options, resume=resume)
-        raw.check_same_on_every_rank()
+        destination = raw._destination(path, overwrite, storage_options, resume=resume)
+        raw._check_same_on_every_rank()
         with device_scope(device), self._evaluating():
             predictor, rows = request.predictor(model, device, raw.memory_limit), request.inputs.rows(raw)
-            labour = Workers(raw.cluster, rows, request, model) if raw.cluster else Ranks(rows, predictor)
+            labour = Workers(raw._cluster, rows, request, model) if raw._cluster else Ranks(rows, predictor)
             identity = identity_of(raw, request, model, device)
             run_job(rows, labour, predictor.schema, identity, destination, file_bytes)
-        return raw.written_to(path, storage_options)
+        return raw._written_to(path, storage_options)
 
     def save(
         self,

@@ -49,7 +49,7 @@ def describe_columns(dataset: Dataset) -> list[dict[str, Any]]:
     def tally(table: Table, first_row: int) -> list[_Tally]:
         return spread_on(table.device, _tally, [table[name] for name in names])
 
-    with dataset.scan() as scan:
+    with dataset._scan() as scan:
         for tallies in scan.map("Inspecting", tally):
             totals = [total + more for total, more in zip(totals, tallies, strict=True)]
     paths, described = dataset.read_paths(), []

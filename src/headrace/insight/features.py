@@ -53,7 +53,7 @@ def feature_rates(model: nn.Module, held_out: Dataset) -> dict[str, Rates]:
             )
         return found
 
-    with held_out.select(features.names).slice(0, MOST_ROWS).scan() as scan:
+    with held_out.select(features.names).slice(0, MOST_ROWS)._scan() as scan:
         totals = sum(scan.map("Counting unseen values", count), Counter[tuple[str, str]]())
 
     def share(name: str, kind: str) -> float:

@@ -15,7 +15,7 @@ from headrace.runtime.threads import core_count
 
 def inspected(dataset: Dataset) -> dict[str, Any]:
     """`dataset` reads files, without filters."""
-    source: Any = dataset.source
+    source: Any = dataset._source
     while isinstance(source, SourceView):
         source = source.parent
     rows_by_file = dict.fromkeys(source.files, 0)
@@ -51,8 +51,8 @@ def _devices(dataset: Dataset) -> list[dict[str, Any]]:
             "host_budget_bytes": budget.host,
         }
 
-    if dataset.cluster:
-        with dataset.cluster.job("Inspecting", None) as job:
+    if dataset._cluster:
+        with dataset._cluster.job("Inspecting", None) as job:
             return [described(place.device, place.address, place.budget) for place in job.places()]
     device = dataset.device
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{core_count()} cores"

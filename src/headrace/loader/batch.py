@@ -63,7 +63,7 @@ class Batch(Mapping[str, Any]):
         _check_lengths(columns, self.num_rows)
 
     @classmethod
-    def of_blocks(
+    def _of_blocks(
         cls,
         layout: BlockLayout,
         blocks: Sequence[Tensor],
@@ -71,7 +71,7 @@ class Batch(Mapping[str, Any]):
         rows: range,
         host_offsets: Mapping[str, NDArray[np.integer]],
     ) -> Batch:
-        """Not public. Blocks are contiguous [columns, rows]; `host_offsets` let `slice` cut lists at once."""
+        """Blocks are contiguous [columns, rows]; `host_offsets` let `slice` cut lists at once."""
         batch = cls.__new__(cls)
         batch._layout, batch._blocks, batch._loose, batch._host_offsets = layout, blocks, loose, host_offsets
         batch._start, batch.num_rows = rows.start, len(rows)
@@ -127,17 +127,17 @@ class Batch(Mapping[str, Any]):
     def slice(self, start: int, stop: int) -> Batch:
         rows = range(self._start, self._start + self.num_rows)[start:stop]
         if not self._loose:
-            return Batch.of_blocks(self._layout, self._blocks, self._loose, rows, self._host_offsets)
+            return Batch._of_blocks(self._layout, self._blocks, self._loose, rows, self._host_offsets)
         start, stop = rows.start - self._start, rows.start - self._start + len(rows)
         loose = {name: self._sliced(name, start, stop) for name in self._loose}
-        return Batch.of_blocks(self._layout, self._blocks, loose, rows, {})
+        return Batch._of_blocks(self._layout, self._blocks, loose, rows, {})
 
     def with_columns(self, columns: Mapping[str, Tensor | Ragged], *, schema: Schema | None = None) -> Batch:
         """A batch in which these columns are added or replaced."""
         _check_lengths(columns, self.num_rows)
         layout = BlockLayout(schema or self.schema, self._layout.places | dict.fromkeys(columns))
         rows = range(self._start, self._start + self.num_rows)
-        return Batch.of_blocks(layout, self._blocks, {**self._loose, **columns}, rows, {})
+        return Batch._of_blocks(layout, self._blocks, {**self._loose, **columns}, rows, {})
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Batch:
         target = torch.empty(0, device=device).device
@@ -149,7 +149,7 @@ class Batch(Mapping[str, Any]):
             for block in self._own_blocks()
         ]
         loose = {name: column.to(device, non_blocking=non_blocking) for name, column in self._loose.items()}
-        return Batch.of_blocks(self._layout, blocks, loose, range(self.num_rows), {})
+        return Batch._of_blocks(self._layout, blocks, loose, range(self.num_rows), {})
 
     def record_stream(self, stream: torch.Stream) -> None:
         """Keep the batch's memory from being reused until `stream` has done what is queued on it."""
@@ -184,11 +184,11 @@ class Batch(Mapping[str, Any]):
             name: Ragged(each.values.clone(), each.offsets) if isinstance(each, Ragged) else each.clone()
             for name, each in self._loose.items()
         }
-        return Batch.of_blocks, (self._layout, blocks, loose, range(self.num_rows), {})
+        return Batch._of_blocks, (self._layout, blocks, loose, range(self.num_rows), {})
 
     @classmethod
-    def concat(cls, parts: Sequence[Batch]) -> Batch:
-        """Not public. The parts must come from one loader."""
+    def _concat(cls, parts: Sequence[Batch]) -> Batch:
+        """The parts must come from one loader."""
         blocks = [
             torch.cat(pieces, 1) for pieces in zip(*(part._own_blocks() for part in parts), strict=True)
         ]
@@ -196,10 +196,12 @@ class Batch(Mapping[str, Any]):
         for name, first in parts[0]._loose.items():
             pieces = [part[name] for part in parts]
             loose[name] = concat_ragged(pieces) if isinstance(first, Ragged) else torch.cat(pieces)
-        return cls.of_blocks(parts[0]._layout, blocks, loose, range(sum(part.num_rows for part in parts)), {})
+        return cls._of_blocks(
+            parts[0]._layout, blocks, loose, range(sum(part.num_rows for part in parts)), {}
+        )
 
-    def pieces(self) -> tuple[BlockLayout, list[Tensor], Mapping[str, Tensor | Ragged]]:
-        """Not public. The layout, this batch's rows of each block, and the columns that are in no block."""
+    def _pieces(self) -> tuple[BlockLayout, list[Tensor], Mapping[str, Tensor | Ragged]]:
+        """The layout, this batch's rows of each block, and the columns that are in no block."""
         return self._layout, self._own_blocks(), self._loose
 
     def _own_blocks(self) -> list[Tensor]:

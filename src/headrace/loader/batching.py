@@ -89,7 +89,7 @@ class Batcher:
         host_offsets = {
             name: self._on_host(each.offsets) for name, each in lists.items() if isinstance(each, Ragged)
         }
-        return Batch.of_blocks(self._layout, blocks, lists, range(rows), host_offsets)
+        return Batch._of_blocks(self._layout, blocks, lists, range(rows), host_offsets)
 
     def _on_host(self, offsets: Tensor) -> NDArray[Any]:
         if not offsets.is_cuda:

@@ -93,7 +93,7 @@ class Loader(IterableDataset[Batch]):
         schema = (dataset if columns is None else dataset.select(columns)).schema
         if not schema:
             raise HeadraceError("There are no columns to load. Name at least one in `columns`.")
-        self._names, self._batcher, self._source = schema.names, Batcher(schema), dataset.for_random_access()
+        self._names, self._batcher, self._source = schema.names, Batcher(schema), dataset._for_random_access()
 
         limit = dataset.memory_limit if memory_limit is None else parse_size("memory_limit", memory_limit)
         self._budget = budget_for(self._device, limit)

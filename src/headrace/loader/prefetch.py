@@ -50,7 +50,7 @@ class Prefetcher:
             count = min(rows, self._window.num_rows - self._used)
             parts.append(self._window.slice(self._used, self._used + count))
             self._used, rows = self._used + count, rows - count
-        return parts[0] if len(parts) == 1 else Batch.concat(parts)
+        return parts[0] if len(parts) == 1 else Batch._concat(parts)
 
     def drop_windows(self) -> None:
         """A traceback can keep this object alive for long after its pass."""

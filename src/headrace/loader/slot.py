@@ -11,7 +11,7 @@ from headrace.loader.ragged import Ragged
 
 def list_sizes(batch: Batch) -> list[int]:
     """The values in each ragged column."""
-    return [len(column.values) for column in batch.pieces()[2].values() if isinstance(column, Ragged)]
+    return [len(column.values) for column in batch._pieces()[2].values() if isinstance(column, Ragged)]
 
 
 class BatchSlot:
@@ -21,14 +21,14 @@ class BatchSlot:
     """
 
     def __init__(self, first: Batch, slack: float) -> None:
-        layout, blocks, loose = first.pieces()
+        layout, blocks, loose = first._pieces()
         self._blocks = [block.new_empty(block.shape) for block in blocks]
         self._loose = {name: _room_for(column, slack) for name, column in loose.items()}
-        self.batch = Batch.of_blocks(layout, self._blocks, self._loose, range(first.num_rows), {})
+        self.batch = Batch._of_blocks(layout, self._blocks, self._loose, range(first.num_rows), {})
         self.capacities = list_sizes(self.batch)
 
     def fill(self, batch: Batch) -> None:
-        _, blocks, loose = batch.pieces()
+        _, blocks, loose = batch._pieces()
         for target, block in zip(self._blocks, blocks, strict=True):
             target.copy_(block)
         for name, room in self._loose.items():

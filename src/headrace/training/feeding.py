@@ -19,7 +19,7 @@ _SHARE_TO_KEEP = 0.2
 
 def fits_on_every_rank(dataset: Dataset) -> bool:
     """It asks about all the rows, because a fit may go on with fewer ranks."""
-    source = dataset.source
+    source = dataset._source
     nbytes = sum(source.decoded_bytes(source.spans(range(source.num_rows)), dataset.schema.names))
     budget = budget_for(dataset.device, dataset.memory_limit).device
     return all(numbers_of_ranks(int(nbytes <= _SHARE_TO_KEEP * budget and source.num_rows < 2**31)))

@@ -38,7 +38,7 @@ def identity_of(
     for part, dataset in (("training", train), ("validation", valid)):
         facts[f"the number of {part} rows"] = 0 if dataset is None else dataset.num_rows
         if dataset is not None:
-            facts[f"the digest of the {part} data"] = dataset.source.fingerprint()
+            facts[f"the digest of the {part} data"] = dataset._source.fingerprint()
     facts["the columns"] = train.schema.names
     for column in declared_features(model) or ():
         facts[f"the number of ids of {column.name!r}"] = column.cardinality

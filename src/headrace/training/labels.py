@@ -53,7 +53,7 @@ def count_positives(dataset: Dataset, label: str, where: str, first_row: int = 0
         )
 
     def count_own_share() -> int:
-        with labels.start_pass(current_world().share_of(labels.num_rows)) as scan:
+        with labels._start_pass(current_world().share_of(labels.num_rows)) as scan:
             return sum(scan.map("Checking labels", count))
 
     return sum(on_every_rank(count_own_share))

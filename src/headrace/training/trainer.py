@@ -207,7 +207,7 @@ class Trainer:
                 f"Trainer needs a Dataset as {where}, not a {type(dataset).__name__}. "
                 "Pass workflow.transform(hr.Dataset(source))."
             )
-        dataset.check_same_on_every_rank()
+        dataset._check_same_on_every_rank()
         if dataset.num_rows == 0:
             raise HeadraceError(f"There are no rows in {where}. Give data with at least one.")
         return task.select(dataset.with_device(self.device), where)

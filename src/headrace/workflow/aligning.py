@@ -25,7 +25,7 @@ def dataset_as_fitted(dataset: Dataset, fitted: Schema | None) -> Dataset:
         return Table(columns, table.num_rows, table.device).select(names)
 
     schema = Schema(replace(each, dtype=types.get(each.name, each.dtype)) for each in dataset.schema)
-    return dataset.derive(schema, list, with_text).made_from(dataset, f"as text: {list(types)}")
+    return dataset._derive(schema, list, with_text)._made_from(dataset, f"as text: {list(types)}")
 
 
 def arrays_as_fitted(arrays: Mapping[str, pa.Array], fitted: Schema | None) -> dict[str, pa.Array]:

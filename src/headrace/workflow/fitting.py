@@ -64,13 +64,13 @@ def _finished_together(states: dict[Step, Any]) -> dict[StateKey, Any]:
 
 
 def _fit_steps(fit: Fit, dataset: Dataset) -> list[Any]:
-    if dataset.cluster:
-        return fit_on_workers(dataset.cluster, fit, dataset.select(fit.names).for_workers())
+    if dataset._cluster:
+        return fit_on_workers(dataset._cluster, fit, dataset.select(fit.names)._for_workers())
     steps = fit.steps
     with ExitStack() as cleanup:
         gathering = _of_all_ranks(fit, dataset, cleanup) if current_world().size > 1 else None
         gathering = gathering or fit.summarise(
-            dataset.start_pass(range(dataset.num_rows), keep=True), cleanup
+            dataset._start_pass(range(dataset.num_rows), keep=True), cleanup
         )
         with Crew(dataset.device) as crew:
             large, room = gathering.settle(crew)
@@ -90,10 +90,10 @@ def _of_all_ranks(fit: Fit, dataset: Dataset, cleanup: ExitStack) -> Gathering |
 
     def for_sending() -> dict[int, pa.Table] | None:
         with ExitStack() as own_cleanup, Crew(dataset.device) as crew:
-            own = fit.summarise(dataset.start_pass(share, keep=True), own_cleanup, until_spilled=True)
+            own = fit.summarise(dataset._start_pass(share, keep=True), own_cleanup, until_spilled=True)
             return None if own.spilled else own.for_each(crew, lambda _, summary: summary.to_arrow())
 
-    dataset.check_same_on_every_rank()
+    dataset._check_same_on_every_rank()
     by_rank = [summaries for summaries in on_every_rank(for_sending) if summaries is not None]
     if len(by_rank) < world.size:
         return None

@@ -35,8 +35,8 @@ class Stages:
         """The columns `schema` of the plan's output."""
         values = {name: plan.outputs[name] for name in schema.names}
         derived = _derived(self.before(list(values.values()), values_behind(values.values())), values)
-        device = CPU if derived.cluster else derived.device
-        return derived.made_from(self._dataset, partial(plan_digest, plan, device))
+        device = CPU if derived._cluster else derived.device
+        return derived._made_from(self._dataset, partial(plan_digest, plan, device))
 
     def before(self, values: Sequence[Value], in_use: Collection[Value]) -> Dataset:
         """The dataset from whose chunks the values are computed. It has only columns that are in use."""
@@ -53,7 +53,7 @@ class Stages:
 
 def _derived(dataset: Dataset, values: dict[str, Value]) -> Dataset:
     schema = Schema(value.schema for value in values.values())
-    return dataset.derive(schema, partial(slots_behind, values), partial(computed, values))
+    return dataset._derive(schema, partial(slots_behind, values), partial(computed, values))
 
 
 def _after(step: Step, dataset: Dataset, in_use: Collection[Value]) -> Dataset:
@@ -67,22 +67,26 @@ def _after(step: Step, dataset: Dataset, in_use: Collection[Value]) -> Dataset:
     elif isinstance(op, RowOp):
         needs, compute = partial(_sources, outputs), partial(_changed, step, outputs)
         deciding = op.deciding(tuple(step.input_schema.names))
-        make = partial(inputs.recounted, RowChange(op_text(op), schema, deciding, op.repeats, needs, compute))
+        make = partial(
+            inputs._recounted, RowChange(op_text(op), schema, deciding, op.repeats, needs, compute)
+        )
     else:
         make = partial(_numbering, dataset, schema)
     return (
-        dataset.with_other_rows(schema, make) if op.changes_rows else dataset.with_more_columns(schema, make)
+        dataset._with_other_rows(schema, make)
+        if op.changes_rows
+        else dataset._with_more_columns(schema, make)
     )
 
 
 def _exchanged(inputs: Dataset, exchange: Exchange) -> Source:
-    if inputs.cluster:
-        return exchanged_on_cluster(inputs.cluster, exchange, inputs.source, inputs.schema)
-    return exchanged(exchange, inputs.source, inputs.start_pass(range(inputs.num_rows)))
+    if inputs._cluster:
+        return exchanged_on_cluster(inputs._cluster, exchange, inputs._source, inputs.schema)
+    return exchanged(exchange, inputs._source, inputs._start_pass(range(inputs.num_rows)))
 
 
 def _numbering(dataset: Dataset, schema: Schema) -> Source:
-    return Numbering(dataset.source, schema)
+    return Numbering(dataset._source, schema)
 
 
 def _sources(outputs: dict[str, Value], slots: Sequence[str]) -> list[str]:

@@ -87,7 +87,7 @@ class Sessions:
             flat = {name: lists_in(table, name).elements for name in names if name in lists}
             return Table({name: table[name] for name in names} | flat, table.num_rows, table.device)
 
-        return single.derive(schema, list, flattened)
+        return single._derive(schema, list, flattened)
 
     def _cut(
         self,
@@ -134,8 +134,8 @@ class Sessions:
 
         schema = self.dataset.schema
         change = RowChange(f"sessions {label}", schema, [deciding], repeats, needs, compute)
-        made = self.dataset.with_other_rows(schema, partial(self.dataset.recounted, change))
-        return Sessions(made.made_from(self.dataset, change.label), self.lists)
+        made = self.dataset._with_other_rows(schema, partial(self.dataset._recounted, change))
+        return Sessions(made._made_from(self.dataset, change.label), self.lists)
 
 
 def lists_in(table: Table, name: str) -> Lists:

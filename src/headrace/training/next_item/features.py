@@ -67,7 +67,7 @@ def add_catalogue(workflow: Workflow, events: Dataset, item: str) -> None:
         nulls = {name: from_arrow(pa.nulls(rows, schema[name].dtype), device) for name in names}
         return Table(nulls | {item: table[item]}, rows, device).select(names)
 
-    workflow.partial_fit(items.derive(Schema(schema), lambda _: [item], with_nulls))
+    workflow.partial_fit(items._derive(Schema(schema), lambda _: [item], with_nulls))
 
 
 def _grouped(events: Node | list[str], columns: EventColumns) -> Node:

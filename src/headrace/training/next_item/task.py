@@ -111,7 +111,7 @@ def _events_by_id(sessions: Dataset, item: str, cardinality: int) -> Tensor:
 
     def own_share() -> NDArray[np.int64]:
         share, totals = current_world().share_of(sessions.num_rows), np.zeros(cardinality, np.int64)
-        with sessions.select([item]).slice(share.start, share.stop).scan() as scan:
+        with sessions.select([item]).slice(share.start, share.stop)._scan() as scan:
             for ids, counts in scan.map("Counting items", count):
                 totals[ids] += counts
         totals[0] = 0  # Padding.

@@ -52,7 +52,7 @@ class Clock:
 
     def windows_of(self, sessions: Sessions) -> list[int]:
         """The numbers, in order, of the windows in which a session of two or more events starts."""
-        with sessions.to_evaluate(shortest=2).dataset.select([self.column.name]).scan() as scan:
+        with sessions.to_evaluate(shortest=2).dataset.select([self.column.name])._scan() as scan:
             found = scan.map("Finding windows", lambda table, _: self._numbers(table).unique().tolist())
             numbers = sorted(set().union(*found))
         if len(numbers) > _MOST_WINDOWS:
