@@ -78,6 +78,15 @@ def test_what_the_small_worker_refuses_goes_to_the_large_one(client, logs):
         assert job.run([Task(picky)] * 4) == [large.address] * 4
 
 
+def test_results_that_a_worker_holds_count_against_its_room(client, logs):
+    large, small = places_of(client, path=logs)
+    tasks = [Task(lambda _, place: place.address, needs=small.budget.host // 2)] * 4
+    with hr.Dataset(logs, client=client)._cluster.job("Choosing", None) as job:
+        assert small.address in job.run(tasks, {small.address: small.budget.host // 4})
+        full = {place.address: place.budget.host for place in (large, small)}
+        assert job.run(tasks, full) == [large.address] * 4
+
+
 def test_what_fits_nowhere_is_refused(client, logs):
     small = hr.Dataset(logs, client=client, memory_limit="2MB")
     workflow = hr.Workflow(["row"] >> ops.Categorify())

@@ -26,7 +26,16 @@ from headrace.runtime.threads import Crew
 from headrace.schema import Schema
 from headrace.table import Table
 from headrace.workflow.summarising import Fit, fitted_op
-from headrace.workflow.trees import COPIES, Branch, Sizes, needs, taken_batches, teams, total_sizes
+from headrace.workflow.trees import (
+    COPIES,
+    Branch,
+    Sizes,
+    held_bytes,
+    needs,
+    taken_batches,
+    teams,
+    total_sizes,
+)
 
 Summaries = dict[int, pa.Table]
 """By the number of the step."""
@@ -87,15 +96,17 @@ class _Forest:
             for number in self._pieces
         ]
         tasks += [_task(_Work.finish, tree, set(self._pieces)) for tree in trees]
-        states = {number: state for some in self._job.run(tasks) for number, state in some.items()}
+        found = self._job.run(tasks, held_bytes(trees))
+        states = {number: state for some in found for number, state in some.items()}
         discard(piece for pieces in self._pieces.values() for piece in pieces)
         return states
 
     def _merge_while_tall(self) -> None:
         room, trees = self._job.places()[0].budget.smallest, self._trees.values()
         while True:
+            held = held_bytes(trees)
             if merges := [(tree, batch) for tree in trees for batch in taken_batches(tree, room)]:
-                merged = self._job.run(_task(_Work.merge, batch, stays=True) for _, batch in merges)
+                merged = self._job.run((_task(_Work.merge, batch, stays=True) for _, batch in merges), held)
                 for (tree, _), branch in zip(merges, self._branches(merged), strict=True):
                     tree.append(branch)
                 continue

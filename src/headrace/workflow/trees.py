@@ -6,6 +6,7 @@ vocabularies are merged and sorted side by side.
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -36,6 +37,14 @@ def total_sizes(sizes: Iterable[Sizes]) -> Sizes:
     for each in sizes:
         totals.update(each)
     return totals
+
+
+def held_bytes(trees: Iterable[Sequence[Branch]]) -> Counter[str]:
+    """By the worker's address."""
+    held = Counter[str]()
+    for branch in chain.from_iterable(trees):
+        held[branch.summaries.address] += branch.nbytes
+    return held
 
 
 def teams(sizes: Sequence[Sizes], growth: float, places: Sequence[Place]) -> list[tuple[int, ...]]:

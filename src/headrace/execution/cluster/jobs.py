@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 import time
 import uuid
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import CancelledError
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
@@ -100,12 +100,15 @@ class Job:
                 raise self._fits_nowhere("The fitted statistics", self._statistics_room, ranked[0])
             time.sleep(_SECONDS_BETWEEN_LOOKS)
 
-    def run(self, tasks: Iterable[Task]) -> list[Any]:
-        """The results in order. Each task goes to a free worker with room for it."""
+    def run(self, tasks: Iterable[Task], held: Mapping[str, int] | None = None) -> list[Any]:
+        """The results in order. Each task goes to the largest worker, or to another with room for it.
+
+        `held` is the bytes of earlier results that take some of that room, by address.
+        """
         waiting = list(enumerate(tasks))
         rows = sum(task.rows for _, task in waiting)
         with progress(self._label, rows) if rows else nullcontext(lambda rows: None) as advance:
-            return self._run(waiting, lambda place: None, advance)
+            return self._run(waiting, lambda place: None, advance, held or {})
 
     def over_rows(self, columns: Columns, rows: range, work: Callable[..., Any], *more: Any) -> list[Any]:
         """In order, the results of tasks whose arguments are a part of `rows`, and `more`."""
@@ -130,7 +133,7 @@ class Job:
             rows = cutter.cut(place, max(_LEAST_SPEED, self._rates.get(place.address, fastest) / fastest))
             return rows.start, Task(work, (rows, *more), rows=len(rows), stays=leave is not None)
 
-        return self._run([], cut, advance)
+        return self._run([], cut, advance, {})
 
     def beside(self, left: Left, pick: Callable[[Any], Any]) -> Left:
         """`pick(value)`, which must be quick, on the worker that holds the value."""
@@ -147,13 +150,17 @@ class Job:
         waiting: list[tuple[int, Task]],
         cut: Callable[[Place], tuple[int, Task] | None],
         advance: Advance,
+        held: Mapping[str, int],
     ) -> list[Any]:
         results: dict[int, Any] = {}
         while True:
             places = self.places(max((task.needs for _, task in waiting), default=0))
             busy = {running.place.address for running in self._running.values()}
             for place in (place for place in places if place.address not in busy):
-                fitting = (at for at, (_, task) in enumerate(waiting) if task.needs <= place.budget.smallest)
+                room = place.budget.smallest
+                if place is not places[0]:
+                    room = min(room, place.budget.host - held.get(place.address, 0))
+                fitting = (at for at, (_, task) in enumerate(waiting) if task.needs <= room)
                 if chosen := cut(place) if (at := next(fitting, None)) is None else waiting.pop(at):
                     self._start(*chosen, place)
             if not self._running:

@@ -20,8 +20,8 @@ from headrace.runtime.threads import core_count, share_cores
 # Dask pauses a worker at 80% of its memory limit, and kills it at 95%.
 _SHARE_OF_DASK_LIMIT = 0.7
 _SHARE_BEFORE_SWEEP = 0.5
-# What the compiled kernels take once they are loaded.
-_KERNEL_BYTES = 80 * 10**6
+# What the compiler and the kernels take once they are loaded.
+_KERNEL_BYTES = 120 * 10**6
 _LEAST_BUDGET = 16 * 10**6
 
 # A budget is for the whole process, however many threads Dask gives it.
