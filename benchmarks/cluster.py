@@ -27,7 +27,7 @@ from benchmarks.machine import describe_machine
 from benchmarks.measure import peak_host_bytes
 from benchmarks.outputs import differences, read_output
 from headrace import ops
-from headrace.execution.cluster.local import WorkerSpec, start_workers, visible_gpus
+from headrace.execution.dask.cluster import WorkerSpec, start_workers, visible_gpus
 
 CASES = ("unlike", "scaling", "mixed")
 GPU_BYTES = (8 * 10**9, 32 * 10**9)

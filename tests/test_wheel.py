@@ -17,4 +17,4 @@ def test_the_wheel_has_every_file_of_the_package(tmp_path):
         packed = {name for name in wheel.namelist() if name.startswith("headrace/")}
     files = (file for file in (ROOT / "src").rglob("*") if file.is_file() and "__pycache__" not in file.parts)
     assert packed == {str(file.relative_to(ROOT / "src")) for file in files}
-    assert {"headrace/py.typed", "headrace/kernels/cuda/decode.cu", "headrace/insight/report.html"} < packed
+    assert {"headrace/py.typed", "headrace/kernels/cuda/decode.cu", "headrace/reporting/report.html"} < packed

@@ -34,7 +34,7 @@ from benchmarks.memory.cases import CASES
 from benchmarks.memory.events import ROW_BYTES, generate
 from headrace.runtime.allocators import return_freed_memory
 
-SCALE, MOST_MEMORY, MOST_TIME = 10, 1.25, 12
+SCALE, MAX_MEMORY, MAX_TIME = 10, 1.25, 12
 WARM_UP_ROWS, WARM_UP_BUDGET = 100_000, 4 * 10**6
 
 
@@ -92,9 +92,9 @@ def wrong_columns(name: str, given: Path, out: Path) -> list[str]:
 
 def misses(figures: Figures, budget: int) -> list[str]:
     checks = {
-        "host memory": figures.host_bytes > MOST_MEMORY * budget,
-        "GPU memory": figures.gpu_bytes > MOST_MEMORY * budget,
-        "time": figures.seconds > MOST_TIME * figures.tenth_seconds,
+        "host memory": figures.host_bytes > MAX_MEMORY * budget,
+        "GPU memory": figures.gpu_bytes > MAX_MEMORY * budget,
+        "time": figures.seconds > MAX_TIME * figures.tenth_seconds,
     }
     return [f"MISSED {target}" for target, is_missed in checks.items() if is_missed]
 

@@ -17,7 +17,7 @@ from benchmarks.arguments import data_parser, positive
 from benchmarks.machine import CORES, describe_machine
 from benchmarks.measure import in_fresh_process
 from benchmarks.soak.logs import COUNTS, HISTORY, ID_SPACES, Logs
-from benchmarks.soak.watching import MOST_GROWTH, by_tenth, growth, watching
+from benchmarks.soak.watching import MAX_GROWTH, by_tenth, growth, watching
 from headrace import ops
 from headrace.runtime.device import resolve_device
 
@@ -80,7 +80,7 @@ def run(logs: Logs, device: torch.device, memory_limit: str | None) -> dict:
 
 
 def misses(result: dict) -> list[str]:
-    grown = [f"MISSED {name} memory" for name, share in result["growth"].items() if share >= MOST_GROWTH]
+    grown = [f"MISSED {name} memory" for name, share in result["growth"].items() if share >= MAX_GROWTH]
     return grown + ([f"WRONG in {result['wrong_rows']:,} rows"] if result["wrong_rows"] else [])
 
 

@@ -11,7 +11,7 @@ import torch
 
 from headrace.runtime.progress import Advance, showing_progress
 
-MOST_GROWTH = 0.02
+MAX_GROWTH = 0.02
 _SECONDS_BETWEEN_SAMPLES = 0.02
 
 

@@ -12,17 +12,17 @@ if TYPE_CHECKING:
     from headrace import models, ops
     from headrace.dataset import Dataset
     from headrace.errors import HeadraceError
-    from headrace.execution.cluster.local import local_cluster
+    from headrace.execution.dask.cluster import local_cluster
     from headrace.inference import Recommender
     from headrace.loader import Batch, Loader, Lookup, Pad, Ragged
     from headrace.loader.conversions import torchrec_tables
+    from headrace.metrics.top_k import Evaluation
     from headrace.ops.expressions import col
     from headrace.ops.graph import ColumnSelector
-    from headrace.runtime.ranks import init
+    from headrace.recipes.next_item.protocols import fit_over_windows, leave_one_out, time_windows
+    from headrace.runtime.launch import init
     from headrace.schema import ColumnSchema, Schema, Tags
     from headrace.training import Optimization, Trainer
-    from headrace.training.next_item.metrics import Evaluation
-    from headrace.training.next_item.protocols import fit_over_windows, leave_one_out, time_windows
     from headrace.workflow import Workflow
 
 __all__ = [
@@ -59,7 +59,7 @@ _HOMES = {
     "ColumnSchema": "schema",
     "ColumnSelector": "ops.graph",
     "Dataset": "dataset",
-    "Evaluation": "training.next_item.metrics",
+    "Evaluation": "metrics.top_k",
     "HeadraceError": "errors",
     "Loader": "loader",
     "Lookup": "loader",
@@ -72,11 +72,11 @@ _HOMES = {
     "Trainer": "training",
     "Workflow": "workflow",
     "col": "ops.expressions",
-    "fit_over_windows": "training.next_item.protocols",
-    "init": "runtime.ranks",
-    "leave_one_out": "training.next_item.protocols",
-    "local_cluster": "execution.cluster.local",
-    "time_windows": "training.next_item.protocols",
+    "fit_over_windows": "recipes.next_item.protocols",
+    "init": "runtime.launch",
+    "leave_one_out": "recipes.next_item.protocols",
+    "local_cluster": "execution.dask.cluster",
+    "time_windows": "recipes.next_item.protocols",
     "torchrec_tables": "loader.conversions",
 }
 

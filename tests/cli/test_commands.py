@@ -14,7 +14,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 import headrace as hr
 from headrace import ops
-from headrace.training.ctr.synthetic import click_logs
+from headrace.recipes.ranking.synthetic import click_logs
 from tests.ops import own_code
 
 

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import headrace as hr
-from headrace.training.next_item.synthetic import browsing_events
+from headrace.recipes.next_item.synthetic import browsing_events
 
 TRAIN = "train next-item events.csv --session session_id --item item_id --time time --out run"
 

@@ -4,7 +4,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from headrace.execution.cluster.local import WorkerSpec, start_workers
+from headrace.execution.dask.cluster import WorkerSpec, start_workers
 
 ROWS, FILES = 240_000, 4
 

@@ -12,7 +12,8 @@ import torch
 
 import headrace as hr
 from headrace import ops
-from headrace.execution.cluster.local import WorkerSpec, start_workers, visible_gpus
+from headrace.dataset import lazy_table_of
+from headrace.execution.dask.cluster import WorkerSpec, start_workers, visible_gpus
 from tests.cluster.comparing import features
 
 GPU_BYTES = (2 * 10**9, 6 * 10**9)
@@ -52,8 +53,8 @@ def main(logs, out):
         client.run(limit_gpu)
         raw = hr.Dataset(logs, client=client)
         write_all(raw, out)
-        with raw._cluster.job("Looking", None) as job:
-            places = {place.address: place for place in job.places()}
+        with lazy_table_of(raw).executor.job("Looking", None) as job:
+            places = {place.name: place for place in job.workers()}
         workers = [
             used | {"device": str(places[address].device), "budget": places[address].budget.device}
             for address, used in client.run(usage).items()

@@ -11,6 +11,7 @@ import pytest
 
 import headrace as hr
 from headrace import ops
+from headrace.dataset import lazy_table_of
 from tests.cluster.comparing import assert_equal, features
 
 pytestmark = pytest.mark.timeout(120)
@@ -22,7 +23,7 @@ def test_fit_transform_and_write(client, logs, events, tmp_path):
         tmp_path / "out", file_size="500kB"
     )
     assert_equal(pq.read_table(tmp_path / "out"), features().fit_transform(hr.Dataset(logs)).to_arrow())
-    assert written._cluster.client is client
+    assert lazy_table_of(written).placement.client is client
     sizes = [file.stat().st_size for file in (tmp_path / "out").iterdir()]
     assert len(sizes) > 2
     assert 250_000 < max(sizes) < 800_000

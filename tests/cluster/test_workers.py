@@ -19,7 +19,8 @@ from distributed import get_worker
 
 import headrace as hr
 from headrace import ops
-from headrace.execution.cluster.tasks import Task
+from headrace.dataset import lazy_table_of
+from headrace.execution.dask.tasks import WorkerTask
 from headrace.runtime.threads import core_count
 from tests.cluster.comparing import assert_equal, features
 
@@ -27,8 +28,8 @@ pytestmark = pytest.mark.timeout(120)
 
 
 def places_of(client, path, **settings):
-    with hr.Dataset(path, client=client, **settings)._cluster.job("Looking", None) as job:
-        return job.places()
+    with lazy_table_of(hr.Dataset(path, client=client, **settings)).executor.job("Looking", None) as job:
+        return job.workers()
 
 
 def dying_once(mark):
@@ -46,8 +47,8 @@ def dying_once(mark):
 def test_each_worker_finds_its_own_budget(client, logs):
     limits = client.run(lambda dask_worker: dask_worker.memory_manager.memory_limit)
     large, small = places_of(client, path=logs)
-    assert 0 < small.budget.host < 0.7 * limits[small.address]
-    assert small.budget.host + 10**9 < large.budget.host < 0.7 * limits[large.address]
+    assert 0 < small.budget.host < 0.7 * limits[small.name]
+    assert small.budget.host + 10**9 < large.budget.host < 0.7 * limits[large.name]
     between = small.budget.host + 10**6
     capped = places_of(client, path=logs, memory_limit=between)
     assert [place.budget.host for place in capped] == [between, small.budget.host]
@@ -55,13 +56,13 @@ def test_each_worker_finds_its_own_budget(client, logs):
 
 def test_a_faster_worker_takes_more_and_each_has_one_task_at_a_time(client, logs):
     def pause(slow, place):
-        time.sleep(0.5 if place.address == slow else 0.01)
+        time.sleep(0.5 if place.name == slow else 0.01)
         state = get_worker().state
-        return place.address, len(state.executing) + len(state.ready), core_count()
+        return place.name, len(state.executing) + len(state.ready), core_count()
 
-    slow = places_of(client, path=logs)[0].address
+    slow = places_of(client, path=logs)[0].name
     with hr.Dataset(logs, client=client)._cluster.job("Pausing", slow) as job:
-        addresses, queued, cores = zip(*job.run([Task(pause)] * 20), strict=True)
+        addresses, queued, cores = zip(*job.run([WorkerTask(pause)] * 20), strict=True)
     assert 1 <= addresses.count(slow) <= 5
     assert set(queued) == set(cores) == {1}
     assert not any(client.run(lambda: "LOCAL_WORLD_SIZE" in os.environ).values())
@@ -71,20 +72,20 @@ def test_what_the_small_worker_refuses_goes_to_the_large_one(client, logs):
     def picky(least, place):
         if place.budget.host < least:
             raise hr.HeadraceError("It does not fit.")
-        return place.address
+        return place.name
 
     large = places_of(client, path=logs)[0]
     with hr.Dataset(logs, client=client)._cluster.job("Choosing", large.budget.host) as job:
-        assert job.run([Task(picky)] * 4) == [large.address] * 4
+        assert job.run([WorkerTask(picky)] * 4) == [large.name] * 4
 
 
 def test_results_that_a_worker_holds_count_against_its_room(client, logs):
     large, small = places_of(client, path=logs)
-    tasks = [Task(lambda _, place: place.address, needs=small.budget.host // 2)] * 4
+    tasks = [WorkerTask(lambda _, place: place.name, needs=small.budget.host // 2)] * 4
     with hr.Dataset(logs, client=client)._cluster.job("Choosing", None) as job:
-        assert small.address in job.run(tasks, {small.address: small.budget.host // 4})
-        full = {place.address: place.budget.host for place in (large, small)}
-        assert job.run(tasks, full) == [large.address] * 4
+        assert small.name in job.run(tasks, {small.name: small.budget.host // 4})
+        full = {place.name: place.budget.host for place in (large, small)}
+        assert job.run(tasks, full) == [large.name] * 4
 
 
 def test_what_fits_nowhere_is_refused(client, logs):
@@ -211,13 +212,13 @@ def test_a_killed_worker_loses_and_doubles_no_row(client, logs, tmp_path, during
 
 def test_a_worker_without_room_for_any_work_is_named(client, logs):
     def set_kernel_bytes(nbytes):
-        from headrace.execution.cluster import worker
+        from headrace.execution.dask import worker
 
         before, worker._KERNEL_BYTES = worker._KERNEL_BYTES, nbytes
         worker._own_share.cache_clear()
         return before
 
-    address = places_of(client, logs)[0].address
+    address = places_of(client, logs)[0].name
     before = client.run(set_kernel_bytes, 4 * 10**9, workers=[address])[address]
     try:
         with pytest.raises(hr.HeadraceError, match=rf"{address} has a memory limit of 4\.0GB.* at least"):
@@ -244,7 +245,7 @@ def test_local_cluster_listens_on_loopback_and_stops_with_its_client(logs, monke
 
 
 def test_statistics_travel_in_slabs(client, logs, monkeypatch):
-    monkeypatch.setattr("headrace.execution.cluster.parcels._SLAB_BYTES", 50_000)
+    monkeypatch.setattr("headrace.execution.dask.broadcast._SLAB_BYTES", 50_000)
     workflow = features().fit(hr.Dataset(logs))
     actual, expected = (
         workflow.transform(hr.Dataset(logs, client=each)).to_arrow() for each in (client, None)

@@ -17,11 +17,12 @@ import pytest
 
 import headrace as hr
 from headrace import ops
-from headrace.dataset import claims
-from headrace.dataset.destination import DRAFT, MARKER, Destination
-from headrace.dataset.draft import Draft
-from headrace.dataset.lineage import UNKNOWN
-from headrace.dataset.output import Output, commit, plan_pieces
+from headrace.dataset import dataset_of, lazy_table_of
+from headrace.dataset.output import Output, _sample_sizes, commit, plan_tasks, sample_ranges
+from headrace.io.commit import lock
+from headrace.io.commit.committer import OutputCommitter
+from headrace.io.commit.destination import DRAFT, MARKER, Destination
+from headrace.io.fingerprint import UNKNOWN
 from headrace.schema import Schema
 from tests.dataset import writing_job
 from tests.tables import write_files
@@ -139,7 +140,7 @@ def coded(*values):
 
 
 def model(raw):
-    return raw._derive(raw.schema, lambda names: names, lambda table, names: table)
+    return dataset_of(lazy_table_of(raw).derive(raw.schema, lambda names: names, lambda table, names: table))
 
 
 def filtered(lowest):
@@ -185,7 +186,7 @@ def test_any_other_change_starts_afresh(tmp_path, interrupt, rows_written, monke
         (part,) = (file for file in (out / DRAFT).iterdir() if not file.suffix)
         part.write_bytes(part.read_bytes()[:-1])
     elif change == "restart":
-        monkeypatch.setattr("headrace.dataset.draft._this_boot", lambda: "another")
+        monkeypatch.setattr("headrace.io.commit.committer._this_boot", lambda: "another")
     dataset = hr.Dataset(source, filters=[("id", ">", -1)] if change == "filters" else None)
     dataset.to_parquet(out, output_files=2, compression="zstd" if change == "argument" else "auto")
     assert (rows_written, ids(out), entries(out)) == ([100, 100], list(range(100)), parts(2))
@@ -201,6 +202,13 @@ def test_sized_files_resume(device, tmp_path, interrupt, rows_written, options):
     assert sorted(ids(tmp_path / "out")) == list(range(ROWS))
 
 
+def planned(output, committer, dataset, shares):
+    table = lazy_table_of(dataset)
+    with table.executor.job("Sizing", (output, table.columns())) as job:
+        samples = job.map(_sample_sizes, sample_ranges(ROWS))
+    return plan_tasks(output, committer.staging, ROWS, [range(ROWS)], samples, shares)
+
+
 @pytest.mark.parametrize("shares", [2, 3, 16])
 def test_pieces_travel_and_repeat_and_make_the_same_files(tmp_path, shares):
     table = pa.table({"id": np.random.default_rng(0).permutation(ROWS)})
@@ -208,16 +216,17 @@ def test_pieces_travel_and_repeat_and_make_the_same_files(tmp_path, shares):
         hr.Dataset(table),
         Output(Schema.from_arrow(table.schema), Schema(), None, 100_000, None),
     )
-    with Draft(Destination(tmp_path / "out", False), UNKNOWN) as draft:
-        pieces = [
-            each for share in plan_pieces(output, draft, ROWS, dataset._start_pass, shares) for each in share
+    with OutputCommitter(Destination(tmp_path / "out", False), UNKNOWN) as committer:
+        pieces = [each for share in planned(output, committer, dataset, shares) for each in share]
+        pieces[0].write(lazy_table_of(dataset).start_pass)
+        written = [
+            pickle.loads(pickle.dumps(piece)).write(lazy_table_of(dataset).start_pass)
+            for piece in reversed(pieces)
         ]
-        pieces[0].write(dataset._start_pass)
-        written = [pickle.loads(pickle.dumps(piece)).write(dataset._start_pass) for piece in reversed(pieces)]
-        receipts = [receipt for each in written for receipt in each]
+        manifests = [manifest for each in written for manifest in each]
         with pytest.raises(RuntimeError, match="exactly once"):
-            commit(output, draft, ROWS, receipts[1:])
-        commit(output, draft, ROWS, receipts)
+            commit(output, committer, ROWS, manifests[1:])
+        commit(output, committer, ROWS, manifests)
     dataset.to_parquet(tmp_path / "alone", file_size=100_000)
     assert entries(tmp_path / "out") == entries(tmp_path / "alone") == parts(5)
     assert ids(tmp_path / "out") == table["id"].to_pylist()
@@ -226,11 +235,16 @@ def test_pieces_travel_and_repeat_and_make_the_same_files(tmp_path, shares):
 def test_shares_of_hive_folders_make_few_files(tmp_path):
     dataset = hr.Dataset(pa.table({"id": np.arange(ROWS), "key": np.arange(ROWS) % 2}))
     output = Output(dataset.schema, dataset.schema.select(["key"]), None, 25_000, None)
-    with Draft(Destination(tmp_path, False), UNKNOWN) as draft:
-        few, many = (list(chain(*plan_pieces(output, draft, ROWS, dataset._start_pass, n))) for n in (2, 50))
+    with OutputCommitter(Destination(tmp_path, False), UNKNOWN) as committer:
+        few, many = (list(chain(*planned(output, committer, dataset, n))) for n in (2, 50))
         assert [piece.rows for piece in few] == [piece.rows for piece in many]
         assert len(many) == 2
-        commit(output, draft, ROWS, [each for piece in many for each in piece.write(dataset._start_pass)])
+        commit(
+            output,
+            committer,
+            ROWS,
+            [each for piece in many for each in piece.write(lazy_table_of(dataset).start_pass)],
+        )
     assert sorted(ids(tmp_path)) == list(range(ROWS))
 
 
@@ -239,10 +253,10 @@ def test_a_file_system_without_locks_still_has_one_writer(tmp_path, monkeypatch)
         raise OSError(errno.ENOLCK, "No locks available")
 
     monkeypatch.setattr(fcntl, "flock", no_locks)
-    monkeypatch.setattr(claims, "_RENEWAL_SECONDS", 0.25)
+    monkeypatch.setattr(lock, "_RENEWAL_SECONDS", 0.25)
     dataset = hr.Dataset(pa.table({"id": [1]}))
     with (
-        Draft(Destination(tmp_path, False), UNKNOWN),
+        OutputCommitter(Destination(tmp_path, False), UNKNOWN),
         pytest.raises(hr.HeadraceError, match="Another process"),
     ):
         dataset.to_parquet(tmp_path)
@@ -255,14 +269,15 @@ import sys, threading
 from concurrent.futures import ThreadPoolExecutor
 import pyarrow as pa
 import headrace as hr
-from headrace.dataset import draft, lineage
+from headrace.io import fingerprint
+from headrace.io.commit import committer
 
 def late_digest(self):
     threading.main_thread().join()
     print("late")
     ThreadPoolExecutor().submit(print)
 
-draft._SECONDS_BEFORE_RECORD, lineage.Lineage.digest = 0, late_digest
+committer._SECONDS_BEFORE_RECORD, fingerprint.Lineage.digest = 0, late_digest
 print(hr.Dataset(pa.table({"id": [1, 2]}), device="cpu").to_parquet(sys.argv[1]).num_rows)
 """
 

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import headrace as hr
+from headrace.dataset import lazy_table_of
 from tests.tables import assert_same, random_table, write_files
 
 
@@ -96,7 +97,7 @@ def test_chunks_stay_within_the_budget(device, tmp_path, in_file):
     table = pa.table({"id": np.arange(200_000), "skewed": lists})
     pq.write_table(table, tmp_path / "a.parquet", use_dictionary=False, data_page_size=50_000)
     dataset = hr.Dataset(tmp_path if in_file else table, device=device, memory_limit="4MB")
-    with dataset._start_pass(range(dataset.num_rows)) as scan:
+    with lazy_table_of(dataset).start_pass(range(dataset.num_rows)) as scan:
         assert max(scan.map("", lambda chunk, _: chunk.nbytes)) < 1_000_000
     assert_same(dataset.to_arrow(), table)
 

@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import headrace as hr
-from headrace.formats.sinks import LocalSink
+from headrace.io.sinks import LocalSink
 from tests.tables import assert_same, write_files
 
 

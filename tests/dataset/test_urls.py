@@ -10,12 +10,12 @@ import pyarrow.parquet as pq
 import pytest
 
 import headrace as hr
-from headrace.dataset import claims
-from headrace.dataset.destination import DRAFT, Destination
-from headrace.dataset.draft import Draft
-from headrace.dataset.lineage import UNKNOWN
-from headrace.formats.remote import as_path
-from headrace.formats.sinks import sink_at
+from headrace.io.commit import lock
+from headrace.io.commit.committer import OutputCommitter
+from headrace.io.commit.destination import DRAFT, Destination
+from headrace.io.fingerprint import UNKNOWN
+from headrace.io.remote import as_path
+from headrace.io.sinks import sink_at
 from tests.tables import KERNEL_TYPES, assert_same, random_table
 
 
@@ -107,14 +107,14 @@ def test_an_unfinished_output_is_refused_and_resumed(store, interrupt, rows_writ
 
 
 def test_a_live_writer_keeps_its_folder_and_a_stalled_one_loses_it(store, monkeypatch):
-    monkeypatch.setattr(claims, "_RENEWAL_SECONDS", 0.25)
+    monkeypatch.setattr(lock, "_RENEWAL_SECONDS", 0.25)
     dataset, out = hr.Dataset(pa.table({"id": [1]})), f"{store.url}/out"
-    with Draft(Destination(as_path(out, store.options), True), UNKNOWN) as first:
+    with OutputCommitter(Destination(as_path(out, store.options), True), UNKNOWN) as first:
         with pytest.raises(hr.HeadraceError, match="Another process is writing"):
             dataset.to_parquet(out, storage_options=store.options)
         with first._claim._rewriting:
             dataset.to_parquet(out, storage_options=store.options)
-        store.system.pipe_file(f"{out}/{DRAFT}/{first.shelf.new_name()}", b"late")
+        store.system.pipe_file(f"{out}/{DRAFT}/{first.staging.new_name()}", b"late")
         with pytest.raises(hr.HeadraceError, match="took over"):
             first.commit([])
     assert store.names("out") == ["part-00000.parquet"]

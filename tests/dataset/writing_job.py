@@ -7,8 +7,8 @@ import time
 
 import headrace as hr
 from headrace import ops
-from headrace.dataset import draft
-from headrace.dataset.shelf import Shelf
+from headrace.io.commit import committer
+from headrace.io.commit.staging import StagingFolder
 
 FILES, FINISHED = 6, 2
 
@@ -19,18 +19,18 @@ def features(source, device):
 
 
 def main(fate, source, out, device):
-    add, added = Shelf.add, []
+    add, added = StagingFolder.add, []
 
-    def add_until_fate(shelf, receipt):
+    def add_until_fate(staging, manifest):
         if len(added) >= FINISHED and fate == "stall":
             time.sleep(600)
-        added.append(receipt)
-        add(shelf, receipt)
+        added.append(manifest)
+        add(staging, manifest)
         if len(added) == FINISHED and fate == "fill":
             resource.setrlimit(resource.RLIMIT_FSIZE, (1000, resource.RLIM_INFINITY))
 
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    Shelf.add, draft._SECONDS_BEFORE_RECORD = add_until_fate, 0
+    StagingFolder.add, committer._SECONDS_BEFORE_RECORD = add_until_fate, 0
     try:
         features(source, device).to_parquet(out, output_files=FILES, overwrite=True)
     except hr.HeadraceError as error:

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import headrace as hr
 from headrace import ops
-from headrace.runtime.ranks import on_every_rank
+from headrace.distributed.ranks import on_every_rank
 
 LEARNING_RATE, BATCH_SIZE, EPOCHS = 0.5, 100, 2
 VALID_SLICES = {"L3": (7, 3), "one row": (1, 3), "many rows": (1001, 64)}

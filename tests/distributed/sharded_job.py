@@ -11,7 +11,7 @@ import pyarrow as pa
 import torch
 
 import headrace as hr
-from headrace.runtime.ranks import on_every_rank
+from headrace.distributed.ranks import on_every_rank
 
 EPOCHS, SAVE_AT_STEP = 6, 2
 LARGE_COLUMNS, LARGE_IDS, LARGE_WIDTH = 6, 400_000, 19

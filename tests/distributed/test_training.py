@@ -14,8 +14,8 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 import headrace as hr
 from headrace import ops
-from headrace.training.ctr.synthetic import click_logs
-from headrace.training.next_item.synthetic import browsing_events
+from headrace.recipes.next_item.synthetic import browsing_events
+from headrace.recipes.ranking.synthetic import click_logs
 from tests.distributed import training_job as script
 from tests.distributed.launching import torchrun
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 import headrace as hr
-from headrace.runtime.ranks import on_every_rank, on_first_rank
+from headrace.distributed.ranks import on_every_rank, on_first_rank
 
 KINDS = ("DLRM", "NextItem")
 TRAIN_ROWS = 401

@@ -8,11 +8,12 @@ import torch
 
 import headrace as hr
 from headrace import ops
+from headrace.dataset import dataset_of, lazy_table_of
 from tests.tables import assert_same, write_files
 
 
 def chunks_seen(dataset, work):
-    with dataset._start_pass(range(dataset.num_rows)) as scan:
+    with lazy_table_of(dataset).start_pass(range(dataset.num_rows)) as scan:
         return list(scan.map("", work))
 
 
@@ -97,4 +98,4 @@ def test_an_enormous_row_that_metadata_hides_is_refused(device):
     raw = hr.Dataset(pa.table({"id": np.arange(1000)}), device=device, memory_limit="4MB")
     schema = hr.Dataset(pa.table({"text": ["x"]}), device=device).schema
     with pytest.raises(hr.HeadraceError, match=r"Row 600 needs 5\.0MB.*budget is 4\.0MB"):
-        raw._derive(schema, lambda names: ["id"], widened).to_arrow()
+        dataset_of(lazy_table_of(raw).derive(schema, lambda names: ["id"], widened)).to_arrow()

@@ -7,13 +7,14 @@ import pyarrow.parquet as pq
 import pytest
 
 import headrace as hr
-from headrace.execution.shuffle import shuffled
+from headrace.dataset import dataset_of, lazy_table_of
 from tests.tables import KERNEL_TYPES, assert_same, random_table
 
 
 def shuffle(dataset, seed=0):
-    source = shuffled(dataset._source, dataset._start_pass(range(dataset.num_rows)), seed)
-    return dataset._with_other_rows(dataset.schema, lambda: source)
+    shuffled = dataset_of(lazy_table_of(dataset).shuffle(seed))
+    assert shuffled.num_rows == dataset.num_rows
+    return shuffled
 
 
 def splitmix_order(rows, seed):

@@ -11,7 +11,7 @@ import torch
 
 import headrace as hr
 from headrace import ops
-from headrace.training.ctr.synthetic import click_logs
+from headrace.recipes.ranking.synthetic import click_logs
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "recommender_v1"
 

@@ -10,9 +10,9 @@ import torch
 
 import headrace as hr
 from headrace import ops
-from headrace.dataset import checkpoints
+from headrace.dataset import incremental_writer
 from headrace.inference import predictor
-from headrace.training.ctr.synthetic import click_logs
+from headrace.recipes.ranking.synthetic import click_logs
 from tests.distributed.launching import run_python, torchrun
 
 SCRIPT = Path(__file__).with_name("killed_job.py")
@@ -63,9 +63,9 @@ def test_a_job_killed_at_random_moments_is_finished_by_two_ranks(folder, device,
 @pytest.fixture
 def unfinished(folder, device, tmp_path, monkeypatch):
     """Its model failed after a few batches."""
-    monkeypatch.setattr(checkpoints, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(incremental_writer, "CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(predictor, "_SLAB_SECONDS", 0)
-    monkeypatch.setattr("headrace.inference.scorer.Probabilities.batch_rows", lambda *_: 100)
+    monkeypatch.setattr("headrace.tasks.scorer.Probabilities.batch_rows", lambda *_: 100)
     monkeypatch.setattr(predictor, "_TURN_BATCHES_PER_CORE", 0)
     recommender, batches = hr.Recommender.load(folder / "run", device=device), count()
 

@@ -44,7 +44,7 @@ def test_the_sanitizer_sees_our_kernels():
 
 
 def test_damaged_parquet(tmp_path):
-    result = sanitized("-m", "tests.formats.fuzzing", tmp_path, "cuda:0", "240", "2")
+    result = sanitized("-m", "tests.io.fuzzing", tmp_path, "cuda:0", "240", "2")
     assert_clean(result)
     assert result.stdout.count("refused") == 3
 
@@ -54,8 +54,8 @@ def test_damaged_parquet(tmp_path):
     [
         "kernels/test_inflate.py kernels/test_gather.py kernels/test_hashing.py kernels/test_sorting.py",
         "kernels/test_adagrad.py kernels/test_interaction.py",
-        "formats/test_parquet_writing.py::test_any_table_reads_back_equal",
-        "formats/test_csv.py::test_any_text_is_refused_or_read_as_python_reads_it",
+        "io/test_parquet_writing.py::test_any_table_reads_back_equal",
+        "io/test_csv.py::test_any_text_is_refused_or_read_as_python_reads_it",
     ],
 )
 def test_other_kernels(tests):

@@ -2,7 +2,7 @@ import gc
 
 import pytest
 
-from headrace.formats.parquet import ParquetSource
+from headrace.io.parquet import ParquetSource
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import headrace as hr
-from headrace.formats.parquet import ParquetSource
+from headrace.io.parquet import ParquetSource
 from headrace.loader import loader as loader_module
 from headrace.runtime import threads
 from headrace.runtime.memory import Budget

@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 import headrace as hr
-from headrace.formats.parquet import ParquetSource
+from headrace.io.parquet import ParquetSource
 from tests.loader.numbered import numbered
 
 

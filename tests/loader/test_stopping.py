@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import headrace as hr
-from headrace.formats.parquet import ParquetSource
+from headrace.io.parquet import ParquetSource
 from tests.loader.numbered import damage_first_page, flat, ids_of, numbered, steps_of, write_numbered
 
 pytestmark = pytest.mark.usefixtures("no_collector")

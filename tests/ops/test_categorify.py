@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import headrace as hr
 from headrace import ops
-from headrace.workflow.summarising import Fit
+from headrace.execution.summary_buffer import SummaryBuffer
 from tests.tables import INTEGERS, random_table
 
 
@@ -117,9 +117,11 @@ def test_text_is_not_looked_up_among_integers(device):
 
 def test_summaries_are_merged_as_they_pile_up(device, tmp_path, monkeypatch):
     pq.write_table(pa.table({"x": np.arange(100_000) % 500}), tmp_path / "a.parquet", row_group_size=2000)
-    merged, merge = [], Fit.merge
+    merged, merge = [], SummaryBuffer._for_each
     monkeypatch.setattr(
-        Fit, "merge", lambda fit, number, parts: (merged.append(len(parts)), merge(fit, number, parts))[1]
+        SummaryBuffer,
+        "_for_each",
+        lambda self, *rest: (merged.append(len(self.parts[0])), merge(self, *rest))[1],
     )
     workflow = hr.Workflow(["x"] >> ops.Categorify(200)).fit(
         hr.Dataset(tmp_path, device=device, memory_limit="200kB")

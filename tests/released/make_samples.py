@@ -18,11 +18,11 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 import torch
+from headrace.dataset.shelf import Shelf
 from safetensors.torch import save_file
 
 import headrace as hr
 from headrace.cli import main as run_command
-from headrace.dataset.shelf import Shelf
 from headrace.training.checkpoints import Checkpoints
 from tests.released import cases
 

@@ -8,7 +8,7 @@ import torch
 import headrace as hr
 from headrace.runtime import device as devices
 from headrace.runtime.memory import parse_size
-from headrace.runtime.threads import Crew, spread
+from headrace.runtime.threads import ThreadPool, spread
 
 
 @pytest.mark.parametrize(
@@ -49,11 +49,11 @@ def test_importing_makes_no_cuda_call():
     assert subprocess.run([sys.executable, "-c", script + "assert 'cupy' not in sys.modules"]).returncode == 0
 
 
-def test_a_crew_keeps_order_passes_errors_on_and_leaves_nothing(device):
+def test_a_pool_keeps_order_passes_errors_on_and_leaves_nothing(device):
     threads, torch_threads = threading.active_count(), torch.get_num_threads()
-    with Crew(device) as crew:
-        nested = crew.map(lambda n: spread(lambda k: spread(abs, [-k, n]), range(n)), range(20), ahead=5)
+    with ThreadPool(device) as pool:
+        nested = pool.map(lambda n: spread(lambda k: spread(abs, [-k, n]), range(n)), range(20), ahead=5)
         assert list(nested) == [[[k, n] for k in range(n)] for n in range(20)]
         with pytest.raises(ZeroDivisionError):
-            list(crew.map(lambda n: spread(lambda k: 1 / k, range(-n, n)), [9], ahead=1))
+            list(pool.map(lambda n: spread(lambda k: 1 / k, range(-n, n)), [9], ahead=1))
     assert (threading.active_count(), torch.get_num_threads()) == (threads, torch_threads)

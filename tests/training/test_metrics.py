@@ -5,7 +5,7 @@ import pytest
 import torch
 from sklearn.metrics import log_loss, roc_auc_score
 
-from headrace.training.metrics import EXACT_ROWS, binary_metrics
+from headrace.metrics.binary import EXACT_ROWS, binary_metrics
 
 
 def measure(logits, labels, device, batch_size):

@@ -1,8 +1,8 @@
 import pytest
 
-from headrace.training.binary import default_plan
-from headrace.training.ctr.features import frequency_threshold, most_ids_per_column
-from headrace.training.plan import Choices, steps_with_checks
+from headrace.recipes.ranking.features import frequency_threshold, most_ids_per_column
+from headrace.tasks.hyperparameters import Choices, steps_with_checks
+from headrace.tasks.ranking import default_plan
 
 
 @pytest.mark.parametrize(

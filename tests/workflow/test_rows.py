@@ -16,7 +16,7 @@ import torch
 
 import headrace as hr
 from headrace import ops
-from headrace.formats.parquet import ParquetSource
+from headrace.io.parquet import ParquetSource
 from tests.ops.harness import chunks_of
 from tests.tables import assert_same, write_files
 

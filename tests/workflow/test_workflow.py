@@ -13,7 +13,7 @@ import torch
 
 import headrace as hr
 from headrace import ops
-from headrace.formats.parquet import ParquetSource
+from headrace.io.parquet import ParquetSource
 from headrace.kernels.cpu import decode, encode, gather, hashing, sorting
 from tests.tables import assert_same, random_table
 

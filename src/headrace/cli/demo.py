@@ -33,17 +33,17 @@ def _predict_clicks(folder: Path, device: str | None, seed: int) -> None:
 
     from headrace.dataset import Dataset
     from headrace.inference import Recommender
-    from headrace.training.ctr import synthetic
-    from headrace.training.ctr.recipe import fit_features, train_model
-    from headrace.training.ctr.roles import Role
-    from headrace.training.ctr.splits import Part, split_in_order
+    from headrace.recipes.ranking import synthetic
+    from headrace.recipes.ranking.recipe import fit_features, train_model
+    from headrace.recipes.roles import Role
+    from headrace.recipes.splits import Split, split_in_order
 
     say()
     say(f"1. Who will click? {_ROWS:,} rows of impressions.")
     logs, run, scores = (folder / name for name in ("logs.parquet", "run", "scores"))
     pq.write_table(synthetic.click_logs(_ROWS, seed=seed)[0], logs)
     raw = Dataset(logs, device=device)
-    splits = split_in_order(Part(raw, logs.name))
+    splits = split_in_order(Split(raw, logs.name))
 
     features = fit_features(splits, {synthetic.LABEL: Role.LABEL})
     train.say_features(features)
@@ -64,17 +64,17 @@ def _predict_clicks(folder: Path, device: str | None, seed: int) -> None:
 def _recommend_next_items(folder: Path, device: str | None, seed: int) -> None:
     from headrace.dataset import Dataset
     from headrace.inference import Recommender
+    from headrace.recipes.next_item.columns import EventColumns
+    from headrace.recipes.next_item.recipe import build_model, train_model
+    from headrace.recipes.next_item.splits import split_by_events
+    from headrace.recipes.next_item.synthetic import browsing_events
+    from headrace.recipes.splits import Split
     from headrace.runtime.memory import budget_for
     from headrace.training import Trainer
-    from headrace.training.ctr.splits import Part
-    from headrace.training.next_item.columns import EventColumns
-    from headrace.training.next_item.recipe import build_model, train_model
-    from headrace.training.next_item.splits import split_by_events
-    from headrace.training.next_item.synthetic import browsing_events
 
     say(f"2. What comes next? {_SESSIONS:,} sessions of browsing.")
     raw = Dataset(browsing_events(_SESSIONS, seed=seed), device=device)
-    splits = split_by_events(Part(raw, "the events"), EventColumns("session_id", "item_id", ["time"]))
+    splits = split_by_events(Split(raw, "the events"), EventColumns("session_id", "item_id", ["time"]))
     built = build_model(splits, {"width": _WIDTH}, budget=budget_for(raw.device, None).device, seed=seed)
     say(train_next_item.summary_of(built, str(raw.device)))
     trainer = Trainer(built.model, epochs=_EPOCHS, seed=seed, device=raw.device)

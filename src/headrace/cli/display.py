@@ -13,8 +13,8 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
+from headrace.distributed.world import is_later_rank
 from headrace.runtime.progress import Advance, showing_progress
-from headrace.runtime.world import is_later_rank
 
 _SECONDS_BETWEEN_LINES = 30
 _SECONDS_FOR_RANK_0_TO_FAIL = 10

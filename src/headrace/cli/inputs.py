@@ -8,18 +8,18 @@ import pyarrow as pa
 
 from headrace.cli.options import Preset, listed
 from headrace.cli.text_flags import TextFlags
-from headrace.dataset import Dataset
+from headrace.dataset import Dataset, lazy_table_of
 from headrace.dataset.listing import list_files
 from headrace.errors import HeadraceError
-from headrace.formats.casting import booleans_of
-from headrace.formats.csv.titles import title_lines
-from headrace.formats.files import InputFile
-from headrace.formats.parquet.spec import MAGIC
-from headrace.formats.unpacking import first_text
+from headrace.io.casting import booleans_of
+from headrace.io.files import InputFile
+from headrace.io.parquet.spec import MAGIC
+from headrace.io.text.csv.titles import title_lines
+from headrace.io.text.unpacking import first_text
+from headrace.recipes.roles import Role, given_roles
+from headrace.recipes.splits import Split
 from headrace.schema import ColumnSchema, Schema
 from headrace.table.dtypes import is_numeric, is_text
-from headrace.training.ctr.roles import Role, given_roles
-from headrace.training.ctr.splits import Part
 
 _CRITEO_LABEL = "label"
 _CRITEO_COUNTS = [f"I{number}" for number in range(1, 14)]
@@ -54,15 +54,15 @@ class Reading:
             return dataset
         return self.open(path, like=Schema([ColumnSchema(label, pa.bool_())]))
 
-    def open_held_out(self, path: str | None, like: Schema) -> Part | None:
+    def open_held_out(self, path: str | None, like: Schema) -> Split | None:
         """Validation or test rows. A value that does not fit its type is refused now, not after training."""
         if path is None:
             return None
         dataset, converted = self._open_like(path, like)
         if converted:
-            with dataset.select(converted)._scan() as scan:
+            with lazy_table_of(dataset.select(converted)).scan() as scan:
                 list(scan.map("Checking types", lambda table, start: None))
-        return Part(dataset, path)
+        return Split(dataset, path)
 
     def _open_like(self, path: str, like: Schema) -> tuple[Dataset, list[str]]:
         dataset = self._open(path, {})

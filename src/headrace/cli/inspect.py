@@ -23,8 +23,8 @@ def inspect(
 ) -> None:
     """Show what the files hold, and how they would be read. It reads every row."""
     from headrace.cli.inputs import Reading
-    from headrace.execution.cluster.local import connected
-    from headrace.insight.inspection import inspected
+    from headrace.execution.dask.cluster import connected
+    from headrace.reporting.inspection import inspected
     from headrace.runtime.memory import format_size
 
     with connected(scheduler) as client:

@@ -45,13 +45,14 @@ def predict(
 ) -> None:
     """Score raw rows, or recommend each session's next items, and write Parquet."""
     from headrace.cli.inputs import Reading, columns_in
-    from headrace.dataset.destination import Destination
-    from headrace.execution.cluster.local import connected
-    from headrace.formats.remote import as_path
+    from headrace.dataset import lazy_table_of
+    from headrace.distributed.ranks import on_every_rank
+    from headrace.distributed.world import current_world
+    from headrace.execution.dask.cluster import connected
     from headrace.inference import Recommender
+    from headrace.io.commit.destination import Destination
+    from headrace.io.remote import as_path
     from headrace.models import NextItem
-    from headrace.runtime.ranks import on_every_rank
-    from headrace.runtime.world import current_world
 
     # No rank may begin to write before the others have looked.
     on_every_rank(Destination(as_path(out, None), overwrite, resume=resume).check)
@@ -76,4 +77,5 @@ def predict(
         )
     if current_world().rank == 0:
         what = "sessions' next items" if isinstance(recommender.model, NextItem) else "scores"
-        say(f"Wrote {written.num_rows:,} {what} to {out}, working on {raw._whereabouts}.")
+        where = lazy_table_of(raw).executor.description
+        say(f"Wrote {written.num_rows:,} {what} to {out}, working on {where}.")

@@ -24,11 +24,11 @@ from headrace.cli.options import (
     Seed,
 )
 from headrace.cli.text_flags import TextFlags, with_text_flags
+from headrace.distributed.world import current_world
 from headrace.errors import HeadraceError
-from headrace.runtime.world import current_world
 
 if TYPE_CHECKING:
-    from headrace.training.ctr.recipe import Features, Trained
+    from headrace.recipes.ranking.recipe import RankingFeatures, Trained
     from headrace.training.timings import Timings
 
 
@@ -77,12 +77,12 @@ def train_ctr(
 
     from headrace.cli.inputs import Reading, as_spelled, columns_in, criteo_roles
     from headrace.cli.training_run import TrainingRun
-    from headrace.execution.cluster.local import connected
-    from headrace.insight.features import feature_rates
-    from headrace.insight.report import Report
-    from headrace.training.ctr.recipe import fit_features, table_budget, train_model
-    from headrace.training.ctr.roles import Role, given_roles
-    from headrace.training.ctr.splits import Part, split_in_order
+    from headrace.execution.dask.cluster import connected
+    from headrace.recipes.ranking.recipe import fit_features, table_budget, train_model
+    from headrace.recipes.roles import Role, given_roles
+    from headrace.recipes.splits import Split, split_in_order
+    from headrace.reporting.features import feature_rates
+    from headrace.reporting.report import Report
 
     with TrainingRun(out, overwrite=overwrite, resume=resume) as run, connected(scheduler) as client:
         reading = Reading(text, preset, device, memory_limit, client)
@@ -101,7 +101,7 @@ def train_ctr(
         raw = reading.with_label(raw, data, next(name for name in given if given[name] == Role.LABEL))
         used = raw.schema.select(name for name in raw.schema.names if given.get(name) != Role.IGNORE)
         splits = split_in_order(
-            Part(raw, data), valid=reading.open_held_out(valid, used), test=reading.open_held_out(test, used)
+            Split(raw, data), valid=reading.open_held_out(valid, used), test=reading.open_held_out(test, used)
         )
 
         # A resumed run needs the same vocabularies, whatever memory is free by then.
@@ -150,7 +150,7 @@ def say_timings(timings: Timings) -> None:
         )
 
 
-def say_features(features: Features) -> None:
+def say_features(features: RankingFeatures) -> None:
     ids = {column.name: column.cardinality for column in features.workflow.output_schema}
     rows = [
         [
@@ -165,7 +165,7 @@ def say_features(features: Features) -> None:
     say_table(["column", "type", "role", "why", "ids"], rows, numbers_from=4)
 
 
-def metrics_table(trained: Trained, features: Features) -> list[list[str]]:
+def metrics_table(trained: Trained, features: RankingFeatures) -> list[list[str]]:
     def shown(metrics: Mapping[str, float]) -> list[str]:
         return [
             "undefined" if math.isnan(metrics[name]) else f"{metrics[name]:.4f}"

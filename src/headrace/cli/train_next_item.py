@@ -27,9 +27,9 @@ from headrace.errors import HeadraceError
 
 if TYPE_CHECKING:
     from headrace.cli.inputs import Reading
+    from headrace.recipes.next_item.item_table import RawItemTable
+    from headrace.recipes.next_item.recipe import Built
     from headrace.schema import ColumnSchema
-    from headrace.training.next_item.item_table import ItemTable
-    from headrace.training.next_item.recipe import Built
 
 
 class Body(StrEnum):
@@ -112,16 +112,16 @@ def train_next_item(
 
     from headrace.cli.inputs import Reading, as_spelled, columns_in
     from headrace.cli.training_run import TrainingRun
-    from headrace.execution.cluster.local import connected
-    from headrace.insight.features import feature_rates
-    from headrace.insight.report import Report
+    from headrace.execution.dask.cluster import connected
+    from headrace.recipes.next_item.columns import EventColumns
+    from headrace.recipes.next_item.recipe import build_model, train_model
+    from headrace.recipes.next_item.splits import EventSplits, TimeSplits, split_by_events, split_by_time
+    from headrace.recipes.roles import ColumnRole, Role
+    from headrace.recipes.splits import Split
+    from headrace.reporting.features import feature_rates
+    from headrace.reporting.report import Report
     from headrace.runtime.memory import budget_for
     from headrace.schema import Schema
-    from headrace.training.ctr.roles import ColumnRole, Role
-    from headrace.training.ctr.splits import Part
-    from headrace.training.next_item.columns import EventColumns
-    from headrace.training.next_item.recipe import build_model, train_model
-    from headrace.training.next_item.splits import EventSplits, TimeSplits, split_by_events, split_by_time
     from headrace.training.trainer import Trainer
 
     with TrainingRun(out, overwrite=overwrite, resume=resume) as run, connected(scheduler) as client:
@@ -147,9 +147,9 @@ def train_next_item(
                 "valid": reading.open_held_out(valid, used),
                 "test": reading.open_held_out(test, used),
             }
-            splits = split_by_events(Part(raw, data), columns, **held_out)
+            splits = split_by_events(Split(raw, data), columns, **held_out)
         else:
-            splits = split_by_time(Part(raw, data), columns, window)
+            splits = split_by_time(Split(raw, data), columns, window)
         chosen = {
             "body": model.value,
             "objective": objective and objective.value,
@@ -191,19 +191,19 @@ def train_next_item(
         run.save(splits.features.workflow, built.model, metrics, report)
 
 
-def _item_table(reading: Reading, path: str, item: ColumnSchema, multi_valued: str | None) -> ItemTable:
+def _item_table(reading: Reading, path: str, item: ColumnSchema, multi_valued: str | None) -> RawItemTable:
     """It is read here, with its own header, and its ids in the type of the events' ids."""
     from dataclasses import replace
 
     from headrace.cli.inputs import as_spelled, columns_in
+    from headrace.recipes.next_item.item_table import RawItemTable
     from headrace.schema import Schema
-    from headrace.training.next_item.item_table import ItemTable
 
     own = replace(reading, text=reading.text | dict.fromkeys(("names", "sep", "skip_lines")), client=None)
     names = own.open(path).schema.names
     key = as_spelled(item.name, names)
     dataset = own.open(path, like=Schema([replace(item, name=key)]))
-    table = ItemTable.read(dataset, key, path, multi_valued=columns_in(multi_valued, names))
+    table = RawItemTable.read(dataset, key, path, multi_valued=columns_in(multi_valued, names))
     return replace(table, rows=table.rows.rename_columns({key: item.name}), item=item.name)
 
 

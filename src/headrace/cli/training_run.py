@@ -10,12 +10,12 @@ from typing import Any, Self
 from torch import nn
 
 from headrace.cli.display import say
+from headrace.distributed.ranks import on_every_rank, on_first_rank
+from headrace.distributed.world import is_later_rank
 from headrace.errors import HeadraceError
 from headrace.inference.storage import REPORT, check_destination, save_recommender
-from headrace.insight.report import Report, can_report
-from headrace.runtime.folders import check_writable
-from headrace.runtime.ranks import on_every_rank, on_first_rank
-from headrace.runtime.world import is_later_rank
+from headrace.io.commit.folders import check_writable
+from headrace.reporting.report import Report, can_report
 from headrace.training.timings import Timings
 from headrace.workflow import Workflow
 

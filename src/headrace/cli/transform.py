@@ -35,10 +35,11 @@ def transform(
 ) -> None:
     """Apply a fitted workflow to raw rows, and write the features as Parquet in the same order."""
     from headrace.cli.inputs import Reading
-    from headrace.dataset.destination import Destination
-    from headrace.execution.cluster.local import connected
-    from headrace.formats.remote import as_path
+    from headrace.dataset import lazy_table_of
+    from headrace.execution.dask.cluster import connected
     from headrace.inference.storage import workflow_folder
+    from headrace.io.commit.destination import Destination
+    from headrace.io.remote import as_path
     from headrace.workflow import Workflow
 
     Destination(as_path(out, None), overwrite).check()
@@ -46,4 +47,5 @@ def transform(
     with connected(scheduler) as client:
         raw = Reading(text, preset, device, memory_limit, client).open(data, like=fitted.input_schema)
         features = fitted.transform(raw).to_parquet(out, overwrite=overwrite)
-    say(f"Wrote {features.num_rows:,} rows of features to {out}, working on {raw._whereabouts}.")
+    where = lazy_table_of(raw).executor.description
+    say(f"Wrote {features.num_rows:,} rows of features to {out}, working on {where}.")

@@ -4,38 +4,26 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import pyarrow as pa
 import torch
 
-from headrace.dataset.destination import Destination
 from headrace.dataset.filters import Filters, RowFilter, parse_filters
 from headrace.dataset.hive import partition_keys
-from headrace.dataset.lineage import UNKNOWN, Step
-from headrace.dataset.on_workers import write_on_workers
-from headrace.dataset.opening import Options, open_source
-from headrace.dataset.origin import Origin
-from headrace.dataset.output import Output, write_output
-from headrace.dataset.recounted import Recounted, RowChange
-from headrace.dataset.views import Beside, Compute, Derived, Needs, RowRange
+from headrace.dataset.lazy_table import LazySource, LazyTable
+from headrace.dataset.opening import ReadOptions, open_source
+from headrace.dataset.output import Output, destination_of, options_for, write_output
 from headrace.errors import HeadraceError, whole_number
-from headrace.execution.cluster.exchange import exchanged_on_cluster
-from headrace.execution.cluster.handle import Cluster, ClusterPass
-from headrace.execution.cluster.tasks import Columns
-from headrace.execution.passes import Pass
-from headrace.execution.shuffle import shuffled, shuffling
-from headrace.formats.frames import arrow_to_pandas
-from headrace.formats.remote import StorageOptions, as_path, same_protocol
-from headrace.formats.source import ReadPath, Source
-from headrace.formats.text_options import TextOptions
-from headrace.runtime.device import DeviceLike, resolve_device
-from headrace.runtime.memory import budget_for, parse_size
-from headrace.runtime.ranks import check_same_on_every_rank
+from headrace.execution.placement import Placement
+from headrace.io.frames import arrow_to_pandas
+from headrace.io.remote import StorageOptions
+from headrace.io.source import ReadPath
+from headrace.io.text.options import TextOptions
+from headrace.runtime.device import DeviceLike
+from headrace.runtime.memory import parse_size
 from headrace.runtime.tuning import takes_tuning
 from headrace.schema import Schema, as_dtype
 
@@ -85,72 +73,62 @@ class Dataset:
         client: Any = None,
         storage_options: StorageOptions = None,
     ) -> None:
-        self._device = resolve_device(device) if client is None else None
-        self._memory_limit = None if memory_limit is None else parse_size("memory_limit", memory_limit)
-        self._cluster = None if client is None else Cluster(client, device, self._memory_limit)
+        limit = None if memory_limit is None else parse_size("memory_limit", memory_limit)
+        placement = Placement(device, limit, client)
         types = {name: as_dtype(dtype, f"dtypes[{name!r}]") for name, dtype in (dtypes or {}).items()}
         text = TextOptions(names, sep, encoding, skip_lines, decimal, day_first, null_words)
-        options = Options(types, text, parse_filters(filters), storage_options, self._cluster)
+        options = ReadOptions(types, text, parse_filters(filters), storage_options, placement.executor())
         opened = open_source(source, options)
-        self._inputs, self._lineage, self._storage_options = opened.paths, opened.lineage, storage_options
-        self._origin, self._schema = Origin.of(opened.source), opened.source.schema
+        origin = LazySource.of(opened.source)
+        table = LazyTable(
+            opened.source.schema, origin, opened.lineage, placement, opened.paths, storage_options
+        )
         if opened.filters:
-            change = RowFilter(opened.filters, self._schema).as_change()
-            self._origin = Origin(partial(self.select(change.deciding)._recounted, change))
-        if columns is not None:
-            self._schema = _selected(self._schema, columns)
+            change = RowFilter(opened.filters, table.schema).as_change()
+            table = replace(table.select(change.deciding).change_rows(change), lineage=opened.lineage)
+        self._table = table if columns is None else table.select(columns)
 
     @property
     def schema(self) -> Schema:
-        return self._schema
+        return self._table.schema
 
     @property
     def num_rows(self) -> int:
         """After filters, or a workflow that changes the rows, the first call reads what it must to count."""
-        return self._source.num_rows
+        return self._table.num_rows
 
     @property
     def device(self) -> torch.device:
         """With a client, where this process would read the rows, as a Loader does."""
-        return self._device or resolve_device(self._cluster.device if self._cluster else None)
+        return self._table.placement.local_device
 
     @property
     def memory_limit(self) -> int | None:
-        return self._memory_limit
+        return self._table.placement.memory_limit
 
     def __repr__(self) -> str:
-        rows = f"{self.num_rows:,} rows" if self._origin.is_open else "rows not yet counted"
-        return f"Dataset({rows}, {len(self.schema)} columns, on {self._whereabouts})"
+        rows = f"{self.num_rows:,} rows" if self._table.origin.is_open else "rows not yet counted"
+        return f"Dataset({rows}, {len(self.schema)} columns, on {self._table.executor.description})"
 
     def select(self, columns: Sequence[str]) -> Dataset:
         """Only these columns. The others are neither read nor computed."""
-        selected = copy.copy(self)
-        selected._schema = _selected(self.schema, columns)
-        return selected
+        return self._with_table(self._table.select(columns))
 
     def slice(self, start: int, stop: int | None = None) -> Dataset:
         """The rows `[start:stop]`."""
-        sliced, rows = copy.copy(self), range(self.num_rows)[start:stop]
-        sliced._origin = Origin.of(RowRange(self._source, rows))
-        sliced._lineage = self._lineage.then(repr(rows))
-        return sliced
+        return self._with_table(self._table.slice(range(self.num_rows)[start:stop]))
 
     def with_device(self, device: DeviceLike) -> Dataset:
-        moved = copy.copy(self)
-        if self._cluster:
-            moved._cluster = replace(self._cluster, device=device)
-        else:
-            moved._device = resolve_device(device)
-        return moved
+        return self._with_table(replace(self._table, placement=replace(self._table.placement, device=device)))
 
     def shuffle_by_keys(self, keys: str | Sequence[str], *tuning: object, **more_tuning: object) -> Dataset:
         """This same dataset, for scripts from Merlin: Groupby and DifferenceLag see all its rows anyway."""
-        _selected(self.schema, keys)
+        self._table.select(keys)
         return self
 
     def read_paths(self) -> dict[str, ReadPath]:
         """For each stored column that is read: its `.decoder` ("gpu", "cpu" or "pyarrow") and `.reason`."""
-        return self._source.read_paths(self.schema.names, self.device)
+        return self._table.source.read_paths(self.schema.names, self.device)
 
     def head(self, n: int = 5) -> pa.Table:
         return self.slice(0, whole_number("n", n, minimum=0)).to_arrow()
@@ -158,7 +136,7 @@ class Dataset:
     def to_arrow(self) -> pa.Table:
         """All rows, in memory."""
         schema = self.schema
-        with self._scan() as scan:
+        with self._table.scan() as scan:
             tables = list(scan.map("Reading", lambda table, _: table.to_arrow(schema)))
         return pa.concat_tables(tables) if tables else schema.to_arrow().empty_table()
 
@@ -207,135 +185,39 @@ class Dataset:
         output = Output(
             self.schema, partition_keys(self.schema, partition_on), compression, file_bytes, file_count
         )
-        destination = self._destination(path, overwrite, storage_options)
-        self._check_same_on_every_rank()
-        rows = self._shuffled(whole_number("seed", seed, minimum=0)) if shuffle else self
-        if self._cluster:
-            write_on_workers(self._cluster, output, destination, rows._lineage, rows._for_workers)
-        else:
-            write_output(output, destination, rows._lineage, self.num_rows, rows._start_pass)
-        self._origin.kept.release()  # A rank may have had no pass to do that.
-        return self._written_to(path, storage_options)
+        table = self._table
+        destination = destination_of(table, path, overwrite, storage_options)
+        table.check_same_on_every_rank()
+        rows = table.shuffle(whole_number("seed", seed, minimum=0)) if shuffle else table
+        write_output(output, destination, rows, lambda: table.num_rows)
+        table.origin.kept.release()  # A rank may have had no pass to do that.
+        return open_output(table, path, storage_options)
 
-    # The other parts of Headrace call these too. The underscore keeps them out of the public API.
-
-    def _destination(
-        self, path: str | os.PathLike[str], overwrite: bool, options: StorageOptions, *, resume: bool = False
-    ) -> Destination:
-        folder = as_path(path, self._options_for(path, options))
-        return Destination(folder, overwrite, self._inputs, resume=resume)
-
-    def _written_to(self, path: str | os.PathLike[str], options: StorageOptions) -> Dataset:
-        """An output, opened with this dataset's settings."""
-        client, device = (
-            (self._cluster.client, self._cluster.device) if self._cluster else (None, self.device)
-        )
-        return Dataset(
-            path,
-            device=device,
-            memory_limit=self.memory_limit,
-            client=client,
-            storage_options=self._options_for(path, options),
-        )
-
-    def _digest(self) -> str | None:
-        """Of all that the values depend on, if that is known."""
-        return self._lineage.digest()
-
-    def _derive(self, schema: Schema, needs: Needs, compute: Compute) -> Dataset:
-        """A lazy dataset with the same rows and the columns of `schema`.
-
-        To read some of its columns, `needs(names)` says which of this dataset's to read, and
-        `compute(table, names)` makes exactly `names` from them. It runs in several threads at once,
-        each bound to `table.device` and its own stream, and must not change its input.
-        """
-        derived = copy.copy(self)
-        derived._origin = self._origin.viewed(partial(Derived, schema=schema, needs=needs, compute=compute))
-        derived._schema, derived._lineage = schema, UNKNOWN
-        return derived
-
-    def _with_other_rows(self, schema: Schema, make: Callable[[], Source]) -> Dataset:
-        """A dataset with these settings, whose source is made when its rows are first asked for."""
+    def _with_table(self, table: LazyTable) -> Dataset:
         other = copy.copy(self)
-        other._origin, other._schema, other._lineage = Origin(make), schema, UNKNOWN
+        other._table = table
         return other
 
-    def _with_more_columns(self, schema: Schema, make: Callable[[], Source]) -> Dataset:
-        """Like `_with_other_rows` for a source with this dataset's segments, whose columns are added."""
-        wider = copy.copy(self)
-        wider._origin = Origin(partial(_beside, self._origin, make), self._origin)
-        wider._schema, wider._lineage = Schema([*self.schema, *schema]), UNKNOWN
-        return wider
 
-    def _made_from(self, parent: Dataset, how: Step) -> Dataset:
-        """This dataset, known to depend on nothing but `parent` and what `how` describes."""
-        known = copy.copy(self)
-        known._lineage = parent._lineage.then(how)
-        return known
-
-    def _recounted(self, change: RowChange) -> Source:
-        with self._scan() as scan:
-            return Recounted(self._source, change, scan)
-
-    @property
-    def _whereabouts(self) -> str:
-        return "the client's workers" if self._cluster else str(self.device)
-
-    @property
-    def _source(self) -> Source:
-        return self._origin.open()
-
-    def _start_pass(self, rows: range, *, keep: bool = False, most_rows: int | None = None) -> Pass:
-        """A pass in this process, even if there is a client."""
-        budget = budget_for(self.device, self.memory_limit)
-        return Pass(
-            self._source,
-            self._origin.kept,
-            self.schema.names,
-            rows,
-            self.device,
-            budget,
-            keep=keep,
-            most_rows=most_rows,
-        )
-
-    def _scan(self) -> AbstractContextManager[Pass | ClusterPass]:
-        """A pass over all the rows, on the workers if there are any."""
-        rows = range(self.num_rows)
-        if self._cluster:
-            return nullcontext(ClusterPass(self._cluster, self._for_workers(), rows))
-        return self._start_pass(rows)
-
-    def _for_workers(self) -> Columns:
-        return Columns(self._source, self.schema.names)
-
-    def _for_random_access(self) -> Source:
-        """The source, for a reader that plans its own spans and has no use for kept chunks."""
-        self._origin.kept.release()
-        return self._source
-
-    def _check_same_on_every_rank(self) -> None:
-        check_same_on_every_rank("datasets", lambda: (self.schema.names, self._source.fingerprint()))
-
-    def _options_for(self, path: str | os.PathLike[str], given: StorageOptions) -> StorageOptions:
-        is_like_input = given is None and any(same_protocol(path, each) for each in self._inputs)
-        return self._storage_options if is_like_input else given
-
-    def _shuffled(self, seed: int) -> Dataset:
-        rows = self._with_other_rows(self.schema, partial(_shuffled, self, seed))
-        return rows._made_from(self, f"shuffle(seed={seed})")
+def lazy_table_of(dataset: Dataset) -> LazyTable:
+    """What is behind a Dataset, for the rest of Headrace."""
+    return dataset._table
 
 
-def _shuffled(dataset: Dataset, seed: int) -> Source:
-    if dataset._cluster:
-        exchange, drawn = shuffling(dataset._source, dataset.schema, seed)
-        return exchanged_on_cluster(dataset._cluster, exchange, drawn, drawn.schema)
-    return shuffled(dataset._source, dataset._start_pass(range(dataset.num_rows)), seed)
+def dataset_of(table: LazyTable) -> Dataset:
+    """The user's handle on a LazyTable."""
+    dataset = Dataset.__new__(Dataset)
+    dataset._table = table
+    return dataset
 
 
-def _beside(origin: Origin, make: Callable[[], Source]) -> Source:
-    return Beside(origin.open(), make())
-
-
-def _selected(schema: Schema, columns: Sequence[str]) -> Schema:
-    return schema.select([columns] if isinstance(columns, str) else columns)
+def open_output(written: LazyTable, path: str | os.PathLike[str], options: StorageOptions) -> Dataset:
+    """The folder that a table was written to, with that table's placement."""
+    placement = written.placement
+    return Dataset(
+        path,
+        device=placement.device,
+        memory_limit=placement.memory_limit,
+        client=placement.client,
+        storage_options=options_for(written, path, options),
+    )

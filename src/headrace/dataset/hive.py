@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from headrace.dataset.lineage import table_digest
-from headrace.dataset.views import Beside
 from headrace.errors import HeadraceError
-from headrace.formats.source import ReadPath, Source, SourceView, Span
+from headrace.io.fingerprint import table_digest
+from headrace.io.source import ReadPath, Source, SourceView, Span
+from headrace.io.views import Beside
 from headrace.kernels.buffers import upload
 from headrace.schema import ColumnSchema, Schema
 from headrace.table import Coded, Column, Table

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from headrace.dataset.destination import MARKER
 from headrace.dataset.hive import FolderKeys, keys_in
 from headrace.errors import HeadraceError
-from headrace.formats.files import unreadable
-from headrace.formats.remote import AnyPath, StorageOptions, as_path
+from headrace.io.commit.destination import MARKER
+from headrace.io.files import unreadable
+from headrace.io.remote import AnyPath, StorageOptions, as_path
 
 # Spark and Merlin leave such files beside the data.
 _SIDE_FILE = re.compile(r"[._].*|schema\.pbtxt")

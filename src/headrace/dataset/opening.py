@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple
@@ -11,24 +11,23 @@ import pyarrow as pa
 
 from headrace.dataset.filters import Alternatives, RowFilter, columns_in
 from headrace.dataset.hive import WithKeys, key_table
-from headrace.dataset.lineage import Lineage, table_digest
 from headrace.dataset.listing import Listed, list_files
-from headrace.dataset.views import RowRange
 from headrace.errors import HeadraceError
-from headrace.execution.cluster.handle import Cluster
-from headrace.formats.csv import CsvSource
-from headrace.formats.files import InputFile
-from headrace.formats.frames import FrameSource, frame_to_arrow, is_frame
-from headrace.formats.json_lines import JsonLinesSource
-from headrace.formats.parquet import ParquetSource
-from headrace.formats.parquet.footer import FooterReader
-from headrace.formats.parquet.spec import MAGIC
-from headrace.formats.remote import AnyPath, RemotePath, StorageOptions
-from headrace.formats.source import Source
-from headrace.formats.text import open_text
-from headrace.formats.text_options import TextOptions
+from headrace.execution.executor import Executor
+from headrace.io.files import InputFile
+from headrace.io.fingerprint import Lineage, table_digest
+from headrace.io.frames import FrameSource, frame_to_arrow, is_frame
+from headrace.io.parquet import ParquetSource
+from headrace.io.parquet.footer import FooterReader
+from headrace.io.parquet.spec import MAGIC
+from headrace.io.remote import AnyPath, RemotePath, StorageOptions
+from headrace.io.source import Source
+from headrace.io.text.csv import CsvSource
+from headrace.io.text.json_lines import JsonLinesSource
+from headrace.io.text.opening import open_text
+from headrace.io.text.options import TextOptions
+from headrace.io.views import RowRange
 from headrace.runtime.device import CPU
-from headrace.runtime.scratch import Scratch
 from headrace.runtime.threads import on_all_cores
 from headrace.schema import ColumnSchema, Schema
 from headrace.table import Table
@@ -37,12 +36,19 @@ _PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
 
 
 @dataclass(frozen=True)
-class Options:
+class ReadOptions:
     dtypes: Mapping[str, pa.DataType]
     text: TextOptions
     filters: Alternatives
     storage_options: StorageOptions
-    cluster: Cluster | None = field(default=None, repr=False)
+    executor: Executor
+
+    def description(self) -> str:
+        """Saved digests hold this text, so it must not change."""
+        return (
+            f"Options(dtypes={self.dtypes!r}, text={self.text!r}, filters={self.filters!r}, "
+            f"storage_options={self.storage_options!r})"
+        )
 
 
 class Opened(NamedTuple):
@@ -54,16 +60,12 @@ class Opened(NamedTuple):
     lineage: Lineage
 
 
-def open_source(source: Any, options: Options) -> Opened:
+def open_source(source: Any, options: ReadOptions) -> Opened:
     if is_frame(source):
-        if options.cluster:
-            raise HeadraceError(
-                "A frame is in this process's memory, where the client's workers cannot read it. "
-                "Leave out `client`, or write it with hr.Dataset(frame).to_parquet(path) and give that path."
-            )
+        options.executor.check_reads_frames()
         options.text.refuse_for("a frame")
         table = frame_to_arrow(source)
-        lineage = Lineage((partial(table_digest, table), options.__repr__))
+        lineage = Lineage((partial(table_digest, table), options.description))
         return Opened(FrameSource(table, options.dtypes), options.filters, [], lineage)
     entries = source if isinstance(source, list | tuple) else [source]
     if not entries or not all(isinstance(entry, str | os.PathLike) for entry in entries):
@@ -80,7 +82,7 @@ def open_source(source: Any, options: Options) -> Opened:
     else:
         files = _input_files(listed)
         opened, filters = _open_files(files, options), options.filters
-    lineage = Lineage((partial(_versions, files), opened.fingerprint, options.__repr__))
+    lineage = Lineage((partial(_versions, files), opened.fingerprint, options.description))
     return Opened(opened, filters, paths, lineage)
 
 
@@ -95,13 +97,14 @@ def _versions(files: Sequence[InputFile]) -> str | None:
     return None if any(file.version == "" for file in files) else repr(stamps)
 
 
-def _open_files(files: Sequence[InputFile], options: Options) -> CsvSource | JsonLinesSource | ParquetSource:
+def _open_files(
+    files: Sequence[InputFile], options: ReadOptions
+) -> CsvSource | JsonLinesSource | ParquetSource:
     parquet = [file for file in files if _is_parquet(file)]
     if not parquet:
-        survey = partial(
-            open_text, files, options.text, options.dtypes, Scratch() if options.cluster else None
+        return options.executor.call(
+            "Surveying text", partial(open_text, files, options.text, options.dtypes)
         )
-        return options.cluster.call("Surveying text", survey) if options.cluster else survey()
     if len(parquet) < len(files):
         other = next(file for file in files if file not in parquet)
         raise HeadraceError(f"{parquet[0]} is Parquet but {other} is not. Pick one kind with a glob.")
@@ -109,7 +112,9 @@ def _open_files(files: Sequence[InputFile], options: Options) -> CsvSource | Jso
     return ParquetSource(files, options.dtypes)
 
 
-def _open_hive(listed: Sequence[Listed], options: Options) -> tuple[list[InputFile], Source, Alternatives]:
+def _open_hive(
+    listed: Sequence[Listed], options: ReadOptions
+) -> tuple[list[InputFile], Source, Alternatives]:
     """Of the files that the filters rule out, only the first may be opened, for its schema."""
     first = InputFile.at(listed[0].path)
     layout = FooterReader().open(first).layout if _is_parquet(first) else None

@@ -1,23 +1,25 @@
-"""Writing a dataset: cut the rows that no earlier attempt finished into pieces, run those, and commit."""
+"""Writing a dataset: cut the rows that no earlier attempt finished into tasks, run those, and commit."""
 
 import math
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
-from headrace.dataset.destination import Destination
-from headrace.dataset.draft import Draft, abandon
 from headrace.dataset.hive import split_by_folder
-from headrace.dataset.lineage import Lineage
-from headrace.dataset.pieces import FULL_FILES_PER_KEY, Piece, StartPass
-from headrace.dataset.shelf import Part, Receipt, Shelf
+from headrace.dataset.lazy_table import LazyTable
+from headrace.dataset.write_task import FULL_FILES_PER_KEY, WriteTask
+from headrace.distributed.ranks import from_first_rank, on_every_rank, on_first_rank
 from headrace.errors import HeadraceError
-from headrace.execution.passes import Pass
-from headrace.formats.parquet.writer import ROW_GROUP_ROWS, ParquetWriter, parquet_writer
-from headrace.runtime.ranks import on_every_rank
-from headrace.runtime.world import current_world
+from headrace.execution.passes import SourceColumns, WorkerContext
+from headrace.io.commit.committer import OutputCommitter, abandon
+from headrace.io.commit.destination import Destination
+from headrace.io.commit.staging import Manifest, PartFile, StagingFolder
+from headrace.io.parquet.writer import ROW_GROUP_ROWS, ParquetWriter, parquet_writer
+from headrace.io.remote import StorageOptions, as_path, same_protocol
 from headrace.schema import Schema
 from headrace.table import Table
 from headrace.version import __version__
@@ -26,7 +28,7 @@ Samples = Sequence[Sequence[tuple[str, int]]]
 
 _SIZE_SAMPLES = 4
 # Files whose rows were chosen from an estimate are cut again only if it was far off.
-_MOST_OVERSIZE = 1.5
+_MAX_OVERSIZE = 1.5
 
 
 @dataclass
@@ -49,60 +51,89 @@ class Output:
         return f"{__version__} {self!r}"
 
 
+def destination_of(
+    table: LazyTable,
+    path: str | os.PathLike[str],
+    overwrite: bool,
+    options: StorageOptions,
+    *,
+    resume: bool = False,
+) -> Destination:
+    """The folder to write the table's rows to. It is refused if it holds the table's own input."""
+    return Destination(
+        as_path(path, options_for(table, path, options)), overwrite, table.inputs, resume=resume
+    )
+
+
+def options_for(table: LazyTable, path: str | os.PathLike[str], given: StorageOptions) -> StorageOptions:
+    """The storage options that were given, or else the table's own if it reads that kind of URL."""
+    is_like_input = given is None and any(same_protocol(path, each) for each in table.inputs)
+    return table.storage_options if is_like_input else given
+
+
 def write_output(
-    output: Output, destination: Destination, lineage: Lineage, num_rows: int, start_pass: StartPass
+    output: Output, destination: Destination, table: LazyTable, count: Callable[[], int]
 ) -> None:
-    """Every rank calls this. Rank 0 holds the draft, and all of them write pieces."""
-    world = current_world()
-    draft = Draft(destination, lineage.then(output.description))
+    """Write the `count()` rows of `table`. Every rank calls this, and rank 0 holds the committer."""
+    committer = OutputCommitter(destination, table.lineage.then(output.description))
     with destination.write_errors(), ExitStack() as cleanup:
 
-        def plan() -> list[list[Piece]]:
-            if world.rank:
-                return []
-            return plan_pieces(output, cleanup.enter_context(draft), num_rows, start_pass, world.size)
-
-        def write_share() -> list[Receipt]:
-            return [receipt for piece in shares[world.rank] for receipt in write_piece(piece, start_pass)]
+        def begin() -> tuple[StagingFolder, list[Manifest]]:
+            cleanup.enter_context(committer)
+            return committer.staging, committer.reused
 
         def finish() -> None:
-            if world.rank == 0:
-                commit(output, draft, num_rows, [*draft.reused, *receipts])
-                cleanup.close()
+            commit(output, committer, num_rows, manifests)
+            cleanup.close()
 
-        shares = on_every_rank(plan)[0]
-        receipts = [receipt for share in on_every_rank(write_share) for receipt in share]
-        on_every_rank(finish)
-
-
-def plan_pieces(
-    output: Output, draft: Draft, num_rows: int, start_pass: StartPass, shares: int
-) -> list[list[Piece]]:
-    """The work that is left, in `shares` lists. They begin where a file does, so more make no more files."""
-    sampled = sample_ranges(num_rows) if shares > 1 and not output.file_count else []
-    samples = [sample_sizes(output, start_pass(rows)) for rows in sampled]
-    return cut_pieces(output, draft, num_rows, samples, shares)
+        # The folder is locked first, because opening the rows may take passes over the data.
+        staging, manifests = from_first_rank(begin)
+        num_rows = on_every_rank(count)[0]
+        if left := rows_left(manifests, num_rows):
+            on_every_rank(lambda: table.num_rows)
+            manifests = [*manifests, *_write_rows(output, staging, table, left)]
+        on_first_rank(finish)
 
 
-def cut_pieces(
-    output: Output, draft: Draft, num_rows: int, samples: Samples, shares: int
-) -> list[list[Piece]]:
-    """`plan_pieces`, given the `sample_sizes` of all the `sample_ranges` or of none."""
+def _write_rows(
+    output: Output, staging: StagingFolder, table: LazyTable, left: Sequence[range]
+) -> list[Manifest]:
+    executor, num_rows = table.executor, table.num_rows
+    with executor.job("Writing", (output, table.columns())) as job:
+        is_sampled = executor.max_shares > 1 and not output.file_count
+        samples = job.map(_sample_sizes, sample_ranges(num_rows) if is_sampled else [])
+        shares = plan_tasks(output, staging, num_rows, left, samples, executor.max_shares)
+        written = job.map(_write_share, shares, rows=lambda share: sum(len(task.rows) for task in share))
+    return [manifest for manifests in written for manifest in manifests]
+
+
+def plan_tasks(
+    output: Output,
+    staging: StagingFolder,
+    num_rows: int,
+    left: Sequence[range],
+    samples: Samples,
+    shares: int,
+) -> list[list[WriteTask]]:
+    """The rows `left`, in at most `shares` lists. Those begin where a file does, so more make no more files.
+
+    `samples` are the sizes of the row groups in all the `sample_ranges`, or in none.
+    """
     count, file_size = 1, float(output.file_size)
     if output.file_count:
         count, file_size = output.file_count, math.inf
     elif samples:
         count = _estimated_count(output, num_rows, samples)
-        file_size *= 1 if output.keys else _MOST_OVERSIZE
+        file_size *= 1 if output.keys else _MAX_OVERSIZE
     base, longer = divmod(num_rows, count)
     bounds = {base * file + min(file, longer) for file in range(count + 1)}
     runs = [
         run
-        for gap in rows_left(draft.reused, num_rows)
+        for gap in left
         for run in pairwise(sorted({gap.start, gap.stop} | {bound for bound in bounds if bound in gap}))
     ]
 
-    def pieces(share: int) -> list[Piece]:
+    def tasks(share: int) -> list[WriteTask]:
         joined: list[list[int]] = []
         for start, stop in runs[len(runs) * share // shares : len(runs) * (share + 1) // shares]:
             if joined and joined[-1][-1] == start and not output.keys:
@@ -110,37 +141,40 @@ def cut_pieces(
             else:
                 joined.append([start, stop])
         return [
-            Piece(range(start, stop), tuple(cuts), file_size, output.writer, output.keys, draft.shelf)
+            WriteTask(range(start, stop), tuple(cuts), file_size, output.writer, output.keys, staging)
             for start, *cuts, stop in joined
         ]
 
-    return [pieces(share) for share in range(shares)]
+    return list(filter(None, map(tasks, range(shares))))
 
 
-def rows_left(receipts: Sequence[Receipt], num_rows: int) -> list[range]:
-    bounds = [0, *(row for receipt in receipts for row in (receipt.start, receipt.stop)), num_rows]
+def rows_left(manifests: Sequence[Manifest], num_rows: int) -> list[range]:
+    bounds = [0, *(row for manifest in manifests for row in (manifest.start, manifest.stop)), num_rows]
     return [range(start, stop) for start, stop in zip(bounds[::2], bounds[1::2], strict=True) if start < stop]
 
 
-def commit(output: Output, draft: Draft, num_rows: int, receipts: Sequence[Receipt]) -> None:
+def commit(output: Output, committer: OutputCommitter, num_rows: int, manifests: Sequence[Manifest]) -> None:
     """Publish the parts of `receipts`, which must hold each row once."""
-    receipts = sorted(receipts)
-    if [0, *(each.stop for each in receipts)] != [*(each.start for each in receipts), num_rows]:
+    manifests = sorted(manifests)
+    if [0, *(each.stop for each in manifests)] != [*(each.start for each in manifests), num_rows]:
         raise RuntimeError("The parts of the write do not hold each row exactly once.")
-    parts = [part for receipt in receipts for part in receipt.parts]
+    parts = [part for manifest in manifests for part in manifest.parts]
     # A dataset without rows still gets one file, to hold its schema.
     empty_files = (output.file_count or 1) - len(parts)
-    draft.commit(parts + [_empty_part(output, draft.shelf) for _ in range(empty_files)])
+    committer.commit(parts + [_empty_part(output, committer.staging) for _ in range(empty_files)])
 
 
-def write_piece(piece: Piece, start_pass: StartPass) -> list[Receipt]:
-    piece.shelf.check_visible()
+def _write_share(
+    subject: tuple[Output, SourceColumns], worker: WorkerContext, tasks: Sequence[WriteTask]
+) -> list[Manifest]:
+    start_pass, staging = partial(subject[1].start_pass, worker), tasks[0].staging
+    staging.check_visible()
     try:
-        return piece.write(start_pass)
+        return [manifest for task in tasks for manifest in task.write(start_pass)]
     except HeadraceError as error:
         # A read that failed may succeed next time. A fault in the data needs other data.
         if not isinstance(error.__cause__, OSError):
-            abandon(piece.shelf)
+            abandon(staging)
         raise
 
 
@@ -149,14 +183,17 @@ def sample_ranges(num_rows: int) -> list[range]:
     return [range(start, min(start + ROW_GROUP_ROWS, num_rows)) for start in starts]
 
 
-def sample_sizes(output: Output, scan: Pass) -> list[tuple[str, int]]:
-    """The folder and the size of each row group that the rows of `scan` make. It closes `scan`."""
+def _sample_sizes(
+    subject: tuple[Output, SourceColumns], worker: WorkerContext, rows: range
+) -> list[tuple[str, int]]:
+    """The folder and the size of each row group that `rows` make."""
+    output, columns = subject
 
     def measure(table: Table, first_row: int) -> list[tuple[str, int]]:
         tables = split_by_folder(table, output.keys) if output.keys else [("", table)]
         return [(folder, group.nbytes) for folder, rows in tables for group in output.writer.row_groups(rows)]
 
-    with scan:
+    with columns.start_pass(worker, rows) as scan:
         return [size for chunk in scan.map("Sizing files", measure) for size in chunk]
 
 
@@ -169,8 +206,8 @@ def _estimated_count(output: Output, num_rows: int, samples: Samples) -> int:
     return math.ceil(files)
 
 
-def _empty_part(output: Output, shelf: Shelf) -> Part:
+def _empty_part(output: Output, staging: StagingFolder) -> PartFile:
     file = parquet_writer(output.schema, output.compression, output.file_size).start_file()
-    name, data = shelf.new_name(), b"".join(file.finish())
-    (shelf.folder / name).write_bytes(data)
-    return Part(name, "", len(data))
+    name, data = staging.new_name(), b"".join(file.finish())
+    (staging.folder / name).write_bytes(data)
+    return PartFile(name, "", len(data))

@@ -11,11 +11,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from headrace.dataset.views import Compute, Needs
 from headrace.errors import HeadraceError
-from headrace.execution.cluster.handle import ClusterPass
-from headrace.execution.passes import Pass
-from headrace.formats.source import ReadPath, Source, Span
+from headrace.execution.executor import Scan
+from headrace.io.source import ReadPath, Source, Span
+from headrace.io.views import Compute, Needs
 from headrace.kernels.buffers import upload
 from headrace.kernels.gather import offsets_from_lengths
 from headrace.schema import Schema
@@ -43,7 +42,7 @@ class RowChange:
 class Recounted(Source):
     """It has the parent's segments, less those left empty. `scan` is a pass over all of the parent."""
 
-    def __init__(self, parent: Source, change: RowChange, scan: Pass | ClusterPass) -> None:
+    def __init__(self, parent: Source, change: RowChange, scan: Scan) -> None:
         self.schema, self._parent, self._change = change.schema, parent, change
         self._parent_firsts = np.cumsum([0, *parent.segment_rows])
         tallies = list(scan.map("Counting rows", self._tally, change.deciding))

@@ -1,1 +1,1 @@
-"""Cutting a source into chunks that fit the budget, and running work over them."""
+"""Running work over the rows of a source, within a memory budget. Start with `executor.py`."""

@@ -8,7 +8,7 @@ from typing import Self
 import torch
 
 from headrace.errors import HeadraceError
-from headrace.formats.source import Source, Span
+from headrace.io.source import Source, Span
 from headrace.runtime.memory import Budget, format_size
 from headrace.runtime.threads import parallel_chunks
 from headrace.table import Coded, Lists, Table
@@ -16,19 +16,19 @@ from headrace.table import Coded, Lists, Table
 Chunk = tuple[Span, ...]
 
 # A GPU needs long chunks to hide Python's overhead. On the CPU a column should stay in the cache.
-_MOST_ROWS = {"cuda": 1 << 23, "cpu": 1 << 20}
+_MAX_ROWS = {"cuda": 1 << 23, "cpu": 1 << 20}
 # Positions within a column are int32.
-_MOST_BYTES = 1 << 31
+_MAX_BYTES = 1 << 31
 # A chunk in flight is also held as stored bytes, as the output of ops, and encoded.
 _COPIES = 4
 # Under a small budget, fewer chunks in flight cost less than tiny ones.
 _SMALL_CHUNK_BYTES = 64 << 20
-_MOST_IN_FLIGHT = 8
+_MAX_IN_FLIGHT = 8
 # What the allocators hold in pages that are only partly used.
 _POOL_BYTES = 32 << 20
 # Hashing or sorting a column takes this much for each row, however narrow the rows are.
 _WORK_BYTES_PER_ROW = 128
-_FEWEST_ROWS = 1024
+_MIN_ROWS = 1024
 # Part of a row group brings each column's dictionary and whole pages, however few its rows. Writers keep
 # each to about 1 MB, and they exist as stored, inflated and decoded.
 _BYTES_PER_CUT_COLUMN = 6 * 10**6
@@ -46,9 +46,9 @@ class ChunkLimits:
     @classmethod
     def within(cls, budget: Budget, device: torch.device) -> Self:
         room = (budget.smallest - min(budget.smallest // 4, _POOL_BYTES)) // 2 // _COPIES
-        in_flight = min(parallel_chunks(device) + 1, _MOST_IN_FLIGHT, max(1, room // _SMALL_CHUNK_BYTES))
-        nbytes = min(_MOST_BYTES, max(1, room // in_flight))
-        rows = min(_MOST_ROWS[device.type], max(_FEWEST_ROWS, nbytes * _COPIES // _WORK_BYTES_PER_ROW))
+        in_flight = min(parallel_chunks(device) + 1, _MAX_IN_FLIGHT, max(1, room // _SMALL_CHUNK_BYTES))
+        nbytes = min(_MAX_BYTES, max(1, room // in_flight))
+        rows = min(_MAX_ROWS[device.type], max(_MIN_ROWS, nbytes * _COPIES // _WORK_BYTES_PER_ROW))
         return cls(rows, nbytes, in_flight, budget.smallest)
 
     def with_cut_segments(self, columns: int) -> Self:

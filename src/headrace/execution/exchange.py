@@ -15,14 +15,14 @@ from headrace.execution.chunks import ChunkLimits
 from headrace.execution.partitions import partitioned
 from headrace.execution.passes import Pass
 from headrace.execution.row_keys import ROW_KEY, WithRowKey, in_row_key_order
-from headrace.execution.spill import Piece, Spilled, discard, spill_table
+from headrace.execution.spill import SpillBlock, Spilled, discard, spill_table
 from headrace.execution.stores import Held, Provenance
-from headrace.formats.source import Source
+from headrace.io.source import Source
 from headrace.runtime.allocators import Sweeper, unless_out_of_memory
 from headrace.runtime.memory import Budget, format_size
 from headrace.runtime.progress import progress
 from headrace.runtime.scratch import Scratch
-from headrace.runtime.threads import Crew
+from headrace.runtime.threads import ThreadPool
 from headrace.schema import Schema
 from headrace.table import Lists, Table
 from headrace.table.dtypes import bytes_per_value
@@ -33,14 +33,14 @@ _COPIES = 3
 # For each row: positions and the sort's own buffers, and the words of each column that is sorted by.
 _SORT_BYTES, _SORT_COLUMN_BYTES = 64, 32
 # Positions within a column are int32.
-_MOST_VALUES = 2**31 - 1
+_MAX_VALUES = 2**31 - 1
 _SHARE_FOR_PARTITIONS = 0.9
 # Ranges come from a sample, so they are planned short of what fits.
 _FILL = 0.8
 # More would make the pieces tiny. A range that is still too large is dealt again.
-_MOST_RANGES = 256
+_MAX_RANGES = 256
 # A chunk may weigh a megabyte under any budget, and dealing it takes a copy.
-_LEAST_BUDGET_TO_SPILL = 2 * 10**6
+_MIN_BUDGET_TO_SPILL = 2 * 10**6
 
 
 @dataclass(frozen=True)
@@ -69,17 +69,17 @@ class Exchange:
 def exchanged(exchange: Exchange, source: Source, scan: Pass) -> Source:
     """The result over all of `source`. It closes `scan`, which is a pass over that."""
     provenance = Provenance(source, exchange.label, exchange.keeps_rows)
-    sweeper = Sweeper(scan.crew.device, scan.budget)
+    sweeper = Sweeper(scan.pool.device, scan.budget)
     held = unless_out_of_memory(partial(_in_memory, exchange, provenance, scan))
     sweeper.finish()
-    if held is None and scan.budget.smallest < _LEAST_BUDGET_TO_SPILL:
+    if held is None and scan.budget.smallest < _MIN_BUDGET_TO_SPILL:
         needed = exchange.memory_needed(len(scan.rows), scan.estimated_bytes())
         raise HeadraceError(
             f"{exchange.label} cannot hold {len(scan.rows):,} rows, which need about {format_size(needed)}, "
             f"and cannot spill them: the budget is {format_size(scan.budget.smallest)}. "
-            f"Raise memory_limit to at least {format_size(_LEAST_BUDGET_TO_SPILL)}."
+            f"Raise memory_limit to at least {format_size(_MIN_BUDGET_TO_SPILL)}."
         )
-    return held or exchanged_on_disk(exchange, source, scan.schema, provenance, scan.crew.device, scan.budget)
+    return held or exchanged_on_disk(exchange, source, scan.schema, provenance, scan.pool.device, scan.budget)
 
 
 def exchanged_on_disk(
@@ -109,19 +109,19 @@ def exchanged_on_disk(
 
 
 def _in_memory(exchange: Exchange, provenance: Provenance, scan: Pass) -> Held | None:
-    device = scan.crew.device
+    device = scan.pool.device
     with scan:
         parts = _gathered(exchange, scan)
     if parts is None:
         return None
-    with Crew(device) as crew:
+    with ThreadPool(device) as pool:
         if not parts:
             no_rows = scan.schema.to_arrow().empty_table()
-            parts = list(crew.map(lambda rows: Table.from_arrow(rows, device), [no_rows], 1))
+            parts = list(pool.map(lambda rows: Table.from_arrow(rows, device), [no_rows], 1))
         # Two tasks, so that the parts are freed once their stream has copied them, and before the sort.
-        (whole,) = crew.map(Table.concat, [parts], 1)
+        (whole,) = pool.map(Table.concat, [parts], 1)
         del parts
-        (held,) = crew.map(lambda table: Held(exchange.schema, provenance, exchange.work(table)), [whole], 1)
+        (held,) = pool.map(lambda table: Held(exchange.schema, provenance, exchange.work(table)), [whole], 1)
     return held
 
 
@@ -141,7 +141,7 @@ def _gathered(exchange: Exchange, scan: Pass) -> list[Table] | None:
         held_bytes += part.nbytes
         lists = (column for column in part.columns.values() if isinstance(column, Lists))
         held_values += max((len(column.elements) for column in lists), default=0)
-        if held_values > _MOST_VALUES or exchange.memory_needed(rows, held_bytes) > scan.budget.device:
+        if held_values > _MAX_VALUES or exchange.memory_needed(rows, held_bytes) > scan.budget.device:
             return None
     return parts
 
@@ -156,31 +156,31 @@ class _OnDisk:
         self._exchange, self._scratch = exchange, scratch
         self._device, self._budget, self._sweeper = device, budget, Sweeper(device, budget)
         self._in_flight = ChunkLimits.within(budget, device).in_flight
-        self._room = min(int(budget.smallest * _SHARE_FOR_PARTITIONS) // self._in_flight, _MOST_VALUES) + 1
+        self._room = min(int(budget.smallest * _SHARE_FOR_PARTITIONS) // self._in_flight, _MAX_VALUES) + 1
 
-    def spilled(self, schema: Schema, pieces: Sequence[Piece]) -> Spilled:
+    def spilled(self, schema: Schema, pieces: Sequence[SpillBlock]) -> Spilled:
         return Spilled(schema, Provenance(), pieces, self._scratch)
 
     def results(
         self, source: Source, columns: Schema, once_dealt: Callable[[], None] = lambda: None
-    ) -> list[Piece]:
+    ) -> list[SpillBlock]:
         if not source.num_rows:
             return []
         with Pass.over(source, columns.names, self._device, self._budget) as scan:
             needed = self._exchange.memory_needed(source.num_rows, scan.estimated_bytes())
-            ranges = min(_MOST_RANGES, int(needed / (self._room * _FILL)) + 1)
+            ranges = min(_MAX_RANGES, int(needed / (self._room * _FILL)) + 1)
             partitions = partitioned(scan, self._exchange.keys, ranges, self._scratch)
         once_dealt()
         stores = [self.spilled(columns, partition.pieces) for partition in partitions]
         fitting = [number for number, store in enumerate(stores) if self._needed(store) <= self._room]
         # The large keys go first, since one of them may have to be refused.
-        found: dict[int, list[Piece] | None] = {
+        found: dict[int, list[SpillBlock] | None] = {
             number: self._of_one_key(stores[number])
             for number, partition in enumerate(partitions)
             if partition.is_one_key and number not in fitting
         }
-        with Crew(self._device) as crew, progress("Grouping", source.num_rows) as advance:
-            attempts = crew.map(self._attempt, [stores[number] for number in fitting], self._in_flight)
+        with ThreadPool(self._device) as pool, progress("Grouping", source.num_rows) as advance:
+            attempts = pool.map(self._attempt, [stores[number] for number in fitting], self._in_flight)
             for number, attempt in zip(fitting, attempts, strict=True):
                 found[number] = attempt
                 if attempt is not None:
@@ -197,23 +197,23 @@ class _OnDisk:
     def _needed(self, store: Spilled) -> int:
         return self._exchange.memory_needed(store.num_rows, store.nbytes)
 
-    def _attempt(self, store: Spilled) -> list[Piece] | None:
+    def _attempt(self, store: Spilled) -> list[SpillBlock] | None:
         """None if an allocation failed."""
         read = partial(store.read_runs, [range(store.num_rows)], store.schema.names, self._device)
         pieces = unless_out_of_memory(lambda: self._answer(read()))
         self._sweeper.note(self._needed(store))
         return pieces
 
-    def _answer(self, table: Table) -> list[Piece]:
+    def _answer(self, table: Table) -> list[SpillBlock]:
         return spill_table(self._scratch, self._exchange.schema, self._exchange.work(table))
 
-    def _of_one_key(self, store: Spilled) -> list[Piece]:
+    def _of_one_key(self, store: Spilled) -> list[SpillBlock]:
         needed, pieces = self._needed(store), None
-        with Crew(self._device) as crew:
-            if needed <= self._budget.smallest and max(store.num_rows, store.nbytes // 4) <= _MOST_VALUES:
-                (pieces,) = crew.map(self._attempt, [store], 1)
+        with ThreadPool(self._device) as pool:
+            if needed <= self._budget.smallest and max(store.num_rows, store.nbytes // 4) <= _MAX_VALUES:
+                (pieces,) = pool.map(self._attempt, [store], 1)
             if pieces is None:
-                (pieces,) = crew.map(lambda rows: self._answer(self._in_parts(rows)), [store], 1)
+                (pieces,) = pool.map(lambda rows: self._answer(self._in_parts(rows)), [store], 1)
         return pieces
 
     def _in_parts(self, store: Spilled) -> KeyInParts:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from headrace.execution.chunks import Chunk
-from headrace.formats.source import Source, SourceView, Span
+from headrace.io.source import Source, SourceView, Span
 from headrace.table import Column, Table
 
 

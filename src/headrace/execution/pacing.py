@@ -17,7 +17,7 @@ from headrace.execution.chunks import Chunk, ChunkLimits, row_bytes, rows_of, sp
 from headrace.runtime.allocators import Sweeper, unless_out_of_memory
 from headrace.runtime.device import synchronize
 from headrace.runtime.memory import format_size
-from headrace.runtime.threads import Crew
+from headrace.runtime.threads import ThreadPool
 from headrace.table import Table
 
 Result = TypeVar("Result")
@@ -47,14 +47,14 @@ class Pacer:
 
     def __init__(
         self,
-        crew: Crew,
+        pool: ThreadPool,
         limits: ChunkLimits,
         sweeper: Sweeper,
         read: Callable[[Chunk], Table],
         size: Callable[[Chunk], int],
         make_room: Callable[[], None],
     ) -> None:
-        self._crew, self._limits, self._sweeper = crew, limits, sweeper
+        self._pool, self._limits, self._sweeper = pool, limits, sweeper
         self._read, self._size, self._make_room = read, size, make_room
         self._in_flight, self._target = limits.in_flight, max(limits.nbytes, _NEGLIGIBLE_BYTES)
         self._rows_by_weight: int | None = None
@@ -81,25 +81,25 @@ class Pacer:
             del task, outcome
 
     def _start(self, line: deque[_Task], work: Callable[[Table, int], Any]) -> None:
-        most_rows = min(filter(None, (self._rows_by_weight, self._rows_by_failure)), default=None)
+        max_rows = min(filter(None, (self._rows_by_weight, self._rows_by_failure)), default=None)
         place = 0
         while place < min(len(line), self._in_flight):
             task = line[place]
             if task.future is None:
-                if most_rows and rows_of(task.chunk) > most_rows * _TOLERANCE:
+                if max_rows and rows_of(task.chunk) > max_rows * _TOLERANCE:
                     # Only the first piece is cut off, since the rows behind it may be lighter again.
-                    first, *rest = split_chunk(task.chunk, -(-rows_of(task.chunk) // most_rows))
+                    first, *rest = split_chunk(task.chunk, -(-rows_of(task.chunk) // max_rows))
                     line.insert(place + 1, _Task(_joined(rest), task.first_row + rows_of(first)))
                     task.chunk = first
-                task.future = self._crew.submit(partial(self._attempt, work), task)
+                task.future = self._pool.submit(partial(self._attempt, work), task)
             place += 1
 
     def _attempt(self, work: Callable[[Table, int], Any], task: _Task) -> _Outcome | None:
-        """None if an allocation failed. As in `Crew.map`, the stream is done before anything is passed on."""
+        """None if an allocation failed. The stream is done before anything is passed on."""
         try:
             outcome = unless_out_of_memory(partial(self._measured, work, task))
         finally:
-            synchronize(self._crew.device)
+            synchronize(self._pool.device)
         self._sweeper.note(outcome.weight if outcome else self._limits.budget)
         return outcome
 
@@ -123,7 +123,7 @@ class Pacer:
             )
         if rows == 1:
             raise HeadraceError(
-                f"{self._crew.device} ran out of memory even for row {task.first_row:,} alone, which takes "
+                f"{self._pool.device} ran out of memory even for row {task.first_row:,} alone, which takes "
                 f"about {format_size(self._size(task.chunk))} to read. Free some memory there, or lower "
                 "memory_limit so that less is held."
             )

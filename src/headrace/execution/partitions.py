@@ -14,7 +14,7 @@ import pyarrow as pa
 import torch
 
 from headrace.execution.passes import Pass
-from headrace.execution.spill import Piece, as_batch, spill
+from headrace.execution.spill import SpillBlock, as_batch, spill
 from headrace.kernels.buffers import upload
 from headrace.runtime.scratch import Scratch
 from headrace.runtime.threads import spread_on
@@ -31,11 +31,11 @@ _COMMON_KEYS_PER_RANGE = 8
 class Partition(NamedTuple):
     """The rows of a key keep their order."""
 
-    pieces: list[Piece]
+    pieces: list[SpillBlock]
     is_one_key: bool
 
 
-class Fences(NamedTuple):
+class RangeBounds(NamedTuple):
     """At least one key, in ascending order. Each starts a range, and a common one also ends its own."""
 
     keys: pa.Table
@@ -43,28 +43,28 @@ class Fences(NamedTuple):
 
     def one_key_ranges(self) -> list[bool]:
         """For each range, whether it holds only one key."""
-        after_fences = ([True, False] if is_common else [False] for is_common in self.is_common)
-        return [False, *chain.from_iterable(after_fences)]
+        after_bounds = ([True, False] if is_common else [False] for is_common in self.is_common)
+        return [False, *chain.from_iterable(after_bounds)]
 
 
 def partitioned(scan: Pass, keys: Sequence[str], ranges: int, scratch: Scratch) -> list[Partition]:
     """The rows of the pass, which has some, in about `ranges` ranges. None of the partitions is empty."""
     share = min(1.0, ranges * _SAMPLES_PER_RANGE / len(scan.rows))
     samples = list(scan.map("Sampling keys", partial(sample_keys, scan.schema.select(keys), share), keys))
-    (fences,) = scan.crew.map(partial(choose_fences, ranges, scan.crew.device), [samples], 1)
-    partitions = map(Partition, dealt(scan, fences, scratch), fences.one_key_ranges())
+    (bounds,) = scan.pool.map(partial(choose_bounds, ranges, scan.pool.device), [samples], 1)
+    partitions = map(Partition, dealt(scan, bounds, scratch), bounds.one_key_ranges())
     return [partition for partition in partitions if partition.pieces]
 
 
-def dealt(scan: Pass, fences: Fences, scratch: Scratch) -> list[list[Piece]]:
+def dealt(scan: Pass, bounds: RangeBounds, scratch: Scratch) -> list[list[SpillBlock]]:
     """The pieces of each range. A chunk makes one file, as a write for each range would cost far more."""
     schema = scan.schema
     return by_range(
-        scan.map("Spilling", lambda table, _: spill(scratch, schema, _cut(schema, fences, table)))
+        scan.map("Spilling", lambda table, _: spill(scratch, schema, _cut(schema, bounds, table)))
     )
 
 
-def by_range(deals: Iterable[list[list[Piece]]]) -> list[list[Piece]]:
+def by_range(deals: Iterable[list[list[SpillBlock]]]) -> list[list[SpillBlock]]:
     """Several deals as one."""
     return [list(chain.from_iterable(each)) for each in zip(*deals, strict=True)]
 
@@ -75,13 +75,13 @@ def sample_keys(keys: Schema, share: float, table: Table, first_row: int) -> pa.
     return as_batch(Table({name: table[name].take(rows) for name in keys.names}, count, table.device), keys)
 
 
-def choose_fences(ranges: int, device: torch.device, samples: Sequence[pa.RecordBatch]) -> Fences:
+def choose_bounds(ranges: int, device: torch.device, samples: Sequence[pa.RecordBatch]) -> RangeBounds:
     sample = Table.from_arrow(pa.Table.from_batches(samples), device)
     groups, ranges = Groups(list(sample.columns.values())), max(2, ranges)
     chosen = groups.ids[torch.arange(1, ranges, device=device) * sample.num_rows // ranges].unique()
     # A key that is not common has others before it, so that dealing always divides the rows.
     is_common = groups.offsets.diff()[chosen] * ranges * _COMMON_KEYS_PER_RANGE >= sample.num_rows
-    return Fences(taken(sample, groups.order[groups.offsets[chosen]]).to_arrow(), is_common.tolist())
+    return RangeBounds(taken(sample, groups.order[groups.offsets[chosen]]).to_arrow(), is_common.tolist())
 
 
 def taken(table: Table, rows: torch.Tensor) -> Table:
@@ -89,18 +89,18 @@ def taken(table: Table, rows: torch.Tensor) -> Table:
     return Table(dict(zip(table.columns, columns, strict=True)), len(rows), table.device)
 
 
-def _cut(schema: Schema, fences: Fences, table: Table) -> list[pa.RecordBatch]:
+def _cut(schema: Schema, bounds: RangeBounds, table: Table) -> list[pa.RecordBatch]:
     """The rows of each range."""
-    order, around = _order_and_cuts(Table.from_arrow(fences.keys, table.device), table)
-    cuts = [cut for place, cut in enumerate(around) if place % 2 == 0 or fences.is_common[place // 2]]
+    order, around = _order_and_cuts(Table.from_arrow(bounds.keys, table.device), table)
+    cuts = [cut for place, cut in enumerate(around) if place % 2 == 0 or bounds.is_common[place // 2]]
     batch = as_batch(taken(table, order), schema)
     return [batch.slice(start, stop - start) for start, stop in pairwise([0, *cuts, table.num_rows])]
 
 
-def _order_and_cuts(fences: Table, table: Table) -> tuple[torch.Tensor, list[int]]:
+def _order_and_cuts(bounds: Table, table: Table) -> tuple[torch.Tensor, list[int]]:
     # The sort is stable, so a fence's two copies end up just before and just after its own rows.
-    keys = [concat([fence, table[name], fence]) for name, fence in fences.columns.items()]
-    order = order_by([field for key in keys for field in sort_fields(key)]) - fences.num_rows
+    keys = [concat([bound, table[name], bound]) for name, bound in bounds.columns.items()]
+    order = order_by([field for key in keys for field in sort_fields(key)]) - bounds.num_rows
     is_row = (order >= 0) & (order < table.num_rows)
     places = (~is_row).nonzero().view(-1).tolist()
     return order[is_row], [place - number for number, place in enumerate(places)]

@@ -1,21 +1,22 @@
-"""One pass over some rows of a source, on a crew of local threads."""
+"""One pass over some rows of a source, on a pool of local threads."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from typing import Self, TypeVar
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self, TypeVar
 
 import torch
 
+from headrace.distributed.ranks import check_same_on_every_rank
 from headrace.execution.chunks import Chunk, ChunkLimits, plan_chunks
 from headrace.execution.kept import KeptChunks
 from headrace.execution.pacing import Pacer
-from headrace.formats.source import Source
+from headrace.io.source import Source
 from headrace.runtime.allocators import Sweeper
 from headrace.runtime.memory import Budget, work_within
 from headrace.runtime.progress import progress
-from headrace.runtime.threads import Crew
+from headrace.runtime.threads import ThreadPool
 from headrace.schema import Schema
 from headrace.table import Table
 
@@ -24,11 +25,54 @@ Result = TypeVar("Result")
 _SHARE_FOR_KEPT_CHUNKS = 0.4
 
 
+class WorkerContext(NamedTuple):
+    """A process that works on rows, with its device and its budget. A Dask worker's name is its address."""
+
+    name: str
+    device: torch.device
+    budget: Budget
+    may_repeat: bool = False
+    """Whether a task that has ended here may be run again, so that its inputs must stay."""
+
+
+@dataclass(frozen=True)
+class SourceColumns:
+    """Some columns of a source, which any worker can read. `kept` is the source's cache, if it has one."""
+
+    source: Source
+    names: Sequence[str]
+    kept: KeptChunks | None = None
+
+    @property
+    def rows(self) -> range:
+        return range(self.source.num_rows)
+
+    @property
+    def schema(self) -> Schema:
+        return self.source.schema.select(self.names)
+
+    def start_pass(
+        self, worker: WorkerContext, rows: range, *, keep: bool = False, max_rows: int | None = None
+    ) -> Pass:
+        source, kept = self.source, self.kept or KeptChunks(self.source)
+        return Pass(
+            source, kept, self.names, rows, worker.device, worker.budget, keep=keep, max_rows=max_rows
+        )
+
+    def estimated_bytes(self, rows: range) -> int:
+        return sum(self.source.decoded_bytes(self.source.spans(rows), self.names)) if rows else 0
+
+    def check_same_on_every_rank(self) -> None:
+        check_same_on_every_rank("datasets", lambda: (list(self.names), self.source.fingerprint()))
+
+
 class Pass:
-    """Reads `names` of `source`, which is `kept` or a view of it with the same rows.
+    """One pass over `rows`, in chunks that fit the budget.
+
+    It reads `names` of `source`, which is `kept` or a view of it with the same rows.
 
     With `keep`, the decoded chunks stay for the next pass if all of them fit. Otherwise this pass uses
-    what is kept, and releases it. `most_rows` caps the length of the chunks that it plans.
+    what is kept, and releases it. `max_rows` caps the length of the chunks that it plans.
     """
 
     def __init__(
@@ -41,12 +85,12 @@ class Pass:
         budget: Budget,
         *,
         keep: bool = False,
-        most_rows: int | None = None,
+        max_rows: int | None = None,
     ) -> None:
         self._source, self._kept, self._names, self.rows, self._keep = source, kept, names, rows, keep
         self.budget, self._limits = budget, ChunkLimits.within(budget, device)
-        if most_rows:
-            self._limits = replace(self._limits, rows=min(self._limits.rows, most_rows))
+        if max_rows:
+            self._limits = replace(self._limits, rows=min(self._limits.rows, max_rows))
         chunks = kept.chunks(rows, device)
         if chunks is None or max(map(self._size, chunks)) > 2 * self._limits.nbytes:
             kept.release()
@@ -57,16 +101,12 @@ class Pass:
         if any(span.rows < source.segment_rows[span.segment] for chunk in chunks for span in chunk):
             self._limits = self._limits.with_cut_segments(len(names))
         self._keeps_what_it_reads = keep and source is kept and kept.chunks(rows, device) is not None
-        self.crew, self._sweeper = Crew(device), Sweeper(device, budget)
+        self.pool, self._sweeper = ThreadPool(device), Sweeper(device, budget)
 
     @staticmethod
     def over(source: Source, names: Sequence[str], device: torch.device, budget: Budget) -> Pass:
         """A pass over all of a source that keeps no chunks."""
         return Pass(source, KeptChunks(source), names, range(source.num_rows), device, budget)
-
-    def of_view(self, view: Source) -> Pass:
-        """A pass like this one over all the columns of a view of its source."""
-        return Pass(view, self._kept, view.schema.names, self.rows, self.crew.device, self.budget)
 
     @property
     def schema(self) -> Schema:
@@ -95,9 +135,9 @@ class Pass:
             work_within(self.budget)
             # Going back to the files for the other columns would mean splitting text files a second time.
             wanted = self._names if names is None or self._keeps_what_it_reads else names
-            return self._source.read(chunk, wanted, self.crew.device)
+            return self._source.read(chunk, wanted, self.pool.device)
 
-        pacer = Pacer(self.crew, self._limits, self._sweeper, read, self._size, self.stop_keeping)
+        pacer = Pacer(self.pool, self._limits, self._sweeper, read, self._size, self.stop_keeping)
         with progress(description, len(self.rows)) as advance:
             for length, result in pacer.run(work, self._chunks, self.rows.start):
                 advance(length)
@@ -107,7 +147,7 @@ class Pass:
         return self
 
     def __exit__(self, error_type: object, *details: object) -> None:
-        self.crew.close()
+        self.pool.close()
         if error_type or not self._keep:
             self._kept.release()
         self._sweeper.finish()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from headrace.execution.partitions import taken
-from headrace.formats.source import ReadPath, Source, SourceView, Span
+from headrace.io.source import ReadPath, Source, SourceView, Span
 from headrace.schema import ColumnSchema, Schema
 from headrace.table import Numbers, Table
 from headrace.table.ordering import order_by

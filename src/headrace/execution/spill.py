@@ -22,11 +22,11 @@ from headrace.table.dtypes import bytes_per_value, is_bytes, is_opaque, is_text,
 _UNEVEN_PIECE_ROWS = 1 << 15
 _EVEN_PIECE_ROWS = 1 << 18
 # Touching a mapped file can bring in this much around the place, so a smaller piece is read instead.
-_MOST_READ_BYTES = 2 << 20
+_MAX_READ_BYTES = 2 << 20
 _WRITE_BUFFER_BYTES = 1 << 20
 
 
-class Piece(NamedTuple):
+class SpillBlock(NamedTuple):
     """It can be pickled, and read by any process that sees the file."""
 
     file: Path
@@ -38,7 +38,7 @@ class Piece(NamedTuple):
 
 
 class _Wanted(NamedTuple):
-    piece: Piece
+    piece: SpillBlock
     skipped: int
     rows: int
 
@@ -65,10 +65,10 @@ class _Format:
         return pa.ipc.open_stream(buffer).read_next_batch()
 
 
-def spill(scratch: Scratch, schema: Schema, batches: Iterable[pa.RecordBatch]) -> list[list[Piece]]:
+def spill(scratch: Scratch, schema: Schema, batches: Iterable[pa.RecordBatch]) -> list[list[SpillBlock]]:
     """Write one new file, unless there are no rows, and return the pieces of each batch."""
     path, layout, uneven = scratch.new_file(), _Format(schema), _uneven_columns(schema)
-    rows, offset, found = _UNEVEN_PIECE_ROWS if uneven else _EVEN_PIECE_ROWS, 0, list[list[Piece]]()
+    rows, offset, found = _UNEVEN_PIECE_ROWS if uneven else _EVEN_PIECE_ROWS, 0, list[list[SpillBlock]]()
     with spill_errors(scratch.path):
         with path.open("wb", _WRITE_BUFFER_BYTES) as file:
             for batch in batches:
@@ -77,18 +77,18 @@ def spill(scratch: Scratch, schema: Schema, batches: Iterable[pa.RecordBatch]) -
                     part = batch if batch.num_rows <= rows else batch.slice(first, rows)
                     sizes = tuple(part.column(index).nbytes for index in uneven)
                     nbytes = file.write(layout.encoded(part))
-                    found[-1].append(Piece(path, offset, nbytes, part.num_rows, sizes))
+                    found[-1].append(SpillBlock(path, offset, nbytes, part.num_rows, sizes))
                     offset += nbytes
         if not offset:
             path.unlink()
     return found
 
 
-def spill_table(scratch: Scratch, schema: Schema, table: Table) -> list[Piece]:
+def spill_table(scratch: Scratch, schema: Schema, table: Table) -> list[SpillBlock]:
     return spill(scratch, schema, [as_batch(table, schema)])[0]
 
 
-def discard(pieces: Iterable[Piece]) -> None:
+def discard(pieces: Iterable[SpillBlock]) -> None:
     """Delete their files, which must hold no other piece that is still needed."""
     for file in {piece.file for piece in pieces}:
         file.unlink()
@@ -104,7 +104,7 @@ class Spilled(Store):
     """The rows of some pieces, in order. It keeps their folder alive."""
 
     def __init__(
-        self, schema: Schema, provenance: Provenance, pieces: Sequence[Piece], scratch: Scratch
+        self, schema: Schema, provenance: Provenance, pieces: Sequence[SpillBlock], scratch: Scratch
     ) -> None:
         self.pieces, self.scratch, self._format = pieces, scratch, _Format(schema)
         marks = np.cumsum([0, *(piece.rows for piece in pieces)])
@@ -123,7 +123,7 @@ class Spilled(Store):
             return Table({}, rows, device)
         wanted, stored = self._wanted(runs), pa.schema(map(self._format.stored.field, names))
         with spill_errors(self.scratch.path):
-            large = mapped_files({piece.file for piece, _, _ in wanted if piece.nbytes > _MOST_READ_BYTES})
+            large = mapped_files({piece.file for piece, _, _ in wanted if piece.nbytes > _MAX_READ_BYTES})
             batches = [self._fetched(each, stored, large) for each in wanted]
         # The copy lets go of the files' pages, and gives the reader memory that it may write to.
         copied = pa.Table.from_batches([pa.concat_batches(batches)]) if batches else stored.empty_table()
@@ -163,7 +163,7 @@ class Spilled(Store):
 
     def _fetched(self, wanted: _Wanted, stored: pa.Schema, large: Mapping[Path, pa.Buffer]) -> pa.RecordBatch:
         piece, skipped, rows = wanted
-        is_large = piece.nbytes > _MOST_READ_BYTES
+        is_large = piece.nbytes > _MAX_READ_BYTES
         batch = self._format.decoded(large[piece.file].slice(piece.offset) if is_large else _read(piece))
         if not skipped and rows >= piece.rows and stored.equals(self._format.stored):
             return batch
@@ -182,7 +182,7 @@ class Spilled(Store):
         )
 
 
-def _read(piece: Piece) -> pa.Buffer:
+def _read(piece: SpillBlock) -> pa.Buffer:
     buffer, file = pa.allocate_buffer(piece.nbytes), os.open(piece.file, os.O_RDONLY)
     try:
         if os.preadv(file, [buffer], piece.offset) < piece.nbytes:

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from headrace.formats.source import ReadPath, Source, Span
+from headrace.io.source import ReadPath, Source, Span
 from headrace.schema import Schema
 from headrace.table import Column, Lists, Numbers, Opaque, Strings, Table
 from headrace.table.runs import joined_ranges

@@ -8,27 +8,27 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from headrace.dataset import Dataset
-from headrace.dataset.job_draft import Identity
+from headrace.dataset import LazyTable
+from headrace.distributed.ranks import check_same_on_every_rank, on_every_rank
+from headrace.distributed.world import current_world
 from headrace.inference.request import Request
+from headrace.io.commit.job_committer import Identity
 from headrace.models.scoring import needs_every_rank
-from headrace.runtime.ranks import check_same_on_every_rank, on_every_rank
-from headrace.runtime.world import current_world
-from headrace.training.sharding import named_runs
+from headrace.training.parallel.sharding import named_runs
 from headrace.workflow.digest import plan_digest
 
 _BLOCK_WORDS = 1 << 20
 _WORD_TYPES = {1: torch.int8, 2: torch.int16}
 
 
-def identity_of(raw: Dataset, request: Request, model: nn.Module, device: torch.device) -> Identity:
+def identity_of(raw: LazyTable, request: Request, model: nn.Module, device: torch.device) -> Identity:
     """Every rank calls this, and gets the first one's view of the files. Code is known only by its name."""
 
     def of_data() -> dict[str, str | None]:
         if current_world().rank:
             return {}
         workflow = plan_digest(request.inputs.plan, device, trust_names=True)
-        return {"the input": raw._digest(), "the workflow": workflow}
+        return {"the input": raw.lineage.digest(), "the workflow": workflow}
 
     shares = on_every_rank(lambda: _checksums(model))
     if not needs_every_rank(model):
@@ -41,7 +41,7 @@ def identity_of(raw: Dataset, request: Request, model: nn.Module, device: torch.
     weights = sorted({entry for share in shares for entry in share})
     return on_every_rank(of_data)[0] | {
         "the model": _digest_of([type(model).__name__, arguments, weights]),
-        "the options": _digest_of(request.options),
+        "the options": hashlib.sha256(repr(request.options).removeprefix("Predict").encode()).hexdigest(),
     }
 
 

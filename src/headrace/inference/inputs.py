@@ -12,7 +12,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import torch
 
-from headrace.dataset import Dataset
+from headrace.dataset import LazyTable
 from headrace.errors import unknown_column
 from headrace.loader import Batch
 from headrace.loader.batching import Batcher
@@ -23,7 +23,7 @@ from headrace.table import Table
 from headrace.table.arrow import from_arrow
 from headrace.workflow.evaluation import applied, computed, inputs_in_use, outputs_in_use, outputs_of_whole
 from headrace.workflow.plan import Plan, Step, Value, steps_behind, values_behind
-from headrace.workflow.stacking import MOST_ROWS, StackedPlan
+from headrace.workflow.stacking import MAX_ROWS, StackedPlan
 from headrace.workflow.stages import Stages
 
 # A kept column often has the name of the feature that is made from it.
@@ -39,7 +39,7 @@ class Ready(NamedTuple):
     is_row_for_row: bool
 
 
-class Inputs:
+class InputPipeline:
     """`keep` names raw columns, or outputs of the plan if its rows cannot be traced to raw ones."""
 
     def __init__(self, plan: Plan, raw: Schema, features: Sequence[str], keep: Sequence[str]) -> None:
@@ -64,7 +64,7 @@ class Inputs:
         self.raw_names = list(dict.fromkeys([*needed, *raw_kept]))
         self._batcher = Batcher(self._features, is_brief=True)
 
-    def rows(self, raw: Dataset) -> Dataset:
+    def rows(self, raw: LazyTable) -> LazyTable:
         """The dataset whose chunks `of_chunk` takes."""
         if not self._is_staged:
             return raw.select(self.raw_names)
@@ -72,8 +72,7 @@ class Inputs:
         if self._keeps_outputs or not self.kept:
             return outputs
         schema = Schema(replace(column, name=_KEPT + column.name) for column in self.kept)
-        kept = raw._derive(schema, _unmarked, _marked)
-        return outputs._with_more_columns(schema, lambda: kept._source)
+        return outputs.with_columns(raw.derive(schema, _unmarked, _marked))
 
     def of_chunk(self, table: Table, first_row: int) -> Ready:
         if not self._is_staged:
@@ -98,7 +97,7 @@ class Inputs:
 
     def of_arrays(self, arrays: Mapping[str, pa.Array], rows: int, device: torch.device) -> Ready:
         """All the rows there are. A few are transformed on the CPU, which takes fewer and cheaper calls."""
-        if self.plan.has_stages or not 0 < rows <= MOST_ROWS:
+        if self.plan.has_stages or not 0 < rows <= MAX_ROWS:
             return self.of_raw(_table(arrays, self.raw_names, rows, device))
         names = self._features.names
         features = dict(zip(names, self._stacked.run(arrays, rows, CPU), strict=True))

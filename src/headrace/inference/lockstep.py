@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn, Self
 
-from headrace.runtime.ranks import on_every_rank
+from headrace.distributed.ranks import on_every_rank
 
 _SECONDS_BETWEEN_MEETINGS = 2.0
 

@@ -1,10 +1,10 @@
 """Running a model over chunks that are ready for it.
 
-    crew's threads:  read, transform ->|                 |-> encode, write
+    pool's threads:  read, transform ->|                 |-> encode, write
     calling thread:                    |-> forward pass -|
 
 On a GPU the model runs in the calling thread alone, so its activations exist once, on one stream, and it
-waits for the device only at the end of a slab. The CPU scores batches side by side on the crew.
+waits for the device only at the end of a slab. The CPU scores batches side by side on the thread pool.
 """
 
 import time
@@ -13,17 +13,17 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from headrace.dataset.checkpoints import Slab
+from headrace.dataset.incremental_writer import OutputChunk
 from headrace.errors import HeadraceError
-from headrace.inference.inputs import Inputs, Ready
+from headrace.inference.inputs import InputPipeline, Ready
 from headrace.inference.lockstep import Alone, Lockstep
-from headrace.inference.scorer import Scorer
 from headrace.loader import Batch
 from headrace.runtime.allocators import unless_out_of_memory
 from headrace.runtime.device import synchronize
-from headrace.runtime.threads import Crew, core_count
+from headrace.runtime.threads import ThreadPool, core_count
 from headrace.schema import Schema
 from headrace.table import Table
+from headrace.tasks.scorer import Scorer
 
 CHUNK_ROWS = 1 << 21
 """The model takes most of the time, so longer chunks would only take more memory."""
@@ -39,7 +39,7 @@ class Predictor:
 
     def __init__(
         self,
-        inputs: Inputs,
+        inputs: InputPipeline,
         scorer: Scorer,
         device: torch.device,
         memory_limit: int | None,
@@ -62,27 +62,29 @@ class Predictor:
             return Lockstep(None)
         return Lockstep(lambda: self._score(self.inputs.no_rows(self.device)))
 
-    def slabs(self, chunks: Iterable[Ready], ranks: Alone, crew: Crew | None = None) -> Iterator[Slab]:
+    def slabs(
+        self, chunks: Iterable[Ready], ranks: Alone, pool: ThreadPool | None = None
+    ) -> Iterator[OutputChunk]:
         """The results in order, in at least one slab for each chunk."""
         for chunk in chunks:
             start, rows = 0, chunk.batch.num_rows
             if not rows:
                 ranks.stay_in_touch()
-                yield Slab(Table({}, 0, self.device), chunk.rows.stop)
+                yield OutputChunk(Table({}, 0, self.device), chunk.rows.stop)
             while start < rows:
-                table = self._next_slab(chunk, start, ranks, crew)
+                table = self._next_slab(chunk, start, ranks, pool)
                 start += table.num_rows
                 stop = chunk.rows.start + start if chunk.is_row_for_row else None
-                yield Slab(table, chunk.rows.stop if start == rows else stop)
+                yield OutputChunk(table, chunk.rows.stop if start == rows else stop)
 
-    def _next_slab(self, chunk: Ready, start: int, ranks: Alone, crew: Crew | None) -> Table:
+    def _next_slab(self, chunk: Ready, start: int, ranks: Alone, pool: ThreadPool | None) -> Table:
         scores: list[Scores] = []
         row, rows, deadline = start, chunk.batch.num_rows, time.monotonic() + _SLAB_SECONDS
         while row < rows:
             step = self._batch_rows
             with ranks.turn(min(self._turn_batches, -(-(rows - row) // step))) as count:
                 firsts = range(row, row + count * step, step)
-                scores += self._score_each([chunk.batch.slice(first, first + step) for first in firsts], crew)
+                scores += self._score_each([chunk.batch.slice(first, first + step) for first in firsts], pool)
             row = min(rows, firsts.stop)
             if (
                 time.monotonic() > deadline
@@ -94,11 +96,11 @@ class Predictor:
         synchronize(self.device)
         return Table(columns, row - start, self.device)
 
-    def _score_each(self, batches: Sequence[Batch], crew: Crew | None) -> Iterable[Scores]:
+    def _score_each(self, batches: Sequence[Batch], pool: ThreadPool | None) -> Iterable[Scores]:
         if self.is_collective:
             return map(self._score, batches)
-        if crew and self.device.type == "cpu":
-            return crew.map(self._score_in_parts, batches, len(batches))
+        if pool and self.device.type == "cpu":
+            return pool.map(self._score_in_parts, batches, len(batches))
         return map(self._score_in_parts, batches)
 
     def _score_in_parts(self, batch: Batch) -> Scores:

@@ -14,25 +14,25 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from headrace.dataset import Dataset
+from headrace.dataset import Dataset, lazy_table_of, open_output
+from headrace.dataset.output import destination_of
 from headrace.errors import HeadraceError
-from headrace.formats.frames import arrow_to_pandas, frame_like, frame_to_arrow, is_frame, is_frame_of
-from headrace.formats.remote import StorageOptions
-from headrace.formats.small_frames import arrays_of
 from headrace.inference.frames import predict_arrays
 from headrace.inference.identity import identity_of
-from headrace.inference.job import Ranks, run_job
-from headrace.inference.on_workers import Workers
+from headrace.inference.job import write_predictions
 from headrace.inference.predictor import Predictor
-from headrace.inference.request import Options, Request
+from headrace.inference.request import PredictOptions, Request
 from headrace.inference.storage import load_recommender, save_recommender
+from headrace.io.frames import arrow_to_pandas, frame_like, frame_to_arrow, is_frame, is_frame_of
+from headrace.io.remote import StorageOptions
+from headrace.io.small_frames import arrays_of
 from headrace.models.features import check_supplies, declared_features
 from headrace.models.scoring import in_mode
 from headrace.runtime.device import CPU, DeviceLike, device_scope, resolve_device
 from headrace.runtime.memory import parse_size
 from headrace.schema import Schema, Tags
 from headrace.workflow import Workflow
-from headrace.workflow.aligning import arrays_as_fitted, dataset_as_fitted
+from headrace.workflow.input_types import arrays_as_fitted, dataset_as_fitted
 
 
 class _Planned(NamedTuple):
@@ -76,7 +76,7 @@ class Recommender:
                 f"predict needs an Arrow, pandas or Polars frame, not {type(frame).__name__}. "
                 "For a Dataset or files, use predict_to_parquet."
             )
-        options = Options.for_model(self._module(), keep, top_k, exclude_seen)
+        options = PredictOptions.for_model(self._module(), keep, top_k, exclude_seen)
         fitted = self.workflow.input_schema
         arrays = arrays_as_fitted(arrays_of(frame, fitted), fitted)
         if others := [name for name in options.keep if name not in arrays]:
@@ -122,19 +122,18 @@ class Recommender:
                 f"predict_to_parquet needs a Dataset, not {type(dataset).__name__}. Pass hr.Dataset(source)."
             )
         model, file_bytes = self._module(), parse_size("file_size", file_size)
-        options = Options.for_model(model, keep, top_k, exclude_seen)
-        device = self._device() or (CPU if dataset._cluster else dataset.device)
-        raw = dataset if dataset._cluster else dataset.with_device(device)
-        raw = dataset_as_fitted(raw, self.workflow.input_schema)
+        options = PredictOptions.for_model(model, keep, top_k, exclude_seen)
+        raw = lazy_table_of(dataset_as_fitted(dataset, self.workflow.input_schema))
+        device = self._device() or raw.executor.driver_device
+        raw = raw.beside_model(device)
         request = Request(self.workflow, raw.schema, self._features(), options)
-        destination = raw._destination(path, overwrite, storage_options, resume=resume)
-        raw._check_same_on_every_rank()
+        destination = destination_of(raw, path, overwrite, storage_options, resume=resume)
+        raw.check_same_on_every_rank()
         with device_scope(device), self._evaluating():
-            predictor, rows = request.predictor(model, device, raw.memory_limit), request.inputs.rows(raw)
-            labour = Workers(raw._cluster, rows, request, model) if raw._cluster else Ranks(rows, predictor)
-            identity = identity_of(raw, request, model, device)
-            run_job(rows, labour, predictor.schema, identity, destination, file_bytes)
-        return raw._written_to(path, storage_options)
+            predictor = request.predictor(model, device, dataset.memory_limit)
+            rows, identity = request.inputs.rows(raw), identity_of(raw, request, model, device)
+            write_predictions(rows, request, model, predictor, identity, destination, file_bytes)
+        return open_output(raw, path, storage_options)
 
     def save(
         self,
@@ -176,7 +175,9 @@ class Recommender:
         check_supplies(outputs, features, "the workflow's output")
         return features
 
-    def _predictor_for_frames(self, raw: pa.Schema, options: Options, device: torch.device) -> Predictor:
+    def _predictor_for_frames(
+        self, raw: pa.Schema, options: PredictOptions, device: torch.device
+    ) -> Predictor:
         """Planning takes longer than scoring a few rows, and a server asks the same way every time."""
         model, last = self._module(), self._last_for_frames
         asked, sources = (raw, options, device), (model, declared_features(model), self.workflow.input_schema)

@@ -9,20 +9,20 @@ import torch
 from torch import nn
 
 from headrace.errors import HeadraceError, whole_number
-from headrace.inference.inputs import Inputs
+from headrace.inference.inputs import InputPipeline
 from headrace.inference.predictor import Predictor
-from headrace.inference.scorer import Probabilities, Scorer
-from headrace.inference.top_items import TopItems
 from headrace.models import NextItem
 from headrace.models.scoring import needs_every_rank
 from headrace.schema import Schema
+from headrace.tasks.scorer import Probabilities, Scorer
+from headrace.tasks.top_items import TopItems
 from headrace.workflow import Workflow
 
 _DEFAULT_TOP_K = 10
 
 
 @dataclass(frozen=True)
-class Options:
+class PredictOptions:
     keep: tuple[str, ...]
     top_k: int = 0
     exclude_seen: bool = False
@@ -51,11 +51,13 @@ class Request:
     workflow: Workflow
     raw: Schema
     features: Schema
-    options: Options
+    options: PredictOptions
 
     @cached_property
-    def inputs(self) -> Inputs:
-        return Inputs(self.workflow._plan_for(self.raw), self.raw, self.features.names, self.options.keep)
+    def inputs(self) -> InputPipeline:
+        return InputPipeline(
+            self.workflow._plan_for(self.raw), self.raw, self.features.names, self.options.keep
+        )
 
     def predictor(self, model: nn.Module, device: torch.device, memory_limit: int | None) -> Predictor:
         return Predictor(self.inputs, self._scorer(model), device, memory_limit, needs_every_rank(model))

@@ -13,16 +13,17 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from headrace import models
+from headrace.distributed.ranks import on_first_rank
+from headrace.distributed.world import current_world
 from headrace.errors import HeadraceError
-from headrace.models.ranking import RankingModel
+from headrace.io.commit.folders import check_output, check_writable, whole_folder
+from headrace.models.ranking.base import RankingModel
 from headrace.runtime.device import CPU
-from headrace.runtime.folders import check_output, check_writable, whole_folder
-from headrace.runtime.ranks import init, on_first_rank
-from headrace.runtime.world import current_world
+from headrace.runtime.launch import init
 from headrace.schema import Schema
 from headrace.training.checkpoints import write_tensors
+from headrace.training.parallel.sharding import TABLE, joined, shard
 from headrace.training.randomness import seeded
-from headrace.training.sharding import TABLE, joined, shard
 from headrace.workflow import Workflow
 
 FORMAT_VERSION = 1

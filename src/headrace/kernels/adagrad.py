@@ -7,7 +7,7 @@ from headrace.kernels import cuda
 from headrace.kernels.cpu import adagrad as cpu
 from headrace.kernels.sorting import order_of_integers
 
-MOST_ROWS = 2**31
+MAX_ROWS = 2**31
 
 
 def update_rows(table: Tensor, squares: Tensor, rate: Tensor, rows: Tensor, gradients: Tensor) -> None:

@@ -16,7 +16,7 @@ from headrace.kernels.cpu.primitives import Array, Bytes, record
 from headrace.runtime.threads import spread
 
 # Codes are 16 bits. A row group with more distinct values gains little from a dictionary.
-MOST_ENTRIES = 1 << 16
+MAX_ENTRIES = 1 << 16
 
 # `count` values of `width` (4 or 8) bytes get uint16 `codes` into `entries`, which has room for `room`.
 # Unless `picks` is 0, it holds an int32 for each that picks it from among `choices` values.

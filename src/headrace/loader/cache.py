@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 from headrace.errors import HeadraceError
-from headrace.formats.source import Source, Span
+from headrace.io.source import Source, Span
 from headrace.loader.batching import without_nulls
 from headrace.loader.order import EpochOrder
 from headrace.loader.reading import read_window, runs_of
 from headrace.loader.window_size import Pace, WindowSize
 from headrace.runtime.allocators import return_freed_memory
 from headrace.runtime.memory import format_size
-from headrace.runtime.threads import Crew
+from headrace.runtime.threads import ThreadPool
 from headrace.table import Column, Table
 from headrace.table.concat import concat
 from headrace.table.dtypes import bytes_per_value
@@ -42,24 +42,24 @@ class WindowCache:
             )
         return self._budget - nbytes
 
-    def fill(self, crew: Crew, order: EpochOrder, windows: Sequence[range], size: WindowSize) -> None:
+    def fill(self, pool: ThreadPool, order: EpochOrder, windows: Sequence[range], size: WindowSize) -> None:
         """Hold these windows and no others."""
         self.tables = {window: table for window, table in self.tables.items() if window in windows}
         if missing := [window for window in windows if window not in self.tables]:
             pace = size.pace_within(self.check_fits(order, windows, size), Pace(ahead=2))
             for window in missing:
-                self.tables[window] = self._read(crew, runs_of(order.spans(window), size.rows), pace)
+                self.tables[window] = self._read(pool, runs_of(order.spans(window), size.rows), pace)
 
-    def _read(self, crew: Crew, runs: list[list[Span]], pace: Pace) -> Table:
+    def _read(self, pool: ThreadPool, runs: list[list[Span]], pace: Pace) -> Table:
         def read(spans: list[Span]) -> dict[str, Column]:
-            table = read_window(self._source, spans, self._names, crew.device, pace.part)
+            table = read_window(self._source, spans, self._names, pool.device, pace.part)
             return {name: without_nulls(name, column).expanded() for name, column in table.columns.items()}
 
         def join(parts: list[Column]) -> Column:
-            return_freed_memory(crew.device)
+            return_freed_memory(pool.device)
             return concat(parts)
 
-        pieces = list(crew.map(read, runs, pace.ahead))
+        pieces = list(pool.map(read, runs, pace.ahead))
         parts = ([piece.pop(name) for piece in pieces] for name in self._names)
-        columns = dict(zip(self._names, crew.map(join, parts, ahead=1), strict=True))
-        return Table(columns, sum(span.rows for run in runs for span in run), crew.device)
+        columns = dict(zip(self._names, pool.map(join, parts, ahead=1), strict=True))
+        return Table(columns, sum(span.rows for run in runs for span in run), pool.device)

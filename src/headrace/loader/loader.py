@@ -13,14 +13,15 @@ from typing import Any, Self
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from headrace.dataset import Dataset
+from headrace.dataset import Dataset, lazy_table_of
+from headrace.distributed.world import current_world
 from headrace.errors import HeadraceError, whole_number
-from headrace.formats.source import Span
+from headrace.io.source import Span
 from headrace.kernels.gather import shuffled_positions
 from headrace.loader.batch import Batch
 from headrace.loader.batching import Batcher
 from headrace.loader.cache import WindowCache
-from headrace.loader.order import EpochOrder, Piece
+from headrace.loader.order import EpochOrder, WindowSlice
 from headrace.loader.prefetch import Prefetcher
 from headrace.loader.reading import read_window
 from headrace.loader.schedule import Phase, Schedule, schedule_of
@@ -29,8 +30,7 @@ from headrace.loader.stats import LoaderStats
 from headrace.loader.window_size import Pace, WindowSize, default_window, measure_window
 from headrace.runtime.device import DeviceLike, device_scope, resolve_device
 from headrace.runtime.memory import budget_for, parse_size
-from headrace.runtime.threads import Crew, core_count
-from headrace.runtime.world import current_world
+from headrace.runtime.threads import ThreadPool, core_count
 from headrace.table import Table
 
 # On the CPU the cores share each window's columns, so one window keeps a few busy and two keep many. A GPU
@@ -93,7 +93,11 @@ class Loader(IterableDataset[Batch]):
         schema = (dataset if columns is None else dataset.select(columns)).schema
         if not schema:
             raise HeadraceError("There are no columns to load. Name at least one in `columns`.")
-        self._names, self._batcher, self._source = schema.names, Batcher(schema), dataset._for_random_access()
+        self._names, self._batcher, self._source = (
+            schema.names,
+            Batcher(schema),
+            lazy_table_of(dataset).for_random_access(),
+        )
 
         limit = dataset.memory_limit if memory_limit is None else parse_size("memory_limit", memory_limit)
         self._budget = budget_for(self._device, limit)
@@ -219,7 +223,7 @@ class Loader(IterableDataset[Batch]):
     def _schedule(self, phases: Sequence[Phase]) -> Schedule:
         return schedule_of(phases, self._source.num_rows, self._drop_last)
 
-    def _plan(self, rank: int, epoch: int, phases: Sequence[Phase]) -> tuple[EpochOrder, list[Piece]]:
+    def _plan(self, rank: int, epoch: int, phases: Sequence[Phase]) -> tuple[EpochOrder, list[WindowSlice]]:
         seed, blocks = self._seed if self._shuffle else None, phases[0].world_size if self._cache else None
         order = EpochOrder(self._window.units, self._window.rows, seed, epoch, blocks)
         return order, list(order.pieces(self._schedule(phases).taken(rank, phases[-1].steps_done)))
@@ -233,13 +237,13 @@ class Loader(IterableDataset[Batch]):
         beginning, next_epoch = Position(epoch), Position(epoch + 1)
         if first_step == steps:
             self._start = self._position = next_epoch
-        with Crew(self._device) as crew:
+        with ThreadPool(self._device) as pool:
             if self._cache:
-                self._cache.fill(crew, order, _windows(pieces), self._window)
+                self._cache.fill(pool, order, _windows(pieces), self._window)
                 stats.waiting_seconds += time.perf_counter() - clock
             pace = Pace(ahead=1) if self._cache else self._pace
             runs = _runs(pieces, pace.together)
-            prefetcher = Prefetcher(crew, partial(self._make_window, order), runs, pace.ahead, stats)
+            prefetcher = Prefetcher(pool, partial(self._make_window, order), runs, pace.ahead, stats)
             try:
                 for done, rows in enumerate(schedule.batch_sizes(rank, first_step), first_step + 1):
                     batch = self._transformed(prefetcher.take(rows) if rows else self._empty_batch())
@@ -250,7 +254,7 @@ class Loader(IterableDataset[Batch]):
                         # Loops that count their steps never ask for the end.
                         self._start = self._position = next_epoch
                         prefetcher.drop_windows()
-                        crew.close()
+                        pool.close()
                     stats.rows, stats.batches, now = stats.rows + rows, stats.batches + 1, time.perf_counter()
                     stats.seconds, clock = stats.seconds + now - clock, now
                     yield batch
@@ -263,7 +267,7 @@ class Loader(IterableDataset[Batch]):
         with device_scope(self._device):
             return self._batcher.empty(self._device)
 
-    def _make_window(self, order: EpochOrder, pieces: Sequence[Piece]) -> Batch:
+    def _make_window(self, order: EpochOrder, pieces: Sequence[WindowSlice]) -> Batch:
         """The rows of some pieces, end to end."""
         if self._cache:
             (piece,) = pieces
@@ -283,7 +287,7 @@ class Loader(IterableDataset[Batch]):
             )
         return self._batcher.batch(self._read(spans), rows)
 
-    def _rows_of(self, piece: Piece) -> torch.Tensor:
+    def _rows_of(self, piece: WindowSlice) -> torch.Tensor:
         start, stop = piece.wanted.start, piece.wanted.stop
         if piece.key is None:
             return torch.arange(start, stop, dtype=torch.int32, device=self._device)
@@ -299,7 +303,7 @@ class Loader(IterableDataset[Batch]):
         return batch
 
 
-def _runs(pieces: Sequence[Piece], longest: int) -> Iterator[Sequence[Piece]]:
+def _runs(pieces: Sequence[WindowSlice], longest: int) -> Iterator[Sequence[WindowSlice]]:
     """The first runs are short, so that the first batch comes early."""
     start, length = 0, 1
     while start < len(pieces):
@@ -307,7 +311,7 @@ def _runs(pieces: Sequence[Piece], longest: int) -> Iterator[Sequence[Piece]]:
         start, length = start + length, min(length + 1, longest)
 
 
-def _windows(pieces: Sequence[Piece]) -> list[range]:
+def _windows(pieces: Sequence[WindowSlice]) -> list[range]:
     return list(dict.fromkeys(piece.window for piece in pieces))
 
 

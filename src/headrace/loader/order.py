@@ -11,14 +11,14 @@ from itertools import pairwise
 
 import numpy as np
 
-from headrace.formats.source import Span
+from headrace.io.source import Span
 from headrace.kernels.cpu.primitives import Array
 
 UNITS_PER_WINDOW = 8
 
 
 @dataclass(frozen=True)
-class Piece:
+class WindowSlice:
     """The items `wanted` of a window's permutation, which `key` picks. Without a key the order is kept."""
 
     window: range
@@ -56,7 +56,7 @@ class EpochOrder:
         cuts = np.array([rows * index // count for index in range(count + 1)])
         self._cuts = np.unique(cuts if blocks else self._starts[self._starts.searchsorted(cuts)])
 
-    def pieces(self, positions: Sequence[range]) -> Iterator[Piece]:
+    def pieces(self, positions: Sequence[range]) -> Iterator[WindowSlice]:
         for part in positions:
             first, last = self._cuts.searchsorted(part.start, "right") - 1, self._cuts.searchsorted(part.stop)
             for start, stop in pairwise(self._cuts[first : last + 1].tolist()):
@@ -64,7 +64,7 @@ class EpochOrder:
                 wanted = range(max(part.start, start) - start, min(part.stop, stop) - start)
                 count = max(1, len(wanted) // self._window_rows)
                 for low, high in pairwise(len(wanted) * index // count for index in range(count + 1)):
-                    yield Piece(range(start, stop), wanted[low:high], key)
+                    yield WindowSlice(range(start, stop), wanted[low:high], key)
 
     def spans(self, positions: range) -> list[Span]:
         """The rows at some positions before they are permuted. They are listed in the order of the files."""

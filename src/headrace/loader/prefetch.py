@@ -12,10 +12,10 @@ from itertools import islice
 import torch
 
 from headrace.loader.batch import Batch
-from headrace.loader.order import Piece
+from headrace.loader.order import WindowSlice
 from headrace.loader.stats import LoaderStats, sample_memory
 from headrace.runtime.device import current_stream_handle
-from headrace.runtime.threads import Crew
+from headrace.runtime.threads import ThreadPool
 
 _Made = tuple[Batch, "torch.cuda.Event | None"]
 
@@ -25,13 +25,13 @@ class Prefetcher:
 
     def __init__(
         self,
-        crew: Crew,
-        make: Callable[[Sequence[Piece]], Batch],
-        runs: Iterable[Sequence[Piece]],
+        pool: ThreadPool,
+        make: Callable[[Sequence[WindowSlice]], Batch],
+        runs: Iterable[Sequence[WindowSlice]],
         ahead: int,
         stats: LoaderStats,
     ) -> None:
-        self._crew, self._make, self._runs, self._stats = crew, make, iter(runs), stats
+        self._pool, self._make, self._runs, self._stats = pool, make, iter(runs), stats
         self._pending: deque[Future[_Made]] = deque()
         self._window = Batch({})
         self._used = 0
@@ -45,8 +45,8 @@ class Prefetcher:
         while rows:
             if self._used == self._window.num_rows:
                 self._next_window()
-            if self._ready is not None and self._safe_on != current_stream_handle(self._crew.device):
-                self._hand_to(torch.cuda.current_stream(self._crew.device), self._ready)
+            if self._ready is not None and self._safe_on != current_stream_handle(self._pool.device):
+                self._hand_to(torch.cuda.current_stream(self._pool.device), self._ready)
             count = min(rows, self._window.num_rows - self._used)
             parts.append(self._window.slice(self._used, self._used + count))
             self._used, rows = self._used + count, rows - count
@@ -70,20 +70,20 @@ class Prefetcher:
         self._stats.waiting_seconds += time.perf_counter() - began
         self._used, self._safe_on = 0, None
         self._submit(1)
-        sample_memory(self._stats, self._crew.device)
+        sample_memory(self._stats, self._pool.device)
 
     def _submit(self, count: int) -> None:
-        self._pending.extend(self._crew.submit(self._make_window, run) for run in islice(self._runs, count))
+        self._pending.extend(self._pool.submit(self._make_window, run) for run in islice(self._runs, count))
 
-    def _make_window(self, run: Sequence[Piece]) -> _Made:
+    def _make_window(self, run: Sequence[WindowSlice]) -> _Made:
         try:
             window = self._make(run)
         except Exception as error:
             # The traceback would keep the half-made window for as long as the error is kept.
             traceback.clear_frames(error.__traceback__)
             raise
-        if self._crew.device.type == "cpu":
+        if self._pool.device.type == "cpu":
             return window, None
         ready = torch.cuda.Event()
-        ready.record(torch.cuda.current_stream(self._crew.device))
+        ready.record(torch.cuda.current_stream(self._pool.device))
         return window, ready

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from headrace.formats.source import Source, Span
+from headrace.io.source import Source, Span
 from headrace.runtime.allocators import return_freed_memory
 from headrace.table import Column, Table
 
@@ -35,13 +35,13 @@ def read_window(
     return Table(columns, sum(span.rows for span in spans), device)
 
 
-def runs_of(spans: list[Span], most_rows: int) -> list[list[Span]]:
+def runs_of(spans: list[Span], max_rows: int) -> list[list[Span]]:
     runs: list[list[Span]] = []
     room = 0
-    for span in (piece for whole in spans for piece in whole.split(-(-whole.rows // most_rows))):
+    for span in (piece for whole in spans for piece in whole.split(-(-whole.rows // max_rows))):
         if span.rows > room:
             runs.append([])
-            room = most_rows
+            room = max_rows
         runs[-1].append(span)
         room -= span.rows
     return runs

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from headrace.errors import HeadraceError
-from headrace.formats.source import Source, Span
+from headrace.io.source import Source, Span
 from headrace.loader.order import UNITS_PER_WINDOW, units_of
 from headrace.loader.reading import PartSize
 from headrace.runtime.device import CPU
@@ -14,8 +14,8 @@ from headrace.runtime.memory import format_size
 
 DEFAULT_ROWS = 1 << 20
 _DEFAULT_MOST_BYTES = 512 * 10**6
-_FEWEST_ROWS = 64
-_MOST_BYTES_TOGETHER = 10**9
+_MIN_ROWS = 64
+_MAX_BYTES_TOGETHER = 10**9
 # A window that is read in parts exists as parts, joined and shuffled. One that is read at once also
 # exists as stored, inflated and in each step of decoding, and the allocator keeps some of that.
 _COPIES_IN_PARTS, _COPIES_AT_ONCE = 3, 8
@@ -57,7 +57,7 @@ class WindowSize:
         at_once = _COPIES_AT_ONCE * self.nbytes + _BYTES_PER_CUT_CHUNK * self.cut_chunks
         if ahead := min(fastest.ahead, (budget - self._in_use()) // at_once):
             affordable = budget // (ahead * at_once + self._in_use())
-            small_enough = _MOST_BYTES_TOGETHER // max(1, self.nbytes)
+            small_enough = _MAX_BYTES_TOGETHER // max(1, self.nbytes)
             return Pace(ahead, max(1, min(fastest.together, affordable, small_enough)))
         # While a part is decoded, the window's shuffled copy does not exist yet.
         columns = (budget - self.memory_needed() + self.nbytes) // _BYTES_PER_CUT_CHUNK
@@ -85,7 +85,7 @@ def default_window(
 ) -> WindowSize:
     """DEFAULT_ROWS, halved until it is modest and within an explicit limit."""
     window = measure_window(source, names, DEFAULT_ROWS, batch_size)
-    while window.rows > _FEWEST_ROWS and (
+    while window.rows > _MIN_ROWS and (
         window.nbytes > _DEFAULT_MOST_BYTES
         or (memory_limit is not None and window.memory_needed() > memory_limit)
     ):

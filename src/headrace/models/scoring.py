@@ -14,7 +14,7 @@ from headrace.runtime.threads import parallel_chunks
 
 # A CPU is fastest on what fits its cache, and a GPU on few launches.
 _SCORING_ROWS = {"cpu": 2048, "cuda": 65536}
-_FEWEST_ROWS = 16
+_MIN_ROWS = 16
 
 
 def logits_of(model: nn.Module, batch: Batch) -> Tensor:
@@ -54,10 +54,10 @@ def rows_that_fit(columns: int, device: torch.device, memory_limit: int | None) 
     """A power of two of rows whose activations take at most about a quarter of the budget."""
     bytes_per_row = 8 * columns * (columns + 32)  # Every pair of columns interacts.
     rows = budget_for(device, memory_limit).device // (4 * bytes_per_row)
-    return 1 << (max(rows, _FEWEST_ROWS).bit_length() - 1)
+    return 1 << (max(rows, _MIN_ROWS).bit_length() - 1)
 
 
 def scoring_rows(columns: int, device: torch.device, memory_limit: int | None) -> int:
     """The rows to score at once in each of the threads that work on a dataset."""
     share = rows_that_fit(columns, device, memory_limit) // parallel_chunks(device)
-    return max(_FEWEST_ROWS, min(_SCORING_ROWS[device.type], share))
+    return max(_MIN_ROWS, min(_SCORING_ROWS[device.type], share))

@@ -19,8 +19,8 @@ from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 import pyarrow as pa
 import torch
 
-from headrace.dataset.large_table import LargeTable
 from headrace.errors import HeadraceError
+from headrace.execution.large_table import LargeTable
 from headrace.ops.graph import Apply, Columns, Node, as_node
 from headrace.schema import ColumnSchema, Schema
 from headrace.table import Column, Numbers, Table
@@ -89,10 +89,10 @@ class Op(ABC):
     @abstractmethod
     def apply(self, inputs: Table, state: Any) -> dict[str, Column]: ...
 
-    def likeness(self, state: Any) -> Hashable | None:
+    def fusion_key(self, state: Any) -> Hashable | None:
         """Not None if `apply` maps each value of one column on its own, to a column of the same name.
 
-        For a few rows, the op's flat columns that have one type and likeness then stand end to end as
+        For a few rows, the op's flat columns that have one type and fusion_key then stand end to end as
         one, and `apply` runs once with their `stacked_state`.
         """
         return None

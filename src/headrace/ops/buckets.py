@@ -101,7 +101,7 @@ class HashBucket(Op):
         count = setting_for(self.num_buckets, column.name)
         return Schema([column.as_categorical(_id_type(count), count)])
 
-    def likeness(self, state: None) -> Hashable | None:
+    def fusion_key(self, state: None) -> Hashable | None:
         return int(setting_for(self.num_buckets, self.binding.columns[0]))
 
     def apply(self, inputs: Table, state: None) -> dict[str, Column]:

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from headrace.dataset.large_table import LargeTable
 from headrace.errors import HeadraceError, unknown_column, whole_number
+from headrace.execution.large_table import LargeTable
 from headrace.ops.arguments import by_column, one_of
 from headrace.ops.base import FittedOp, Unit
 from headrace.ops.counts import (
@@ -214,7 +214,7 @@ class Categorify(FittedOp[Vocabulary]):
         encode = partial(ids_of_values, state, layout, self.dtype)
         return {name: column.map_values(encode) for name, column in inputs.columns.items()}
 
-    def likeness(self, state: Vocabulary) -> Hashable | None:
+    def fusion_key(self, state: Vocabulary) -> Hashable | None:
         return None if self._encodes_tuples else (state.dtypes[0], self._layout(state))
 
     def stacked_state(self, states: Sequence[Vocabulary]) -> Any:

@@ -44,7 +44,7 @@ class FillMissing(Op):
             )
         return _filled_schema(column.with_value_dtype(self._output_type(dtype)), self.add_binary_cols)
 
-    def likeness(self, state: None) -> Hashable | None:
+    def fusion_key(self, state: None) -> Hashable | None:
         return None if self.add_binary_cols else ()
 
     def apply(self, inputs: Table, state: None) -> dict[str, Column]:

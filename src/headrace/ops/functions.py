@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from headrace.errors import HeadraceError
-from headrace.formats.frames import arrow_to_pandas
+from headrace.io.frames import arrow_to_pandas
 from headrace.ops.arguments import columns_in, names_in, properties_in
 from headrace.ops.base import JointOp, Op, Unit
 from headrace.ops.calculation import calculate, result_type

@@ -9,7 +9,7 @@ import pyarrow as pa
 import torch
 
 from headrace.errors import HeadraceError
-from headrace.formats.merlin.categories import Categories, read_categories
+from headrace.io.merlin.categories import Categories, read_categories
 from headrace.ops.counts import counts_table, in_key_type, merged
 from headrace.ops.vocabulary import IdLayout, Vocabulary
 from headrace.runtime.device import CPU

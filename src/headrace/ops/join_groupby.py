@@ -7,8 +7,8 @@ from typing import Any
 import pyarrow as pa
 import torch
 
-from headrace.dataset.large_table import LargeTable
 from headrace.errors import HeadraceError
+from headrace.execution.large_table import LargeTable
 from headrace.ops.aggregates import aggregate_schema, spread_of, stored_as, sum_of, sum_type
 from headrace.ops.arguments import columns_in, names_in, one_of
 from headrace.ops.base import Unit

@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from headrace.dataset.large_table import LargeTable
+from headrace.execution.large_table import LargeTable
 from headrace.ops.base import Unit
 from headrace.ops.by_key import ByKeyOp, key_names_in
 from headrace.ops.summaries import Summary, table_of
@@ -16,7 +16,7 @@ from headrace.table.words import key_words
 
 # A row may fetch a row of statistics for each fold, and those are copied, sorted and indexed.
 _COPIES_OF_FETCHED = 64
-_FEWEST_ROWS = 1024
+_MIN_ROWS = 1024
 
 
 class LargeSummary(Summary):
@@ -27,7 +27,7 @@ class LargeSummary(Summary):
             lambda table: key_words([table[name] for name in keys], self._dtypes), stored.schema.names
         )
         affordable = stored.budget.smallest * len(stored) // (_COPIES_OF_FETCHED * stored.nbytes)
-        self.rows_at_once = max(_FEWEST_ROWS, affordable)
+        self.rows_at_once = max(_MIN_ROWS, affordable)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Summary, (self.all_rows(),)

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from headrace.dataset.large_table import PLACE, LargeTable
+from headrace.execution.large_table import PLACE, LargeTable
 from headrace.kernels.hashing import HashIndex, Keys
 from headrace.ops.counts import key_names
 from headrace.ops.vocabulary import Finder, Vocabulary

@@ -17,7 +17,7 @@ from headrace.table.arrow import flat_from_arrow
 from headrace.table.concat import concat
 from headrace.table.dtypes import is_bytes, is_time, storage_dtype
 
-_MOST_ELEMENTS = 2**31 - 1
+_MAX_ELEMENTS = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class ListSlice(Op):
         widths = torch.full_like(lengths, self._width or 0)
         offsets = offsets_from_lengths(widths if lists.valid is None else widths.mul_(lists.valid))
         size, count = int(offsets[-1]), len(lists.elements)
-        if size > _MOST_ELEMENTS:
+        if size > _MAX_ELEMENTS:
             raise HeadraceError(
                 f"Padding column {name!r} to {self._width} gives a chunk over 2^31 values. "
                 "Lower memory_limit."

@@ -14,7 +14,7 @@ from headrace.table import Column, Table
 class _SchemaOp(Op):
     keeps_values = True
 
-    def likeness(self, state: None) -> Hashable | None:
+    def fusion_key(self, state: None) -> Hashable | None:
         return ()
 
     def apply(self, inputs: Table, state: None) -> dict[str, Column]:

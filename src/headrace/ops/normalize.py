@@ -19,7 +19,7 @@ from headrace.table.dtypes import storage_dtype
 
 _SUMMARY = ("count", "mean", "squares")
 # A short dictionary is its own summary, which spares a GPU twenty launches for each chunk.
-_MOST_UNMERGED_ENTRIES = 1 << 15
+_MAX_UNMERGED_ENTRIES = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Normalize(FittedOp[Moments]):
         values, present = numbers.as_float64(), numbers.present()
         weights = torch.ones_like(values) if counts is None else counts.double()
         weights = weights if present is None else weights.mul_(present)
-        if counts is not None and len(values) <= _MOST_UNMERGED_ENTRIES:
+        if counts is not None and len(values) <= _MAX_UNMERGED_ENTRIES:
             return _as_table(weights, values, torch.zeros_like(values))
         return _summary(values, weights, None)
 
@@ -90,7 +90,7 @@ class Normalize(FittedOp[Moments]):
         earlier = _as_table(*torch.tensor(parts, dtype=torch.float64, device=summary.device))
         return self.finish(self.merge(Table.concat([earlier, summary])), inputs)
 
-    def likeness(self, state: Moments) -> Hashable:
+    def fusion_key(self, state: Moments) -> Hashable:
         return ()
 
     def stacked_state(self, states: Sequence[Moments]) -> _StackedMoments:

@@ -35,7 +35,7 @@ class Clip(Op):
         self._require_numbers(column)
         return Schema([column.with_value_dtype(self._output_type(column.value_dtype))])
 
-    def likeness(self, state: None) -> Hashable | None:
+    def fusion_key(self, state: None) -> Hashable | None:
         return ()
 
     def apply(self, inputs: Table, state: None) -> dict[str, Column]:
@@ -75,7 +75,7 @@ class LogOp(Op):
         self._require_numbers(column)
         return Schema([column.as_continuous(pa.float32())])
 
-    def likeness(self, state: None) -> Hashable | None:
+    def fusion_key(self, state: None) -> Hashable | None:
         return ()
 
     def apply(self, inputs: Table, state: None) -> dict[str, Column]:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import torch
 
 from headrace.errors import HeadraceError
-from headrace.execution.cluster.tasks import SentOnce
+from headrace.execution.dask.tasks import SentOnce
 from headrace.ops.base import FittedOp
 from headrace.ops.conversion import both
 from headrace.runtime.device import CPU

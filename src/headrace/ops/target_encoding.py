@@ -8,8 +8,8 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from headrace.dataset.large_table import LargeTable
 from headrace.errors import HeadraceError, whole_number
+from headrace.execution.large_table import LargeTable
 from headrace.kernels.hashing import Keys
 from headrace.ops.aggregates import stored_as
 from headrace.ops.arguments import columns_in, float_type, integer, names_in

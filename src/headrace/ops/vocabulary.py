@@ -12,8 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from headrace.dataset.large_table import LargeTable
-from headrace.execution.cluster.tasks import SentOnce
+from headrace.execution.dask.tasks import SentOnce
+from headrace.execution.large_table import LargeTable
 from headrace.kernels.hashing import HashIndex, Keys
 from headrace.ops.counts import counts_table, keys_of, merged, rows_of
 from headrace.runtime.device import CPU

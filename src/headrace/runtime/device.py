@@ -13,8 +13,8 @@ from types import ModuleType
 
 import torch
 
+from headrace.distributed.world import current_world, has_local_rank
 from headrace.errors import HeadraceError
-from headrace.runtime.world import current_world, has_local_rank
 
 CPU = torch.device("cpu")
 

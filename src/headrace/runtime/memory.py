@@ -8,9 +8,9 @@ from numbers import Integral
 import psutil
 import torch
 
+from headrace.distributed.world import current_world
 from headrace.errors import HeadraceError
 from headrace.runtime.cgroups import cgroup_room
-from headrace.runtime.world import current_world
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}

@@ -1,6 +1,6 @@
-"""A crew of threads that are all bound to one device.
+"""A pool of threads that are all bound to one device.
 
-Two levels share the crew: `Crew.submit` runs whole chunks, and inside a chunk `spread` lets idle
+Two levels share the thread pool: `ThreadPool.submit` runs whole chunks, and inside a chunk `spread` lets idle
 threads help with its columns or files. So one wide chunk and many narrow ones both fill the cores.
 """
 
@@ -19,8 +19,8 @@ from typing import Self, TypeVar
 
 import torch
 
+from headrace.distributed.world import current_world
 from headrace.runtime.device import bind_device, synchronize
-from headrace.runtime.world import current_world
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -49,7 +49,7 @@ def parallel_chunks(device: torch.device) -> int:
     return core_count() if device.type == "cpu" else GPU_STREAMS
 
 
-class Crew:
+class ThreadPool:
     """Threads for one pass over the data. Closing it leaves none behind."""
 
     def __init__(self, device: torch.device) -> None:
@@ -77,7 +77,7 @@ class Crew:
         """Yield finished results in order, working on at most `ahead` items at once.
 
         Each task waits for its stream before it lets go of its item and result. That is what makes
-        it safe for tensors to pass between the crew's streams.
+        it safe for tensors to pass between the pool's streams.
         """
 
         def finished(item: Item) -> Result:
@@ -96,7 +96,7 @@ class Crew:
 
     def close(self) -> None:
         # The collector may run a loader's finaliser in one of these threads, which cannot join itself.
-        join = getattr(_this_thread, "crew", None) is not self
+        join = getattr(_this_thread, "pool", None) is not self
         self._chunks.shutdown(wait=join, cancel_futures=True)
         self._host.shutdown(wait=join, cancel_futures=True)
         for stream in self.streams:
@@ -110,7 +110,7 @@ class Crew:
 
     def _start_host_thread(self) -> None:
         bind_device(self.device)
-        _this_thread.crew = self
+        _this_thread.pool = self
         _run_torch_ops_serially()
 
     def _start_gpu_thread(self) -> None:
@@ -136,7 +136,7 @@ class Crew:
                     errors[index] = error
 
         helpers = []
-        with suppress(RuntimeError):  # The crew is closing: finish alone.
+        with suppress(RuntimeError):  # The thread pool is closing: finish alone.
             for _ in range(min(len(items), self._cores) - 1):
                 helpers.append(self._host.submit(drain))
         drain()
@@ -151,30 +151,30 @@ class Crew:
 
 
 def spread(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """`[work(item) for item in items]` for host work, with help from the crew this thread is in."""
-    crew: Crew | None = getattr(_this_thread, "crew", None)
-    return crew._spread(work, items) if crew and len(items) > 1 else [work(item) for item in items]
+    """`[work(item) for item in items]` for host work, with help from the thread pool this thread is in."""
+    pool: ThreadPool | None = getattr(_this_thread, "pool", None)
+    return pool._spread(work, items) if pool and len(items) > 1 else [work(item) for item in items]
 
 
 def spread_on(device: torch.device, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """Like `spread` for work on `device`. On a GPU it stays in this thread, and so on one stream.
 
-    There the crew's threads take turns. Every torch call lets go of the GIL, and handing that back and
+    There the pool's threads take turns. Every torch call lets go of the GIL, and handing that back and
     forth between threads takes several times as long as the calls do.
     """
-    crew: Crew | None = getattr(_this_thread, "crew", None)
-    if device.type == "cpu" or crew is None or len(items) <= 1:
+    pool: ThreadPool | None = getattr(_this_thread, "pool", None)
+    if device.type == "cpu" or pool is None or len(items) <= 1:
         return spread(work, items)
-    with crew._turn_to_launch:
+    with pool._turn_to_launch:
         return [work(item) for item in items]
 
 
 def on_all_cores(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """Like `spread`, from any thread: outside a crew it starts one."""
-    if len(items) <= 1 or hasattr(_this_thread, "crew"):
+    """Like `spread`, from any thread: outside a thread pool it starts one."""
+    if len(items) <= 1 or hasattr(_this_thread, "pool"):
         return spread(work, items)
-    with Crew(torch.device("cpu")) as crew:
-        return list(crew.map(work, items, ahead=4 * core_count()))
+    with ThreadPool(torch.device("cpu")) as pool:
+        return list(pool.map(work, items, ahead=4 * core_count()))
 
 
 @cache
@@ -184,7 +184,7 @@ def _streams(device: torch.device) -> list[torch.cuda.Stream]:
 
 
 def _run_torch_ops_serially() -> None:
-    # The crew already fills the cores. torch.set_num_threads would also change the caller's threads;
+    # The thread pool already fills the cores. torch.set_num_threads would also change the caller's threads;
     # these two settings belong to this thread alone.
     torch.get_num_threads()  # PyTorch applies its own default on a thread's first call.
     for setter in ("omp_set_num_threads", "MKL_Set_Num_Threads_Local"):

@@ -1,6 +1,6 @@
 """The training loop, its optimisers and its metrics."""
 
-from headrace.training.plan import Optimization
+from headrace.tasks.hyperparameters import Optimization
 from headrace.training.trainer import Trainer
 
 __all__ = ["Optimization", "Trainer"]

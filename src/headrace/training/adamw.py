@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from headrace.training.plan import Plan
+from headrace.tasks.hyperparameters import Hyperparameters
 
 _EPSILON = 1e-8
 
@@ -14,7 +14,9 @@ _EPSILON = 1e-8
 class AdamW:
     """`learning_rate` is on the parameters' device, and may change between steps."""
 
-    def __init__(self, parameters: Mapping[str, nn.Parameter], plan: Plan, learning_rate: Tensor) -> None:
+    def __init__(
+        self, parameters: Mapping[str, nn.Parameter], plan: Hyperparameters, learning_rate: Tensor
+    ) -> None:
         self._plan, self._learning_rate = plan, learning_rate
         self._means = {name: torch.zeros_like(weight) for name, weight in parameters.items()}
         self._squares = {name: torch.zeros_like(weight) for name, weight in parameters.items()}

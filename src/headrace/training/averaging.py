@@ -10,7 +10,7 @@ from torch import Tensor
 _EARLY_SPAN = 1 / 9
 
 
-def forgetting_rate(decay: float, step: int) -> float:
+def ema_update_rate(decay: float, step: int) -> float:
     """The share of the average that a step, counted from 0, replaces. The first replaces all of it."""
     return max(1 - decay, 1 / (1 + _EARLY_SPAN * step))
 

@@ -17,9 +17,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from headrace.distributed.ranks import on_every_rank, on_first_rank
 from headrace.errors import HeadraceError
-from headrace.runtime.folders import check_writable, flush_to_disk, whole_folder
-from headrace.runtime.ranks import on_every_rank, on_first_rank
+from headrace.io.commit.folders import check_writable, flush_to_disk, whole_folder
 
 FORMAT_VERSION = 1
 

@@ -5,12 +5,12 @@ from torch import nn
 
 from headrace.errors import HeadraceError
 from headrace.models import NextItem
-from headrace.training.binary import BinaryTask
-from headrace.training.layout import Layout
-from headrace.training.next_item.task import NextItemTask
-from headrace.training.replicated import Replicated
-from headrace.training.sharding import Sharded, shard, sharded_embedding
-from headrace.training.task import Task
+from headrace.tasks.next_item import NextItemTask
+from headrace.tasks.ranking import BinaryTask
+from headrace.tasks.task import Task
+from headrace.training.parallel.parallelism import Parallelism
+from headrace.training.parallel.replicated import Replicated
+from headrace.training.parallel.sharding import Sharded, shard, sharded_embedding
 
 
 def task_for(model: nn.Module, device: torch.device, evaluation: object) -> Task:
@@ -24,7 +24,7 @@ def task_for(model: nn.Module, device: torch.device, evaluation: object) -> Task
     return BinaryTask(model, device)
 
 
-def layout_for(model: nn.Module, device: torch.device, *, shard_tables: bool) -> Layout:
+def layout_for(model: nn.Module, device: torch.device, *, shard_tables: bool) -> Parallelism:
     """It moves the model to `device`."""
     if shard_tables:
         shard(model, device)

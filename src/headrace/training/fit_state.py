@@ -6,15 +6,15 @@ from typing import Any
 
 from torch import Tensor
 
+from headrace.distributed.ranks import on_every_rank
 from headrace.loader import Loader
-from headrace.runtime.ranks import on_every_rank
+from headrace.metrics import Metrics
+from headrace.tasks.hyperparameters import Choices, Hyperparameters
 from headrace.training.checkpoints import Checkpoint, Checkpoints, damaged
+from headrace.training.early_stopping import copy_into, room_for
 from headrace.training.identity import another_fit, check_shapes
-from headrace.training.layout import Layout
-from headrace.training.plan import Choices, Plan
-from headrace.training.step import Step
-from headrace.training.stopping import copy_into, room_for
-from headrace.training.task import Metrics
+from headrace.training.parallel.parallelism import Parallelism
+from headrace.training.step import TrainStep
 
 # Where a layout may have cut the tensors among the ranks.
 _CUT_GROUPS = ("weights", "tables", "best")
@@ -39,9 +39,9 @@ class Progress:
 
 @dataclass
 class FitState:
-    plan: Plan
-    layout: Layout
-    step: Step
+    plan: Hyperparameters
+    layout: Parallelism
+    step: TrainStep
     loader: Loader
     progress: Progress = field(default_factory=Progress)
     best_weights: dict[str, Tensor] = field(default_factory=dict)
@@ -92,10 +92,10 @@ class FitState:
         return groups | ({"best": self.best_weights} if self.best_weights else {})
 
 
-def resumed_plan(checkpoint: Checkpoint, choices: Choices) -> Plan:
+def resumed_plan(checkpoint: Checkpoint, choices: Choices) -> Hyperparameters:
     """What the user leaves open stays as it was, since the defaults depend on the free memory."""
     try:
-        saved = Plan(**checkpoint.state["plan"])
+        saved = Hyperparameters(**checkpoint.state["plan"])
     except TypeError as error:
         raise damaged(checkpoint.folder / "state.json", error) from error
     plan = choices.over(replace(saved, betas=(saved.betas[0], saved.betas[1])))

@@ -16,8 +16,8 @@ from headrace.loader import Batch
 from headrace.loader.slot import BatchSlot, list_sizes
 
 _SLACK = 1.1
-_MOST_WASTE = 1.3
-_MOST_GRAPHS = 12
+_MAX_WASTE = 1.3
+_MAX_GRAPHS = 12
 # A capture costs about two steps, and the first steps set up what cannot be set up during one.
 _STEPS_BEFORE_CAPTURE = 2
 
@@ -58,8 +58,8 @@ class GraphedStep:
             and all(map(int.__le__, sizes, each.slot.capacities))
         ]
         best = min(fitting, key=lambda each: sum(each.slot.capacities), default=None)
-        is_snug = best is not None and sum(best.slot.capacities) <= _MOST_WASTE * sum(sizes) + len(sizes)
-        if is_snug or len(self._recordings) == _MOST_GRAPHS:
+        is_snug = best is not None and sum(best.slot.capacities) <= _MAX_WASTE * sum(sizes) + len(sizes)
+        if is_snug or len(self._recordings) == _MAX_GRAPHS:
             return best
         if batch.num_rows == 0 or self._unrecorded_steps[batch.num_rows] < _STEPS_BEFORE_CAPTURE:
             return None

@@ -12,11 +12,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from torch import Tensor, nn
 
-from headrace.dataset import Dataset
+from headrace.dataset import Dataset, lazy_table_of
 from headrace.errors import HeadraceError
 from headrace.models.features import declared_features
+from headrace.tasks.task import Task
 from headrace.training.checkpoints import Checkpoint
-from headrace.training.task import Task
 
 _SAMPLE_ROWS = 1000
 # Statistics that were fitted on another device or number of ranks differ in their last bits.
@@ -38,7 +38,7 @@ def identity_of(
     for part, dataset in (("training", train), ("validation", valid)):
         facts[f"the number of {part} rows"] = 0 if dataset is None else dataset.num_rows
         if dataset is not None:
-            facts[f"the digest of the {part} data"] = dataset._source.fingerprint()
+            facts[f"the digest of the {part} data"] = lazy_table_of(dataset).source.fingerprint()
     facts["the columns"] = train.schema.names
     for column in declared_features(model) or ():
         facts[f"the number of ids of {column.name!r}"] = column.cardinality

@@ -7,22 +7,23 @@ from dataclasses import dataclass, field
 
 import torch
 
+from headrace.distributed.collectives import broadcast
+from headrace.distributed.ranks import all_gather_int
+from headrace.distributed.world import current_world
 from headrace.errors import HeadraceError
 from headrace.loader import Batch
+from headrace.metrics import Metrics
 from headrace.models.scoring import in_mode
 from headrace.runtime.progress import progress
-from headrace.runtime.ranks import numbers_of_ranks
-from headrace.runtime.world import current_world
-from headrace.training.collectives import take_from_first_rank
-from headrace.training.feeding import HeldOut, TrainingBatches
+from headrace.tasks.hyperparameters import steps_with_checks
+from headrace.tasks.task import Task
+from headrace.training.batches import EvaluationBatches, TrainingBatches
+from headrace.training.early_stopping import best_check, copy_into
 from headrace.training.fit_state import FitState
 from headrace.training.graphs import GraphedStep
-from headrace.training.plan import steps_with_checks
+from headrace.training.logs import Report
 from headrace.training.randomness import seed_of
-from headrace.training.reporting import Report
 from headrace.training.saving_times import SavingTimes
-from headrace.training.stopping import best_check, copy_into
-from headrace.training.task import Metrics, Task
 from headrace.training.timings import Timings
 
 
@@ -34,7 +35,7 @@ class Loop:
     state: FitState
     batches: TrainingBatches
     rows: int
-    held_out: HeldOut | None
+    held_out: EvaluationBatches | None
     seed: int
     report: Report
     save: Callable[[], None] | None
@@ -54,7 +55,7 @@ class Loop:
         if self._saved_steps != state.progress.steps:
             self._save()
         stats = state.loader.stats
-        timings.rows, timings.waiting = sum(numbers_of_ranks(stats.rows)), stats.waiting_seconds
+        timings.rows, timings.waiting = sum(all_gather_int(stats.rows)), stats.waiting_seconds
         timings.training = time.perf_counter() - began - timings.seconds
 
         history, trained = state.progress.history, f"train_{self.task.loss_name}"
@@ -120,7 +121,7 @@ class Loop:
         """Wait for the steps so far, and give their mean loss since the last check."""
         done = self.state.progress
         # Batch norm keeps statistics of each rank's own rows.
-        take_from_first_rank(self.state.layout.model.buffers())
+        broadcast(self.state.layout.model.buffers())
         done.add(*self.state.step.take_totals())
         loss = done.mean_loss(self.task.head_weights)
         self._refuse_unless_finite(loss)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from headrace.errors import HeadraceError
-from headrace.kernels.adagrad import MOST_ROWS, update_rows
+from headrace.kernels.adagrad import MAX_ROWS, update_rows
 
 # Every row starts as if it had seen some hundreds of examples, so that a rare id moves little.
 INITIAL_SQUARES = 100.0
@@ -19,9 +19,9 @@ class RowAdagrad:
                 f"An embedding table is {table.dtype}, too coarse for small steps. Call model.float(): "
                 "the Trainer uses bfloat16 where that is safe."
             )
-        if len(table) > MOST_ROWS:
+        if len(table) > MAX_ROWS:
             raise HeadraceError(
-                f"An embedding table has {len(table):,} rows, and one device can train {MOST_ROWS:,}. "
+                f"An embedding table has {len(table):,} rows, and one device can train {MAX_ROWS:,}. "
                 "Pass shard_tables=True, or give Categorify a max_size."
             )
         self._table = table.detach()

@@ -2,9 +2,9 @@
 
 import time
 
-from headrace.runtime.ranks import numbers_of_ranks
+from headrace.distributed.ranks import all_gather_int
 
-_MOST_SHARE = 0.02
+_MAX_SHARE = 0.02
 _SECONDS_BETWEEN_CHECKS = 60
 _STEPS_BETWEEN_LOOKS = 64
 
@@ -20,9 +20,9 @@ class SavingTimes:
             return steps_done % self._every == 0
         if not at_check and steps_done % _STEPS_BETWEEN_LOOKS:
             return False
-        wait = max(self._took / _MOST_SHARE, 0 if at_check else _SECONDS_BETWEEN_CHECKS)
+        wait = max(self._took / _MAX_SHARE, 0 if at_check else _SECONDS_BETWEEN_CHECKS)
         # The ranks' clocks differ, and all must give one answer.
-        return bool(numbers_of_ranks(int(time.perf_counter() - self._saved_at >= wait))[0])
+        return bool(all_gather_int(int(time.perf_counter() - self._saved_at >= wait))[0])
 
     def note_saved(self, seconds: float) -> None:
         self._saved_at, self._took = time.perf_counter(), seconds

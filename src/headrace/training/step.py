@@ -9,25 +9,25 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import get_total_norm
 
+from headrace.distributed.collectives import all_reduce, all_reduce_in_place, is_alone
 from headrace.loader import Batch
 from headrace.models import DCN, DLRM, NextItem
 from headrace.models.scoring import needs_every_rank
+from headrace.tasks.hyperparameters import Hyperparameters
+from headrace.tasks.task import Task
 from headrace.training.adamw import AdamW
-from headrace.training.averaging import WeightAverage, forgetting_rate
-from headrace.training.collectives import is_alone, sum_in_place, summed
-from headrace.training.layout import Layout
-from headrace.training.plan import Plan
-from headrace.training.task import Task
+from headrace.training.averaging import WeightAverage, ema_update_rate
+from headrace.training.parallel.parallelism import Parallelism
 
 
-class Step:
+class TrainStep:
     """Make it inside `layout.fitting`.
 
     In a single process a call never waits for the device, and all that lasts from one call to the next is
     in tensors that exist from the start and stay where they are.
     """
 
-    def __init__(self, task: Task, layout: Layout, plan: Plan, device: torch.device) -> None:
+    def __init__(self, task: Task, layout: Parallelism, plan: Hyperparameters, device: torch.device) -> None:
         self._task, self._layout, self._plan, self.device = task, layout, plan, device
         self._dense = layout.dense_parameters()
         self._in_bfloat16 = _has_bfloat16(device)
@@ -56,14 +56,14 @@ class Step:
             self._factor_set = factor
             self._learning_rate.fill_(factor * plan.learning_rate)
             self._layout.set_table_rate(factor * plan.table_learning_rate)
-        if plan.average_decay and (rate := forgetting_rate(plan.average_decay, step)) != self._forgetting_set:
+        if plan.average_decay and (rate := ema_update_rate(plan.average_decay, step)) != self._forgetting_set:
             self._forgetting_set = rate
             self._forgetting.fill_(rate)
 
     def __call__(self, *batches: Batch) -> None:
         """There are several batches only if gradients are accumulated."""
         first, *others = map(self._task.target_counts, batches)
-        counts = summed(sum(others, first))
+        counts = all_reduce(sum(others, first))
         self._counts += counts
         counts = counts.clamp(min=1)
         divisor = counts[0]
@@ -81,7 +81,7 @@ class Step:
 
     def take_totals(self) -> tuple[list[float], list[float]]:
         """Each head's summed loss and targets on all ranks since the last call. It waits for the device."""
-        losses, counts = torch.stack([summed(self._losses), self._counts]).tolist()
+        losses, counts = torch.stack([all_reduce(self._losses), self._counts]).tolist()
         self._losses.zero_()
         self._counts.zero_()
         return losses, counts
@@ -104,7 +104,7 @@ class Step:
             elif not alone:  # Another rank may have one.
                 gradients[name] = torch.zeros_like(weight)
         if not alone:
-            sum_in_place(list(gradients.values()))
+            all_reduce_in_place(list(gradients.values()))
         return gradients
 
 

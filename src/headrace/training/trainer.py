@@ -9,25 +9,27 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from headrace.dataset import Dataset
+from headrace.dataset import Dataset, lazy_table_of
+from headrace.distributed.ranks import check_same_on_every_rank, on_every_rank
+from headrace.distributed.world import current_world
 from headrace.errors import HeadraceError, whole_number
+from headrace.metrics import Metrics
 from headrace.models.features import declared_features
 from headrace.models.scoring import in_mode, needs_every_rank
 from headrace.runtime.device import DeviceLike, device_scope
-from headrace.runtime.ranks import check_same_on_every_rank, join_ranks, on_every_rank
-from headrace.runtime.world import current_world
+from headrace.runtime.launch import join_ranks
+from headrace.tasks.hyperparameters import Choices, Hyperparameters, Optimization
+from headrace.tasks.task import Task
+from headrace.training.batches import EvaluationBatches, TrainingBatches, fits_on_every_rank
 from headrace.training.checkpoints import Checkpoint, Checkpoints
 from headrace.training.choosing import layout_for, task_for
-from headrace.training.feeding import HeldOut, TrainingBatches, fits_on_every_rank
 from headrace.training.fit_state import FitState, resumed_plan
 from headrace.training.identity import check_identity, identity_of
+from headrace.training.logs import reporting, summary_writer
 from headrace.training.loop import Loop
-from headrace.training.plan import Choices, Optimization, Plan
 from headrace.training.randomness import seed_of, seeded
-from headrace.training.reporting import reporting, summary_writer
 from headrace.training.saving_times import SavingTimes
-from headrace.training.step import Step
-from headrace.training.task import Metrics, Task
+from headrace.training.step import TrainStep
 from headrace.training.timings import Timings
 
 _log = logging.getLogger(__name__)
@@ -124,7 +126,7 @@ class Trainer:
             task = task_for(self.model, self.device, self.evaluation if evaluation is None else evaluation)
             dataset = self._examples(task, dataset, "the data")
             self._agree()
-            with HeldOut.opened(task, dataset, repeatedly=False) as held_out:
+            with EvaluationBatches.opened(task, dataset, repeatedly=False) as held_out:
                 return held_out.measure()
 
     def _loop(
@@ -150,7 +152,9 @@ class Trainer:
         batches = TrainingBatches(train, plan, self._seed, cache=cache)
         stack.enter_context(batches.loader)
         held_out = (
-            None if valid is None else stack.enter_context(HeldOut.opened(task, valid, repeatedly=True))
+            None
+            if valid is None
+            else stack.enter_context(EvaluationBatches.opened(task, valid, repeatedly=True))
         )
         stack.enter_context(in_mode(self.model, training=True))
         stack.enter_context(self._layout.fitting(plan))
@@ -161,7 +165,7 @@ class Trainer:
                 f"{type(self.model).__name__} has no parameter to train. Unfreeze at least one."
             )
 
-        state = FitState(plan, self._layout, Step(task, self._layout, plan, self.device), batches.loader)
+        state = FitState(plan, self._layout, TrainStep(task, self._layout, plan, self.device), batches.loader)
         if checkpoint is None:
             task.prepare(train)
         else:
@@ -196,7 +200,7 @@ class Trainer:
             )
         return latest if resume else None
 
-    def _fresh_plan(self, task: Task, train: Dataset, *, validated: bool) -> Plan:
+    def _fresh_plan(self, task: Task, train: Dataset, *, validated: bool) -> Hyperparameters:
         own = self._choices.over(task.plan(train, self._choices, validated=validated))
         # The defaults follow the free memory, which differs among the ranks.
         return min(on_every_rank(lambda: own), key=lambda plan: plan.batch_size)
@@ -207,7 +211,7 @@ class Trainer:
                 f"Trainer needs a Dataset as {where}, not a {type(dataset).__name__}. "
                 "Pass workflow.transform(hr.Dataset(source))."
             )
-        dataset._check_same_on_every_rank()
+        lazy_table_of(dataset).check_same_on_every_rank()
         if dataset.num_rows == 0:
             raise HeadraceError(f"There are no rows in {where}. Give data with at least one.")
         return task.select(dataset.with_device(self.device), where)

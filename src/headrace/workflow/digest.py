@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from headrace.dataset.lineage import table_digest
 from headrace.errors import HeadraceError
+from headrace.io.fingerprint import table_digest
 from headrace.ops.base import FittedOp, Op
 from headrace.runtime.device import device_scope
 from headrace.workflow.plan import Plan, Step, Value

@@ -1,24 +1,17 @@
 """Fits all the steps that have the same rows, and do not depend on one another, in one pass."""
 
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import pyarrow as pa
-
-from headrace.dataset import Dataset
+from headrace.execution.large_table import LargeTable
+from headrace.ops.base import FittedOp
 from headrace.ops.graph import Node
-from headrace.runtime.memory import budget_for
-from headrace.runtime.ranks import on_every_rank
-from headrace.runtime.threads import Crew
-from headrace.runtime.world import current_world
 from headrace.schema import Schema
 from headrace.table import Table
-from headrace.workflow.gathering import Gathering
-from headrace.workflow.on_workers import fit_on_workers
-from headrace.workflow.plan import Plan, StateKey, Step, steps_behind
+from headrace.workflow.evaluation import evaluate
+from headrace.workflow.plan import Plan, StateKey, Step, steps_behind, values_behind
 from headrace.workflow.stages import Stages
-from headrace.workflow.summarising import Fit, fitted_op
 
 
 def fit_states(
@@ -38,8 +31,9 @@ def fit_states(
         if not (ready := _ready(plan)):
             return states, plan
         # Chunks are sized for all that a transform reads, so that it can use the ones that are kept.
-        dataset = stages.before([value for step in ready for value in step.inputs], plan.values)
-        states |= _finished_together(dict(zip(ready, _fit_steps(Fit(ready, earlier), dataset), strict=True)))
+        table = stages.before([value for step in ready for value in step.inputs], plan.values)
+        fitted = table.executor.aggregate(_Fit(ready, earlier), table.columns())
+        states |= _finished_together(dict(zip(ready, fitted, strict=True)))
 
 
 def _ready(plan: Plan) -> list[Step]:
@@ -63,44 +57,52 @@ def _finished_together(states: dict[Step, Any]) -> dict[StateKey, Any]:
     return {step.key: state for step, state in states.items()}
 
 
-def _fit_steps(fit: Fit, dataset: Dataset) -> list[Any]:
-    if dataset._cluster:
-        return fit_on_workers(dataset._cluster, fit, dataset.select(fit.names)._for_workers())
-    steps = fit.steps
-    with ExitStack() as cleanup:
-        gathering = _of_all_ranks(fit, dataset, cleanup) if current_world().size > 1 else None
-        gathering = gathering or fit.summarise(
-            dataset._start_pass(range(dataset.num_rows), keep=True), cleanup
+class _Fit:
+    """The Aggregation that fits some steps. Those with an `earlier` state extend it."""
+
+    def __init__(self, steps: Sequence[Step], earlier: Mapping[StateKey, Any]) -> None:
+        self.combiners = [_StepCombiner(step, earlier.get(step.key)) for step in steps]
+        behind = values_behind((value for step in steps for value in step.inputs), within_stage=True)
+        self.names = [value.slot for value in behind if value.is_read]
+
+    def summarise(self, chunk: Table) -> list[Table]:
+        steps = [combiner.step for combiner in self.combiners]
+        targets = [step.inputs for step in steps]
+        return evaluate(chunk, targets, lambda number, found: fitted_op(steps[number]).summarise(found))
+
+
+@dataclass(frozen=True)
+class _StepCombiner:
+    step: Step
+    earlier: Any
+
+    @property
+    def label(self) -> str:
+        return type(self.step.op).__name__
+
+    @property
+    def can_spill(self) -> bool:
+        return fitted_op(self.step).can_spill
+
+    def merge(self, summaries: Table) -> Table:
+        return fitted_op(self.step).merge(summaries)
+
+    def finish(self, summary: Table) -> Any:
+        op, inputs = fitted_op(self.step), self.step.input_schema
+        return (
+            op.finish(summary, inputs) if self.earlier is None else op.extend(self.earlier, summary, inputs)
         )
-        with Crew(dataset.device) as crew:
-            large, room = gathering.settle(crew)
-            if extended := [steps[number] for number in large if number in fit.earlier]:
-                raise fitted_op(extended[0]).too_large_to_extend()
-            states = gathering.for_each(crew, fit.finish)
-        for number in list(large):
-            step = steps[number]
-            states[number] = fitted_op(step).finish_large(large.pop(number), step.input_schema, room)
-    return [states[number] for number in range(len(steps))]
+
+    def keys(self, summary: Table) -> Sequence[str]:
+        return fitted_op(self.step).summary_keys(summary)
+
+    def finish_large(self, summary: LargeTable, room: int) -> Any:
+        op = fitted_op(self.step)
+        if self.earlier is not None:
+            raise op.too_large_to_extend()
+        return op.finish_large(summary, self.step.input_schema, room)
 
 
-def _of_all_ranks(fit: Fit, dataset: Dataset, cleanup: ExitStack) -> Gathering | None:
-    """Each rank summarises its share of the rows. It is None if some rank's summaries spill."""
-    world = current_world()
-    share = world.share_of(dataset.num_rows)
-
-    def for_sending() -> dict[int, pa.Table] | None:
-        with ExitStack() as own_cleanup, Crew(dataset.device) as crew:
-            own = fit.summarise(dataset._start_pass(share, keep=True), own_cleanup, until_spilled=True)
-            return None if own.spilled else own.for_each(crew, lambda _, summary: summary.to_arrow())
-
-    dataset._check_same_on_every_rank()
-    by_rank = [summaries for summaries in on_every_rank(for_sending) if summaries is not None]
-    if len(by_rank) < world.size:
-        return None
-    gathering = fit.gathering(budget_for(dataset.device, dataset.memory_limit), cleanup)
-    with Crew(dataset.device) as crew:
-        for summaries in by_rank:
-            tables = [summaries.pop(number) for number in range(len(fit.steps))]
-            uploaded = crew.map(lambda rows: Table.from_arrow(rows, crew.device), tables, len(tables))
-            gathering.add(crew, list(uploaded))
-    return gathering
+def fitted_op(step: Step) -> FittedOp[Any]:
+    assert isinstance(step.op, FittedOp)
+    return step.op

@@ -4,7 +4,7 @@ import os
 import warnings
 from typing import Any
 
-from headrace.formats.merlin.categories import read_folder
+from headrace.io.merlin.categories import read_folder
 from headrace.ops import Categorify, HashBucket, HashedCross
 from headrace.ops.base import FittedOp, Op
 from headrace.ops.given_vocabularies import imported_vocabulary

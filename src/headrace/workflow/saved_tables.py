@@ -8,8 +8,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from headrace.dataset.large_table import LargeTable
 from headrace.errors import HeadraceError
+from headrace.execution.large_table import LargeTable
 from headrace.execution.spill import Spilled, spill_table
 from headrace.execution.stores import Provenance
 from headrace.runtime.allocators import Sweeper
@@ -21,7 +21,7 @@ from headrace.table import Table
 
 # Parquet has no timestamps in seconds, among others.
 _TYPES = b"headrace.types"
-_BATCHES_PER_BUDGET, _MOST_BATCH_BYTES = 16, 64 << 20
+_BATCHES_PER_BUDGET, _MAX_BATCH_BYTES = 16, 64 << 20
 
 
 def write_table(table: pa.Table, file: Path) -> None:
@@ -44,7 +44,7 @@ def read_large_table(file: Path, label: str, budget: Budget) -> tuple[LargeTable
     """The rows in spill files, and the schema that `read_table` would give them."""
     scratch, sweeper, pieces = Scratch(), Sweeper(CPU, budget), []
     with scratch.removed_on_error(), _opened(file) as parquet:
-        saved, nbytes = _saved_schema(parquet), min(_MOST_BATCH_BYTES, budget.host // _BATCHES_PER_BUDGET)
+        saved, nbytes = _saved_schema(parquet), min(_MAX_BATCH_BYTES, budget.host // _BATCHES_PER_BUDGET)
         schema, rows = Schema.from_arrow(saved), parquet.metadata.num_rows * nbytes // _decoded_bytes(parquet)
         for batch in parquet.iter_batches(max(1, rows), use_threads=False):
             pieces += spill_table(scratch, schema, Table.from_arrow(pa.table(batch).cast(saved), CPU))

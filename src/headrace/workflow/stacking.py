@@ -18,7 +18,7 @@ from headrace.table.dtypes import is_opaque
 from headrace.workflow.evaluation import inputs_in_use
 from headrace.workflow.plan import Group, Plan, Step, Value, steps_behind, values_behind
 
-MOST_ROWS = 1 << 10
+MAX_ROWS = 1 << 10
 
 
 class _Call(NamedTuple):
@@ -98,8 +98,8 @@ def _kind(step: Step) -> Hashable:
     first = step.inputs[0].schema if len(step.inputs) == 1 else None
     if first is None or first.is_list or is_opaque(first.dtype):
         return step
-    likeness = step.op.likeness(step.state)
-    return step if likeness is None else (step.key[0], first.dtype, likeness)
+    fusion_key = step.op.fusion_key(step.state)
+    return step if fusion_key is None else (step.key[0], first.dtype, fusion_key)
 
 
 def _call(

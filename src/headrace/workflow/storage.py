@@ -10,11 +10,11 @@ from typing import Any
 import pyarrow as pa
 
 from headrace.errors import HeadraceError
+from headrace.io.commit.folders import whole_folder
 from headrace.ops import Categorify
 from headrace.ops.base import FittedOp
 from headrace.ops.graph import Apply, Choice, Drop, Join, Node, Select, Tagged, in_order
 from headrace.runtime.device import CPU
-from headrace.runtime.folders import whole_folder
 from headrace.runtime.memory import budget_for
 from headrace.schema import Schema
 from headrace.workflow.plan import IMPORTED, StateKey

@@ -13,30 +13,30 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
-from headrace.dataset import Dataset
+from headrace.dataset import Dataset, dataset_of, lazy_table_of
 from headrace.errors import HeadraceError, unknown_column
-from headrace.formats.frames import arrow_to_pandas, frame_like, frame_to_arrow, is_frame
-from headrace.formats.small_frames import arrays_of, frame_of
+from headrace.io.frames import arrow_to_pandas, frame_like, frame_to_arrow, is_frame
+from headrace.io.small_frames import arrays_of, frame_of
 from headrace.ops import Categorify
 from headrace.ops.graph import Columns, as_node
 from headrace.runtime.device import CPU, DeviceLike, device_scope, resolve_device
 from headrace.runtime.memory import parse_size
 from headrace.schema import Schema, Tags
 from headrace.table import Table
-from headrace.workflow.aligning import arrays_as_fitted, dataset_as_fitted
 from headrace.workflow.evaluation import outputs_of_whole
 from headrace.workflow.extending import refuse_new_statistics, states_to_extend
 from headrace.workflow.fitting import fit_states
 from headrace.workflow.importing import import_states
+from headrace.workflow.input_types import arrays_as_fitted, dataset_as_fitted
 from headrace.workflow.plan import IMPORTED, Plan, StateKey
 from headrace.workflow.printing import workflow_text
-from headrace.workflow.stacking import MOST_ROWS, StackedPlan
+from headrace.workflow.stacking import MAX_ROWS, StackedPlan
 from headrace.workflow.stages import Stages
 from headrace.workflow.storage import load_workflow, save_workflow
 
 # Up to this many rows, starting threads would cost more than they save.
 _SMALL_FRAME_ROWS = 1 << 15
-_MOST_STACKED_PLANS = 256
+_MAX_STACKED_PLANS = 256
 
 
 class Workflow:
@@ -89,7 +89,7 @@ class Workflow:
         inputs = self._inputs_for(dataset.schema)
         earlier = states_to_extend(Plan(self._graph, inputs, self._states))
         fixed = {key: state for key, state in self._states.items() if key not in earlier}
-        states, plan = fit_states(self._graph, inputs, Stages(dataset), fixed, earlier)
+        states, plan = fit_states(self._graph, inputs, Stages(lazy_table_of(dataset)), fixed, earlier)
         if self._inputs is not None:
             refuse_new_statistics(
                 [step for step in plan.fitted_steps if step.key in states], {*earlier, *fixed}
@@ -106,7 +106,7 @@ class Workflow:
         if isinstance(data, Dataset):
             return self._transform_dataset(data if device is None else data.with_device(device))
         place = CPU if device is None else resolve_device(device)
-        if 0 < len(_checked_frame(data)) <= MOST_ROWS and self._graph.rows_from is None:
+        if 0 < len(_checked_frame(data)) <= MAX_ROWS and self._graph.rows_from is None:
             arrays = arrays_as_fitted(arrays_of(data, self._inputs), self._inputs)
             if stacked := self._stacked_plan_for(arrays):
                 with device_scope(place):
@@ -129,7 +129,7 @@ class Workflow:
     def fit_transform(self, data: Any) -> Any:
         """`fit` and then `transform`, except that TargetEncoding leaves out each row's own fold."""
         stages, plan = self._fit(data)
-        result = stages.outputs(plan, plan.output_schema)
+        result = dataset_of(stages.outputs(plan, plan.output_schema))
         return result if isinstance(data, Dataset) else self._like(data, result.to_arrow())
 
     def decode(self, column: str, ids: Any) -> NDArray[np.object_]:
@@ -183,7 +183,7 @@ class Workflow:
     def _fit(self, data: Any) -> tuple[Stages, Plan]:
         dataset = _as_dataset(data)
         imported = {key: state for key, state in self._states.items() if key[0] == IMPORTED}
-        stages = Stages(dataset)
+        stages = Stages(lazy_table_of(dataset))
         states, plan = fit_states(self._graph, dataset.schema, stages, imported, {})
         self._set_fit(plan.selected_inputs, states)
         return stages, plan
@@ -207,7 +207,7 @@ class Workflow:
             return plans[key]
         schema = Schema.from_arrow(pa.schema(zip(arrays, types, strict=True)))
         plan = self._plan_for(schema)
-        if len(plans) >= _MOST_STACKED_PLANS:
+        if len(plans) >= _MAX_STACKED_PLANS:
             plans.clear()
         found = plans[key] = None if plan.has_stages else StackedPlan(plan, _computable(plan, schema))
         return found
@@ -215,7 +215,7 @@ class Workflow:
     def _transform_dataset(self, dataset: Dataset) -> Dataset:
         dataset = dataset_as_fitted(dataset, self._inputs)
         plan = self._plan_for(dataset.schema)
-        return Stages(dataset).outputs(plan, _computable(plan, dataset.schema))
+        return dataset_of(Stages(lazy_table_of(dataset)).outputs(plan, _computable(plan, dataset.schema)))
 
     def _plan_for(self, given: Schema) -> Plan:
         """The plan for the fitted columns and tags, in the types that the data has now."""

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from headrace.models.next_item.packing import Sessions
+from headrace.models.next_item.packing import PackedSessions
 from tests.models.next_item.sessions import (
     MISS,
     all_scores,
@@ -103,7 +103,7 @@ def test_a_planted_pattern_is_learnt(device, body, objective):
 )
 def test_no_state_depends_on_the_item_that_it_must_predict(device, body, objective):
     model = stirred_model(device, body=body, objective=objective, mask_probability=0.5)
-    sessions = Sessions(batch_of(random_lists([5, 9]), device), "item")
+    sessions = PackedSessions(batch_of(random_lists([5, 9]), device), "item")
     questions = model._objective.for_training(sessions, at_random=True)
 
     def states():

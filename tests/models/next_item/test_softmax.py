@@ -7,7 +7,7 @@ from torch.nn.functional import cross_entropy, normalize
 
 from headrace.models import NextItemHead
 from headrace.models.next_item import softmax
-from headrace.models.next_item.item_head import Catalogue
+from headrace.models.next_item.item_head import ItemKeys
 from headrace.models.next_item.items import ItemVectors
 from tests.models.next_item.sessions import (
     MISS,
@@ -25,7 +25,7 @@ from tests.models.next_item.sessions import (
 @pytest.fixture
 def small_blocks(monkeypatch):
     monkeypatch.setattr(softmax, "_LOGITS_AT_ONCE", {"other": 1})
-    monkeypatch.setattr(softmax, "_FEWEST_ROWS", 7)
+    monkeypatch.setattr(softmax, "_MIN_ROWS", 7)
 
 
 class Problem:
@@ -36,7 +36,7 @@ class Problem:
         self.table = torch.nn.init.normal_(items.ids.weight, std=0.5)
         self.states = torch.randn(30, 8, device=device, requires_grad=True)
         self.targets = (torch.arange(30, device=device) * 7) % ids
-        self.catalogue = Catalogue(self.head, items, torch.arange(ids, device=device) ** 2, 3)
+        self.catalogue = ItemKeys(self.head, items, torch.arange(ids, device=device) ** 2, 3)
 
     def ours(self, *, sampled=False):
         return self._with_gradients(self.catalogue.loss(self.states, self.targets, sampled=sampled))

@@ -1,1 +1,1 @@
-"""Numba kernels. They release the GIL, and the threads of a crew run them on all cores."""
+"""Numba kernels. They release the GIL, and the threads of a thread pool run them on all cores."""

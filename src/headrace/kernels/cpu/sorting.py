@@ -14,13 +14,13 @@ from headrace.kernels.cpu.primitives import (
 )
 
 _SIGN = -(1 << 63)
-_MOST_DIGIT_BITS = 11
+_MAX_DIGIT_BITS = 11
 
 
 @compiled
 def _sort_by_bits(items: Array, spare: Array, low: int, high: int) -> tuple[Array, Array]:
     """Sort stably by the bits from `low` up to `high`. Returns the result, and the other array."""
-    passes = -(-(high - low) // _MOST_DIGIT_BITS)
+    passes = -(-(high - low) // _MAX_DIGIT_BITS)
     bits = -(-(high - low) // passes)
     mask = (1 << bits) - 1
     for shift in range(low, high, bits):

@@ -74,7 +74,7 @@ class _PretrainedVectors(nn.Module):
         return projected
 
 
-class Features(nn.Module):
+class FeatureEncoder(nn.Module):
     """Merges the vectors of some columns, and `others` further vectors, into one of `width`."""
 
     def __init__(self, columns: Schema, width: int, merge: str, *, per_event: bool, others: int = 0) -> None:

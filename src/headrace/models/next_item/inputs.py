@@ -6,8 +6,8 @@ from torch.nn.functional import pad
 
 from headrace.models.next_item.columns import Roles
 from headrace.models.next_item.config import NextItemConfig
-from headrace.models.next_item.features import INITIAL_STD, Features
-from headrace.models.next_item.packing import Sessions, Tokens
+from headrace.models.next_item.features import INITIAL_STD, FeatureEncoder
+from headrace.models.next_item.packing import PackedSessions, Tokens
 
 
 class Inputs(nn.Module):
@@ -16,12 +16,14 @@ class Inputs(nn.Module):
     def __init__(self, roles: Roles, config: NextItemConfig) -> None:
         super().__init__()
         width, merge = config.width, config.merge
-        self.events = Features(roles.events, width, merge, per_event=True, others=1)
-        self.context = Features(roles.context, width, merge, per_event=False) if roles.context else None
+        self.events = FeatureEncoder(roles.events, width, merge, per_event=True, others=1)
+        self.context = FeatureEncoder(roles.context, width, merge, per_event=False) if roles.context else None
         if config.objective != "causal":
             self.mask = nn.Parameter(torch.empty(width).normal_(std=INITIAL_STD))
 
-    def forward(self, items: Tensor, sessions: Sessions, tokens: Tokens, hidden: Tensor | None) -> Tensor:
+    def forward(
+        self, items: Tensor, sessions: PackedSessions, tokens: Tokens, hidden: Tensor | None
+    ) -> Tensor:
         """A `hidden` token shows nothing of its event: any of its features could give the item away."""
         vectors: Tensor = self.events(lambda name: sessions.values(name, tokens.events), [items])
         if hidden is not None:

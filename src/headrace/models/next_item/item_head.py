@@ -10,13 +10,13 @@ from headrace.models.next_item.config import NextItemHead
 from headrace.models.next_item.items import ItemVectors
 from headrace.models.next_item.softmax import LEFT_OUT, Sample, Targets, cross_entropy
 
-_MOST_ITEMS_IN_FULL = 200_000
+_MAX_ITEMS_IN_FULL = 200_000
 _CANDIDATE_REPLACEMENTS = 512
 _TINY = 1e-12
 
 
 @dataclass(frozen=True)
-class Catalogue:
+class ItemKeys:
     """An item's score is the dot product of a state's query and the item's key."""
 
     head: NextItemHead
@@ -26,7 +26,7 @@ class Catalogue:
 
     @property
     def is_sampled(self) -> bool:
-        is_large = len(self.popularity) - self.first_item > _MOST_ITEMS_IN_FULL
+        is_large = len(self.popularity) - self.first_item > _MAX_ITEMS_IN_FULL
         return self.head.softmax == "sampled" or (self.head.softmax == "auto" and is_large)
 
     def is_trained(self) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from headrace.models.next_item.features import Features, IdVectors
+from headrace.models.next_item.features import FeatureEncoder, IdVectors
 from headrace.models.next_item.item_table import ItemTable, blank_rows
 from headrace.schema import Schema
 
@@ -18,9 +18,9 @@ class ItemVectors(nn.Module):
         super().__init__()
         self.ids = IdVectors(cardinality, width)
         self.table_schema = Schema()
-        self.features: Features | None = None
+        self.features: FeatureEncoder | None = None
         if table is not None:
-            self.features = Features(table.schema, width, merge, per_event=False)
+            self.features = FeatureEncoder(table.schema, width, merge, per_event=False)
             self._hold(table)
 
     def forward(self, ids: Tensor) -> Tensor:

@@ -22,13 +22,13 @@ from headrace.models.next_item.bodies import build_body, described_body
 from headrace.models.next_item.columns import Roles, check_grown, checked_schema, first_item
 from headrace.models.next_item.config import Head, LabelHead, NextItemConfig, checked_heads, heads_from_json
 from headrace.models.next_item.inputs import Inputs
-from headrace.models.next_item.item_head import Catalogue
+from headrace.models.next_item.item_head import ItemKeys
 from headrace.models.next_item.item_table import ItemTable
 from headrace.models.next_item.items import ItemVectors
 from headrace.models.next_item.label_heads import LabelHeads
 from headrace.models.next_item.objectives import Questions, objective_of
 from headrace.models.next_item.ordering import Product, Scores
-from headrace.models.next_item.packing import Sessions, Tokens
+from headrace.models.next_item.packing import PackedSessions, Tokens
 from headrace.models.scoring import in_mode
 from headrace.schema import ColumnSchema, Schema
 
@@ -115,7 +115,7 @@ class NextItem(nn.Module):
 
     def target_counts(self, batch: Batch) -> Tensor:
         """How many targets each of `losses` is summed over."""
-        sessions = Sessions(batch, self.item)
+        sessions = PackedSessions(batch, self.item)
         counts = [self._objective.count(sessions)]
         if self.label_heads is not None:
             counts += self.label_heads.counts(batch)
@@ -125,7 +125,7 @@ class NextItem(nn.Module):
 
     def losses(self, batch: Batch) -> Tensor:
         """The summed loss of each of `head_names`. In evaluation mode nothing is drawn at random."""
-        sessions, catalogue = Sessions(batch, self.item), self._catalogue()
+        sessions, catalogue = PackedSessions(batch, self.item), self._catalogue()
         questions = self._objective.for_training(sessions, at_random=self.training)
         states = questions.of_asked(self._states(sessions, questions.tokens, questions.hidden))
         sampled = self.training and catalogue.is_sampled
@@ -145,7 +145,7 @@ class NextItem(nn.Module):
         A target that `top_k` could never give has rank 2**31 - 1. `by_popularity` ranks without the model.
         """
         with self._predicting():
-            sessions = Sessions(batch, self.item)
+            sessions = PackedSessions(batch, self.item)
             targets = sessions.ids[sessions.offsets[1:] - 1] * (sessions.lengths > 0)
             return self._scores(sessions, True, exclude_seen, by_popularity).ranks(targets)
 
@@ -156,14 +156,16 @@ class NextItem(nn.Module):
         """
         k = whole_number("k", k, minimum=1)
         with self._predicting():
-            return self._scores(Sessions(batch, self.item), False, exclude_seen, False).top(k)
+            return self._scores(PackedSessions(batch, self.item), False, exclude_seen, False).top(k)
 
     def predict_labels(self, batch: Batch) -> dict[str, Tensor]:
         """By column, each session's probability from a BinaryHead or value from a RegressionHead."""
         if self.label_heads is None:
             return {}
         with self._predicting():
-            return self.label_heads.predictions(self._summaries(Sessions(batch, self.item), drop_last=False))
+            return self.label_heads.predictions(
+                self._summaries(PackedSessions(batch, self.item), drop_last=False)
+            )
 
     def grow(self, schema: Schema, *, item_table: Dataset | None = None) -> None:
         """Add rows for the ids that `partial_fit` added, and keep what was learnt.
@@ -209,22 +211,22 @@ class NextItem(nn.Module):
             )
         return model
 
-    def _catalogue(self) -> Catalogue:
-        return Catalogue(self.config.item_head, self.items, self.popularity, self.first_item)
+    def _catalogue(self) -> ItemKeys:
+        return ItemKeys(self.config.item_head, self.items, self.popularity, self.first_item)
 
-    def _states(self, sessions: Sessions, tokens: Tokens, hidden: Tensor | None) -> Tensor:
+    def _states(self, sessions: PackedSessions, tokens: Tokens, hidden: Tensor | None) -> Tensor:
         inputs = self.inputs(self.items(sessions.ids[tokens.events]), sessions, tokens, hidden)
         states: Tensor = self.body(inputs, tokens)
         return states
 
-    def _summaries(self, sessions: Sessions, *, drop_last: bool) -> Tensor:
+    def _summaries(self, sessions: PackedSessions, *, drop_last: bool) -> Tensor:
         """The state from which each session's next item is predicted, or zeros if it has no tokens."""
         tokens, hidden = self._objective.for_prediction(sessions, drop_last=drop_last)
         states = self._states(sessions, tokens, hidden).index_select(0, (tokens.ends - 1).clamp(min=0))
         return states * (pad(tokens.ends, (1, 0)).diff() > 0).unsqueeze(1)
 
     def _scores(
-        self, sessions: Sessions, drop_last: bool, exclude_seen: bool | None, by_popularity: bool
+        self, sessions: PackedSessions, drop_last: bool, exclude_seen: bool | None, by_popularity: bool
     ) -> Scores:
         shown = (sessions.lengths - int(drop_last)).clamp(min=0)
         seen = shown if (self.exclude_seen if exclude_seen is None else exclude_seen) else None
@@ -239,7 +241,7 @@ class NextItem(nn.Module):
         return Scores(sessions, self.popularity, self.first_item, product, seen)
 
     def _detection_loss(
-        self, detector: nn.Module, sessions: Sessions, questions: Questions, guesses: Tensor
+        self, detector: nn.Module, sessions: PackedSessions, questions: Questions, guesses: Tensor
     ) -> Tensor:
         """Put the model's own guesses in place of the hidden items, and have it tell which are wrong."""
         tokens = questions.tokens

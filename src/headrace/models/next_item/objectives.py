@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from headrace.models.next_item.config import NextItemConfig
-from headrace.models.next_item.packing import Sessions, Tokens, pack, places_of_true, whole
+from headrace.models.next_item.packing import PackedSessions, Tokens, pack, places_of_true, whole
 
 _NEVER_SEEN = 2**62
 
@@ -37,10 +37,10 @@ class Causal:
         # In prediction, the other objectives need one token for the slot.
         self.events_shown = config.max_length - (config.objective != "causal")
 
-    def count(self, sessions: Sessions) -> Tensor:
+    def count(self, sessions: PackedSessions) -> Tensor:
         return (sessions.ids >= self.first_item).index_fill_(0, sessions.offsets, False).sum()
 
-    def for_training(self, sessions: Sessions, *, at_random: bool) -> Questions:
+    def for_training(self, sessions: PackedSessions, *, at_random: bool) -> Questions:
         if self.config.body == "transformer":
             # Its attention slides, so every target is predicted from as many events as in prediction.
             tokens, none = whole(sessions, self.config.max_length), sessions.size
@@ -49,7 +49,7 @@ class Causal:
         tokens = pack(sessions, self.config.max_length, drop_last=True)
         return Questions(tokens, None, None, tokens.events + 1)
 
-    def for_prediction(self, sessions: Sessions, *, drop_last: bool) -> tuple[Tokens, Tensor | None]:
+    def for_prediction(self, sessions: PackedSessions, *, drop_last: bool) -> tuple[Tokens, Tensor | None]:
         """The tokens and those that are hidden. The state of a row's last token predicts what follows."""
         return pack(sessions, self.config.max_length, drop_last=drop_last, latest=True), None
 
@@ -61,10 +61,10 @@ class Masked(Causal):
     and there is a bound on them that spares the softmax all other tokens.
     """
 
-    def count(self, sessions: Sessions) -> Tensor:
+    def count(self, sessions: PackedSessions) -> Tensor:
         return self._quotas(sessions).sum()
 
-    def for_training(self, sessions: Sessions, *, at_random: bool) -> Questions:
+    def for_training(self, sessions: PackedSessions, *, at_random: bool) -> Questions:
         tokens = pack(sessions, self.config.max_length)
         turns = self._turns(sessions, tokens, at_random)
         most = math.ceil(self.config.mask_probability * sessions.size) + sessions.rows
@@ -72,18 +72,18 @@ class Masked(Causal):
         events = pad(tokens.events, (0, 1), value=sessions.size)[asked]
         return self._questions(tokens, turns, asked.clamp(max=len(tokens) - 1), events)
 
-    def for_prediction(self, sessions: Sessions, *, drop_last: bool) -> tuple[Tokens, Tensor | None]:
+    def for_prediction(self, sessions: PackedSessions, *, drop_last: bool) -> tuple[Tokens, Tensor | None]:
         tokens = pack(sessions, self.config.max_length, drop_last=drop_last, add_slot=True, latest=True)
         return tokens, tokens.is_final
 
     def _questions(self, tokens: Tokens, turns: Tensor, asked: Tensor, events: Tensor) -> Questions:
         return Questions(tokens, turns > 0, asked, events)
 
-    def _quotas(self, sessions: Sessions) -> Tensor:
+    def _quotas(self, sessions: PackedSessions) -> Tensor:
         known = sessions.totals(sessions.ids >= self.first_item)
         return (known * self.config.mask_probability).round().long().clamp(min=1).minimum(known)
 
-    def _turns(self, sessions: Sessions, tokens: Tokens, at_random: bool) -> Tensor:
+    def _turns(self, sessions: PackedSessions, tokens: Tokens, at_random: bool) -> Tensor:
         """0 for a shown token, and 1, 2 and so on for a session's targets: unless at random, its latest."""
         draws = torch.randint_like(tokens.index, 2**31) if at_random else len(tokens) - tokens.index
         draws.masked_fill_(sessions.ids[tokens.events] < self.first_item, 2**31)
@@ -100,7 +100,7 @@ class Permutation(Masked):
     and the second asks for it, one step earlier in the order.
     """
 
-    def for_prediction(self, sessions: Sessions, *, drop_last: bool) -> tuple[Tokens, Tensor | None]:
+    def for_prediction(self, sessions: PackedSessions, *, drop_last: bool) -> tuple[Tokens, Tensor | None]:
         tokens, _ = super().for_prediction(sessions, drop_last=drop_last)
         return _two_streams(tokens, tokens.is_final.long())
 

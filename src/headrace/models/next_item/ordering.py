@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from headrace.models.next_item.packing import Sessions
+from headrace.models.next_item.packing import PackedSessions
 from headrace.models.next_item.softmax import rows_at_once
 
 MISS = 2**31 - 1
@@ -41,7 +41,7 @@ class Scores:
         seen: How many of each session's first events to exclude, if any.
     """
 
-    sessions: Sessions
+    sessions: PackedSessions
     popularity: Tensor
     first_item: int
     product: Product | None

@@ -25,7 +25,7 @@ def block_size(limit: int) -> int:
     return -(-limit // _ALIGNMENT) * _ALIGNMENT
 
 
-class Sessions:
+class PackedSessions:
     """The events of a batch, numbered from 0. Event `size` stands for none, and its values are zeros."""
 
     def __init__(self, batch: Batch, item: str) -> None:
@@ -121,7 +121,7 @@ class Tokens:
         return Tokens(index, events, rows, first, 2 * self.ends, *sizes, order)
 
 
-def whole(sessions: Sessions, limit: int) -> Tokens:
+def whole(sessions: PackedSessions, limit: int) -> Tokens:
     """A token for each event, and a segment for each session, however long."""
     ends, block = sessions.offsets[1:], block_size(limit)
     index, rows = _numbered(sessions.size, block, ends)
@@ -130,7 +130,12 @@ def whole(sessions: Sessions, limit: int) -> Tokens:
 
 
 def pack(
-    sessions: Sessions, limit: int, *, drop_last: bool = False, add_slot: bool = False, latest: bool = False
+    sessions: PackedSessions,
+    limit: int,
+    *,
+    drop_last: bool = False,
+    add_slot: bool = False,
+    latest: bool = False,
 ) -> Tokens:
     """Lay sessions out in segments of at most `limit` tokens.
 

@@ -12,7 +12,7 @@ from headrace.models.layers import working_dtype
 
 # A CPU is fastest on what fits its cache, and a GPU on few launches.
 _LOGITS_AT_ONCE = {"cpu": 2**22, "other": 2**27}
-_FEWEST_ROWS = 32
+_MIN_ROWS = 32
 # Tensor cores need the rows of the logits to be aligned.
 _ALIGNMENT = 8
 _SAMPLING_POWER = 0.75
@@ -23,7 +23,7 @@ LEFT_OUT = -1e4
 
 def rows_at_once(items: int, device: torch.device) -> int:
     """How many rows of logits to hold."""
-    return max(_FEWEST_ROWS, _LOGITS_AT_ONCE.get(device.type, _LOGITS_AT_ONCE["other"]) // items)
+    return max(_MIN_ROWS, _LOGITS_AT_ONCE.get(device.type, _LOGITS_AT_ONCE["other"]) // items)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,180 @@
+"""The LazyTable: the interface through which the rest of Headrace reads a Dataset and derives others.
+
+A Dataset is the user's handle on one. `lazy_table_of` and `dataset_of` go between the two.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+
+from headrace.dataset.recounted import Recounted, RowChange
+from headrace.distributed.ranks import check_same_on_every_rank
+from headrace.execution.exchange import Exchange
+from headrace.execution.executor import Executor, Scan
+from headrace.execution.kept import KeptChunks
+from headrace.execution.passes import Pass, SourceColumns
+from headrace.execution.placement import Placement
+from headrace.execution.shuffle import shuffled
+from headrace.io.fingerprint import UNKNOWN, Lineage, Step
+from headrace.io.remote import AnyPath, StorageOptions
+from headrace.io.source import Source
+from headrace.io.views import Beside, Compute, Derived, Needs, RowRange
+from headrace.schema import Schema
+
+
+@dataclass(frozen=True, eq=False)
+class LazyTable:
+    """Rows that have not been read yet: their columns, where they come from, and where they will be read.
+
+    It never changes. Each method that gives another LazyTable does no work until the rows are asked for.
+    """
+
+    schema: Schema
+    origin: LazySource
+    lineage: Lineage
+    placement: Placement
+    inputs: Sequence[AnyPath] = ()
+    """The files behind the rows, which an output must not replace."""
+    storage_options: StorageOptions = None
+
+    @property
+    def source(self) -> Source:
+        """It may have more columns than `schema`. The first use may take a pass over the data."""
+        return self.origin.open()
+
+    @property
+    def num_rows(self) -> int:
+        return self.source.num_rows
+
+    @property
+    def executor(self) -> Executor:
+        return self.placement.executor()
+
+    def columns(self) -> SourceColumns:
+        """The rows in the form that an executor takes."""
+        return SourceColumns(self.source, self.schema.names, self.origin.kept)
+
+    def scan(self) -> AbstractContextManager[Scan]:
+        """A pass over all the rows, by the executor."""
+        return self.executor.scan(self.columns())
+
+    def start_pass(self, rows: range, *, max_rows: int | None = None) -> Pass:
+        """A pass in this process, whatever the executor."""
+        return self.columns().start_pass(self.placement.local_context(), rows, max_rows=max_rows)
+
+    def for_random_access(self) -> Source:
+        """The source, for a reader that plans its own spans and has no use for kept chunks."""
+        self.origin.kept.release()
+        return self.source
+
+    def check_same_on_every_rank(self) -> None:
+        check_same_on_every_rank("datasets", lambda: (self.schema.names, self.source.fingerprint()))
+
+    def select(self, names: Sequence[str]) -> LazyTable:
+        return replace(self, schema=self.schema.select([names] if isinstance(names, str) else names))
+
+    def slice(self, rows: range) -> LazyTable:
+        origin = LazySource.of(RowRange(self.source, rows))
+        return replace(self, origin=origin, lineage=self.lineage.then(repr(rows)))
+
+    def beside_model(self, device: torch.device) -> LazyTable:
+        """The same rows, read where a model on `device` needs them."""
+        return replace(self, placement=self.placement.beside_model(device))
+
+    def derive(self, schema: Schema, needs: Needs, compute: Compute) -> LazyTable:
+        """The same rows with the columns of `schema`.
+
+        To read some of its columns, `needs(names)` says which of this table's to read, and
+        `compute(table, names)` makes exactly `names` from them. It runs in several threads at once,
+        each bound to `table.device` and its own stream, and must not change its input.
+        """
+        origin = self.origin.viewed(partial(Derived, schema=schema, needs=needs, compute=compute))
+        return replace(self, schema=schema, origin=origin, lineage=UNKNOWN)
+
+    def change_rows(self, change: RowChange) -> LazyTable:
+        """The rows with each dropped, kept or repeated."""
+        return self.with_source(change.schema, partial(_recounted, self, change))
+
+    def exchange(self, exchange: Exchange) -> LazyTable:
+        """What the exchange makes of the rows of each key."""
+        return self.with_source(exchange.schema, partial(_exchanged, self, exchange))
+
+    def shuffle(self, seed: int) -> LazyTable:
+        rows = self.with_source(self.schema, partial(_shuffled, self, seed))
+        return rows.made_from(self, f"shuffle(seed={seed})")
+
+    def with_source(self, schema: Schema, make: Callable[[], Source]) -> LazyTable:
+        """Other rows with the same placement. `make` runs when they are first asked for."""
+        return replace(self, schema=schema, origin=LazySource(make), lineage=UNKNOWN)
+
+    def with_columns(self, added: LazyTable) -> LazyTable:
+        """These columns and those of a table that has the same rows, in the same segments."""
+        origin = LazySource(partial(_beside, self.origin, added.origin), self.origin)
+        return replace(self, schema=Schema([*self.schema, *added.schema]), origin=origin, lineage=UNKNOWN)
+
+    def made_from(self, parent: LazyTable, how: Step) -> LazyTable:
+        """This table, known to depend on nothing but `parent` and what `how` describes."""
+        return replace(self, lineage=parent.lineage.then(how))
+
+
+class LazySource:
+    """A source that is made on first use. A view of `same_rows` shares the chunks that it keeps."""
+
+    def __init__(self, make: Callable[[], Source], same_rows: LazySource | None = None) -> None:
+        self._source: Source | Callable[[], Source] = make
+        self._same_rows = same_rows
+
+    @staticmethod
+    def of(source: Source) -> LazySource:
+        origin = LazySource(lambda: source)
+        origin.open()
+        return origin
+
+    @property
+    def is_open(self) -> bool:
+        return isinstance(self._source, Source)
+
+    def open(self) -> Source:
+        if not isinstance(self._source, Source):
+            # Letting go of `make` frees the earlier stages that only it could reach.
+            self._source = self._source() if self._same_rows else KeptChunks(self._source())
+        return self._source
+
+    @property
+    def kept(self) -> KeptChunks:
+        source = self._same_rows.kept if self._same_rows else self.open()
+        assert isinstance(source, KeptChunks)
+        return source
+
+    def viewed(self, view: Callable[[Source], Source]) -> LazySource:
+        """A cheap view with the same rows, which is open if this is."""
+        origin = LazySource(partial(_view, view, self), self)
+        if self.is_open:
+            origin.open()
+        return origin
+
+
+def _view(view: Callable[[Source], Source], origin: LazySource) -> Source:
+    return view(origin.open())
+
+
+def _beside(first: LazySource, second: LazySource) -> Source:
+    return Beside(first.open(), second.open())
+
+
+def _recounted(table: LazyTable, change: RowChange) -> Source:
+    with table.scan() as scan:
+        return Recounted(table.source, change, scan)
+
+
+def _exchanged(table: LazyTable, exchange: Exchange) -> Source:
+    return table.executor.exchange(exchange, table.columns())
+
+
+def _shuffled(table: LazyTable, seed: int) -> Source:
+    return shuffled(table.executor, table.columns(), seed)

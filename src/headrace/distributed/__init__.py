@@ -1,0 +1,1 @@
+"""The ranks of a torch.distributed job, and the collectives between them."""

@@ -1,0 +1,92 @@
+"""Tensors between the ranks of a fit. In a plain process each function changes nothing.
+
+Under NCCL none of them makes the host wait for the GPU. Gloo is given copies on the host.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from headrace.distributed.ranks import all_gather_int
+
+_BUCKET_BYTES = 32 << 20
+
+
+def group_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def is_alone() -> bool:
+    return group_size() == 1
+
+
+def all_reduce(tensor: Tensor) -> Tensor:
+    """The sum over ranks. It may be `tensor` itself, changed."""
+    if is_alone():
+        return tensor
+    sent = _sendable(tensor)
+    dist.all_reduce(sent)
+    return sent.to(tensor.device)
+
+
+def all_reduce_in_place(tensors: Sequence[Tensor]) -> None:
+    """Small tensors travel together, because a collective costs much more than their bytes do."""
+    for bucket in _buckets(tensors):
+        flat = bucket[0].flatten() if len(bucket) == 1 else torch.cat([each.flatten() for each in bucket])
+        parts = all_reduce(flat).split([each.numel() for each in bucket])
+        torch._foreach_copy_(bucket, [part.view_as(each) for part, each in zip(parts, bucket, strict=True)])
+
+
+def all_gather(*tensors: Tensor) -> list[list[Tensor]]:
+    """For each tensor, that of every rank. They have one length on a rank, which may differ among ranks."""
+    if is_alone():
+        return [[tensor] for tensor in tensors]
+    # A length is known on the host, so the hosts can tell each other while the GPUs go on.
+    lengths = all_gather_int(len(tensors[0]))
+    return [_gathered(tensor, lengths) for tensor in tensors]
+
+
+def all_gather_cat(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """What `from_each_rank` gives, end to end."""
+    return tuple(torch.cat(parts) for parts in all_gather(*tensors))
+
+
+def broadcast(tensors: Iterable[Tensor]) -> None:
+    if is_alone():
+        return
+    for tensor in tensors:
+        sent = _sendable(tensor.detach())
+        dist.broadcast(sent, 0)
+        tensor.detach().copy_(sent)
+
+
+def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    bucket: list[Tensor] = []
+    room = _BUCKET_BYTES
+    for tensor in tensors:
+        if bucket and (tensor.nbytes > room or tensor.dtype != bucket[0].dtype):
+            yield bucket
+            bucket, room = [], _BUCKET_BYTES
+        bucket.append(tensor)
+        room -= tensor.nbytes
+    if bucket:
+        yield bucket
+
+
+def _gathered(tensor: Tensor, lengths: list[int]) -> list[Tensor]:
+    sent, longest = _sendable(tensor), max(lengths)
+    if longest == 0:
+        return [tensor] * len(lengths)
+    if len(sent) < longest:
+        sent = torch.cat([sent, sent.new_zeros(longest - len(sent), *sent.shape[1:])])
+    parts = [torch.empty_like(sent) for _ in lengths]
+    dist.all_gather(parts, sent)
+    return [part[:length].to(tensor.device) for part, length in zip(parts, lengths, strict=True)]
+
+
+def _sendable(tensor: Tensor) -> Tensor:
+    # A group that was started without naming a backend has NCCL for GPUs, and says so only here.
+    on_gpu = tensor.is_cuda and "cuda:nccl" in dist.get_backend_config()
+    return (tensor if on_gpu else tensor.cpu()).contiguous()

@@ -1,0 +1,110 @@
+"""Collectives of Python objects between the ranks' hosts. In a plain process each just runs its work."""
+
+import pickle
+from collections.abc import Callable
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
+
+from headrace.distributed.world import current_world, launched_by_torchrun, restart_count
+from headrace.errors import HeadraceError
+
+Result = TypeVar("Result")
+
+# A rank may wait here while another reads or writes a whole dataset.
+_PATIENCE = timedelta(hours=24)
+NO_LAUNCHER = "RANK is set but MASTER_ADDR is not. Start the job with torchrun, or unset RANK."
+
+
+def leave_group() -> None:
+    _group_beside.cache_clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def on_every_rank(work: Callable[[], Result]) -> list[Result]:
+    """Run `work` here, and return the results of all ranks. If one fails, all raise and none waits."""
+    if current_world().size == 1:
+        return [work()]
+    # Joining first lets the others see that this rank died, if it does.
+    group = _host_group()
+    try:
+        payload = pickle.dumps((None, work()))
+    except Exception as error:
+        _all_gather(group, pickle.dumps((str(error) or type(error).__name__, None)))
+        raise
+    outcomes = _all_gather(group, payload)
+    for rank, (failure, _) in enumerate(outcomes):
+        if failure:
+            raise HeadraceError(f"Rank {rank} failed: {failure}")
+    return [result for _, result in outcomes]
+
+
+def on_first_rank(work: Callable[[], object]) -> None:
+    """The others wait for it, and raise if it fails."""
+    is_first = current_world().rank == 0
+
+    def work_if_first() -> None:
+        if is_first:
+            work()
+
+    on_every_rank(work_if_first)
+
+
+def from_first_rank(work: Callable[[], Result]) -> Result:
+    """Run `work` on rank 0, and give every rank its result."""
+    is_first = current_world().rank == 0
+    return on_every_rank(lambda: [work()] if is_first else [])[0][0]
+
+
+def check_same_on_every_rank(what: str, describe: Callable[[], object]) -> None:
+    if current_world().size > 1:
+        first, *others = on_every_rank(describe)
+        if differing := [rank for rank, other in enumerate(others, 1) if other != first]:
+            raise HeadraceError(
+                f"Ranks 0 and {differing[0]} were given different {what}. "
+                "Give every rank the same: Headrace divides the rows itself."
+            )
+
+
+def all_gather_int(number: int) -> list[int]:
+    """Every rank's number. It goes from host to host, so no GPU is waited for."""
+    if current_world().size == 1:
+        return [number]
+    return [int(each) for each in _exchange(_host_group(), torch.tensor([number], device="cpu"))]
+
+
+def _host_group() -> Any:
+    return _group_beside(dist.group.WORLD) if dist.is_initialized() else _private_group()
+
+
+@cache
+def _group_beside(default_group: object) -> Any:
+    return dist.new_group(backend="gloo", timeout=_PATIENCE)
+
+
+@cache
+def _private_group() -> Any:
+    """A group that leaves the caller free to start the default one later."""
+    if not launched_by_torchrun():
+        raise HeadraceError(NO_LAUNCHER)
+    store, rank, size = next(rendezvous("env://", timeout=_PATIENCE))
+    own_keys = dist.PrefixStore(f"headrace/{restart_count()}", store)  # type: ignore[attr-defined]
+    return dist.ProcessGroupGloo(own_keys, rank, size, _PATIENCE)
+
+
+def _all_gather(group: Any, payload: bytes) -> list[Any]:
+    """What each rank pickled."""
+    padded = bytearray(payload.ljust(max(all_gather_int(len(payload)))))
+    received = _exchange(group, torch.frombuffer(padded, dtype=torch.uint8))
+    return [pickle.loads(tensor.numpy().data) for tensor in received]
+
+
+def _exchange(group: Any, tensor: torch.Tensor) -> list[torch.Tensor]:
+    received = [torch.empty_like(tensor) for _ in range(group.size())]
+    group.allgather([received], [tensor]).wait()
+    return received

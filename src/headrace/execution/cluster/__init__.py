@@ -1,8 +1,0 @@
-"""Work on the workers of a Dask cluster. No other part of Headrace imports Dask.
-
-The client holds only metadata. It sends each worker a `Job` once, and then tasks that name rows or earlier
-results. A worker runs a task as one process would, on its own device and within its own budget. Every task
-is safe to repeat, so Dask may run those of a lost worker again.
-
-`handle`, `tasks`, `exchange` and `local` can be imported without Dask.
-"""

@@ -1,0 +1,95 @@
+"""What runs in a worker: it finds its device and budget, and then takes one task at a time."""
+
+import pickle
+import threading
+from functools import cache
+from typing import Any
+
+import psutil
+import torch
+from distributed import get_worker
+
+from headrace.errors import HeadraceError
+from headrace.execution.dask.broadcast import Label, packed, unpacked
+from headrace.execution.passes import WorkerContext
+from headrace.runtime.allocators import return_freed_memory
+from headrace.runtime.device import CPU, DeviceLike, bind_device, resolve_device
+from headrace.runtime.memory import Budget, budget_for, format_size
+from headrace.runtime.threads import core_count, share_cores
+
+# Dask pauses a worker at 80% of its memory limit, and kills it at 95%.
+_SHARE_OF_DASK_LIMIT = 0.7
+_SHARE_BEFORE_SWEEP = 0.5
+# What the compiler and the kernels take once they are loaded.
+_KERNEL_BYTES = 120 * 10**6
+_MIN_BUDGET = 16 * 10**6
+
+# A budget is for the whole process, however many threads Dask gives it.
+_turn = threading.Lock()
+
+
+def find_context(settings: bytes) -> bytes:
+    with _turn:
+        return pickle.dumps(_context(*pickle.loads(settings)))
+
+
+def run_task(settings: bytes, subject: Label, call: bytes, *inputs: Any) -> Any:
+    """All but `inputs` and a result that stays are pickled, so that Dask does not look into them."""
+    with _turn:
+        context = _context(*pickle.loads(settings))
+        work, arguments, stays = pickle.loads(call)
+        try:
+            result = work(unpacked(subject), context, *arguments, *inputs)
+            return result if stays else packed(result)
+        finally:
+            limit = get_worker().memory_manager.memory_limit
+            if limit and _resident_bytes() > limit * _SHARE_BEFORE_SWEEP:
+                return_freed_memory(CPU)
+
+
+def _context(asked: DeviceLike, memory_limit: int | None) -> WorkerContext:
+    address = get_worker().address
+    try:
+        device = resolve_device(asked)
+    except HeadraceError as error:
+        raise HeadraceError(
+            f"The worker {address} cannot use device={asked!r}. {error} "
+            "Without `device`, each worker uses what it has."
+        ) from None
+    bind_device(device)
+    own, sharers = _own_share(device)
+    share_cores(sharers)
+    limit = memory_limit or max(own.device, own.host)
+    return WorkerContext(
+        address, device, Budget(min(own.device, limit), min(own.host, limit)), may_repeat=True
+    )
+
+
+@cache
+def _own_share(device: torch.device) -> tuple[Budget, int]:
+    """The budget, measured before any work holds memory, and how many such workers the cores allow."""
+    worker = get_worker()
+    share_cores(None)
+    free, sharers = budget_for(device, None), max(1, core_count() // worker.state.nthreads)
+    if device.type == "cuda":
+        # dask-cuda gives a worker one thread, and a GPU needs several to read and write for it.
+        sharers = min(sharers, torch.cuda.device_count())
+    host = free.host // sharers
+    if limit := worker.memory_manager.memory_limit:
+        taken = _resident_bytes() + _KERNEL_BYTES
+        host = min(free.host, int(limit * _SHARE_OF_DASK_LIMIT) - taken)
+        if host < _MIN_BUDGET:
+            raise HeadraceError(
+                f"The worker {worker.address} has a memory limit of {format_size(limit)}, and takes "
+                f"{format_size(taken)} before any work. Give it at least "
+                f"{format_size((taken + 4 * _MIN_BUDGET) / _SHARE_OF_DASK_LIMIT)}."
+            )
+    if device.type == "cpu":
+        return Budget(host, host), sharers
+    free_bytes, total = torch.cuda.mem_get_info(device)
+    allowed = torch.cuda.get_per_process_memory_fraction(device.index) * total
+    return Budget(int(free.device * min(1.0, allowed / max(1, free_bytes))), host), sharers
+
+
+def _resident_bytes() -> int:
+    return psutil.Process().memory_info().rss

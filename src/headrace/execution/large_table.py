@@ -1,0 +1,141 @@
+"""Fitted statistics that outgrow the memory budget, as a table in spill files."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, TypeVar
+from weakref import WeakSet
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from headrace.execution.exchange import Exchange, exchanged_on_disk
+from headrace.execution.partitions import taken
+from headrace.execution.passes import Pass
+from headrace.execution.row_keys import ROW_KEY, WithRowKey
+from headrace.execution.spill import Spilled
+from headrace.execution.stores import Counts, Provenance
+from headrace.execution.word_index import BLOCKS_AT_ONCE, WordIndex
+from headrace.io.source import Source
+from headrace.io.views import Derived, RowRange
+from headrace.runtime.device import CPU
+from headrace.runtime.memory import Budget
+from headrace.runtime.scratch import Scratch
+from headrace.runtime.threads import ThreadPool
+from headrace.schema import ColumnSchema, Schema
+from headrace.table import Numbers, Table
+from headrace.table.ordering import order_by, sort_fields
+
+Result = TypeVar("Result")
+
+PLACE = ROW_KEY.name
+"""The column of an index that has each row's place in the table."""
+
+_RANK = ColumnSchema("\0rank", pa.int64())
+_WINDOWS_PER_BUDGET, _MAX_WINDOW_BYTES = 4 * BLOCKS_AT_ONCE, 64 << 20
+
+
+@dataclass(frozen=True)
+class LargeTable:
+    """The `rows` of a store. Work on all of them runs on `device`, within `budget`.
+
+    `folders` gains those of all the tables that are made from this one.
+    """
+
+    label: str
+    store: Spilled
+    rows: range
+    device: torch.device
+    budget: Budget
+    folders: WeakSet[Scratch] = field(default_factory=WeakSet)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LargeTable, (self.label, self.store, self.rows, CPU, self.budget)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def schema(self) -> Schema:
+        return self.store.schema
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.store.decoded_bytes(self.store.spans(self.rows), self.schema.names))
+
+    def slice(self, start: int, stop: int | None = None) -> LargeTable:
+        return replace(self, rows=self.rows[start:stop])
+
+    def to_arrow(self) -> pa.Table:
+        """It stays in the files, so it can be saved or hashed within the budget."""
+        return self.store.mapped([self.rows], self.schema.names, lightly=len(self) > 0)
+
+    def loaded(self) -> Table:
+        with ThreadPool(self.device) as pool:
+            (table,) = pool.map(
+                lambda rows: self.store.read_runs([rows], self.schema.names, self.device), [self.rows], 1
+            )
+        return table
+
+    def each_part(self, work: Callable[[Table], Result], names: Sequence[str]) -> list[Result]:
+        with Pass.over(self._source, names, self.device, self.budget) as scan:
+            return list(scan.map("Fitting", lambda table, _: work(table)))
+
+    def merged(self, keys: Sequence[str], merge: Callable[[Table], Table]) -> LargeTable:
+        """`merge` is shown all the rows of some keys at a time, in ascending order of key."""
+        return self._exchanged(self._source, keys, merge, self.schema)
+
+    def sorted_by(self, rank: Callable[[Table], Tensor], then_by: Sequence[str]) -> LargeTable:
+        """In ascending order of an int64 that each row gives, and then of some columns."""
+        keys = [_RANK.name, *then_by]
+        return self._exchanged(_ranked(self._source, rank), keys, partial(_sorted, keys), self.schema)
+
+    def index(self, words: Callable[[Table], Tensor], names: Sequence[str]) -> WordIndex:
+        """Finds the columns `names`, and PLACE, by an int64 that those give for each row."""
+        source = _ranked(WithRowKey(self._source, self.schema.select(names)), words)
+        keys = [_RANK.name]
+        table = self._exchanged(source, keys, partial(_sorted, keys), source.schema)
+        return WordIndex(table.store, _RANK.name, table._window_rows)
+
+    def take(self, places: Counts) -> pa.Table:
+        wanted, back = np.unique(places + self.rows.start, return_inverse=True)
+        found, rows = [], self._window_rows
+        for window in (self.rows[first : first + rows] for first in range(0, len(self), rows)):
+            if len(own := wanted[slice(*wanted.searchsorted([window.start, window.stop]))]):
+                found.append(self.store.mapped([window], self.schema.names).take(own - window.start))
+        return pa.concat_tables([self.slice(0, 0).to_arrow(), *found]).take(back)
+
+    @property
+    def _window_rows(self) -> int:
+        """So many are small enough to be mapped at once."""
+        room = min(self.budget.host // _WINDOWS_PER_BUDGET, _MAX_WINDOW_BYTES)
+        return max(1, len(self) * room // max(1, self.nbytes))
+
+    @property
+    def _source(self) -> Source:
+        return RowRange(self.store, self.rows)
+
+    def _exchanged(
+        self, source: Source, keys: Sequence[str], work: Callable[[Table], Table], schema: Schema
+    ) -> LargeTable:
+        exchange = Exchange(self.label, keys, len(keys), False, schema, work, takes_parts=False)
+        where = self.device, self.budget, self.store.scratch.within
+        store = exchanged_on_disk(exchange, source, source.schema, Provenance(), *where)
+        self.folders.add(store.scratch)
+        return replace(self, store=store, rows=range(store.num_rows))
+
+
+def _ranked(source: Source, rank: Callable[[Table], Tensor]) -> Source:
+    def compute(table: Table, names: Sequence[str]) -> Table:
+        columns = table.columns | {_RANK.name: Numbers(_RANK.dtype, rank(table))}
+        return Table(columns, table.num_rows, table.device).select(names)
+
+    return Derived(source, Schema([*source.schema, _RANK]), lambda names: source.schema.names, compute)
+
+
+def _sorted(keys: Sequence[str], table: Table) -> Table:
+    return taken(table, order_by([field for name in keys for field in sort_fields(table[name])]))

@@ -1,0 +1,100 @@
+"""The executor of one of torchrun's ranks.
+
+Jobs and aggregations are divided among the ranks. A scan or an exchange is lazy and may be started by one
+rank alone, so each rank runs those over all the rows.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Generic
+
+import pyarrow as pa
+
+from headrace.distributed.ranks import on_every_rank
+from headrace.distributed.world import World
+from headrace.execution.aggregation import Aggregation
+from headrace.execution.executor import Item, Job, Result, Subject
+from headrace.execution.local import LocalExecutor
+from headrace.execution.passes import SourceColumns, WorkerContext
+from headrace.execution.summary_buffer import SummaryBuffer
+from headrace.runtime.threads import ThreadPool
+from headrace.table import Table
+
+
+@dataclass(frozen=True)
+class RankExecutor(LocalExecutor):
+    """Does this rank's share of the work, and gathers the others' results."""
+
+    world: World
+
+    @property
+    def max_shares(self) -> int:
+        return self.world.size
+
+    def job(self, label: str, subject: Subject) -> AbstractContextManager[Job[Subject]]:
+        return nullcontext(_RankJob(self, subject))
+
+    def aggregate(self, aggregation: Aggregation, columns: SourceColumns) -> list[Any]:
+        def own_summaries() -> dict[int, pa.Table] | None:
+            scan = columns.start_pass(self.context(), self.world.share_of(len(columns.rows)), keep=True)
+            with SummaryBuffer(aggregation, self.device, scan.budget) as own:
+                own.add_pass(scan, until_spilled=True)
+                return None if own.spilled else own.to_arrow()
+
+        columns.check_same_on_every_rank()
+        by_rank = [summaries for summaries in on_every_rank(own_summaries) if summaries is not None]
+        if len(by_rank) < self.world.size:
+            # Summaries that spill are too large to send, so each rank makes all of them.
+            del by_rank
+            return super().aggregate(aggregation, columns)
+        with SummaryBuffer(aggregation, self.device, self.context().budget) as buffer:
+            with ThreadPool(self.device) as pool:
+                for summaries in by_rank:
+                    tables = [summaries.pop(number) for number in range(len(aggregation.combiners))]
+                    uploaded = pool.map(lambda rows: Table.from_arrow(rows, pool.device), tables, len(tables))
+                    buffer.add(pool, list(uploaded))
+            return buffer.finished()
+
+
+@dataclass(frozen=True)
+class _RankJob(Generic[Subject]):
+    executor: RankExecutor
+    subject: Subject
+
+    def map(
+        self,
+        work: Callable[[Subject, WorkerContext, Item], Result],
+        items: Sequence[Item],
+        rows: Callable[[Item], int] | None = None,
+    ) -> list[Result]:
+        world = self.executor.world
+        own = items[world.rank :: world.size]
+        by_rank = on_every_rank(lambda: [work(self.subject, self.executor.context(), item) for item in own])
+        return [by_rank[number % world.size][number // world.size] for number in range(len(items))]
+
+    def map_rows(
+        self,
+        work: Callable[[Subject, WorkerContext, Sequence[range]], Result],
+        columns: SourceColumns,
+        rows: Sequence[range],
+        *,
+        in_lockstep: bool = False,
+    ) -> list[Result]:
+        def run() -> Result:
+            return work(self.subject, self.executor.context(), share_of(rows, self.executor.world))
+
+        if not in_lockstep:
+            return on_every_rank(run)
+        # After a failure inside one of the work's collectives, the others would never come to this one.
+        result = run()
+        return on_every_rank(lambda: result)
+
+
+def share_of(rows: Sequence[range], world: World) -> list[range]:
+    """A rank's part of the rows. The parts are within one row of each other."""
+    own, before, share = world.share_of(sum(map(len, rows))), 0, []
+    for run in rows:
+        share.append(run[max(0, own.start - before) : max(0, own.stop - before)])
+        before += len(run)
+    return [run for run in share if run]

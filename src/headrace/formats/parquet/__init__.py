@@ -1,5 +1,0 @@
-"""Parquet, decoded and encoded by Headrace's kernels where they apply, and by pyarrow elsewhere."""
-
-from headrace.formats.parquet.source import ParquetSource
-
-__all__ = ["ParquetSource"]

@@ -1,0 +1,100 @@
+"""What an output folder may hold, and which of its files may be replaced."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from headrace.errors import HeadraceError
+from headrace.io.files import InputFile
+from headrace.io.parquet.footer import FooterReader
+from headrace.io.remote import AnyPath
+
+MARKER = "UNFINISHED.parquet"
+"""It is not Parquet, so other readers fail on the folder too instead of taking it for whole."""
+
+DRAFT = ".headrace-draft"
+JOB_RECORD = "_job.json"
+"""In the draft of a job whose parts are too dear to be discarded unasked."""
+
+_PART = re.compile(r"part-[0-9]+\.parquet")
+
+
+class Destination:
+    """With `resume`, it is left to a JobCommitter to say whether what the folder holds is the same job's."""
+
+    def __init__(
+        self, folder: AnyPath, overwrite: bool, inputs: Sequence[AnyPath] = (), *, resume: bool = False
+    ) -> None:
+        self.folder, self.overwrite, self.resume = folder.resolve(), overwrite, resume
+        self._ours: set[InputFile] = set()
+        with self.write_errors():
+            inside = f"{self.folder}/"
+            if folder.is_dir() and any(str(file.resolve()).startswith(inside) for file in inputs):
+                raise HeadraceError(
+                    f"{folder} already exists and holds this dataset's own input. Choose another folder."
+                )
+
+    @contextmanager
+    def write_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise HeadraceError(
+                f"Could not write {self.folder}: {error.strerror or error}. "
+                "Mend that, and run the same write again."
+            ) from error
+
+    def check(self) -> None:
+        """Refuse now what the write would refuse, before any slow work."""
+        with self.write_errors():
+            self.replaced()
+            has_job = (self.folder / DRAFT / JOB_RECORD).exists()
+        if has_job and not (self.overwrite or self.resume):
+            raise HeadraceError(
+                f"{self.folder} holds predictions that are unfinished. Unless their job is still running, go "
+                "on with it with resume=True (--resume), or discard them with overwrite=True (--overwrite)."
+            )
+
+    def replaced(self) -> list[AnyPath]:
+        """The files and folders of an earlier output, each folder after its files. Refuses all else."""
+        if not self.folder.is_dir():
+            if self.folder.exists():
+                raise HeadraceError(f"{self.folder} is a file. Give the name of a new folder.")
+            return []
+        entries = {entry.name: entry for entry in self.folder.iterdir() if entry.name != DRAFT}
+        is_unfinished = entries.pop(MARKER, None) is not None
+        if entries and not (self.overwrite or self.resume or is_unfinished):
+            raise HeadraceError(
+                f"{self.folder} already exists. "
+                "Choose another folder, or replace it with overwrite=True (--overwrite)."
+            )
+        found = [path for name in sorted(entries) for path in _with_key_folders(entries[name])]
+        for path in found:
+            if not _is_key_folder(path) and not _is_part(path, self._ours):
+                raise HeadraceError(
+                    f"{path.parent} holds {path.name}, which is not part of an earlier output of this kind, "
+                    "so it is not overwritten. Choose another folder, or remove it yourself."
+                )
+        return found
+
+
+def _with_key_folders(path: AnyPath) -> Iterator[AnyPath]:
+    if _is_key_folder(path):
+        for entry in path.iterdir():
+            yield from _with_key_folders(entry)
+    yield path
+
+
+def _is_key_folder(path: AnyPath) -> bool:
+    return "=" in path.name and path.is_dir() and not path.is_symlink()
+
+
+def _is_part(path: AnyPath, known: set[InputFile]) -> bool:
+    if not _PART.fullmatch(path.name):
+        return False
+    try:
+        if (file := InputFile.at(path)) not in known and FooterReader().open(file).layout.is_ours:
+            known.add(file)
+    except HeadraceError:
+        return False
+    return file in known

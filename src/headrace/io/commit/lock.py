@@ -1,0 +1,109 @@
+"""One writer at a time for a folder. A claim ends with its process, however that ends."""
+
+import errno
+import fcntl
+import os
+import threading
+import time
+import uuid
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+from headrace.errors import HeadraceError
+from headrace.io.remote import AnyPath
+
+_RENEWAL_SECONDS = 5.0
+_RENEWALS_MISSED = 4
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+
+
+class Lock:
+    """The kernel's lock on an empty file."""
+
+    def __init__(self, file: Path, folder: AnyPath) -> None:
+        self._file, self._descriptor = file, os.open(file, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # A writer that has just finished may have removed the file that was opened.
+            if not os.path.samestat(os.fstat(self._descriptor), file.stat()):
+                raise FileNotFoundError
+        except OSError as error:
+            os.close(self._descriptor)
+            if isinstance(error, BlockingIOError | FileNotFoundError):
+                raise _busy(folder) from None
+            raise
+
+    def is_held(self) -> bool:
+        return True
+
+    def release(self) -> None:
+        try:
+            self._file.unlink(missing_ok=True)
+        finally:
+            os.close(self._descriptor)
+
+
+class Lease:
+    """For stores without locks: a file that its holder keeps rewriting. No clocks are compared."""
+
+    def __init__(self, file: AnyPath, folder: AnyPath) -> None:
+        self._file, self._token = file, uuid.uuid4().hex.encode()
+        if seen := self._read():
+            for _ in range(_RENEWALS_MISSED):
+                time.sleep(_RENEWAL_SECONDS)
+                if self._read() != seen:
+                    raise _busy(folder)
+        if seen is not None:
+            file.unlink(missing_ok=True)
+        try:
+            if isinstance(file, Path):
+                with file.open("xb") as created:
+                    created.write(self._token)
+            else:
+                file.create(self._token)
+        except FileExistsError:
+            raise _busy(folder) from None
+        self._released, self._rewriting = threading.Event(), threading.RLock()
+        self._renewing = threading.Thread(target=self._renew, name="headrace-lease", daemon=True)
+        self._renewing.start()
+
+    def is_held(self) -> bool:
+        # The lock keeps this from reading a renewal that is half written.
+        with self._rewriting:
+            return (self._read() or b"").startswith(self._token)
+
+    def release(self) -> None:
+        self._released.set()
+        self._renewing.join()
+        if self.is_held():
+            self._file.unlink()
+
+    def _renew(self) -> None:
+        for renewal in count():
+            if self._released.wait(_RENEWAL_SECONDS):
+                return
+            with suppress(OSError), self._rewriting:
+                if self.is_held():
+                    self._file.write_bytes(b"%s %d" % (self._token, renewal))
+
+    def _read(self) -> bytes | None:
+        try:
+            return self._file.read_bytes()
+        except FileNotFoundError:
+            return None
+
+
+def lock_folder(file: AnyPath, folder: AnyPath) -> Lock | Lease:
+    """The right to write `folder`, which is kept in `file`."""
+    if isinstance(file, Path):
+        try:
+            return Lock(file, folder)
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+    return Lease(file, folder)
+
+
+def _busy(folder: AnyPath) -> HeadraceError:
+    return HeadraceError(f"Another process is writing {folder}. Wait for it, or choose another folder.")

@@ -1,0 +1,129 @@
+"""Frames in memory: Arrow, pandas and Polars. Neither of the last two is imported unless it is in use."""
+
+import hashlib
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+
+from headrace.errors import HeadraceError
+from headrace.io.casting import cast_column, common_schema
+from headrace.io.source import ReadPath, Source, Span
+from headrace.runtime.threads import on_all_cores
+from headrace.schema import Schema, is_list_type
+from headrace.table import Table
+from headrace.table.dtypes import bytes_per_value
+
+_SEGMENT_ROWS = 1 << 17
+
+
+def is_frame(candidate: object) -> bool:
+    is_arrow = isinstance(candidate, pa.Table | pa.RecordBatch)
+    return is_arrow or is_frame_of("pandas", candidate) or is_frame_of("polars", candidate)
+
+
+def frame_to_arrow(frame: Any, names: Sequence[str] | None = None) -> pa.Table:
+    """All of the frame, or those of `names` that it has."""
+    present = column_names(frame)
+    chosen = set(present if names is None else names)
+    if len(wanted := [name for name in present if name in chosen]) < len(present):
+        frame = frame[wanted] if is_frame_of("pandas", frame) else frame.select(wanted)
+    if is_frame_of("polars", frame):
+        return frame.to_arrow()
+    if not is_frame_of("pandas", frame):
+        return pa.table(frame)
+    try:
+        return pa.Table.from_pandas(frame, preserve_index=False).replace_schema_metadata()
+    except (pa.ArrowException, ValueError, OverflowError) as error:
+        cause = "; ".join(map(str, error.args))
+        raise HeadraceError(
+            f"The frame cannot be read: {cause}. Give each column one name and type."
+        ) from error
+
+
+def column_names(frame: Any) -> list[str]:
+    given = frame.schema.names if isinstance(frame, pa.Table | pa.RecordBatch) else frame.columns
+    names: list[str] = given.tolist() if hasattr(given, "tolist") else given
+    if unnamed := [name for name in names if not isinstance(name, str)]:
+        raise HeadraceError(f"The frame has a column named {unnamed[0]!r}. Give every column a name of text.")
+    return names
+
+
+def frame_like(model: Any, table: pa.Table) -> Any:
+    """`table`, which has the rows of `model`, as the same kind of frame."""
+    if is_frame_of("pandas", model):
+        return arrow_to_pandas(table).set_axis(model.index.view())
+    if is_frame_of("polars", model):
+        return sys.modules["polars"].from_arrow(table)
+    if isinstance(model, pa.RecordBatch):
+        return pa.record_batch([column.combine_chunks() for column in table.columns], schema=table.schema)
+    return table
+
+
+def arrow_to_pandas(table: pa.Table) -> Any:
+    """Integers with nulls get a nullable type, because floats would round them."""
+    try:
+        import pandas
+    except ImportError as error:
+        raise HeadraceError("This needs pandas: install the extra 'headrace[pandas]'.") from error
+    frame = table.to_pandas()
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if pa.types.is_integer(column.type) and column.null_count:
+            nullable = pandas.api.types.pandas_dtype(str(column.type).replace("u", "U").replace("int", "Int"))
+            frame[name] = nullable.__from_arrow__(column)
+        elif is_list_type(column.type) and pc.list_flatten(column).null_count:
+            frame[name] = pandas.Series(column.to_pylist(), dtype=object)
+    return frame
+
+
+def is_frame_of(library: str, candidate: object) -> bool:
+    # pyarrow imports pandas on whichever thread first needs it, so the module may be only half there.
+    return isinstance(candidate, getattr(sys.modules.get(library), "DataFrame", ()))
+
+
+class FrameSource(Source):
+    def __init__(self, table: pa.Table, dtypes: Mapping[str, pa.DataType]) -> None:
+        self.schema = common_schema([("the frame", Schema.from_arrow(table.schema))], dtypes)
+        self._table = pa.table(
+            {each.name: cast_column(table[each.name], each, "the frame") for each in self.schema}
+        )
+        starts = range(0, table.num_rows, _SEGMENT_ROWS)
+        self.segment_rows = [min(_SEGMENT_ROWS, table.num_rows - start) for start in starts]
+
+    def read(self, spans: Sequence[Span], names: Sequence[str], device: torch.device) -> Table:
+        rows, table = sum(span.rows for span in spans), self._table.select(names)
+        starts = np.array([_first_row(span) for span in spans])
+        if (np.diff(starts) == [span.rows for span in spans[:-1]]).all():
+            table = table.slice(starts[0], rows)
+        else:
+            table = pa.concat_tables([table.slice(_first_row(span), span.rows) for span in spans])
+        return Table(Table.from_arrow(table, device).columns, rows, device)
+
+    def decoded_bytes(self, spans: Sequence[Span], names: Sequence[str]) -> list[int]:
+        def size(column: pa.ChunkedArray) -> int:
+            if pa.types.is_primitive(column.type):
+                return len(column) * bytes_per_value(column.type)
+            return int(column.nbytes + 4 * len(column))
+
+        table = self._table.select(names)
+        return [sum(map(size, table.slice(_first_row(span), span.rows).columns)) for span in spans]
+
+    def read_paths(self, names: Sequence[str], device: torch.device) -> dict[str, ReadPath]:
+        return dict.fromkeys(names, ReadPath("pyarrow", "the frame is already in memory"))
+
+    def fingerprint(self) -> str:
+        def digest(segment: int) -> bytes:
+            rows = self._table.slice(segment * _SEGMENT_ROWS, _SEGMENT_ROWS).combine_chunks()
+            # A serialised batch leaves out its dictionaries.
+            rows = rows.cast(self.schema.to_arrow())
+            return b"".join(hashlib.sha256(batch.serialize()).digest() for batch in rows.to_batches())
+
+        return hashlib.sha256(b"".join(on_all_cores(digest, range(len(self.segment_rows))))).hexdigest()
+
+
+def _first_row(span: Span) -> int:
+    return span.segment * _SEGMENT_ROWS + span.start

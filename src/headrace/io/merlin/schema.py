@@ -1,0 +1,73 @@
+"""Tags, cardinalities and list lengths from the TensorFlow Metadata files of a Merlin output folder."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from headrace.errors import HeadraceError
+from headrace.io.merlin.proto_text import Message, parse_message
+from headrace.schema import ColumnSchema, Schema, Tags, with_compounds
+
+_SCHEMA_FILES = (".merlin/schema.json", "schema.pbtxt")
+
+
+def schema_file_of(folder: Path) -> Path | None:
+    """The file that describes the data in a folder, which may be a partition such as `day=3`."""
+    while True:
+        for name in _SCHEMA_FILES:
+            if (folder / name).is_file():
+                return folder / name
+        if "=" not in folder.name:
+            return None
+        folder = folder.parent
+
+
+def described_by(file: Path | None, schema: Schema) -> Schema:
+    """`schema`, with what the file says about its columns."""
+    if file is None:
+        return schema
+    try:
+        text = file.read_text(encoding="utf-8")
+        saved = json.loads(text) if file.suffix == ".json" else _as_json(parse_message(text))
+        features = {feature["name"]: feature for feature in saved.get("feature", [])}
+        return Schema(_described(column, features.get(column.name, {})) for column in schema)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise HeadraceError(
+            f"{file} cannot be read as Merlin's schema ({error!r}). "
+            "Restore it, or remove it to read the data without tags."
+        ) from error
+
+
+def _described(column: ColumnSchema, feature: dict[str, Any]) -> ColumnSchema:
+    tags = with_compounds(feature.get("annotation", {}).get("tag", []))
+    domain, lengths = feature.get("intDomain", {}), feature.get("valueCount", {})
+    if domain.get("isCategorical"):
+        tags.add(Tags.CATEGORICAL)
+    if Tags.CATEGORICAL in tags and "max" in domain and pa.types.is_integer(column.value_dtype):
+        column = replace(column, cardinality=int(domain["max"]) + 1)
+    if column.is_list and int(lengths.get("max", 0)):
+        column = column.with_properties(
+            {"value_count": {end: int(lengths.get(end, 0)) for end in ("min", "max")}}
+        )
+    return column.with_tags(*tags)
+
+
+def _as_json(schema: Message) -> dict[str, Any]:
+    """The fields that are used, as the JSON form spells them."""
+
+    def converted(feature: Message) -> dict[str, Any]:
+        annotation, domain, lengths = (
+            feature.get(name, [{}])[-1] for name in ("annotation", "int_domain", "value_count")
+        )
+        return {
+            "name": feature["name"][-1],
+            "annotation": annotation,
+            "intDomain": {name: values[-1] for name, values in domain.items()}
+            | {"isCategorical": domain.get("is_categorical") == ["true"]},
+            "valueCount": {name: values[-1] for name, values in lengths.items()},
+        }
+
+    return {"feature": [converted(feature) for feature in schema.get("feature", [])]}

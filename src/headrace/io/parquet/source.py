@@ -1,0 +1,149 @@
+"""Parquet files as a source whose segments are their row groups."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from functools import cache
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from headrace.io.casting import common_schema
+from headrace.io.files import InputFile
+from headrace.io.merlin.schema import described_by, schema_file_of
+from headrace.io.parquet import spec
+from headrace.io.parquet.arrow_reader import read_with_arrow
+from headrace.io.parquet.decoder import GroupSpan, decode_columns
+from headrace.io.parquet.footer import FooterReader, ParquetFile, ParquetLayout, read_footer_bytes
+from headrace.io.parquet.sizes import SizeModel
+from headrace.io.parquet.staging import UnsupportedPageError
+from headrace.io.source import ReadPath, Source, Span
+from headrace.kernels.cpu.primitives import Array
+from headrace.kernels.inflate import has_nvcomp
+from headrace.runtime.threads import on_all_cores, spread, spread_on
+from headrace.schema import Schema
+from headrace.table import Column, Table
+
+_FINGERPRINT_SAMPLES, _SAMPLE_BYTES = 16, 4096
+# A few columns at a time stay in the processor's cache from the read to the last step of decoding.
+_VALUES_PER_CPU_TASK = 1 << 22
+
+
+class ParquetSource(Source):
+    is_columnar = True
+
+    def __init__(self, files: Sequence[InputFile], dtypes: Mapping[str, pa.DataType]) -> None:
+        self.files = list(files)
+        self._parquets = FooterReader().open_all(files)
+        self.schema = common_schema(_schemas(self._parquets), dtypes)
+        self._casts = {
+            layout: self._casts_from(layout) for layout in {each.layout for each in self._parquets}
+        }
+        self._groups = [
+            (parquet, group)
+            for parquet in self._parquets
+            for group, rows in enumerate(parquet.group_rows)
+            if rows
+        ]
+        self.segment_rows = [parquet.group_rows[group] for parquet, group in self._groups]
+        self.segment_files = [parquet.file for parquet, _ in self._groups]
+
+    def read(self, spans: Sequence[Span], names: Sequence[str], device: torch.device) -> Table:
+        located = [self._locate(span) for span in spans]
+        while True:
+            runs = groupby(located, lambda span: (span.parquet.layout, self._obstacles(span.parquet).keys()))
+            try:
+                return Table.concat([self._read_alike(list(run), names, device) for _, run in runs])
+            except UnsupportedPageError as error:
+                for span in located:
+                    if span.parquet.file is error.file:
+                        span.parquet.obstacles[error.column] = "a page has an encoding that the kernels lack"
+
+    def decoded_bytes(self, spans: Sequence[Span], names: Sequence[str]) -> list[int]:
+        located = [self._locate(span) for span in spans]
+        models: dict[ParquetLayout, SizeModel] = {}
+        wholes: dict[ParquetFile, Array] = {}
+        for parquet in dict.fromkeys(span.parquet for span in located):
+            if parquet.layout not in models:
+                models[parquet.layout] = SizeModel(parquet, names)
+            wholes[parquet] = models[parquet.layout].of_groups(parquet)
+        return [
+            models[span.parquet.layout].of_span(span, wholes[span.parquet][span.group]) for span in located
+        ]
+
+    def read_paths(self, names: Sequence[str], device: torch.device) -> dict[str, ReadPath]:
+        obstacles = {
+            name: f"in {parquet.file.path.name} {reason}"
+            for parquet in reversed(self._parquets)
+            for name, reason in self._obstacles(parquet).items()
+        }
+        return {
+            name: ReadPath("pyarrow", obstacles[name])
+            if name in obstacles
+            else self._kernel_path(name, device)
+            for name in names
+        }
+
+    def fingerprint(self) -> str:
+        """Covers each footer, and samples of the pages: reading every byte would cost a whole pass."""
+
+        def digest(file: InputFile) -> bytes:
+            found = hashlib.sha256(read_footer_bytes(file).data)
+            for at in range(0, file.size, max(file.size // _FINGERPRINT_SAMPLES, _SAMPLE_BYTES)):
+                found.update(file.read(at, _SAMPLE_BYTES).data)
+            return found.digest()
+
+        return hashlib.sha256(b"".join(on_all_cores(digest, self.files))).hexdigest()
+
+    def _locate(self, span: Span) -> GroupSpan:
+        return GroupSpan(*self._groups[span.segment], span.start, span.stop)
+
+    def _casts_from(self, layout: ParquetLayout) -> dict[str, str]:
+        return {
+            column.name: f"it is cast from {column.dtype} to {self.schema[column.name].dtype}"
+            for column in layout.schema
+            if column.dtype != self.schema[column.name].dtype
+        }
+
+    def _obstacles(self, parquet: ParquetFile) -> dict[str, str]:
+        return self._casts[parquet.layout] | parquet.obstacles
+
+    def _kernel_path(self, name: str, device: torch.device) -> ReadPath:
+        if device.type == "cpu":
+            return ReadPath("cpu")
+        codecs = {
+            codec
+            for parquet in self._parquets
+            for codec in np.unique(parquet.chunks["codec"][:, parquet.layout.columns[name].indices])
+        }
+        if codecs - {spec.UNCOMPRESSED} and not has_nvcomp(device):
+            return ReadPath("gpu", "the host decompresses its pages, because nvCOMP is not installed")
+        if spec.ZSTD in codecs:
+            return ReadPath("gpu", "the host decompresses those of its zstd pages that have no checksum")
+        return ReadPath("gpu")
+
+    def _read_alike(self, spans: list[GroupSpan], names: Sequence[str], device: torch.device) -> Table:
+        rows, obstacles = sum(span.stop - span.start for span in spans), self._obstacles(spans[0].parquet)
+        ours = [name for name in names if name not in obstacles]
+        per_task = max(1, _VALUES_PER_CPU_TASK // rows if device.type == "cpu" else len(ours))
+        tasks = [ours[first : first + per_task] for first in range(0, len(ours), per_task)]
+        columns: dict[str, Column] = {}
+        for decoded in spread_on(device, lambda task: decode_columns(spans, task, device), tasks):
+            columns |= decoded
+        if others := self.schema.select(name for name in names if name in obstacles):
+            pieces = spread(lambda span: read_with_arrow(span, others), spans)
+            columns |= Table.concat([Table.from_arrow(piece, device) for piece in pieces]).columns
+        return Table({name: columns[name] for name in names}, rows, device)
+
+
+def _schemas(parquets: Sequence[ParquetFile]) -> list[tuple[str, Schema]]:
+    """Each distinct schema, after the first file that has it. Merlin keeps tags beside its files."""
+    beside = cache(schema_file_of)
+    firsts: dict[tuple[ParquetLayout, Path | None], InputFile] = {}
+    for each in parquets:
+        firsts.setdefault(
+            (each.layout, None if each.layout.is_ours else beside(each.file.path.parent)), each.file
+        )
+    return [(str(file), described_by(side, layout.schema)) for (layout, side), file in firsts.items()]

@@ -1,0 +1,103 @@
+"""Takes a column apart as Parquet stores it: levels for each slot, and the values that are not null."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headrace.io.parquet.leaves import Leaf
+from headrace.kernels.buffers import upload
+from headrace.kernels.cpu import decode
+from headrace.kernels.cpu.primitives import Array
+from headrace.kernels.gather import gather_ranges, offsets_from_lengths, range_positions
+from headrace.kernels.hashing import HashIndex, string_keys
+from headrace.table import Coded, Column, Lists, Numbers, Strings
+
+_LENGTH_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Streams:
+    values: Tensor
+    """Numbers at their Parquet width, booleans, or for strings an int32 row of `strings` for each."""
+    picks: Tensor | None
+    """The column's codes, if it has them: each stands for one of `values`."""
+    strings: Strings | None
+    levels: Tensor | None
+    """None if every slot holds a value."""
+    repeats: Tensor | None
+    slot_bounds: Array
+    value_bounds: Array
+    """The slots and values before each page, and in all."""
+
+    def expanded(self) -> Streams:
+        if self.picks is None:
+            return self
+        return replace(self, values=self.values.index_select(0, self.picks), picks=None)
+
+
+def streams_of(column: Column, leaf: Leaf, row_bounds: Array) -> Streams:
+    flat = column.elements if isinstance(column, Lists) else column
+    values, valid, strings = _values(flat.entries if isinstance(flat, Coded) else flat, leaf)
+    picks = flat.codes if isinstance(flat, Coded) else None
+    if picks is not None and valid is not None:
+        valid = valid.index_select(0, picks)
+    levels, repeats, slot_bounds = valid, None, row_bounds
+    if isinstance(column, Lists):
+        levels, repeats, slot_offsets = _list_levels(column, valid, leaf)
+        slot_bounds = _at(slot_offsets, row_bounds)
+    value_bounds = slot_bounds
+    if levels is not None:
+        levels = levels.view(torch.uint8)
+        value_bounds = _at(offsets_from_lengths(levels == leaf.max_level), slot_bounds)
+    if valid is not None:
+        values, picks = (values[valid], None) if picks is None else (values, picks[valid])
+    if value_bounds[-1] == slot_bounds[-1]:
+        levels = None
+    return Streams(values, picks, strings, levels, repeats, slot_bounds, value_bounds)
+
+
+def plain_strings(strings: Strings, rows: Tensor, bounds: Array) -> tuple[Tensor, Array]:
+    """The rows as PLAIN bytes, each after its length, and the bytes before each of the rows `bounds`."""
+    starts = strings.offsets.index_select(0, rows)
+    lengths = strings.offsets[1:].index_select(0, rows) - starts
+    offsets = offsets_from_lengths(lengths + _LENGTH_BYTES)
+    byte_bounds = _at(offsets, np.append(bounds, len(rows)))
+    # Each string is copied with the four bytes before it, which its length then overwrites.
+    padded = torch.cat([strings.data.new_zeros(_LENGTH_BYTES), strings.data])
+    encoded = gather_ranges(padded, starts, offsets, int(byte_bounds[-1]))
+    for byte in range(_LENGTH_BYTES):
+        encoded[offsets[:-1] + byte] = (lengths >> 8 * byte).to(torch.uint8)
+    return encoded, byte_bounds[:-1]
+
+
+def _values(column: Column, leaf: Leaf) -> tuple[Tensor, Tensor | None, Strings | None]:
+    if isinstance(column, Strings):
+        return HashIndex(string_keys(column.data, column.offsets)).representatives, column.valid, column
+    assert isinstance(column, Numbers)
+    is_narrow = leaf.width != decode.BOOLEAN and column.values.itemsize != leaf.width
+    return column.values.to(torch.int32) if is_narrow else column.values, column.valid, None
+
+
+def _list_levels(lists: Lists, element_valid: Tensor | None, leaf: Leaf) -> tuple[Tensor, Tensor, Tensor]:
+    """An empty or null list takes one slot, whose level says which it is."""
+    slot_offsets = offsets_from_lengths(lists.offsets.diff().clamp_(min=1))
+    first_slots, slots = slot_offsets[:-1], int(slot_offsets[-1])
+    repeats = torch.ones(slots, dtype=torch.uint8, device=lists.device).index_fill_(0, first_slots, 0)
+    levels = torch.full_like(repeats, leaf.element_level - 1)
+    if lists.valid is not None:
+        levels[first_slots] = lists.valid.to(torch.uint8)
+    element_slots = range_positions(first_slots, lists.offsets, len(lists.elements)).long()
+    if element_valid is None:
+        levels.index_fill_(0, element_slots, leaf.max_level)
+    else:
+        levels[element_slots] = element_valid.to(torch.uint8) + leaf.element_level
+    return levels, repeats, slot_offsets
+
+
+def _at(offsets: Tensor, places: Array) -> Array:
+    found: Array = offsets[upload(places, offsets.device)].cpu().numpy()
+    return found

@@ -1,0 +1,108 @@
+"""Frames of a few rows to and from Arrow arrays, in as few calls as can be.
+
+pandas and pyarrow take longer over their general conversions than a workflow takes to transform a row.
+"""
+
+import sys
+from collections.abc import Container, Sequence
+from contextlib import suppress
+from functools import cache, lru_cache
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from headrace.io.frames import column_names, frame_like, frame_to_arrow, is_frame_of
+from headrace.schema import ColumnSchema, Schema
+from headrace.table.dtypes import is_text
+from headrace.table.keys import key_type
+
+_NUMPY_TYPES = {
+    pa.type_for_alias(f"{kind}{size}").id
+    for kind in "iuf"
+    for size in (1, 2, 4, 8)
+    if kind != "f" or size > 1
+}
+
+
+def arrays_of(frame: Any, expected: Schema | None) -> dict[str, pa.Array]:
+    """The columns of `frame_to_arrow`: all, or those that are `expected`.
+
+    Untyped nulls take the type that the frame would have given a value of the expected kind. So the
+    requests to a server have one schema, and not one for each pattern of nulls.
+    """
+    arrays = _arrays(frame, expected)
+    for name, array in arrays.items():
+        if expected is not None and isinstance(array, pa.NullArray):
+            arrays[name] = pa.nulls(len(array), _inferred_type(frame, expected[name]))
+    return arrays
+
+
+def frame_of(model: Any, arrays: Sequence[pa.Array], schema: pa.Schema) -> Any:
+    """Like `frame_like`."""
+    if is_frame_of("pandas", model) and (build := _block_builder()) and (blocks := _blocks(arrays)):
+        return build(blocks, model.index.view(), _labels(tuple(schema.names)).view())
+    return frame_like(model, pa.Table.from_arrays(arrays, schema=schema))
+
+
+def _inferred_type(frame: Any, column: ColumnSchema) -> pa.DataType:
+    has_large_strings = is_frame_of("polars", frame) or (is_frame_of("pandas", frame) and _block_builder())
+    if is_text(column.dtype) and has_large_strings:
+        return pa.large_string()
+    return column.with_value_dtype(key_type(column.value_dtype)).dtype
+
+
+def _arrays(frame: Any, names: Container[str] | None) -> dict[str, pa.Array]:
+    present = column_names(frame)
+    wanted = [name for name in present if names is None or name in names]
+    if is_frame_of("pandas", frame) and hasattr(frame, "_iter_column_arrays") and frame.columns.is_unique:
+        with suppress(pa.ArrowException, ValueError, OverflowError, TypeError):  # The long way says why.
+            stored = dict(zip(present, frame._iter_column_arrays(), strict=True))
+            return {name: _from_pandas(frame, name, stored[name]) for name in wanted}
+    table = frame if isinstance(frame, pa.Table) and wanted == present else frame_to_arrow(frame, wanted)
+    if len(set(wanted)) < len(wanted):
+        Schema.from_arrow(table.schema)  # It raises, with the repeated name.
+    return {name: _whole(column) for name, column in zip(wanted, table.columns, strict=True)}
+
+
+def _from_pandas(frame: Any, name: str, stored: Any) -> pa.Array:
+    if isinstance(stored, np.ndarray):
+        return _whole(pa.array(stored, from_pandas=True))
+    return _whole(stored.__arrow_array__() if hasattr(stored, "__arrow_array__") else pa.array(frame[name]))
+
+
+def _whole(array: pa.Array | pa.ChunkedArray) -> pa.Array:
+    if isinstance(array, pa.ChunkedArray):
+        return array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
+    return array
+
+
+def _blocks(arrays: Sequence[pa.Array]) -> list[tuple[Any, Any]] | None:
+    """The columns of each type as one matrix, with their places. None if NumPy cannot hold them all."""
+    places: dict[int, list[int]] = {}
+    for place, array in enumerate(arrays):
+        places.setdefault(array.type.id, []).append(place)
+    if not _NUMPY_TYPES.issuperset(places):
+        return None
+    blocks = []
+    for alike in places.values():
+        joined = pa.concat_arrays([arrays[place] for place in alike])
+        if joined.null_count and pa.types.is_integer(joined.type):
+            return None
+        values = joined.to_numpy(zero_copy_only=False, writable=True)
+        blocks.append((values.reshape(len(alike), -1), np.array(alike, np.intp)))
+    return blocks
+
+
+@cache
+def _block_builder() -> Any:
+    """None before pandas 3."""
+    with suppress(ImportError):
+        return import_module("pandas.api.internals").create_dataframe_from_blocks
+    return None
+
+
+@lru_cache(maxsize=64)
+def _labels(names: tuple[str, ...]) -> Any:
+    return sys.modules["pandas"].Index(names)

@@ -1,0 +1,148 @@
+"""Delimited files as a Source, whose segments are the survey's blocks."""
+
+import hashlib
+import operator
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from itertools import groupby
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from headrace.errors import HeadraceError, unknown_column
+from headrace.io.files import InputFile
+from headrace.io.source import ReadPath, Source, Span
+from headrace.io.text.csv import kinds as kind
+from headrace.io.text.csv.columns import CsvColumn, declared_type, is_numbers
+from headrace.io.text.csv.layout import CsvLayout, read_layout
+from headrace.io.text.csv.parts import BlockRows
+from headrace.io.text.csv.quoted import read_quoted
+from headrace.io.text.csv.survey import BLOCK_BYTES, survey
+from headrace.io.text.csv.unquoted import batches, read_unquoted
+from headrace.io.text.options import TextOptions
+from headrace.runtime.threads import on_all_cores
+from headrace.schema import ColumnSchema, Schema
+from headrace.table import Table
+from headrace.table.dtypes import bytes_per_value, is_bytes
+
+_SMALLEST_BATCH_BYTES = 16 << 20
+
+
+class CsvSource(Source):
+    """Making one reads every byte. Values are checked against `dtypes` later, when they are read."""
+
+    def __init__(
+        self,
+        files: Sequence[InputFile],
+        options: TextOptions,
+        dtypes: Mapping[str, pa.DataType],
+        block_bytes: int = BLOCK_BYTES,
+    ) -> None:
+        layouts = list(filter(None, on_all_cores(lambda file: read_layout(file, options), files)))
+        names = options.names or _common_names(files, layouts)
+        self._positions = {name: position for position, name in enumerate(names)}
+        for name in dtypes:
+            if name not in self._positions:
+                raise unknown_column(name, names, f"{files[0]}, but dtypes names it")
+        declared = {name: declared_type(name, dtype) for name, dtype in dtypes.items()}
+
+        self._blocks = survey(layouts, block_bytes)
+        self.segment_rows = [block.rows for block in self._blocks]
+        self.files = [file.original for file in files]
+        self.segment_files = [block.layout.file.original for block in self._blocks]
+        by_block, self._sizes = self._by_block_and_column()
+        kinds = np.bitwise_or.reduce(by_block).tolist()
+        of_numbers = reduce(operator.or_, filter(is_numbers, kinds), 0)
+        self._columns = {
+            name: CsvColumn.of(name, declared.get(name), own, of_numbers, options)
+            for name, own in zip(names, kinds, strict=True)
+        }
+        self.schema = Schema(ColumnSchema(name, column.dtype) for name, column in self._columns.items())
+
+    def read(self, spans: Sequence[Span], names: Sequence[str], device: torch.device) -> Table:
+        spans = [span for span in spans if span.rows]
+        if not spans:
+            return Table.from_arrow(self.schema.select(names).to_arrow().empty_table(), device)
+        if not names:
+            return Table({}, sum(span.rows for span in spans), device)
+        columns = [self._columns[name] for name in dict.fromkeys(names)]
+        parts = [BlockRows(self._blocks[segment], start, stop) for segment, start, stop in spans]
+        # The caller made room for the result. The text of a few narrow columns' rows may be far larger.
+        limit = max(_SMALLEST_BATCH_BYTES, 2 * sum(self.decoded_bytes(spans, names)))
+        tables = []
+        for (has_quotes, _, _), alike in groupby(parts, _way_of_reading):
+            if has_quotes:
+                tables.append(read_quoted(list(alike), columns, device))
+            else:
+                tables += [read_unquoted(batch, columns, device) for batch in batches(list(alike), limit)]
+        return Table.concat(tables)
+
+    def decoded_bytes(self, spans: Sequence[Span], names: Sequence[str]) -> list[int]:
+        columns = [self._columns[name] for name in names]
+        per_row = sum(bytes_per_value(column.dtype) + bool(column.kinds & kind.EMPTY) for column in columns)
+        strings = [self._positions[column.name] for column in columns if is_bytes(column.dtype)]
+        characters = self._sizes[[span.segment for span in spans]][:, strings].sum(axis=1).tolist()
+        return [
+            span.rows * per_row + size * span.rows // self.segment_rows[span.segment]
+            for span, size in zip(spans, characters, strict=True)
+        ]
+
+    def read_paths(self, names: Sequence[str], device: torch.device) -> dict[str, ReadPath]:
+        quoted = sum(block.has_quotes for block in self._blocks)
+
+        def path(column: CsvColumn) -> ReadPath:
+            if quoted:
+                return ReadPath("pyarrow", f"quoted fields in {quoted} of {len(self._blocks)} blocks")
+            if column.needs_cast:
+                work = (
+                    "words for null are found"
+                    if is_bytes(column.dtype)
+                    else f"text is converted to {column.dtype}"
+                )
+                return ReadPath("pyarrow", f"{work} on the host")
+            return ReadPath("gpu" if device.type == "cuda" else "cpu")
+
+        return {name: path(self._columns[name]) for name in names}
+
+    def fingerprint(self) -> str:
+        columns = [
+            (each.name, str(each.dtype), each.null_words, each.decimal, each.day_first)
+            for each in self._columns.values()
+        ]
+        digest = hashlib.sha256(repr(columns).encode())
+        for way, blocks in groupby(self._blocks, lambda block: (block.layout.separator, block.layout.names)):
+            digest.update(
+                repr((way, [(block.rows, block.size, block.checksum) for block in blocks])).encode()
+            )
+        return digest.hexdigest()
+
+    def _by_block_and_column(self) -> tuple[np.ndarray, np.ndarray]:
+        """The blocks' kinds and sizes, with the columns of every file in the schema's order."""
+        kinds, sizes = np.zeros((2, len(self._blocks), len(self._positions)), np.int64)
+        first = 0
+        for names, run in groupby(self._blocks, lambda block: block.layout.names):
+            blocks, order = list(run), [self._positions[name] for name in names]
+            kinds[first : first + len(blocks), order] = [block.kinds for block in blocks]
+            sizes[first : first + len(blocks), order] = [block.sizes for block in blocks]
+            first += len(blocks)
+        return kinds, sizes
+
+
+def _way_of_reading(part: BlockRows) -> tuple[bool, str, tuple[str, ...]]:
+    return part.block.has_quotes, part.block.layout.separator, part.block.layout.names
+
+
+def _common_names(files: Sequence[InputFile], layouts: Sequence[CsvLayout]) -> tuple[str, ...]:
+    if not layouts:
+        raise HeadraceError(f"{files[0]} is empty. Give a file that has a header, or give names.")
+    first = layouts[0]
+    for layout in layouts:
+        if different := set(first.names) ^ set(layout.names):
+            name = next(name for name in (*first.names, *layout.names) if name in different)
+            has, lacks = (first, layout) if name in first.names else (layout, first)
+            raise HeadraceError(
+                f"{has.file} has the column {name!r}, but {lacks.file} does not. "
+                "Give the files the same columns, or read them as separate datasets."
+            )
+    return first.names

@@ -1,0 +1,153 @@
+"""Cutting files into blocks of whole records, on all cores.
+
+A block holds the records that start in one stretch of a file, so the cut depends on the bytes alone.
+Its first record is guessed to follow the stretch's first line break. The guess is wrong if that break
+is inside quotes; then the block before ends elsewhere, and the stretch is scanned again from there.
+"""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from headrace.errors import HeadraceError
+from headrace.io.text import limits
+from headrace.io.text.csv import records
+from headrace.io.text.csv.layout import CsvLayout
+from headrace.io.text.csv.problems import malformed, wrong_width
+from headrace.io.text.csv.scan import after_line_feed, checksum, scan_records
+from headrace.kernels.cpu.fields import LF, PADDING
+from headrace.kernels.cpu.primitives import Array, Bytes
+from headrace.runtime.threads import on_all_cores
+
+BLOCK_BYTES = 4 << 20
+
+# Read past a stretch, for the end of its last record.
+_OVERHANG_BYTES = 1 << 14
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Block:
+    """`size` bytes from `start` on, which count the line feed that a file's last line may lack."""
+
+    layout: CsvLayout
+    start: int
+    size: int
+    first_line: int
+    rows: int
+    has_quotes: bool
+    checksum: int
+    kinds: Array
+    """The kinds of each column, in the file's order."""
+    sizes: Array
+    """The bytes of each column."""
+
+    def read_into(self, target: Bytes) -> None:
+        _read_lines(self.layout, self.start, target[: self.size])
+
+    def line_of(self, row: int) -> int:
+        text = np.zeros(self.size + PADDING, np.uint8)
+        self.read_into(text)
+        separator, width = ord(self.layout.separator), len(self.layout.names)
+        return self.first_line + records.lines_before_row(text, separator, width, row)
+
+
+class _Stretch(NamedTuple):
+    layout: CsvLayout
+    start: int
+    stop: int
+
+
+class _Scan(NamedTuple):
+    start: int
+    stop: int
+    problem: int
+    fields: int
+    lines: int
+    rows: int
+    has_quotes: bool
+    checksum: int
+    kinds: Array
+    sizes: Array
+
+
+def survey(layouts: Sequence[CsvLayout], block_bytes: int) -> list[Block]:
+    """The blocks that have rows, in order. Raises for the first malformed record."""
+    stretches = [
+        _Stretch(layout, start, min(start + block_bytes, layout.file.size))
+        for layout in layouts
+        for start in range(layout.start, layout.file.size, block_bytes)
+    ]
+    scanner = _Scanner()
+    blocks = []
+    position = line = 0
+    for stretch, scan in zip(stretches, on_all_cores(scanner.scan, stretches), strict=True):
+        layout = stretch.layout
+        if stretch.start == layout.start:
+            position, line = layout.start, layout.first_line
+        if position >= stretch.stop:
+            continue
+        if scan.start != position:
+            scan = scanner.scan(stretch._replace(start=position), is_at_record=True)
+        if scan.problem != records.FINE:
+            raise _error(layout, line + scan.lines, scan)
+        if scan.rows:
+            facts = scan.rows, scan.has_quotes, scan.checksum, scan.kinds, scan.sizes
+            blocks.append(Block(layout, position, scan.stop - position, line, *facts))
+        position, line = scan.stop, line + scan.lines
+    return blocks
+
+
+class _Scanner(threading.local):
+    """Each thread keeps its buffer, because fresh pages cost as much as the scan."""
+
+    def __init__(self) -> None:
+        self._buffer = np.empty(0, np.uint8)
+
+    def scan(self, stretch: _Stretch, *, is_at_record: bool = False) -> _Scan:
+        layout, start, stop = stretch
+        is_guess = not is_at_record and start != layout.start
+        origin = start - is_guess
+        overhang = _OVERHANG_BYTES
+        while True:
+            end = min(stop + overhang, layout.file.size + 1)
+            text = self._read(layout, origin, end - origin)
+            first = after_line_feed(text, stop - origin) if is_guess else 0
+            kinds, sizes = np.zeros((2, len(layout.names)), np.int64)
+            problem, at, fields, lines, rows, has_quotes = scan_records(
+                text, first, stop - origin, ord(layout.separator), kinds, sizes
+            )
+            # Within a character's length of the end, the verdict may rest on bytes that were not read.
+            if end > layout.file.size or origin + at + 4 < end:
+                break
+            if overhang >= limits.MAX_LINE_BYTES:
+                problem = records.UNFINISHED
+                break
+            overhang = min(16 * overhang, limits.MAX_LINE_BYTES)
+        digest = checksum(text[first:at])
+        return _Scan(
+            origin + first, origin + at, problem, fields, lines, rows, has_quotes, digest, kinds, sizes
+        )
+
+    def _read(self, layout: CsvLayout, start: int, size: int) -> Bytes:
+        if len(self._buffer) < size + PADDING:
+            self._buffer = np.empty(size + PADDING + 1, np.uint8)
+        _read_lines(layout, start, self._buffer[:size])
+        return self._buffer[: size + PADDING]
+
+
+def _read_lines(layout: CsvLayout, start: int, target: Bytes) -> None:
+    """Read as if a line feed followed the file."""
+    file = layout.file
+    with file.open() as read_into:
+        read_into(start, target[: file.size - start])
+    if start + len(target) > file.size:
+        target[-1] = LF
+
+
+def _error(layout: CsvLayout, line: int, scan: _Scan) -> HeadraceError:
+    if scan.problem == records.WRONG_WIDTH:
+        return wrong_width(layout.file, line, scan.fields, layout.names, layout.separator)
+    return malformed(layout.file, line, scan.problem, scan.fields, layout.names)

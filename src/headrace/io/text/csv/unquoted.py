@@ -1,0 +1,118 @@
+"""Reading blocks without quoted fields: their bytes go to the device, and are split there."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from headrace.io.text.csv import kinds as kind
+from headrace.io.text.csv.casting import cast_text
+from headrace.io.text.csv.columns import CsvColumn
+from headrace.io.text.csv.parts import BlockRows, changed, misfit
+from headrace.kernels.buffers import empty, staging, upload
+from headrace.kernels.fields import PADDING, Field, Wanted, line_starts, split_fields
+from headrace.kernels.gather import range_positions
+from headrace.runtime.threads import spread, spread_on
+from headrace.table import Column, Numbers, Strings, Table
+from headrace.table.arrow import from_arrow, to_arrow
+from headrace.table.dtypes import storage_dtype
+
+_STAGED_BYTES = 64 << 20
+_ROWS_PER_CAST = 1 << 17
+
+
+def read_unquoted(parts: Sequence[BlockRows], columns: Sequence[CsvColumn], device: torch.device) -> Table:
+    """All `parts` must have one separator and one order of columns."""
+    fields = _split(parts, columns, device)
+    pairs = list(zip(fields, columns, strict=True))
+    typed = spread_on(device, lambda pair: _typed(*pair, parts), pairs)
+    names = [column.name for column in columns]
+    return Table(dict(zip(names, typed, strict=True)), sum(part.rows for part in parts), device)
+
+
+def batches(parts: Sequence[BlockRows], limit: int) -> Iterator[Sequence[BlockRows]]:
+    """Runs of parts whose blocks take at most `limit` bytes, or are one block."""
+    first = size = 0
+    for index, part in enumerate(parts):
+        if size and size + part.block.size > limit:
+            yield parts[first:index]
+            first, size = index, 0
+        size += part.block.size
+    yield parts[first:]
+
+
+def _split(parts: Sequence[BlockRows], columns: Sequence[CsvColumn], device: torch.device) -> list[Field]:
+    layout = parts[0].block.layout
+    width = len(layout.names)
+    text = _load(parts, device)
+    starts = line_starts(text, sum(part.block.rows for part in parts), keep_blank=width == 1)
+    if starts is None:
+        raise changed(parts)
+
+    kinds = np.bitwise_or.reduce([part.block.kinds for part in parts]).tolist()
+    positions = {name: position for position, name in enumerate(layout.names)}
+    wanted = []
+    for column in columns:
+        position, is_text = positions[column.name], not column.is_parsed_as_integers
+        nulls = kind.EMPTY if is_text else kind.EMPTY | kind.NULL_WORD
+        wanted.append(Wanted(position, is_text, bool(kinds[position] & nulls)))
+    return split_fields(text, _asked_for(starts, parts), ord(layout.separator), width, wanted)
+
+
+def _load(parts: Sequence[BlockRows], device: torch.device) -> Tensor:
+    """The parts' blocks, end to end."""
+    text = empty(sum(part.block.size for part in parts) + PADDING, torch.uint8, device)
+    at = 0
+    for piece in batches(parts, _STAGED_BYTES):
+        size = sum(part.block.size for part in piece)
+        target = text[at : at + size]
+        if text.is_cuda:
+            target.copy_(_filled(staging(size, device), piece), non_blocking=True)
+        else:
+            _filled(target, piece)
+        at += size
+    return text
+
+
+def _filled(buffer: Tensor, parts: Sequence[BlockRows]) -> Tensor:
+    target = buffer.numpy()
+    offsets = list(accumulate((part.block.size for part in parts), initial=0))
+    spread(lambda index: parts[index].block.read_into(target[offsets[index] :]), range(len(parts)))
+    return buffer
+
+
+def _asked_for(starts: Tensor, parts: Sequence[BlockRows]) -> Tensor:
+    """Of the starts of all the blocks' lines, those within `parts`."""
+    offsets = np.cumsum([0, *(part.rows for part in parts)])
+    if offsets[-1] == len(starts):
+        return starts
+    firsts = np.cumsum([0, *(part.block.rows for part in parts[:-1])]) + [part.start for part in parts]
+    rows = range_positions(upload(firsts, starts.device), upload(offsets, starts.device), int(offsets[-1]))
+    return starts.index_select(0, rows)
+
+
+def _typed(field: Field, column: CsvColumn, parts: Sequence[BlockRows]) -> Column:
+    if field.offsets is None:
+        return _from_integers(field, column, parts)
+    if not column.needs_cast:
+        return Strings(column.dtype, field.values, field.offsets, field.valid)
+    text = to_arrow(Strings(pa.string(), field.values, field.offsets, field.valid))
+    pieces = spread(
+        lambda first: cast_text(text.slice(first, _ROWS_PER_CAST), column, parts, first),
+        range(0, len(text), _ROWS_PER_CAST),
+    )
+    return from_arrow(pa.chunked_array(pieces), field.values.device)
+
+
+def _from_integers(field: Field, column: CsvColumn, parts: Sequence[BlockRows]) -> Numbers:
+    values, dtype = field.values, column.dtype
+    if pa.types.is_integer(dtype) and dtype.bit_width < 64:
+        limits = np.iinfo(str(dtype))
+        outside = ((values < limits.min) | (values > limits.max)).nonzero()
+        if len(outside):
+            row = int(outside[0])
+            raise misfit(parts, row, column, str(int(values[row])))
+    return Numbers(dtype, values.to(storage_dtype(dtype)), field.valid)

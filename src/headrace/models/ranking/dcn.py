@@ -1,0 +1,81 @@
+"""DCN-v2 (Wang et al., 2021), stacked: the columns' vectors interact in low-rank cross layers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from headrace.errors import whole_number
+from headrace.models.embeddings import Pooling
+from headrace.models.layers import perceptron, working_dtype
+from headrace.models.ranking.base import RankingConfig, RankingModel
+from headrace.runtime.device import DeviceLike
+from headrace.schema import Schema
+
+
+@dataclass(frozen=True)
+class DCNConfig(RankingConfig):
+    cross_layers: int
+    cross_rank: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._keep(
+            cross_layers=whole_number("cross_layers", self.cross_layers, minimum=1),
+            cross_rank=whole_number("cross_rank", self.cross_rank, minimum=1),
+        )
+
+
+class DCN(RankingModel):
+    """Maps a Batch to one logit per row, from the columns tagged "categorical" and "continuous".
+
+    Args:
+        cross_layers: Each one raises the degree of the interactions by one.
+        cross_rank: The rank of each cross layer's matrix.
+
+    The other arguments are those of `DLRM`.
+    """
+
+    def __init__(
+        self,
+        schema: Schema,
+        *,
+        width: int = 16,
+        cross_layers: int = 2,
+        cross_rank: int = 64,
+        bottom_layers: Sequence[int] = (64,),
+        top_layers: Sequence[int] = (128, 64),
+        dropout: float = 0.0,
+        pooling: Pooling = "mean",
+        plain: bool = False,
+        table_device: DeviceLike = None,
+    ) -> None:
+        config = DCNConfig(
+            width, bottom_layers, top_layers, dropout, pooling, plain, cross_layers, cross_rank
+        )
+        super().__init__(schema, config, table_device)
+        size = self.vector_count * config.width
+        self.cross = nn.ModuleList(_Cross(size, config.cross_rank) for _ in range(config.cross_layers))
+        first, *others = (*config.top_layers, 1)
+        self.top = perceptron(nn.Linear(size, first), others, dropout=config.dropout)
+
+    def _interact(self, bottom: Tensor | None, rows: Tensor) -> tuple[Tensor, Tensor]:
+        width = self.config.width
+        vectors, weights = rows.to(working_dtype(rows)).split([width, rows.shape[2] - width], dim=2)
+        parts = [vectors] if bottom is None else [bottom.unsqueeze(1), vectors]
+        crossed = original = torch.cat(parts, dim=1).flatten(1)
+        for layer in self.cross:
+            crossed = layer(original, crossed)
+        return self.top(crossed), weights.sum((1, 2)).unsqueeze(1)
+
+
+class _Cross(nn.Module):
+    def __init__(self, size: int, rank: int) -> None:
+        super().__init__()
+        self.down = nn.Linear(size, rank, bias=False)
+        self.up = nn.Linear(rank, size)
+        nn.init.zeros_(self.up.bias)
+
+    def forward(self, original: Tensor, crossed: Tensor) -> Tensor:
+        return torch.addcmul(crossed, original, self.up(self.down(crossed)))

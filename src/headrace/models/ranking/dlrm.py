@@ -1,0 +1,51 @@
+"""DLRM (Naumov et al., 2019): the columns' vectors interact by the dot product of each pair."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from headrace.kernels.interaction import interact
+from headrace.models.embeddings import Pooling
+from headrace.models.layers import WidenedLinear, perceptron, working_dtype
+from headrace.models.ranking.base import RankingConfig, RankingModel
+from headrace.runtime.device import DeviceLike
+from headrace.schema import Schema
+
+
+class DLRM(RankingModel):
+    """Maps a Batch to one logit per row, from the columns tagged "categorical" and "continuous".
+
+    Args:
+        schema: A fitted workflow's `output_schema`. Continuous columns should be standardised.
+        width: The length of each column's vector.
+        bottom_layers: Sizes of the hidden layers that turn the continuous columns into one vector.
+        top_layers: Sizes of the hidden layers after the dot products.
+        dropout: For the ids' vectors and the top layers.
+        pooling: How the vectors of a list of ids become one.
+        plain: Build the published model: no regression beside it, and numbers read as they are.
+        table_device: Where the table is made. "meta" leaves that to `Trainer(shard_tables=True)`.
+    """
+
+    def __init__(
+        self,
+        schema: Schema,
+        *,
+        width: int = 16,
+        bottom_layers: Sequence[int] = (64,),
+        top_layers: Sequence[int] = (128, 64),
+        dropout: float = 0.0,
+        pooling: Pooling = "mean",
+        plain: bool = False,
+        table_device: DeviceLike = None,
+    ) -> None:
+        config = RankingConfig(width, bottom_layers, top_layers, dropout, pooling, plain)
+        super().__init__(schema, config, table_device)
+        first, *others = (*config.top_layers, 1)
+        inputs = config.width + self.vector_count * (self.vector_count - 1) // 2
+        self.top = perceptron(WidenedLinear(inputs, first), others, dropout=config.dropout)
+
+    def _interact(self, bottom: Tensor | None, rows: Tensor) -> tuple[Tensor, Tensor]:
+        # The top layers also see the bottom's vector or, without one, the mean of the columns' vectors.
+        lead = rows[:, :, : self.config.width].mean(1) if bottom is None else bottom
+        features, weights = interact(lead, rows, lead_pairs=bottom is not None, dtype=working_dtype(rows))
+        return self.top(features), weights

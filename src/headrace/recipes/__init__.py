@@ -1,0 +1,1 @@
+"""Whole jobs, from raw rows to a trained recommender."""

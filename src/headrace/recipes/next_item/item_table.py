@@ -1,0 +1,89 @@
+"""A table of what is known about each item, encoded for a model."""
+
+import logging
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from headrace import ops
+from headrace.dataset import Dataset
+from headrace.errors import HeadraceError, unknown_column
+from headrace.models.catalogue import Catalogue
+from headrace.recipes.next_item.columns import roles_of
+from headrace.recipes.next_item.features import encoded
+from headrace.recipes.roles import ColumnRole, Role
+from headrace.runtime.device import CPU
+from headrace.schema import Schema, Tags, is_list_type
+from headrace.table.dtypes import is_text
+from headrace.workflow import Workflow
+
+_log = logging.getLogger(__name__)
+
+_SEPARATORS = r"\s*[|,]\s*"
+
+
+@dataclass(frozen=True)
+class RawItemTable:
+    """A row for each item, held in memory. `item` is its key."""
+
+    rows: pa.Table
+    item: str
+    origin: str
+
+    @classmethod
+    def read(
+        cls, dataset: Dataset, item: str, origin: str, *, multi_valued: Sequence[str] = ()
+    ) -> "RawItemTable":
+        """The text in the columns `multi_valued` is split at `|` and `,`."""
+        for name in (item, *multi_valued):
+            if name not in dataset.schema:
+                flag = "--item" if name == item else "--multi-valued"
+                raise unknown_column(name, dataset.schema.names, f"{origin}, but {flag} names it")
+        if item in multi_valued or dataset.schema[item].is_list:
+            raise HeadraceError(f"{item!r} is the key of {origin}, so each row must have one value of it.")
+        rows = dataset.to_arrow()
+        counts = pc.value_counts(rows[item].drop_null())
+        if len(repeated := counts.filter(pc.greater(counts.field("counts"), 1))):
+            raise HeadraceError(
+                f"{origin} has several rows for the item {repeated[0]['values'].as_py()!r}. Give each item "
+                "one row, with several values as a list, or as `a|b` in a column that --multi-valued names."
+            )
+        for name in multi_valued:
+            if is_text(rows[name].type):
+                lists = pc.split_pattern_regex(rows[name].cast(pa.string()), _SEPARATORS)
+                rows = rows.set_column(rows.column_names.index(name), name, lists)
+        return cls(rows, item, origin)
+
+    @property
+    def features(self) -> Schema:
+        return Schema.from_arrow(self.rows.schema).excluding_by_name(self.item)
+
+    def encoded(self, catalogue: Catalogue, given: Mapping[str, Role]) -> tuple[Dataset, list[ColumnRole]]:
+        """The rows of the catalogue's items with their ids and features, and each column's role."""
+        ids = catalogue.ids_of(self.rows[self.item])
+        is_listed = (ids >= catalogue.first_id).numpy()
+        if not is_listed.any():
+            raise HeadraceError(
+                f"No {self.item!r} of {self.origin} occurs in the events. Give both the same ids."
+            )
+        if unused := int((~is_listed).sum()):
+            _log.info("%s items of %s have no events, and are left out.", f"{unused:,}", self.origin)
+        rows = self.rows.filter(is_listed).drop_columns(self.item)
+        roles = roles_of(self.features, given, rows)
+        nodes = encoded(roles, rows, rows.num_rows)
+        for place, column in enumerate(roles):
+            if column.name not in given and _holds_vectors(column.dtype):
+                roles[place] = replace(column, role=Role.CONTINUOUS, reason="pretrained vectors")
+                nodes.append([column.name] >> ops.AddTags([Tags.EMBEDDING]))
+        if not nodes:
+            raise HeadraceError(f"{self.origin} has no column to learn from. Add some, or leave out --items.")
+        table = Dataset(rows.append_column(self.item, pa.array(ids.numpy()[is_listed])), device=CPU)
+        return Workflow(reduce(operator.add, nodes) + self.item).fit_transform(table), roles
+
+
+def _holds_vectors(dtype: pa.DataType) -> bool:
+    return is_list_type(dtype) and bool(pa.types.is_floating(dtype.value_type))

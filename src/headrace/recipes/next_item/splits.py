@@ -1,0 +1,139 @@
+"""From raw events to the sessions to train on, to stop early on, and to report on."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from headrace import ops
+from headrace.dataset import Dataset
+from headrace.errors import HeadraceError
+from headrace.recipes.next_item.columns import EventColumns, roles_of
+from headrace.recipes.next_item.cutting import MIN_TO_HOLD_OUT, Sessions
+from headrace.recipes.next_item.features import add_catalogue, raw_sessions, sessions_workflow
+from headrace.recipes.next_item.windows import Clock
+from headrace.recipes.roles import ColumnRole, Role
+from headrace.recipes.splits import Split
+from headrace.workflow import Workflow
+
+_log = logging.getLogger(__name__)
+
+_SAMPLE_ROWS = 50_000
+_MIN_WINDOWS = 3
+
+
+@dataclass(frozen=True)
+class SessionFeatures:
+    """What was decided about the raw columns, and the fitted workflow from events to sessions."""
+
+    columns: EventColumns
+    roles: list[ColumnRole]
+    workflow: Workflow
+    events: int
+    """How many it was fitted on."""
+
+    def sessions_of(self, events: Dataset) -> Sessions:
+        return Sessions(self.workflow.transform(events), self.columns.lists)
+
+
+@dataclass(frozen=True)
+class EventSplits:
+    """In `valid` and `test`, the last item of each session is the one to predict."""
+
+    features: SessionFeatures
+    train: Dataset
+    valid: Dataset
+    test: Dataset
+
+
+def split_by_events(
+    data: Split, columns: EventColumns, *, valid: Split | None = None, test: Split | None = None
+) -> EventSplits:
+    """Each part that is not given takes the last event of every session of `data` that can spare it."""
+    events = complete_events(data, columns)
+    given = [None if part is None else complete_events(part, columns) for part in (valid, test)]
+    held_out = given.count(None)
+    features = fit_features(events, columns, lambda sessions: sessions.without_last(held_out))
+    sessions = features.sessions_of(events)
+
+    def to_evaluate(part: Split | None, own_events: Dataset | None, dropping: int) -> Dataset:
+        shortest = MIN_TO_HOLD_OUT if part is None else 2
+        whole = sessions if own_events is None else features.sessions_of(own_events)
+        dataset = whole.to_evaluate(shortest=shortest, dropping=dropping).dataset
+        if dataset.num_rows == 0:
+            advice = "" if part is None else " The file must hold each session's history, too."
+            raise HeadraceError(
+                f"No session of {(part or data).origin} has {shortest} events, so there is nothing to "
+                f"evaluate on. Check that --session names the right column.{advice}"
+            )
+        return dataset
+
+    return EventSplits(
+        features,
+        sessions.without_last(held_out).dataset,
+        to_evaluate(valid, given[0], dropping=int(held_out == 2)),
+        to_evaluate(test, given[1], dropping=0),
+    )
+
+
+@dataclass(frozen=True)
+class TimeSplits:
+    """The sessions of each window, oldest first, by the text of its start."""
+
+    features: SessionFeatures
+    windows: dict[str, Dataset]
+
+
+def split_by_time(data: Split, columns: EventColumns, length: str) -> TimeSplits:
+    """The features are fitted on all windows but the last, which is never trained on."""
+    if not columns.time:
+        raise HeadraceError("--window needs the time of each event. Name its column with --time.")
+    columns.check(data.dataset.schema, data.origin)
+    clock = Clock.of(data.dataset.schema[columns.time[0]], length)
+    events = complete_events(data, columns)
+    numbers = clock.windows_of(
+        raw_sessions(events, EventColumns(columns.session, columns.item, columns.time))
+    )
+    if len(numbers) < _MIN_WINDOWS:
+        raise HeadraceError(
+            f"With --window {length}, the sessions of {data.origin} start in {len(numbers)} windows, but "
+            f"training, validating and testing take {_MIN_WINDOWS}. Give a shorter one."
+        )
+    features = fit_features(events, columns, partial(clock.within, range(numbers[0], numbers[-1])))
+    return TimeSplits(features, clock.divided(features.sessions_of(events), numbers))
+
+
+def complete_events(part: Split, columns: EventColumns) -> Dataset:
+    """The columns in use, of the events that have a session, an item and a time."""
+    columns.check(part.dataset.schema, part.origin)
+    raw = part.dataset.select(columns.names)
+    if columns.time:
+        columns.check_times(raw.select(columns.time).head(1000), part.origin)
+    complete: Dataset = Workflow(columns.names >> ops.Filter(columns.are_present())).transform(raw)
+    required = " or ".join(map(repr, columns.required))
+    if complete.num_rows == 0:
+        cause = f"every row lacks {required}" if raw.num_rows else "it has no rows"
+        raise HeadraceError(f"{part.origin} has no events: {cause}. Check the file, and the columns' names.")
+    if complete.num_rows == raw.num_rows:
+        return raw
+    missing = raw.num_rows - complete.num_rows
+    _log.warning("%s events of %s lack %s, and are left out.", f"{missing:,}", part.origin, required)
+    return complete
+
+
+def fit_features(
+    events: Dataset, columns: EventColumns, training: Callable[[Sessions], Sessions]
+) -> SessionFeatures:
+    """Every item of `events` gets an id. All else is fitted on what `training` keeps of the sessions."""
+    seen = training(raw_sessions(events, columns)).events()
+    side = [*columns.features, *columns.context]
+    sample = seen.select([columns.item, *side]).head(_SAMPLE_ROWS)
+    roles = roles_of(events.schema.select(side), columns.roles, sample)
+    for column in roles:
+        if column.role == Role.IGNORE:
+            raise HeadraceError(
+                f"{column.name!r} ({column.dtype}) cannot be a feature: {column.reason}. Leave it out."
+            )
+    workflow = sessions_workflow(columns, roles, sample, seen.num_rows).fit(seen)
+    add_catalogue(workflow, events, columns.item)
+    return SessionFeatures(columns, roles, workflow, seen.num_rows)

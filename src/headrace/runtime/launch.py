@@ -1,0 +1,58 @@
+"""Starting a rank: binding its device, and joining the process group."""
+
+import atexit
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from headrace.distributed.ranks import NO_LAUNCHER, leave_group, on_every_rank
+from headrace.distributed.world import current_world, launched_by_torchrun
+from headrace.errors import HeadraceError
+from headrace.runtime.device import DeviceLike, bind_device, resolve_device
+
+
+@dataclass(frozen=True)
+class Rank:
+    device: torch.device
+    rank: int
+    world_size: int
+
+
+def init(*, device: DeviceLike = None, backend: str | None = None) -> Rank:
+    """Bind this rank's device for PyTorch and CuPy, and start the process group under torchrun.
+
+    `backend` is by default NCCL if every rank has a GPU of its own, and else Gloo.
+    It is harmless in a plain process, and when a process group already exists.
+    """
+    resolved = resolve_device(device)
+    if backend == "nccl" and resolved.type == "cpu":
+        raise HeadraceError("backend='nccl' needs a GPU, but the device is the CPU. Use 'gloo'.")
+    if backend not in (None, "nccl", "gloo"):
+        raise HeadraceError(
+            f"backend={backend!r} is unknown. Use 'nccl' or 'gloo', or start the process group yourself."
+        )
+    bind_device(resolved)
+    if launched_by_torchrun() and not dist.is_initialized():
+        backend = backend or _default_backend(resolved)
+        dist.init_process_group(backend, device_id=resolved if backend == "nccl" else None)
+        atexit.register(leave_group)
+    world = current_world()
+    return Rank(resolved, world.rank, world.size)
+
+
+def join_ranks(device: DeviceLike) -> torch.device:
+    """`init` where there are ranks. A plain process keeps its current device."""
+    if launched_by_torchrun():
+        return init(device=device).device
+    if current_world().size > 1 and not dist.is_initialized():
+        raise HeadraceError(NO_LAUNCHER)
+    return resolve_device(device)
+
+
+def _default_backend(device: torch.device) -> str:
+    """NCCL refuses two ranks on one GPU. An index cannot tell: a launcher may show each rank only its own."""
+    if device.type == "cpu":
+        return "gloo"
+    gpus = on_every_rank(lambda: str(torch.cuda.get_device_properties(device).uuid))
+    return "nccl" if len(set(gpus)) == len(gpus) else "gloo"

@@ -1,0 +1,1 @@
+"""The families of models: how each is trained, scored and saved."""

@@ -1,0 +1,69 @@
+"""Telling of each check: in the log, and for TensorBoard. Only rank 0 does."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from headrace.distributed.ranks import on_every_rank
+from headrace.distributed.world import current_world
+from headrace.errors import HeadraceError
+from headrace.metrics import Metrics
+from headrace.tasks.task import Task
+
+_log = logging.getLogger(__name__)
+
+_SPOKEN = {"logloss": "log loss", "auc": "AUC"}
+
+Report = Callable[[int, Metrics, float], None]
+"""It takes the steps done, the check's entry in the history, and the learning rate."""
+
+
+def summary_writer() -> Any:
+    try:
+        from torch.utils.tensorboard import SummaryWriter
+    except ImportError as error:
+        raise HeadraceError(
+            f"log_dir needs TensorBoard, which cannot be imported ({error}). Install 'headrace[tensorboard]'."
+        ) from error
+    return SummaryWriter
+
+
+@contextmanager
+def reporting(task: Task, log_dir: str | os.PathLike[str] | None, steps_done: int) -> Iterator[Report]:
+    is_first, trained, writers = current_world().rank == 0, f"train_{task.loss_name}", []
+
+    def open_writer() -> None:
+        if is_first and log_dir is not None:
+            try:
+                # What a killed fit logged after its last checkpoint is about to happen again.
+                purge_step = steps_done + 1 if steps_done else None
+                writer = summary_writer()(str(Path(log_dir).expanduser()), purge_step=purge_step)
+                writers.append(stack.enter_context(writer))
+            except OSError as error:
+                raise HeadraceError(f"Could not write to log_dir {log_dir}: {error.strerror}.") from error
+
+    def report(steps: int, check: Metrics, learning_rate: float) -> None:
+        if is_first:
+            _log.info("%s", _line(task, check))
+        for writer in writers:
+            writer.add_scalar(f"train/{task.loss_name}", check[trained], steps)
+            writer.add_scalar("train/learning_rate", learning_rate, steps)
+            for name in check.keys() - {"epoch", "rows", trained}:
+                writer.add_scalar(f"valid/{name}", check[name], steps)
+            writer.flush()
+
+    with ExitStack() as stack:
+        on_every_rank(open_writer)
+        yield report
+
+
+def _line(task: Task, check: Metrics) -> str:
+    def shown(name: str, value: float) -> str:
+        return f"{_SPOKEN.get(name, name)} {value:.4f}"
+
+    line = f"Epoch {check['epoch']:.2f}: train {shown(task.loss_name, check[f'train_{task.loss_name}'])}"
+    validated = [shown(name, check[name]) for name in (task.criterion.name, "auc") if name in check]
+    return f"{line}, valid {', '.join(validated)}" if validated else line

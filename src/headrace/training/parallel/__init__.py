@@ -1,0 +1,1 @@
+"""How a model is laid out over the ranks: replicated, or with sharded tables."""

@@ -1,0 +1,48 @@
+"""Where a model's embedding tables live among the ranks: whole on each, or sharded."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from torch import Tensor, nn
+
+from headrace.tasks.hyperparameters import Hyperparameters
+
+
+class Parallelism(Protocol):
+    """It trains the tables. The loop sums, clips and applies the gradients of all other parameters.
+
+    A table's gradient is that of the loss summed over the targets of all ranks, and not of its mean. An id's
+    step then depends on the evidence about that id, and not on how many other rows share the batch.
+    Every rank calls each method, in the same order.
+    """
+
+    @property
+    def model(self) -> nn.Module:
+        """The module to run, on this rank's device."""
+
+    def fitting(self, plan: Hyperparameters) -> AbstractContextManager[None]:
+        """Held during a fit, which starts with a fresh optimiser for the tables."""
+
+    def dense_parameters(self) -> dict[str, nn.Parameter]:
+        """What the loop's AdamW trains. Each rank has all of them."""
+
+    def set_table_rate(self, rate: float) -> None: ...
+
+    def step_tables(self) -> None:
+        """Apply and drop the tables' gradients, unless the backward pass has done so."""
+
+    def agree(self) -> None:
+        """Give all ranks rank 0's values of the weights and buffers of which each has a copy."""
+
+    def weights(self) -> dict[str, Tensor]:
+        """This rank's weights and buffers. They are the live tensors: the loop copies into them."""
+
+    def table_state(self) -> dict[str, Tensor]:
+        """Likewise, the live tensors of the tables' optimiser."""
+
+    def whole(self, parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """On rank 0, all ranks' `weights` or `table_state`, or copies, in a form that names no rank."""
+
+    def own_part(self, whole: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """This rank's part of what `whole` gave at any world size. Every rank has all of it, on the host."""

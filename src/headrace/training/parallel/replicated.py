@@ -1,0 +1,106 @@
+"""The layout in which every rank has the whole model, and ranks exchange the rows that a step touches."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from headrace.distributed.collectives import all_gather, broadcast, is_alone
+from headrace.models.embeddings import FusedEmbedding
+from headrace.tasks.hyperparameters import Hyperparameters
+from headrace.training.row_adagrad import RowAdagrad
+
+
+class Replicated:
+    """Its tables are those of the ranking models, and any embedding with `sparse=True`."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self.model = model.to(device)
+        self._rate = torch.zeros((), dtype=torch.float32, device=device)
+        self._tables: dict[str, tuple[nn.Parameter, RowAdagrad]] = {}
+
+    @contextmanager
+    def fitting(self, plan: Hyperparameters) -> Iterator[None]:
+        modules = list(self.model.modules())
+        switched = [
+            each.table for each in modules if isinstance(each, FusedEmbedding) and not each.table.sparse
+        ]
+        try:
+            for table in switched:
+                table.sparse = True
+            sparse = {
+                each.weight
+                for each in modules
+                if isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.sparse
+            }
+            self._tables = {
+                name: (weight, RowAdagrad(weight.detach(), self._rate))
+                for name, weight in self._trained().items()
+                if weight in sparse
+            }
+            yield
+        finally:
+            self._tables = {}
+            for table in switched:
+                table.sparse = False
+
+    def dense_parameters(self) -> dict[str, nn.Parameter]:
+        return {name: weight for name, weight in self._trained().items() if name not in self._tables}
+
+    def set_table_rate(self, rate: float) -> None:
+        if self._tables:
+            self._rate.fill_(rate)
+
+    def step_tables(self) -> None:
+        for table, optimizer in self._tables.values():
+            rows, gradient_rows = _take_gradient(table)
+            if not is_alone():
+                rows, gradient_rows = _summed_over_ranks(rows, gradient_rows)
+            if len(rows):
+                optimizer.step(rows, gradient_rows)
+
+    def agree(self) -> None:
+        broadcast(self.weights().values())
+
+    def weights(self) -> dict[str, Tensor]:
+        return {name: each for name, each in self.model.state_dict().items() if isinstance(each, Tensor)}
+
+    def table_state(self) -> dict[str, Tensor]:
+        return {name: optimizer.squares for name, (_, optimizer) in self._tables.items()}
+
+    def whole(self, parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return dict(parts)
+
+    def own_part(self, whole: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return dict(whole)
+
+    def _trained(self) -> dict[str, nn.Parameter]:
+        return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+
+
+def _take_gradient(table: nn.Parameter) -> tuple[Tensor, Tensor]:
+    """A row number and a gradient for each use of the table."""
+    gradient, table.grad = table.grad, None
+    if gradient is None:
+        return table.new_empty(0, dtype=torch.int64), table.new_empty(0, table.shape[1])
+    if not gradient.is_sparse:  # The model also uses the table outside its lookup.
+        gradient = gradient.to_sparse(1)
+    return gradient._indices()[0], gradient._values()
+
+
+def _summed_over_ranks(rows: Tensor, gradient_rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row once. NCCL takes no sparse tensors, so ids and rows travel as dense ones.
+
+    A GPU adds what falls on one row in no fixed order. No rank sends a row twice, and the ranks' parts are
+    added one after another, so all get the same bits and the replicas cannot drift apart.
+    """
+    return _sums_by_row(*all_gather(*_sums_by_row([rows], [gradient_rows])))
+
+
+def _sums_by_row(rows: list[Tensor], gradient_rows: list[Tensor]) -> tuple[Tensor, Tensor]:
+    distinct, slots = torch.cat(rows).unique(return_inverse=True)
+    sums = gradient_rows[0].new_zeros(len(distinct), gradient_rows[0].shape[1])
+    for some_slots, part in zip(slots.split([len(part) for part in rows]), gradient_rows, strict=True):
+        sums.index_add_(0, some_slots, part)
+    return distinct, sums

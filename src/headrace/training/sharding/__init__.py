@@ -1,6 +1,0 @@
-"""A ranking model's table divided among the ranks by TorchRec, each column whole on one of them."""
-
-from headrace.training.sharding.converting import TABLE, joined, named_runs, shard, sharded_embedding
-from headrace.training.sharding.layout import Sharded
-
-__all__ = ["TABLE", "Sharded", "joined", "named_runs", "shard", "sharded_embedding"]
