@@ -54,9 +54,9 @@ def main(logs, out):
         raw = hr.Dataset(logs, client=client)
         write_all(raw, out)
         with lazy_table_of(raw).executor.job("Looking", None) as job:
-            places = {place.name: place for place in job.workers()}
+            workers = {worker.name: worker for worker in job.workers()}
         workers = [
-            used | {"device": str(places[address].device), "budget": places[address].budget.device}
+            used | {"device": str(workers[address].device), "budget": workers[address].budget.device}
             for address, used in client.run(usage).items()
         ]
         report = {"workers": sorted(workers, key=lambda worker: worker["name"])}

@@ -27,7 +27,7 @@ from tests.cluster.comparing import assert_equal, features
 pytestmark = pytest.mark.timeout(120)
 
 
-def places_of(client, path, **settings):
+def workers_of(client, path, **settings):
     with lazy_table_of(hr.Dataset(path, client=client, **settings)).executor.job("Looking", None) as job:
         return job.workers()
 
@@ -46,45 +46,48 @@ def dying_once(mark):
 
 def test_each_worker_finds_its_own_budget(client, logs):
     limits = client.run(lambda dask_worker: dask_worker.memory_manager.memory_limit)
-    large, small = places_of(client, path=logs)
+    large, small = workers_of(client, path=logs)
     assert 0 < small.budget.host < 0.7 * limits[small.name]
     assert small.budget.host + 10**9 < large.budget.host < 0.7 * limits[large.name]
     between = small.budget.host + 10**6
-    capped = places_of(client, path=logs, memory_limit=between)
-    assert [place.budget.host for place in capped] == [between, small.budget.host]
+    capped = workers_of(client, path=logs, memory_limit=between)
+    assert [worker.budget.host for worker in capped] == [between, small.budget.host]
 
 
-def test_a_faster_worker_takes_more_and_each_has_one_task_at_a_time(client, logs):
-    def pause(slow, place):
-        time.sleep(0.5 if place.name == slow else 0.01)
+def test_a_faster_worker_takes_more_and_each_has_one_task_at_a_time(client, logs, tmp_path):
+    def work(slow, worker, number):
+        # The slow worker's task lasts until the other has done all the rest, however busy the machine is.
+        while worker.name == slow and len(list(tmp_path.iterdir())) < 19:
+            time.sleep(0.01)
+        (tmp_path / str(number)).touch()
         state = get_worker().state
-        return place.name, len(state.executing) + len(state.ready), core_count()
+        return worker.name, len(state.executing) + len(state.ready), core_count()
 
-    slow = places_of(client, path=logs)[0].name
-    with hr.Dataset(logs, client=client)._cluster.job("Pausing", slow) as job:
-        addresses, queued, cores = zip(*job.run([WorkerTask(pause)] * 20), strict=True)
-    assert 1 <= addresses.count(slow) <= 5
+    slow = workers_of(client, path=logs)[0].name
+    with lazy_table_of(hr.Dataset(logs, client=client)).executor.job("Pausing", slow) as job:
+        addresses, queued, cores = zip(*job.map(work, range(20)), strict=True)
+    assert addresses.count(slow) == 1
     assert set(queued) == set(cores) == {1}
     assert not any(client.run(lambda: "LOCAL_WORLD_SIZE" in os.environ).values())
 
 
 def test_what_the_small_worker_refuses_goes_to_the_large_one(client, logs):
-    def picky(least, place):
-        if place.budget.host < least:
+    def picky(least, worker):
+        if worker.budget.host < least:
             raise hr.HeadraceError("It does not fit.")
-        return place.name
+        return worker.name
 
-    large = places_of(client, path=logs)[0]
-    with hr.Dataset(logs, client=client)._cluster.job("Choosing", large.budget.host) as job:
+    large = workers_of(client, path=logs)[0]
+    with lazy_table_of(hr.Dataset(logs, client=client)).executor.job("Choosing", large.budget.host) as job:
         assert job.run([WorkerTask(picky)] * 4) == [large.name] * 4
 
 
 def test_results_that_a_worker_holds_count_against_its_room(client, logs):
-    large, small = places_of(client, path=logs)
-    tasks = [WorkerTask(lambda _, place: place.name, needs=small.budget.host // 2)] * 4
-    with hr.Dataset(logs, client=client)._cluster.job("Choosing", None) as job:
+    large, small = workers_of(client, path=logs)
+    tasks = [WorkerTask(lambda _, worker: worker.name, needs=small.budget.host // 2)] * 4
+    with lazy_table_of(hr.Dataset(logs, client=client)).executor.job("Choosing", None) as job:
         assert small.name in job.run(tasks, {small.name: small.budget.host // 4})
-        full = {place.name: place.budget.host for place in (large, small)}
+        full = {worker.name: worker.budget.host for worker in (large, small)}
         assert job.run(tasks, full) == [large.name] * 4
 
 
@@ -218,7 +221,7 @@ def test_a_worker_without_room_for_any_work_is_named(client, logs):
         worker._own_share.cache_clear()
         return before
 
-    address = places_of(client, logs)[0].name
+    address = workers_of(client, logs)[0].name
     before = client.run(set_kernel_bytes, 4 * 10**9, workers=[address])[address]
     try:
         with pytest.raises(hr.HeadraceError, match=rf"{address} has a memory limit of 4\.0GB.* at least"):

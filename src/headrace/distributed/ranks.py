@@ -1,7 +1,8 @@
 """Collectives of Python objects between the ranks' hosts. In a plain process each just runs its work."""
 
+import math
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
@@ -17,6 +18,7 @@ Result = TypeVar("Result")
 
 # A rank may wait here while another reads or writes a whole dataset.
 _PATIENCE = timedelta(hours=24)
+_TOLERANCE = 1e-6
 NO_LAUNCHER = "RANK is set but MASTER_ADDR is not. Start the job with torchrun, or unset RANK."
 
 
@@ -62,13 +64,43 @@ def from_first_rank(work: Callable[[], Result]) -> Result:
 
 
 def check_same_on_every_rank(what: str, describe: Callable[[], object]) -> None:
-    if current_world().size > 1:
-        first, *others = on_every_rank(describe)
-        if differing := [rank for rank, other in enumerate(others, 1) if other != first]:
+    """Stop every rank unless `describe` gives all of them the same. `what` is a plural, such as "datasets".
+
+    Let it give a dict of facts by name, and the error names the one that differs. Floats may differ in
+    their last digits, as those computed on unlike devices do.
+    """
+    if current_world().size == 1:
+        return
+    (first_what, first), *others = on_every_rank(lambda: (what, describe()))
+    for rank, (other_what, other) in enumerate(others, 1):
+        if other_what != first_what:
             raise HeadraceError(
-                f"Ranks 0 and {differing[0]} were given different {what}. "
+                f"Rank 0 came to compare {first_what} while rank {rank} came to compare {other_what}. "
+                "Let every rank make the same calls, in the same order."
+            )
+        if (difference := _difference(first, other, rank)) is not None:
+            raise HeadraceError(
+                f"Ranks 0 and {rank} were given different {what}{difference}. "
                 "Give every rank the same: Headrace divides the rows itself."
             )
+
+
+def _difference(first: object, other: object, rank: int) -> str | None:
+    if not (isinstance(first, Mapping) and isinstance(other, Mapping)):
+        return None if _are_equal(first, other) else ""
+    for name in {**first, **other}:
+        if name not in first or name not in other or not _are_equal(first[name], other[name]):
+            here, there = (f"{facts[name]!r:.200}" if name in facts else "absent" for facts in (first, other))
+            return f": {name} is {here} on rank 0, but {there} on rank {rank}"
+    return None
+
+
+def _are_equal(first: object, other: object) -> bool:
+    if isinstance(first, float) and isinstance(other, float):
+        return math.isclose(first, other, rel_tol=_TOLERANCE) or (math.isnan(first) and math.isnan(other))
+    if isinstance(first, list | tuple) and isinstance(other, list | tuple):
+        return len(first) == len(other) and all(map(_are_equal, first, other))
+    return first == other
 
 
 def all_gather_int(number: int) -> list[int]:

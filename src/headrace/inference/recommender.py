@@ -46,13 +46,15 @@ class _Planned(NamedTuple):
 class Recommender:
     """A fitted workflow and the model trained on its output. Rows are scored where the model is."""
 
-    def __init__(self, workflow: Workflow, model: nn.Module) -> None:
+    def __init__(
+        self, workflow: Workflow, model: nn.Module, *, metrics: Mapping[str, Any] | None = None
+    ) -> None:
         if not isinstance(workflow, Workflow) or not isinstance(model, nn.Module):
             raise HeadraceError(
                 "Recommender takes a fitted Workflow and then a torch.nn.Module, "
                 f"not {type(workflow).__name__} and {type(model).__name__}."
             )
-        self.workflow, self.model = workflow, model
+        self.workflow, self.model, self.metrics = workflow, model, metrics
         self._last_for_frames: _Planned | None = None
         self._features()
 
