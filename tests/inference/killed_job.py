@@ -26,7 +26,7 @@ def predict(arguments, seconds_to_live):
         return score(scorer, batch)
 
     Probabilities.score, Probabilities.batch_rows = score_slowly, lambda *_: 100
-    incremental_writer.CHECKPOINT_SECONDS, predictor._SLAB_SECONDS, predictor._TURN_BATCHES = 0.02, 0, 4
+    incremental_writer.CHECKPOINT_SECONDS, predictor._OUTPUT_SECONDS, predictor._TURN_BATCHES = 0.02, 0, 4
     predictor._TURN_BATCHES_PER_CORE, predictor.CHUNK_ROWS = 0, 5000
     app(["predict", *arguments, "--resume"], standalone_mode=False)
     print(f"Scored {sum(rows)} rows.\n", end="", flush=True)

@@ -4,7 +4,7 @@ import torch
 
 import headrace as hr
 from headrace.dataset import lazy_table_of
-from headrace.inference.headroom import with_headroom
+from headrace.inference.job import with_headroom
 
 
 @pytest.mark.gpu

@@ -64,7 +64,7 @@ def test_a_job_killed_at_random_moments_is_finished_by_two_ranks(folder, device,
 def unfinished(folder, device, tmp_path, monkeypatch):
     """Its model failed after a few batches."""
     monkeypatch.setattr(incremental_writer, "CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr(predictor, "_SLAB_SECONDS", 0)
+    monkeypatch.setattr(predictor, "_OUTPUT_SECONDS", 0)
     monkeypatch.setattr("headrace.tasks.scorer.Probabilities.batch_rows", lambda *_: 100)
     monkeypatch.setattr(predictor, "_TURN_BATCHES_PER_CORE", 0)
     recommender, batches = hr.Recommender.load(folder / "run", device=device), count()

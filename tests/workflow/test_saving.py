@@ -27,7 +27,7 @@ def test_the_sample_with_every_op_still_opens(device):
     saved = json.loads((SAMPLE.parent / "workflow_all_ops.json").read_text())
     result = workflow.transform(pa.table(saved["input"]), device=device).to_pydict()
     assert result == {name: approximately(values) for name, values in saved["output"].items()}
-    held = {type(node.op).__name__ for node in in_order(workflow._graph) if isinstance(node, Apply)}
+    held = {type(node.op).__name__ for node in in_order(workflow._fitted.graph) if isinstance(node, Apply)}
     assert set(ops.__all__) - held == {"TensorOp", "FittedTensorOp", "get_embedding_sizes"}
 
 

@@ -13,7 +13,7 @@ import pytest
 import headrace as hr
 from benchmarks import serving
 from headrace import ops
-from headrace.workflow import workflow as workflow_module
+from headrace.workflow import fitted_graph
 from tests.ops.harness import approximately
 from tests.tables import random_array
 
@@ -64,7 +64,7 @@ def test_like_columns_take_one_call_and_every_pattern_of_nulls_one_plan():
     for make in (pa.Table.from_pylist, pd.DataFrame, pl.DataFrame):
         workflow.transform(make([{"a": 1, "b": 2, "c": 3, "s": "y"}]))
         with (
-            mock.patch.object(workflow_module, "Plan", side_effect=AssertionError),
+            mock.patch.object(fitted_graph, "Plan", side_effect=AssertionError),
             mock.patch.object(
                 ops.FillMissing, "apply", autospec=True, side_effect=ops.FillMissing.apply
             ) as apply,

@@ -35,7 +35,7 @@ class OutputChunk(NamedTuple):
 
 
 @dataclass(frozen=True)
-class CheckpointWriter:
+class IncrementalWriter:
     output: Output
     staging: StagingFolder
     cuts_files: bool = True

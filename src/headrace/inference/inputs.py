@@ -1,4 +1,4 @@
-"""From raw rows to what the model reads, with the columns to keep in step beside it.
+"""The input pipeline of a prediction: it turns raw rows into a Batch, and the columns to keep beside it.
 
 A workflow that drops or repeats rows runs chunk by chunk, and the kept columns follow its choice of rows.
 So the work is cut by raw rows, and needs no pass to count. One that looks across rows runs in stages.
@@ -6,7 +6,6 @@ So the work is cut by raw rows, and needs no pass to count. One that looks acros
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -20,18 +19,17 @@ from headrace.ops.base import KeyedOp, RowOp
 from headrace.runtime.device import CPU
 from headrace.schema import Schema
 from headrace.table import Table
-from headrace.table.arrow import from_arrow
 from headrace.workflow.evaluation import applied, computed, inputs_in_use, outputs_in_use, outputs_of_whole
+from headrace.workflow.fitted_graph import FramePlan, table_of_arrays
 from headrace.workflow.plan import Plan, Step, Value, steps_behind, values_behind
-from headrace.workflow.stacking import MAX_ROWS, StackedPlan
 from headrace.workflow.stages import Stages
 
 # A kept column often has the name of the feature that is made from it.
 _KEPT = "\0kept "
 
 
-class Ready(NamedTuple):
-    """What came of some `rows`. With `is_row_for_row`, row i of the batch came of row i of those."""
+class ModelInput(NamedTuple):
+    """The batch and kept columns made from some raw `rows`. With `is_row_for_row`, they match one to one."""
 
     batch: Batch
     kept: Table
@@ -40,7 +38,10 @@ class Ready(NamedTuple):
 
 
 class InputPipeline:
-    """`keep` names raw columns, or outputs of the plan if its rows cannot be traced to raw ones."""
+    """Makes the `features` that a model reads from rows with the columns `raw`. It never changes.
+
+    `keep` names raw columns, or outputs of the plan if its rows cannot be traced to raw ones.
+    """
 
     def __init__(self, plan: Plan, raw: Schema, features: Sequence[str], keep: Sequence[str]) -> None:
         self.plan, self._features = plan, plan.output_schema.select(features)
@@ -63,6 +64,7 @@ class InputPipeline:
                 raise unknown_column(name, raw.names, "the data, and the model needs it")
         self.raw_names = list(dict.fromkeys([*needed, *raw_kept]))
         self._batcher = Batcher(self._features, is_brief=True)
+        self._frames = FramePlan(plan, plan.output_schema.select(self._outputs))
 
     def rows(self, raw: LazyTable) -> LazyTable:
         """The dataset whose chunks `of_chunk` takes."""
@@ -74,14 +76,27 @@ class InputPipeline:
         schema = Schema(replace(column, name=_KEPT + column.name) for column in self.kept)
         return outputs.with_columns(raw.derive(schema, _unmarked, _marked))
 
-    def of_chunk(self, table: Table, first_row: int) -> Ready:
+    def of_chunk(self, table: Table, first_row: int) -> ModelInput:
         if not self._is_staged:
-            return self.of_raw(table, first_row)
+            return self._of_raw(table, first_row)
         mark = "" if self._keeps_outputs else _KEPT
         kept = Table({name: table[mark + name] for name in self.kept.names}, table.num_rows, table.device)
-        return Ready(self._batcher.batch(table), kept, range(first_row, first_row + table.num_rows), True)
+        return ModelInput(
+            self._batcher.batch(table), kept, range(first_row, first_row + table.num_rows), True
+        )
 
-    def of_raw(self, table: Table, first_row: int = 0) -> Ready:
+    def of_arrays(self, arrays: Mapping[str, pa.Array], rows: int, device: torch.device) -> ModelInput:
+        """For a whole frame. A few rows are transformed on the CPU, which takes fewer and cheaper calls."""
+        if not self._frames.is_fused(rows):
+            return self._of_raw(table_of_arrays(arrays, self.raw_names, rows, device), 0)
+        batch = self._batcher.batch(self._frames.to_table(arrays, rows, CPU))
+        kept = table_of_arrays(arrays, self.kept.names, rows, CPU)
+        return ModelInput(batch if device == CPU else batch.to(device), kept, range(rows), True)
+
+    def no_rows(self, device: torch.device) -> Batch:
+        return self._batcher.empty(device)
+
+    def _of_raw(self, table: Table, first_row: int) -> ModelInput:
         """If the workflow looks across rows, `table` must hold all of them."""
         rows = range(first_row, first_row + table.num_rows)
         kept = {} if self._keeps_outputs else table.select(self.kept.names).columns
@@ -93,20 +108,7 @@ class InputPipeline:
         if self._keeps_outputs:
             kept = outputs.select(self.kept.names).columns
         beside = Table(kept, outputs.num_rows, table.device)
-        return Ready(self._batcher.batch(outputs), beside, rows, not self.changes_rows)
-
-    def of_arrays(self, arrays: Mapping[str, pa.Array], rows: int, device: torch.device) -> Ready:
-        """All the rows there are. A few are transformed on the CPU, which takes fewer and cheaper calls."""
-        if self.plan.has_stages or not 0 < rows <= MAX_ROWS:
-            return self.of_raw(_table(arrays, self.raw_names, rows, device))
-        names = self._features.names
-        features = dict(zip(names, self._stacked.run(arrays, rows, CPU), strict=True))
-        batch = self._batcher.batch(_table(features, names, rows, CPU))
-        kept = _table(arrays, self.kept.names, rows, CPU)
-        return Ready(batch if device == CPU else batch.to(device), kept, range(rows), True)
-
-    def no_rows(self, device: torch.device) -> Batch:
-        return self._batcher.empty(device)
+        return ModelInput(self._batcher.batch(outputs), beside, rows, not self.changes_rows)
 
     def _traced(self, table: Table) -> tuple[Table, torch.Tensor]:
         """The outputs, and for each of their rows the row of `table` that it came of."""
@@ -118,14 +120,6 @@ class InputPipeline:
             table = applied(step, outputs_in_use(step, self._in_use), inputs)
             origins = origins.repeat_interleave(step.op.repeats(inputs).long(), output_size=table.num_rows)
         return computed(self.plan.outputs, table, self._outputs), origins
-
-    @cached_property
-    def _stacked(self) -> StackedPlan:
-        return StackedPlan(self.plan, self._features)
-
-
-def _table(arrays: Mapping[str, pa.Array], names: Sequence[str], rows: int, device: torch.device) -> Table:
-    return Table({name: from_arrow(arrays[name], device) for name in names}, rows, device)
 
 
 def _unmarked(names: Sequence[str]) -> list[str]:

@@ -5,30 +5,41 @@ Every rank runs the same steps, and rank 0 holds the committer. The executor div
 
 import io
 import pickle
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from importlib import import_module
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from headrace.dataset import LazyTable
-from headrace.dataset.incremental_writer import CheckpointWriter, runs_to_join
+from headrace.dataset.incremental_writer import IncrementalWriter, runs_to_join
 from headrace.dataset.output import Output, commit, rows_left
 from headrace.distributed.ranks import from_first_rank, on_every_rank, on_first_rank
 from headrace.errors import HeadraceError
 from headrace.execution.dask.tasks import SentOnce
-from headrace.execution.passes import SourceColumns, WorkerContext
-from headrace.inference.headroom import with_headroom
+from headrace.execution.passes import Pass, SourceColumns, WorkerContext
 from headrace.inference.predictor import CHUNK_ROWS, Predictor
 from headrace.inference.request import Request
 from headrace.io.commit.destination import Destination
 from headrace.io.commit.job_committer import Identity, JobCommitter, stamped
 from headrace.io.commit.staging import Manifest, StagingFolder
+from headrace.kernels.buffers import staging as pinned_buffer
 from headrace.models.scoring import needs_every_rank
+from headrace.runtime.allocators import unless_out_of_memory
+from headrace.runtime.threads import GPU_STREAMS
 from headrace.schema import Schema
+
+Item = TypeVar("Item")
+
+# By then each stream has worked on several chunks, and the job is long enough not to notice the pause.
+_WARM_CHUNKS = 6 * GPU_STREAMS
+# Both are well below the shares at which a pass hands cached memory back.
+_MAX_SHARE_OF_DEVICE, _MAX_SHARE_OF_HOST = 0.3, 0.1
+_SMALLEST_PINNED_BYTES = 1 << 20
 
 
 def write_predictions(
@@ -59,7 +70,7 @@ def write_predictions(
             return
         staging, manifests = begun
         on_every_rank(staging.check_visible)
-        writer, num_rows = CheckpointWriter(output, staging), on_every_rank(lambda: rows.num_rows)[0]
+        writer, num_rows = IncrementalWriter(output, staging), on_every_rank(lambda: rows.num_rows)[0]
         columns, left = rows.columns(), rows_left(manifests, num_rows)
         with executor.job("Scoring", _Scoring(columns, writer, request, model, predictor)) as job:
             shares = job.map_rows(_Scoring.score, columns, left, in_lockstep=True)
@@ -77,7 +88,7 @@ class _Scoring:
     def __init__(
         self,
         columns: SourceColumns,
-        writer: CheckpointWriter,
+        writer: IncrementalWriter,
         request: Request,
         model: nn.Module,
         predictor: Predictor,
@@ -101,7 +112,9 @@ class _Scoring:
             for rows in share:
                 scan = self._columns.start_pass(worker, rows, max_rows=CHUNK_ROWS)
                 chunks = with_headroom(scan.map("Scoring", predictor.inputs.of_chunk), scan)
-                manifests += self._writer.write(predictor.slabs(chunks, ranks, scan.pool), rows, scan)
+                manifests += self._writer.write(
+                    predictor.predict_chunks(chunks, ranks, scan.pool), rows, scan
+                )
         return manifests
 
 
@@ -128,8 +141,48 @@ class _PackedModel(SentOnce):
         return model
 
 
-def _join(writer: CheckpointWriter, worker: WorkerContext, run: Sequence[Manifest]) -> Manifest:
+def _join(writer: IncrementalWriter, worker: WorkerContext, run: Sequence[Manifest]) -> Manifest:
     joined = writer.join(run, worker.device, worker.budget)
     for manifest in () if worker.may_repeat else run:
         writer.staging.remove(manifest)
     return joined
+
+
+def with_headroom(chunks: Iterable[Item], scan: Pass) -> Iterator[Item]:
+    """The `chunks` of `scan`, unchanged. On a GPU it reserves the memory that a long job would take later.
+
+    PyTorch asks the driver for another block whenever no freed one fits. With lists of uneven length, each
+    new largest chunk would add one, hours into a job and when others may have taken the room. So once the
+    pipeline is full, its pools get spare blocks, within the budget.
+    """
+    for number, chunk in enumerate(chunks):
+        if number == _WARM_CHUNKS and scan.pool.device.type == "cuda":
+            unless_out_of_memory(lambda: _reserve_on_device(scan))
+            unless_out_of_memory(lambda: _reserve_pinned(scan))
+        yield chunk
+
+
+def _reserve_on_device(scan: Pass) -> None:
+    """Each stream has a pool, which splits a large block as needed. This doubles what is free in it."""
+    device, free = scan.pool.device, Counter[int]()
+    for segment in torch.cuda.memory_snapshot():
+        if segment["device"] == device.index:
+            free[segment["stream"]] += segment["total_size"] - segment["allocated_size"]
+    # The pool's streams do the same work, but are at different points in it.
+    for_chunk = max(free[stream.cuda_stream] for stream in scan.pool.streams)
+    own = torch.cuda.current_stream(device)
+    sizes = [(stream, for_chunk) for stream in scan.pool.streams] + [(own, free[own.cuda_stream])]
+    room = scan.budget.device * _MAX_SHARE_OF_DEVICE - free.total()
+    share = min(1.0, room / max(1, sum(size for _, size in sizes)))
+    for stream, size in sizes if share > 0 else ():
+        with torch.cuda.stream(stream):
+            torch.empty(int(size * share), dtype=torch.uint8, device=device)
+
+
+def _reserve_pinned(scan: Pass) -> None:
+    """There is a pool for each power of two. A short chunk or a slow write calls on a seldom used one."""
+    chunk_bytes, room = scan.largest_chunk_bytes(_WARM_CHUNKS), scan.budget.host * _MAX_SHARE_OF_HOST
+    size, held = _SMALLEST_PINNED_BYTES, []
+    while size <= chunk_bytes and (room := room - GPU_STREAMS * size) > 0:
+        held += [pinned_buffer(size, scan.pool.device) for _ in range(GPU_STREAMS)]
+        size *= 2

@@ -15,7 +15,7 @@ from headrace.distributed.ranks import on_every_rank
 _SECONDS_BETWEEN_MEETINGS = 2.0
 
 
-class Alone:
+class Solo:
     """A process that scores without regard to any other."""
 
     @contextmanager
@@ -28,7 +28,7 @@ class Alone:
         """Call it every few seconds of work that has no turns."""
 
 
-class Lockstep(Alone):
+class Lockstep(Solo):
     """Every rank enters it. `idle` is a collective model's forward pass on no rows, and None for another."""
 
     def __init__(self, idle: Callable[[], object] | None) -> None:

@@ -1,126 +1,225 @@
-"""Running a model over chunks that are ready for it.
+"""The Predictor: the one piece of code that runs a model over raw rows, from a frame or from files.
 
     pool's threads:  read, transform ->|                 |-> encode, write
     calling thread:                    |-> forward pass -|
 
 On a GPU the model runs in the calling thread alone, so its activations exist once, on one stream, and it
-waits for the device only at the end of a slab. The CPU scores batches side by side on the thread pool.
+waits for the device only at the end of an output chunk. The CPU scores batches side by side on the pool.
 """
 
+import os
+import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property
 
+import pyarrow as pa
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from headrace.dataset import Dataset, lazy_table_of
 from headrace.dataset.incremental_writer import OutputChunk
 from headrace.errors import HeadraceError
-from headrace.inference.inputs import InputPipeline, Ready
-from headrace.inference.lockstep import Alone, Lockstep
-from headrace.loader import Batch
+from headrace.inference.inputs import InputPipeline, ModelInput
+from headrace.inference.lockstep import Lockstep, Solo
+from headrace.loader import Batch, Ragged
 from headrace.runtime.allocators import unless_out_of_memory
 from headrace.runtime.device import synchronize
 from headrace.runtime.threads import ThreadPool, core_count
 from headrace.schema import Schema
 from headrace.table import Table
 from headrace.tasks.scorer import Scorer
+from headrace.workflow.fitted_graph import MAX_FRAME_ROWS
 
 CHUNK_ROWS = 1 << 21
 """The model takes most of the time, so longer chunks would only take more memory."""
-
 _TURN_BATCHES, _TURN_BATCHES_PER_CORE = 32, 8
-_SLAB_SECONDS, _SLAB_BYTES = 5.0, 32 << 20
+_OUTPUT_SECONDS, _OUTPUT_BYTES = 5.0, 32 << 20
 
 Scores = tuple[Tensor, ...]
 
 
+@dataclass(frozen=True)
 class Predictor:
-    """One way to call a model on one kind of rows. Its results have the columns of `schema`."""
+    """One way to call one model on one kind of rows. It never changes, so threads may share it.
 
-    def __init__(
-        self,
-        inputs: InputPipeline,
-        scorer: Scorer,
-        device: torch.device,
-        memory_limit: int | None,
-        is_collective: bool,
-    ) -> None:
-        for name in inputs.kept.names:
-            if name in scorer.schema:
+    The model must be in `evaluation_mode`. It `is_collective` if every rank must enter each forward pass.
+    """
+
+    inputs: InputPipeline
+    scorer: Scorer
+    device: torch.device
+    batch_rows: int
+    is_collective: bool
+
+    def __post_init__(self) -> None:
+        for name in self.inputs.kept.names:
+            if name in self.scorer.schema:
                 raise HeadraceError(
                     f"The column {name!r} cannot be kept: the predictions have that name. Rename it."
                 )
-        self.inputs, self.device, self.is_collective = inputs, device, is_collective
-        self.schema, self._scorer = Schema([*inputs.kept, *scorer.schema]), scorer
-        self._batch_rows = scorer.batch_rows(device, memory_limit)
-        self._turn_batches = _TURN_BATCHES
-        if device.type == "cpu":
-            self._turn_batches = max(_TURN_BATCHES, _TURN_BATCHES_PER_CORE * core_count())
 
-    def lockstep(self) -> Lockstep:
-        if not self.is_collective:
-            return Lockstep(None)
-        return Lockstep(lambda: self._score(self.inputs.no_rows(self.device)))
+    @cached_property
+    def schema(self) -> Schema:
+        """The columns of the predictions."""
+        return Schema([*self.inputs.kept, *self.scorer.schema])
 
-    def slabs(
-        self, chunks: Iterable[Ready], ranks: Alone, pool: ThreadPool | None = None
+    def predict_arrays(self, arrays: Mapping[str, pa.Array], rows: int) -> pa.Table:
+        """For a frame. Only a collective model involves the other ranks, which each bring their own."""
+        with self.lockstep() if self.is_collective else nullcontext(Solo()) as ranks:
+            if rows <= MAX_FRAME_ROWS:
+                return self._to_arrow(
+                    self.predict_chunks([self.inputs.of_arrays(arrays, rows, self.device)], ranks)
+                )
+            table = self.inputs.rows(lazy_table_of(Dataset(pa.table(arrays), device=self.device)))
+            with table.start_pass(range(table.num_rows), max_rows=CHUNK_ROWS) as scan:
+                chunks = scan.map("Scoring", self.inputs.of_chunk)
+                return self._to_arrow(self.predict_chunks(chunks, ranks, scan.pool))
+
+    def predict_chunks(
+        self, chunks: Iterable[ModelInput], ranks: Solo, pool: ThreadPool | None = None
     ) -> Iterator[OutputChunk]:
-        """The results in order, in at least one slab for each chunk."""
+        """The predictions in order, in at least one output chunk for each input."""
+        call = _Call(self, ranks, pool)
         for chunk in chunks:
             start, rows = 0, chunk.batch.num_rows
             if not rows:
                 ranks.stay_in_touch()
                 yield OutputChunk(Table({}, 0, self.device), chunk.rows.stop)
             while start < rows:
-                table = self._next_slab(chunk, start, ranks, pool)
+                table = call.next_output(chunk, start)
                 start += table.num_rows
                 stop = chunk.rows.start + start if chunk.is_row_for_row else None
                 yield OutputChunk(table, chunk.rows.stop if start == rows else stop)
 
-    def _next_slab(self, chunk: Ready, start: int, ranks: Alone, pool: ThreadPool | None) -> Table:
+    def lockstep(self) -> Lockstep:
+        """What each of several ranks holds while it predicts."""
+        return Lockstep(
+            (lambda: self.score(self.inputs.no_rows(self.device))) if self.is_collective else None
+        )
+
+    def score(self, batch: Batch) -> Scores:
+        with torch.no_grad():  # It belongs to the thread.
+            return self.scorer.score(batch)
+
+    def _to_arrow(self, chunks: Iterable[OutputChunk]) -> pa.Table:
+        tables = [table.to_arrow(self.schema) for table, _ in chunks if table.num_rows]
+        return pa.concat_tables(tables) if tables else self.schema.to_arrow().empty_table()
+
+
+class _Call:
+    """What changes during one call: the batch size, which halves when memory runs out and then recovers."""
+
+    def __init__(self, predictor: Predictor, ranks: Solo, pool: ThreadPool | None) -> None:
+        self._predictor, self._ranks, self._pool = predictor, ranks, pool
+        self._batch_rows, self._turn_batches = predictor.batch_rows, _TURN_BATCHES
+        if pool and predictor.device.type == "cpu":
+            self._turn_batches = max(_TURN_BATCHES, _TURN_BATCHES_PER_CORE * core_count())
+
+    def next_output(self, chunk: ModelInput, start: int) -> Table:
+        """The predictions from row `start` on, for as many rows as take a few seconds."""
         scores: list[Scores] = []
-        row, rows, deadline = start, chunk.batch.num_rows, time.monotonic() + _SLAB_SECONDS
+        row, rows, deadline = start, chunk.batch.num_rows, time.monotonic() + _OUTPUT_SECONDS
         while row < rows:
             step = self._batch_rows
-            with ranks.turn(min(self._turn_batches, -(-(rows - row) // step))) as count:
+            with self._ranks.turn(min(self._turn_batches, -(-(rows - row) // step))) as count:
                 firsts = range(row, row + count * step, step)
-                scores += self._score_each([chunk.batch.slice(first, first + step) for first in firsts], pool)
+                scores += self._score_each([chunk.batch.slice(first, first + step) for first in firsts])
+            if self._batch_rows == step:
+                self._batch_rows = min(2 * step, self._predictor.batch_rows)
             row = min(rows, firsts.stop)
-            if (
-                time.monotonic() > deadline
-                or len(scores) * sum(each.nbytes for each in scores[0]) > _SLAB_BYTES
-            ):
+            held = len(scores) * sum(each.nbytes for each in scores[0])
+            if time.monotonic() > deadline or held > _OUTPUT_BYTES:
                 break
-        columns = chunk.kept.slice(start, row).columns | self._scorer.columns(_end_to_end(scores))
+        joined = _end_to_end(scores)
+        _refuse_nan(joined, chunk, start)
+        columns = chunk.kept.slice(start, row).columns | self._predictor.scorer.columns(joined)
         # Other streams will read the results, and reuse the chunk's memory.
-        synchronize(self.device)
-        return Table(columns, row - start, self.device)
+        synchronize(self._predictor.device)
+        return Table(columns, row - start, self._predictor.device)
 
-    def _score_each(self, batches: Sequence[Batch], pool: ThreadPool | None) -> Iterable[Scores]:
-        if self.is_collective:
-            return map(self._score, batches)
-        if pool and self.device.type == "cpu":
-            return pool.map(self._score_in_parts, batches, len(batches))
+    def _score_each(self, batches: Sequence[Batch]) -> Iterable[Scores]:
+        if self._predictor.is_collective:
+            return map(self._predictor.score, batches)
+        if self._pool and self._predictor.device.type == "cpu":
+            return self._pool.map(self._score_in_parts, batches, len(batches))
         return map(self._score_in_parts, batches)
 
     def _score_in_parts(self, batch: Batch) -> Scores:
         """A batch of unusually long lists may not fit."""
-        if (scores := unless_out_of_memory(lambda: self._score(batch))) is not None:
+        if (scores := unless_out_of_memory(lambda: self._predictor.score(batch))) is not None:
             return scores
         if batch.num_rows == 1:
             raise HeadraceError(
-                f"{self.device} ran out of memory while the model scored a single row. Free some memory "
-                "there, lower memory_limit so that less is held, or shorten the lists with ops.ListSlice."
+                f"{self._predictor.device} ran out of memory while the model scored a single row. Free some "
+                "memory there, lower memory_limit so that less is held, or shorten the lists with "
+                "ops.ListSlice."
             )
         half = batch.num_rows // 2
         self._batch_rows = min(self._batch_rows, half)
         halves = (batch.slice(0, half), batch.slice(half, batch.num_rows))
         return _end_to_end([self._score_in_parts(each) for each in halves])
 
-    def _score(self, batch: Batch) -> Scores:
-        with torch.no_grad():  # It belongs to the thread.
-            return self._scorer.score(batch)
-
 
 def _end_to_end(scores: Sequence[Scores]) -> Scores:
     return scores[0] if len(scores) == 1 else tuple(torch.cat(parts) for parts in zip(*scores, strict=True))
+
+
+def _refuse_nan(scores: Scores, chunk: ModelInput, start: int) -> None:
+    for values in scores:
+        if values.is_floating_point() and (is_nan := values.isnan()).any():
+            row = start + int(is_nan.nonzero()[0, 0])
+            where = f"row {chunk.rows.start + row + 1:,}" if chunk.is_row_for_row else "a row"
+            features = chunk.batch.slice(row, row + 1)
+            if names := [name for name in features.schema.names if not _is_finite(features[name])]:
+                cause = (
+                    f"Its value of {', '.join(map(repr, names))} is missing, infinite or too large. "
+                    "Mend or drop such rows, or fill them in the workflow."
+                )
+            else:
+                cause = "If its training diverged, train it again with a lower learning_rate."
+            raise HeadraceError(f"The model's score for {where} is not a number. {cause}")
+
+
+def _is_finite(feature: Tensor | Ragged) -> bool:
+    return bool((feature if isinstance(feature, Tensor) else feature.values).isfinite().all())
+
+
+@dataclass
+class _Evaluation:
+    """How many calls are using a model, and which of its modules were in training mode before the first."""
+
+    calls: int
+    training: list[nn.Module]
+
+
+_evaluations: dict[int, _Evaluation] = {}
+_switching = threading.Lock()
+os.register_at_fork(
+    before=_switching.acquire, after_in_parent=_switching.release, after_in_child=_switching.release
+)
+
+
+@contextmanager
+def evaluation_mode(model: nn.Module) -> Iterator[None]:
+    """Turn dropout off, and leave it off until the last thread that is predicting with the model is done."""
+    with _switching:
+        if (evaluation := _evaluations.get(id(model))) is None:
+            training = [module for module in model.modules() if module.training]
+            if training:
+                model.eval()
+            evaluation = _evaluations[id(model)] = _Evaluation(0, training)
+        evaluation.calls += 1
+    try:
+        yield
+    finally:
+        with _switching:
+            evaluation.calls -= 1
+            if not evaluation.calls:
+                del _evaluations[id(model)]
+                if evaluation.training:
+                    model.train()
+                    for module in set(model.modules()).difference(evaluation.training):
+                        module.training = False

@@ -1,11 +1,12 @@
-"""Raw rows in, predictions out."""
+"""The Recommender: a fitted workflow and a trained model, which together score raw rows."""
 
 from __future__ import annotations
 
+import copy
 import operator
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -17,34 +18,45 @@ from torch.nn.parallel import DistributedDataParallel
 from headrace.dataset import Dataset, lazy_table_of, open_output
 from headrace.dataset.output import destination_of
 from headrace.errors import HeadraceError
-from headrace.inference.frames import predict_arrays
 from headrace.inference.identity import identity_of
 from headrace.inference.job import write_predictions
-from headrace.inference.predictor import Predictor
+from headrace.inference.predictor import Predictor, evaluation_mode
 from headrace.inference.request import PredictOptions, Request
 from headrace.inference.storage import load_recommender, save_recommender
 from headrace.io.frames import arrow_to_pandas, frame_like, frame_to_arrow, is_frame, is_frame_of
 from headrace.io.remote import StorageOptions
 from headrace.io.small_frames import arrays_of
 from headrace.models.features import check_supplies, declared_features
-from headrace.models.scoring import in_mode
 from headrace.runtime.device import CPU, DeviceLike, device_scope, resolve_device
 from headrace.runtime.memory import parse_size
 from headrace.schema import Schema, Tags
-from headrace.workflow import Workflow
+from headrace.workflow import Workflow, fitted_graph_of
 from headrace.workflow.input_types import arrays_as_fitted, dataset_as_fitted
 
+_MAX_CACHED_PREDICTORS = 64
 
-class _Planned(NamedTuple):
-    """`sources` are objects that are replaced whenever the workflow is fitted or the model grows."""
 
-    asked: tuple[object, ...]
+class _Predictors(NamedTuple):
+    """The predictors for frames, which hold for as long as `sources` are the very same objects."""
+
     sources: tuple[object, ...]
-    predictor: Predictor
+    get: Callable[[tuple[str, ...], tuple[pa.DataType, ...], PredictOptions, torch.device], Predictor]
 
 
 class Recommender:
-    """A fitted workflow and the model trained on its output. Rows are scored where the model is."""
+    """A fitted workflow and the model trained on its output. Rows are scored where the model is.
+
+    Any number of threads may call `predict` at once. `metrics` are those of its training, if they are known.
+
+    >>> from headrace import ops
+    >>> class CheaperIsBetter(torch.nn.Module):
+    ...     def forward(self, batch):
+    ...         return -batch["price"]
+    >>> offers = pa.table({"price": [1.0, 2.0, 3.0]})
+    >>> recommender = Recommender(Workflow(["price"] >> ops.Normalize()).fit(offers), CheaperIsBetter())
+    >>> [round(score, 2) for score in recommender.predict(offers)["score"].to_pylist()]
+    [0.73, 0.5, 0.27]
+    """
 
     def __init__(
         self, workflow: Workflow, model: nn.Module, *, metrics: Mapping[str, Any] | None = None
@@ -55,11 +67,11 @@ class Recommender:
                 f"not {type(workflow).__name__} and {type(model).__name__}."
             )
         self.workflow, self.model, self.metrics = workflow, model, metrics
-        self._last_for_frames: _Planned | None = None
+        self._predictors: _Predictors | None = None
         self._features()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_last_for_frames": None}
+        return vars(self) | {"_predictors": None}
 
     def predict(
         self,
@@ -78,16 +90,16 @@ class Recommender:
                 f"predict needs an Arrow, pandas or Polars frame, not {type(frame).__name__}. "
                 "For a Dataset or files, use predict_to_parquet."
             )
-        options = PredictOptions.for_model(self._module(), keep, top_k, exclude_seen)
+        model = self._module()
+        options = PredictOptions.for_model(model, keep, top_k, exclude_seen)
         fitted = self.workflow.input_schema
         arrays = arrays_as_fitted(arrays_of(frame, fitted), fitted)
         if others := [name for name in options.keep if name not in arrays]:
             arrays |= arrays_of(frame_to_arrow(frame, others), None)
-        raw = pa.schema((name, array.type) for name, array in arrays.items())
         device = self._device() or CPU
-        with device_scope(device), self._evaluating():
-            predictor = self._predictor_for_frames(raw, options, device)
-            table = predict_arrays(predictor, arrays, len(frame))
+        with device_scope(device), evaluation_mode(model):
+            predictor = self._predictor_for(arrays, options, device)
+            table = predictor.predict_arrays(arrays, len(frame))
         has_stale_index = predictor.inputs.changes_rows and is_frame_of("pandas", frame)
         return arrow_to_pandas(table) if has_stale_index else frame_like(frame, table)
 
@@ -131,7 +143,7 @@ class Recommender:
         request = Request(self.workflow, raw.schema, self._features(), options)
         destination = destination_of(raw, path, overwrite, storage_options, resume=resume)
         raw.check_same_on_every_rank()
-        with device_scope(device), self._evaluating():
+        with device_scope(device), evaluation_mode(model):
             predictor = request.predictor(model, device, dataset.memory_limit)
             rows, identity = request.inputs.rows(raw), identity_of(raw, request, model, device)
             write_predictions(rows, request, model, predictor, identity, destination, file_bytes)
@@ -177,21 +189,17 @@ class Recommender:
         check_supplies(outputs, features, "the workflow's output")
         return features
 
-    def _predictor_for_frames(
-        self, raw: pa.Schema, options: PredictOptions, device: torch.device
+    def _predictor_for(
+        self, arrays: Mapping[str, pa.Array], options: PredictOptions, device: torch.device
     ) -> Predictor:
-        """Planning takes longer than scoring a few rows, and a server asks the same way every time."""
-        model, last = self._module(), self._last_for_frames
-        asked, sources = (raw, options, device), (model, declared_features(model), self.workflow.input_schema)
-        if last is None or last.asked != asked or any(map(operator.is_not, last.sources, sources)):
-            request = Request(self.workflow, Schema.from_arrow(raw), self._features(), options)
-            last = self._last_for_frames = _Planned(asked, sources, request.predictor(model, device, None))
-        return last.predictor
-
-    def _evaluating(self) -> AbstractContextManager[None]:
-        model = self._module()
-        is_training = any(module.training for module in model.modules())
-        return in_mode(model, training=False) if is_training else nullcontext()
+        """Planning takes longer than scoring a few rows, and a server asks in the same few ways."""
+        model, cached = self._module(), self._predictors
+        # A fit replaces the graph, and a model that grows replaces its features.
+        sources = (model, declared_features(model), fitted_graph_of(self.workflow))
+        if cached is None or any(map(operator.is_not, cached.sources, sources)):
+            make = partial(_predictor, copy.copy(self.workflow), model, self._features())
+            cached = self._predictors = _Predictors(sources, lru_cache(_MAX_CACHED_PREDICTORS)(make))
+        return cached.get(tuple(arrays), tuple([array.type for array in arrays.values()]), options, device)
 
     def _module(self) -> nn.Module:
         """The wrapper's forward pass would wait for the other ranks."""
@@ -203,3 +211,16 @@ class Recommender:
     def _device(self) -> torch.device | None:
         tensors = chain(self.model.parameters(), self.model.buffers())
         return next((tensor.device for tensor in tensors), None)
+
+
+def _predictor(
+    workflow: Workflow,
+    model: nn.Module,
+    features: Schema,
+    names: tuple[str, ...],
+    types: tuple[pa.DataType, ...],
+    options: PredictOptions,
+    device: torch.device,
+) -> Predictor:
+    raw = Schema.from_arrow(pa.schema(zip(names, types, strict=True)))
+    return Request(workflow, raw, features, options).predictor(model, device, None)

@@ -16,7 +16,7 @@ from headrace.models.scoring import needs_every_rank
 from headrace.schema import Schema
 from headrace.tasks.scorer import Probabilities, Scorer
 from headrace.tasks.top_items import TopItems
-from headrace.workflow import Workflow
+from headrace.workflow import Workflow, fitted_graph_of
 
 _DEFAULT_TOP_K = 10
 
@@ -56,11 +56,17 @@ class Request:
     @cached_property
     def inputs(self) -> InputPipeline:
         return InputPipeline(
-            self.workflow._plan_for(self.raw), self.raw, self.features.names, self.options.keep
+            fitted_graph_of(self.workflow).plan_for(self.raw),
+            self.raw,
+            self.features.names,
+            self.options.keep,
         )
 
     def predictor(self, model: nn.Module, device: torch.device, memory_limit: int | None) -> Predictor:
-        return Predictor(self.inputs, self._scorer(model), device, memory_limit, needs_every_rank(model))
+        scorer = self._scorer(model)
+        return Predictor(
+            self.inputs, scorer, device, scorer.batch_rows(device, memory_limit), needs_every_rank(model)
+        )
 
     def _scorer(self, model: nn.Module) -> Scorer:
         if isinstance(model, NextItem):

@@ -1,5 +1,5 @@
 """Graphs of ops: fitting, applying, saving and loading them."""
 
-from headrace.workflow.workflow import Workflow
+from headrace.workflow.workflow import Workflow, fitted_graph_of
 
-__all__ = ["Workflow"]
+__all__ = ["Workflow", "fitted_graph_of"]

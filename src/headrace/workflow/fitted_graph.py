@@ -1,0 +1,153 @@
+"""A graph of ops with its statistics, and the plans that apply it to datasets and to frames."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, lru_cache, partial
+from typing import Any
+
+import pyarrow as pa
+import torch
+
+from headrace.dataset import LazyTable
+from headrace.errors import HeadraceError, unknown_column
+from headrace.ops.graph import Node
+from headrace.schema import Schema, Tags
+from headrace.table import Table
+from headrace.table.arrow import from_arrow, to_arrow
+from headrace.workflow.evaluation import outputs_of_whole
+from headrace.workflow.plan import Plan, StateKey
+from headrace.workflow.stacking import MAX_ROWS, StackedPlan
+from headrace.workflow.stages import Stages
+
+MAX_FRAME_ROWS = 1 << 15
+"""A longer frame is read as a Dataset. Up to here, starting threads would cost more than they save."""
+_MAX_CACHED_PLANS = 256
+
+
+class FittedGraph:
+    """What a Workflow holds between one fit and the next. It never changes, so threads may share it.
+
+    `inputs` are the columns that the graph read when it was fitted, or None if it has not been.
+    """
+
+    def __init__(self, graph: Node, inputs: Schema | None, states: Mapping[StateKey, Any]) -> None:
+        self.graph, self.inputs, self.states = graph, inputs, states
+        # The caches do not refer back to this object, so its spill files go as soon as it does.
+        self._plan_for_types = lru_cache(_MAX_CACHED_PLANS)(partial(_plan_for_types, graph, inputs, states))
+        self._frame_plan = lru_cache(_MAX_CACHED_PLANS)(partial(_frame_plan, graph, inputs, states))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The plans stay behind, since they hold hash indexes that belong to this process's devices."""
+        return FittedGraph, (self.graph, self.inputs, self.states)
+
+    def inputs_for(self, given: Schema) -> Schema:
+        """The fitted columns and tags, in the types that the data has now."""
+        return _inputs_for(self.inputs, given)
+
+    def plan_for(self, given: Schema) -> Plan:
+        """The plan for data with these columns."""
+        if self.inputs is None:
+            return _ready_plan(self.graph, given, self.states)
+        return self._plan_for_types(
+            tuple((given if each.name in given else self.inputs)[each.name].dtype for each in self.inputs)
+        )
+
+    def frame_plan(self, arrays: Mapping[str, pa.Array]) -> "FramePlan":
+        """The plan for a frame with these columns. Planning takes longer than transforming a few rows."""
+        return self._frame_plan(tuple(arrays), tuple([array.type for array in arrays.values()]))
+
+    def transform(self, table: LazyTable) -> LazyTable:
+        plan = self.plan_for(table.schema)
+        return Stages(table).outputs(plan, _computable(plan, table.schema))
+
+
+class FramePlan:
+    """A plan for a frame of up to MAX_FRAME_ROWS, which runs in the calling thread and gives `outputs`.
+
+    For a few rows, the like steps of many columns are fused into one call.
+    """
+
+    def __init__(self, plan: Plan, outputs: Schema) -> None:
+        self._plan, self._outputs, self._needs = plan, outputs, plan.needs(outputs.names)
+        self.arrow_schema = outputs.to_arrow()
+
+    def is_fused(self, rows: int) -> bool:
+        return 0 < rows <= MAX_ROWS and not self._plan.has_stages
+
+    def to_arrays(self, arrays: Mapping[str, pa.Array], rows: int, device: torch.device) -> list[pa.Array]:
+        if self.is_fused(rows):
+            return self._fused.run(arrays, rows, device)
+        table = self.to_table(arrays, rows, device)
+        return [to_arrow(table[column.name], column.dtype) for column in self._outputs]
+
+    def to_table(self, arrays: Mapping[str, pa.Array], rows: int, device: torch.device) -> Table:
+        names = self._outputs.names
+        if self.is_fused(rows):
+            outputs = dict(zip(names, self._fused.run(arrays, rows, device), strict=True))
+            return table_of_arrays(outputs, names, rows, device)
+        return outputs_of_whole(self._plan, table_of_arrays(arrays, self._needs, rows, device), names)
+
+    @cached_property
+    def _fused(self) -> StackedPlan:
+        return StackedPlan(self._plan, self._outputs)
+
+
+def table_of_arrays(
+    arrays: Mapping[str, pa.Array], names: Sequence[str], rows: int, device: torch.device
+) -> Table:
+    return Table({name: from_arrow(arrays[name], device) for name in names}, rows, device)
+
+
+def not_fitted(cause: str = "") -> HeadraceError:
+    return HeadraceError(
+        f"The workflow is not fitted{cause}. Call workflow.fit(dataset) first, and save it after that."
+    )
+
+
+def _inputs_for(fitted: Schema | None, given: Schema) -> Schema:
+    if fitted is None:
+        return given
+    return Schema(
+        replace(column, dtype=given[column.name].dtype) if column.name in given else column
+        for column in fitted
+    )
+
+
+def _ready_plan(graph: Node, inputs: Schema, states: Mapping[StateKey, Any]) -> Plan:
+    plan = Plan(graph, inputs, states)
+    if unfitted := dict.fromkeys(type(step.op).__name__ for step in plan.steps if step.needs_fit):
+        raise not_fitted(f": {', '.join(unfitted)} needs statistics")
+    return plan
+
+
+def _plan_for_types(
+    graph: Node, fitted: Schema | None, states: Mapping[StateKey, Any], types: tuple[pa.DataType, ...]
+) -> Plan:
+    columns = (replace(column, dtype=dtype) for column, dtype in zip(fitted or (), types, strict=True))
+    return _ready_plan(graph, Schema(columns), states)
+
+
+def _frame_plan(
+    graph: Node,
+    fitted: Schema | None,
+    states: Mapping[StateKey, Any],
+    names: tuple[str, ...],
+    types: tuple[pa.DataType, ...],
+) -> FramePlan:
+    given = Schema.from_arrow(pa.schema(zip(names, types, strict=True)))
+    plan = _ready_plan(graph, _inputs_for(fitted, given), states)
+    return FramePlan(plan, _computable(plan, given))
+
+
+def _computable(plan: Plan, given: Schema) -> Schema:
+    """The plan's outputs, less the targets that the data lacks."""
+    if all(name in given for name in plan.selected_inputs.names):
+        return plan.output_schema
+    columns = []
+    for column in plan.output_schema:
+        missing = [name for name in plan.needs([column.name]) if name not in given]
+        if not missing:
+            columns.append(column)
+        elif Tags.TARGET not in column.tags:
+            raise unknown_column(missing[0], given.names, "the data, and the workflow needs it")
+    return Schema(columns)
