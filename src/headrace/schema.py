@@ -1,4 +1,4 @@
-"""What is known about columns without reading them: Arrow types, tags and cardinalities."""
+"""Schemas: the names, Arrow types, tags and cardinalities of columns."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ _COMPOUND_TAGS: dict[str, set[str]] = {
 
 
 def with_compounds(tags: Iterable[str]) -> set[str]:
-    """As in Merlin, a tag such as "item_id" means the same as its parts, "item" and "id"."""
+    """The tags and those that they imply. As in Merlin, "item_id" means the same as "item" and "id"."""
     given = set(tags)
     implied = (
         {compound, *parts}
@@ -64,7 +64,10 @@ def with_compounds(tags: Iterable[str]) -> set[str]:
 
 @dataclass(frozen=True)
 class ColumnSchema:
-    """One column. `cardinality` is the number of ids, reserved ones included, once it is encoded."""
+    """The description of one column: its name, Arrow type, tags and properties.
+
+    `cardinality` is the number of ids, reserved ones included, once the column is encoded.
+    """
 
     name: str
     dtype: pa.DataType
@@ -120,7 +123,17 @@ class ColumnSchema:
 
 
 class Schema:
-    """Columns in order. Index it by name; iterating gives `ColumnSchema` objects."""
+    """The columns of a dataset, in order. Index it by name; iterating gives `ColumnSchema` objects.
+
+    >>> item = ColumnSchema("item", pa.int32(), {Tags.CATEGORICAL}, cardinality=100)
+    >>> schema = Schema([item, ColumnSchema("price", pa.float32())])
+    >>> schema.names
+    ['item', 'price']
+    >>> schema.tagged(Tags.CATEGORICAL)
+    Schema(
+      item: int32 [categorical] cardinality=100
+    )
+    """
 
     def __init__(self, columns: Iterable[ColumnSchema] = ()) -> None:
         self._columns: dict[str, ColumnSchema] = {}

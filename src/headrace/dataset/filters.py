@@ -1,4 +1,4 @@
-"""Filters in pyarrow's form: a list of `(column, operator, value)`, or a list of such lists, joined by "or".
+"""Row filters in pyarrow's form: `(column, operator, value)` terms, or lists of them joined by "or".
 
 Nulls and NaN count as in pyarrow: a null meets no comparison, and NaN only `!=`.
 """
@@ -37,6 +37,8 @@ _OPERATORS = ("=", "==", "!=", *_ORDERINGS, "in", "not in")
 
 
 class Term(NamedTuple):
+    """One comparison of a column with a value."""
+
     column: str
     operation: str
     value: Any
@@ -62,6 +64,8 @@ def columns_in(alternatives: Alternatives) -> list[str]:
 
 
 class RowFilter:
+    """Parsed filters, checked against a schema and ready to run on any device."""
+
     def __init__(self, alternatives: Alternatives, schema: Schema) -> None:
         self._schema, self._columns = schema, columns_in(alternatives)
         self._label = f"filters={alternatives}"
@@ -85,7 +89,7 @@ class RowFilter:
 
 @dataclass(frozen=True)
 class _Test:
-    """A value passes by its order beside the one constant, or else by being among the constants or not."""
+    """One term in its column's type: an ordering against one constant, or membership in several."""
 
     column: str
     operation: str

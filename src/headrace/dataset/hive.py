@@ -1,4 +1,4 @@
-"""Hive folders, such as `day=7/country=fr`, whose names hold the values of some columns."""
+"""Hive partitioning: folders such as `day=7/country=fr`, whose names hold the values of some columns."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -112,7 +112,7 @@ def _typed(name: str, values: list[str | None], dtype: pa.DataType | None) -> pa
 
 
 class WithKeys(Beside):
-    """Files' rows and their folders' keys. `values` has a row for each segment of `files`."""
+    """A source of files' rows and their folders' keys. `values` has a row for each segment of `files`."""
 
     def __init__(self, files: Source, schema: Schema, values: pa.Table) -> None:
         super().__init__(files, _KeyColumns(files, schema, values))

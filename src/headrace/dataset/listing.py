@@ -1,4 +1,4 @@
-"""The data files that a path, a glob or a URL stands for."""
+"""Lists the data files that a path, a glob or a URL stands for."""
 
 import glob
 import re
@@ -17,7 +17,7 @@ _SIDE_FILE = re.compile(r"[._].*|schema\.pbtxt")
 
 
 class Listed(NamedTuple):
-    """`keys` come from the folders below the one that was named, or in which a glob begins."""
+    """A data file, and the keys of its hive folders below the named folder or the start of the glob."""
 
     path: AnyPath
     keys: FolderKeys

@@ -1,4 +1,4 @@
-"""From what a user passes as a dataset to the source that reads it."""
+"""Opens what a user passes as a dataset, files or a frame, as the source that reads it."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -37,6 +37,8 @@ _PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
 
 @dataclass(frozen=True)
 class ReadOptions:
+    """The arguments of a Dataset that say how its data is read."""
+
     dtypes: Mapping[str, pa.DataType]
     text: TextOptions
     filters: Alternatives
@@ -52,7 +54,10 @@ class ReadOptions:
 
 
 class Opened(NamedTuple):
-    """`filters` are those that the choice of files has not settled. `paths` includes files ruled out."""
+    """A source and where it came from.
+
+    `filters` are those that the choice of files has not settled. `paths` includes the files ruled out.
+    """
 
     source: Source
     filters: Alternatives

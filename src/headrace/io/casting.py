@@ -1,4 +1,4 @@
-"""One type for a column that files or frames store in different ways. No value changes in a cast."""
+"""Finds one type for a column that files or frames store in different ways, and casts to it exactly."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace

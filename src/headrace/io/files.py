@@ -1,4 +1,4 @@
-"""Files that are read in ranges, and that must not change while they are in use."""
+"""Input files, local or remote, which are read in byte ranges and must not change while in use."""
 
 from __future__ import annotations
 
@@ -104,7 +104,7 @@ class _LocalFile(InputFile):
 
 @dataclass(frozen=True)
 class LocalCopy(_LocalFile):
-    """It goes by the name of the file that it was made from, and keeps its folder alive."""
+    """A scratch copy of an input file. It goes by the original's name, and keeps its scratch folder alive."""
 
     made_from: InputFile
     scratch: Scratch
@@ -118,7 +118,7 @@ class LocalCopy(_LocalFile):
 
 
 class _RemoteFile(InputFile):
-    """Each range is a request of its own, so only a check after the last shows that all saw one version."""
+    """A file behind a URL. Each range is a request of its own, so its version is checked after the last."""
 
     path: RemotePath
 

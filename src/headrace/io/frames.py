@@ -1,4 +1,7 @@
-"""Frames in memory: Arrow, pandas and Polars. Neither of the last two is imported unless it is in use."""
+"""Reads and returns in-memory frames: Arrow, pandas and Polars.
+
+pandas and Polars are not imported unless the caller uses them.
+"""
 
 import hashlib
 import sys
@@ -65,7 +68,7 @@ def frame_like(model: Any, table: pa.Table) -> Any:
 
 
 def arrow_to_pandas(table: pa.Table) -> Any:
-    """Integers with nulls get a nullable type, because floats would round them."""
+    """The table as a pandas frame. Integers with nulls get a nullable type, since floats would round them."""
     try:
         import pandas
     except ImportError as error:
@@ -86,6 +89,8 @@ def is_frame_of(library: str, candidate: object) -> bool:
 
 
 class FrameSource(Source):
+    """A source whose rows are an Arrow table in memory."""
+
     def __init__(self, table: pa.Table, dtypes: Mapping[str, pa.DataType]) -> None:
         self.schema = common_schema([("the frame", Schema.from_arrow(table.schema))], dtypes)
         self._table = pa.table(

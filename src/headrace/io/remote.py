@@ -1,4 +1,4 @@
-"""Paths behind an fsspec URL. They answer as `pathlib.Path` does, so most code takes either."""
+"""Paths behind an fsspec URL. They have the methods of `pathlib.Path`, so most code takes either."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ _VERSIONS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modifi
 
 @dataclass(frozen=True)
 class RemotePath:
-    """`listed` is its entry in the listing that it came from. Nothing else is cached."""
+    """A file or folder in an fsspec file system.
+
+    `listed` is its entry in the listing that it came from. Nothing else is cached.
+    """
 
     system: Any
     key: str
@@ -175,7 +178,7 @@ def size_of(path: AnyPath) -> int:
 
 @contextmanager
 def as_os_errors() -> Iterator[None]:
-    """Each file system has exceptions of its own, for a lost connection or missing credentials."""
+    """Raise OSError in place of a file system's own exceptions, such as those for missing credentials."""
     try:
         yield
     except (OSError, MemoryError):

@@ -1,4 +1,4 @@
-"""Files that are being written. Bytes come with their position, from any thread and in any order."""
+"""Output files, local or remote. Bytes come with their position, from any thread and in any order."""
 
 import os
 import threading
@@ -13,7 +13,7 @@ _BLOCK_BYTES = 16 << 20
 
 
 class LocalSink:
-    """It holds no descriptor between writes, so any number may be open."""
+    """A local output file. It holds no descriptor between writes, so any number may be open."""
 
     most_buffered = 0
 
@@ -30,7 +30,7 @@ class LocalSink:
 
 
 class StreamSink:
-    """An upload can only be added to, so bytes that come early wait for those before them."""
+    """An upload to a URL. It can only be appended to, so bytes that come early wait for their turn."""
 
     most_buffered = 2 * _BLOCK_BYTES
 

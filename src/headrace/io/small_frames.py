@@ -1,4 +1,4 @@
-"""Frames of a few rows to and from Arrow arrays, in as few calls as can be.
+"""The fast path between Arrow arrays and frames of a few rows, such as a server's requests.
 
 pandas and pyarrow take longer over their general conversions than a workflow takes to transform a row.
 """
@@ -40,7 +40,7 @@ def arrays_of(frame: Any, expected: Schema | None) -> dict[str, pa.Array]:
 
 
 def frame_of(model: Any, arrays: Sequence[pa.Array], schema: pa.Schema) -> Any:
-    """Like `frame_like`."""
+    """The arrays, which have the rows of `model`, as the same kind of frame."""
     if is_frame_of("pandas", model) and (build := _block_builder()) and (blocks := _blocks(arrays)):
         return build(blocks, model.index.view(), _labels(tuple(schema.names)).view())
     return frame_like(model, pa.Table.from_arrays(arrays, schema=schema))

@@ -1,4 +1,4 @@
-"""What the rest of Headrace needs from any store of rows."""
+"""The Source interface, through which Headrace reads rows from files, frames and other sources."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

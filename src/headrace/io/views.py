@@ -1,4 +1,4 @@
-"""Sources that are a row range of another, computed from it, or set beside it."""
+"""Sources made from another source: a range of its rows, computed columns, or added columns."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -17,6 +17,8 @@ Compute = Callable[[Table, Sequence[str]], Table]
 
 
 class RowRange(SourceView):
+    """A source of some consecutive rows of another."""
+
     def __init__(self, parent: Source, rows: range) -> None:
         super().__init__(parent)
         self._rows, self._origins, self.is_columnar = rows, parent.spans(rows), parent.is_columnar
@@ -40,7 +42,7 @@ class RowRange(SourceView):
 
 
 class Derived(SourceView):
-    """The same rows with other columns. `LazyTable.derive` describes the arguments."""
+    """A source of the same rows with computed columns. `LazyTable.derive` describes the arguments."""
 
     def __init__(self, parent: Source, schema: Schema, needs: Needs, compute: Compute) -> None:
         super().__init__(parent)
@@ -60,7 +62,7 @@ class Derived(SourceView):
 
 
 class Beside(SourceView):
-    """The columns of two sources with the same segments."""
+    """A source of the columns of two sources that have the same segments."""
 
     def __init__(self, parent: Source, added: Source) -> None:
         super().__init__(parent)
@@ -86,7 +88,7 @@ class Beside(SourceView):
 
 
 class Numbering(SourceView):
-    """One column, which counts the rows of the parent from 0."""
+    """A source of one column, which numbers the rows of the parent from 0."""
 
     def __init__(self, parent: Source, schema: Schema) -> None:
         super().__init__(parent)

@@ -1,4 +1,4 @@
-"""The column type. Its five forms nest as `Lists(Coded(Numbers or Strings))`; `Opaque` stands alone.
+"""Columns of tensors, in five forms. They nest as `Lists(Coded(Numbers or Strings))`; `Opaque` stands alone.
 
 Columns are immutable and may share tensors. `valid` is None when nothing is null, and what lies under
 a null is unspecified. Most ops need only `map_values` and `weighted_values`, which hide the nesting.
@@ -21,6 +21,8 @@ from headrace.runtime.device import CPU
 
 
 class Column(ABC):
+    """The values of one column for some rows, on one device."""
+
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -56,7 +58,7 @@ class Column(ABC):
 
 
 class Flat(Column):
-    """One stored value per row."""
+    """A column with one stored value for each row."""
 
     dtype: pa.DataType
     valid: Tensor | None
@@ -74,7 +76,7 @@ class Flat(Column):
 
 @dataclass(eq=False)
 class Numbers(Flat):
-    """Booleans, integers, floats and times, stored as `dtypes.storage_dtype` says."""
+    """A column of booleans, integers, floats or times, stored as `dtypes.storage_dtype` says."""
 
     dtype: pa.DataType
     values: Tensor
@@ -110,7 +112,10 @@ class Numbers(Flat):
 
 @dataclass(eq=False)
 class Strings(Flat):
-    """Row i is the bytes `data[offsets[i]:offsets[i + 1]]`. Offsets are int64 and need not start at 0."""
+    """A column of text or bytes. Row i is `data[offsets[i]:offsets[i + 1]]`.
+
+    Offsets are int64 and need not start at 0.
+    """
 
     dtype: pa.DataType
     data: Tensor
@@ -145,9 +150,10 @@ class Strings(Flat):
 
 @dataclass(eq=False)
 class Coded(Column):
-    """Row i is `entries[codes[i]]`, with int32 codes. Entries may be null, repeated or unused.
+    """A dictionary-encoded column. Row i is `entries[codes[i]]`, with int32 codes.
 
-    Parquet stores most columns so. Keeping that form lets ops work once per entry, not once per row.
+    Entries may be null, repeated or unused. Parquet stores most columns so, and keeping that form lets
+    ops work once per entry, not once per row.
     """
 
     codes: Tensor
@@ -182,7 +188,7 @@ class Coded(Column):
 
 @dataclass(eq=False)
 class Lists(Column):
-    """Row i is `elements[offsets[i]:offsets[i + 1]]`.
+    """A column of lists. Row i is `elements[offsets[i]:offsets[i + 1]]`.
 
     The int64 offsets run from 0 to `len(elements)`, and a null list has no elements.
     """
@@ -224,7 +230,7 @@ class Lists(Column):
 
 @dataclass(eq=False)
 class Opaque(Column):
-    """A type that no op reads, such as a struct, map or decimal. It stays in Arrow, on the host."""
+    """A column of a type that is not held in tensors, such as a struct. It stays in Arrow, on the host."""
 
     array: pa.Array
 

@@ -1,4 +1,4 @@
-"""Joining columns end to end."""
+"""Concatenates columns."""
 
 from collections.abc import Sequence
 from itertools import accumulate

@@ -1,4 +1,4 @@
-"""Rows sorted into groups by key, and reductions over all the groups at once."""
+"""Group-by: sorts rows into groups by key, and reduces all the groups at once."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -14,7 +14,7 @@ _LARGEST = (1 << 63) - 1
 
 
 class Groups:
-    """Groups stand in ascending order of key. Null and NaN are one key, which comes last.
+    """Rows grouped by key, in ascending order of key. Null and NaN are one key, which comes last.
 
     Within a group, rows follow the fields `then_by` and then their own order. Group i is the rows
     `order[offsets[i]:offsets[i + 1]]`. The reductions take columns that `arranged` has put in that

@@ -1,4 +1,4 @@
-"""Values as keys: made comparable across types, hashed, counted and sorted, all exactly."""
+"""Treats values as keys: compares them across types, and hashes, counts and sorts them, all exactly."""
 
 import pyarrow as pa
 import torch

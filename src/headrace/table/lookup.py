@@ -14,7 +14,10 @@ _ABSENT, _NULL = -1, -2
 
 
 class RowIndex:
-    """Each column's values get codes, and each code is then paired with the row found so far."""
+    """A hash index from a key of one or more columns to a row that has it.
+
+    Each column's values get codes, and each code is then paired with the row found so far.
+    """
 
     def __init__(self, keys: Sequence[Column]) -> None:
         self._levels: list[tuple[pa.DataType, HashIndex, HashIndex | None]] = []

@@ -39,7 +39,7 @@ def ordered_words(column: Column) -> Tensor:
 
 
 def sort_fields(column: Column, *, ascending: bool = True) -> list[Tensor]:
-    """What to sort by, the weightiest first. Nulls and NaN are equal, and last in either direction."""
+    """The int64 sort keys of a column, most significant first. Nulls and NaN are equal, and always last."""
     words, present = ordered_words(column), present_rows(column)
     words = words if ascending else ~words
     if present is None or len(words) == 0:

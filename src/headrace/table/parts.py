@@ -1,4 +1,4 @@
-"""The rows of one key, where they are too many for one table."""
+"""The stand-in for a group-by key that has too many rows for one table."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from headrace.table.table import Table
 
 @dataclass(eq=False)
 class KeyInParts(Table):
-    """As a table it is only the key's first row."""
+    """The rows of one very large key, which are read part by part. As a table it is only the first row."""
 
     each_part: Callable[[Callable[[Table], Any]], list[Any]]
     """Gives a function's results, which must be small, for the key's rows, part by part and in order."""

@@ -1,4 +1,4 @@
-"""Runs of consecutive rows."""
+"""Merges runs of consecutive rows."""
 
 from collections.abc import Iterable
 

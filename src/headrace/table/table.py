@@ -1,4 +1,4 @@
-"""Named columns of one length."""
+"""The Table: the chunk of rows that readers give and ops work on."""
 
 from __future__ import annotations
 
@@ -17,6 +17,13 @@ from headrace.table.concat import concat
 
 @dataclass(eq=False)
 class Table:
+    """Named columns of one length, on one device.
+
+    >>> table = Table.from_arrow(pa.table({"item": [7, 8, 9]}), torch.device("cpu"))
+    >>> table.slice(1, 3).tensor("item")
+    tensor([8, 9])
+    """
+
     columns: dict[str, Column]
     num_rows: int
     device: torch.device

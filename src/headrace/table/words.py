@@ -1,4 +1,4 @@
-"""One int64 for each key of one or more columns. Equal keys have equal words, and others rarely do."""
+"""Hashes a key of one or more columns to an int64 word. Equal keys have equal words; others rarely do."""
 
 from collections.abc import Sequence
 

@@ -1,1 +1,1 @@
-"""The files in which Merlin keeps schemas and vocabularies."""
+"""Readers of the files in which Merlin keeps schemas and vocabularies."""

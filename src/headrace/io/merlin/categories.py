@@ -20,6 +20,8 @@ _FILE_NAME = re.compile(r"unique\.(.+)\.parquet")
 
 
 class Categories(NamedTuple):
+    """One vocabulary as NVTabular's Categorify saved it."""
+
     values: list[pa.ChunkedArray]
     """One column, or those of a combination, in the order of the ids."""
     counts: pa.ChunkedArray | None

@@ -1,6 +1,9 @@
 """Tags, cardinalities and list lengths from the TensorFlow Metadata files of a Merlin output folder."""
 
+import ast
 import json
+import re
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,10 +11,14 @@ from typing import Any
 import pyarrow as pa
 
 from headrace.errors import HeadraceError
-from headrace.io.merlin.proto_text import Message, parse_message
 from headrace.schema import ColumnSchema, Schema, Tags, with_compounds
 
 _SCHEMA_FILES = (".merlin/schema.json", "schema.pbtxt")
+Message = dict[str, list[Any]]
+"""Every value of each field: a message, or the text of a scalar."""
+
+_TOKEN = re.compile(r"""#.*|"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|[{}<>\[\]]|[^\s{}<>\[\]:,;#]+""")
+_CLOSERS = {"{": "}", "<": ">"}
 
 
 def schema_file_of(folder: Path) -> Path | None:
@@ -31,7 +38,7 @@ def described_by(file: Path | None, schema: Schema) -> Schema:
         return schema
     try:
         text = file.read_text(encoding="utf-8")
-        saved = json.loads(text) if file.suffix == ".json" else _as_json(parse_message(text))
+        saved = json.loads(text) if file.suffix == ".json" else _as_json(_parse_proto_text(text))
         features = {feature["name"]: feature for feature in saved.get("feature", [])}
         return Schema(_described(column, features.get(column.name, {})) for column in schema)
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
@@ -71,3 +78,36 @@ def _as_json(schema: Message) -> dict[str, Any]:
         }
 
     return {"feature": [converted(feature) for feature in schema.get("feature", [])]}
+
+
+def _parse_proto_text(text: str) -> Message:
+    """Protocol Buffers' text format, read without the message's definition. Other text raises ValueError."""
+    tokens = (token for token in _TOKEN.findall(text) if not token.startswith("#"))
+    try:
+        return _fields(tokens, None)
+    except (StopIteration, SyntaxError, RecursionError) as error:
+        raise ValueError("it is cut short, or is not Protocol Buffers text") from error
+
+
+def _fields(tokens: Iterator[str], closer: str | None) -> Message:
+    message: Message = {}
+    while (name := next(tokens) if closer else next(tokens, None)) != closer:
+        if name == "[":
+            name, _ = next(tokens), next(tokens)
+        values, token = message.setdefault(str(name), []), next(tokens)
+        if token == "[":
+            while (token := next(tokens)) != "]":
+                values.append(_value(token, tokens))
+        else:
+            values.append(_value(token, tokens))
+    return message
+
+
+def _value(token: str, tokens: Iterator[str]) -> Any:
+    if token in _CLOSERS:
+        return _fields(tokens, _CLOSERS[token])
+    if token[0] in "\"'":
+        # Escapes stand for bytes: those of UTF-8, or of a packed message that nothing here reads.
+        escaped = "".join(chr(byte) if byte < 128 else f"\\x{byte:x}" for byte in token.encode())
+        return ast.literal_eval(f"b{escaped}").decode(errors="replace")
+    return token

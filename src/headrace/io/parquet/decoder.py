@@ -1,4 +1,4 @@
-"""Decodes spans of row groups into columns, all in one launch."""
+"""Decodes spans of Parquet row groups into columns on a device, with one kernel launch for all pages."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -47,7 +47,7 @@ class GroupSpan(NamedTuple):
 def decode_columns(
     spans: Sequence[GroupSpan], names: Sequence[str], device: torch.device
 ) -> dict[str, Column]:
-    """The spans' files must share a layout."""
+    """The columns `names` of some spans, whose files must share a layout."""
     if len(spans) == 1 or all(span.is_whole for span in spans):
         return _decode(spans, names, device)
     # The pages of a list hold rows beyond its span, which can be cut off only once they are decoded.

@@ -10,14 +10,13 @@ import pyarrow as pa
 
 from headrace.errors import HeadraceError
 from headrace.io.parquet import spec
+from headrace.io.parquet.footer_template import NEW_CHUNK
 from headrace.io.parquet.leaves import Leaf
-from headrace.io.parquet.new_footer import NEW_CHUNK
 from headrace.io.parquet.page_layout import MAX_HEADER_BYTES, PIECES_PER_PAGE, lay_out, put_page_header
 from headrace.io.parquet.page_plan import plan_pages
-from headrace.io.parquet.statistics import find_ranges, ordering
 from headrace.io.parquet.streams import Streams, streams_of
 from headrace.kernels.buffers import download
-from headrace.kernels.cpu.primitives import Array, Bytes
+from headrace.kernels.cpu.primitives import Array, Bytes, compiled, load32, load64
 from headrace.kernels.encode import assemble
 from headrace.runtime.threads import spread, spread_on
 from headrace.table import Table
@@ -27,10 +26,16 @@ _PAGE_ROWS = 1 << 14
 _PAGE_BYTES = 1 << 20
 _GROUPS_PER_TASK = 8
 _CODEC_NAMES = {spec.SNAPPY: "snappy", spec.ZSTD: "zstd"}
+UNORDERED, SIGNED, UNSIGNED, FLOATING = range(4)
+
+_LOWEST, _HIGHEST = -(1 << 63), (1 << 63) - 1
+_INFINITY_32, _INFINITY_64 = 0x7F800000 << 32, 0x7FF << 52
 
 
 @dataclass(frozen=True)
 class EncodedGroup:
+    """The bytes of one row group, and what the footer must say about them."""
+
     num_rows: int
     data: Bytes
     chunks: Array
@@ -72,7 +77,7 @@ def encode_groups(
     chunks["physical_type"], chunks["width"] = zip(
         *((leaf.physical_type, leaf.width) for leaf in leaves), strict=True
     )
-    chunks["ordering"], chunks["codec"], chunks["nulls"] = list(map(ordering, leaves)), codecs, plan.nulls
+    chunks["ordering"], chunks["codec"], chunks["nulls"] = list(map(_ordering, leaves)), codecs, plan.nulls
     group_rows = np.diff(row_bounds[:: page_count // groups]).tolist()
     first_pages = plan.pages["chunk"].searchsorted(np.arange(groups + 1) * len(leaves)).tolist()
 
@@ -83,7 +88,7 @@ def encode_groups(
 
     def ranges(first: int) -> None:
         last = min(first + _GROUPS_PER_TASK, groups)
-        find_ranges(buffer, *pages_of(first, last)[:2], chunks[first:last].reshape(-1))
+        _find_min_max(buffer, *pages_of(first, last)[:2], chunks[first:last].reshape(-1))
 
     spread(ranges, range(0, groups, _GROUPS_PER_TASK))
     if any(codecs):
@@ -134,3 +139,51 @@ def _compressed_page(page: np.void, body: Bytes, codec: int) -> tuple[Bytes, Byt
     header = np.empty(MAX_HEADER_BYTES, np.uint8)
     end = put_page_header(header, 0, page, len(body), len(compressed), checksum)
     return header[:end], np.frombuffer(compressed, np.uint8)
+
+
+def _ordering(leaf: Leaf) -> int:
+    if leaf.width < 4:
+        return UNORDERED
+    if pa.types.is_floating(leaf.dtype):
+        return FLOATING
+    return UNSIGNED if pa.types.is_unsigned_integer(leaf.dtype) else SIGNED
+
+
+@compiled
+def _sortable(bits: int, order: int) -> int:
+    """Maps a value in the high bits of an int64 to one that compares as a signed integer, and back."""
+    if order == FLOATING:
+        return bits ^ ((bits >> 63) & _HIGHEST)
+    return bits ^ _LOWEST if order == UNSIGNED else bits
+
+
+@compiled
+def _find_min_max(buffer: Bytes, pages: Array, pieces: Array, chunks: Array) -> None:
+    """Fill in each chunk's statistics, by which readers skip row groups. A chunk with a NaN gets none."""
+    for chunk in chunks:
+        chunk["lowest"], chunk["highest"] = _HIGHEST, _LOWEST
+    for index in range(len(pages)):
+        chunk, piece = (
+            chunks[pages[index]["chunk"] - pages[0]["chunk"]],
+            pieces[(index + 1) * PIECES_PER_PAGE - 1],
+        )
+        order, width, at = chunk["ordering"], chunk["width"], piece["target"]
+        if order == UNORDERED or pages[index]["encoding"] != spec.PLAIN:
+            continue
+        lowest, highest = chunk["lowest"], chunk["highest"]
+        for value in range(piece["bytes"] // width):
+            bits = load64(buffer, at + 8 * value) if width == 8 else load32(buffer, at + 4 * value) << 32
+            lowest, highest = min(lowest, _sortable(bits, order)), max(highest, _sortable(bits, order))
+        chunk["lowest"], chunk["highest"] = lowest, highest
+
+    for chunk in chunks:
+        order, width = chunk["ordering"], chunk["width"]
+        lowest, highest = _sortable(chunk["lowest"], order), _sortable(chunk["highest"], order)
+        chunk["has_range"] = chunk["lowest"] <= chunk["highest"]
+        if order == FLOATING:
+            if max(lowest & _HIGHEST, highest & _HIGHEST) > (_INFINITY_64 if width == 8 else _INFINITY_32):
+                chunk["has_range"] = 0
+            # The two zeros compare equal, so a range must take in both.
+            lowest, highest = lowest if lowest else _LOWEST, 0 if highest == _LOWEST else highest
+        unused_bits = 32 if width == 4 else 0
+        chunk["lowest"], chunk["highest"] = lowest >> unused_bits, highest >> unused_bits

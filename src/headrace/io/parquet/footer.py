@@ -1,4 +1,4 @@
-"""A file's footer: pyarrow reads the schema, and compiled code the table of column chunks."""
+"""Reads and validates Parquet footers: pyarrow reads the schema, and compiled code the column chunks."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from headrace.errors import HeadraceError
 from headrace.io.files import InputFile
 from headrace.io.parquet import spec, thrift
-from headrace.io.parquet.leaves import Placement, place_columns
+from headrace.io.parquet.leaves import ColumnLeaves, place_columns
 from headrace.io.text.limits import MAX_COLUMNS, MAX_NESTING, check_columns, check_nesting
 from headrace.kernels.cpu.primitives import Array, Bytes, record
 from headrace.runtime.device import CPU
@@ -49,7 +49,7 @@ class ParquetLayout:
     """A schema and the way it is stored. The files of a dataset mostly share one."""
 
     schema: Schema
-    columns: dict[str, Placement]
+    columns: dict[str, ColumnLeaves]
     described: Schema | None
     """What Headrace's own metadata says, which includes the keys of hive folders."""
 
@@ -60,6 +60,8 @@ class ParquetLayout:
 
 @dataclass(frozen=True, eq=False)
 class ParquetFile:
+    """An input file and what its footer says."""
+
     file: InputFile
     layout: ParquetLayout
     group_rows: list[int]
@@ -92,7 +94,7 @@ def read_footer_bytes(file: InputFile) -> Bytes:
 
 
 class FooterReader:
-    """Opens files, and works out each distinct layout once."""
+    """Reads the footers of files, and works out each distinct layout only once."""
 
     def __init__(self) -> None:
         self._known: list[tuple[Any, pa.Schema, ParquetLayout]] = []

@@ -1,4 +1,4 @@
-"""How each column of a file maps onto Parquet's leaves, and whether the kernels cover its type."""
+"""Maps columns onto leaves, the primitive columns that Parquet stores, and says which the kernels cover."""
 
 from dataclasses import dataclass
 from itertools import accumulate
@@ -33,19 +33,19 @@ class Leaf:
 
 
 @dataclass(frozen=True)
-class Placement:
+class ColumnLeaves:
     """A column's leaves among those of its file. `leaf` is None if only pyarrow can read its type."""
 
     indices: range
     leaf: Leaf | None
 
 
-def place_columns(parquet_schema: Any, arrow_schema: pa.Schema) -> dict[str, Placement]:
+def place_columns(parquet_schema: Any, arrow_schema: pa.Schema) -> dict[str, ColumnLeaves]:
     bounds = list(accumulate((_leaf_count(field.type) for field in arrow_schema), initial=0))
     if bounds[-1] != len(parquet_schema):
-        return {field.name: Placement(range(0), None) for field in arrow_schema}
+        return {field.name: ColumnLeaves(range(0), None) for field in arrow_schema}
     return {
-        field.name: Placement(
+        field.name: ColumnLeaves(
             range(first, last), _leaf(field, parquet_schema.column(first)) if last == first + 1 else None
         )
         for field, first, last in zip(arrow_schema, bounds, bounds[1:], strict=False)

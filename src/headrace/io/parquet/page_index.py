@@ -25,7 +25,7 @@ _PAGES_PER_WALK = 512
 
 @dataclass(frozen=True)
 class PageIndex:
-    """Running totals at the start of each data page, and at the end of the last."""
+    """The data pages of one column chunk, as running totals at the start of each and the end of the last."""
 
     dictionary_at: int
     dictionary_bytes: int

@@ -23,6 +23,8 @@ from headrace.runtime.threads import spread_on
 
 @dataclass(frozen=True)
 class PagePlan:
+    """The pages that a table will be written as."""
+
     pages: Array
     """NEW_PAGE records in the order of the file."""
     nulls: Array

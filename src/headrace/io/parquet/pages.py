@@ -1,6 +1,7 @@
-"""Walks page headers, and turns pages into jobs for the decoder. Nothing in a header is trusted.
+"""Parses page headers, and turns pages into jobs for the decoder. Nothing in a header is trusted.
 
 A part is a run of whole pages of one column chunk, after its dictionary page if it has one.
+A slot is an entry of a page: a value, a null or an empty list.
 """
 
 from typing import Any
@@ -73,7 +74,7 @@ _V2_SLOTS, _V2_ENCODING, _V2_LEVEL_BYTES, _V2_REPEAT_BYTES, _V2_COMPRESSED = ran
 
 _INT32_LIMIT = 1 << 31
 # A three-byte copy makes at most 64 bytes.
-_SNAPPY_MOST_GROWTH = 22
+_SNAPPY_MAX_GROWTH = 22
 
 
 @compiled
@@ -127,7 +128,7 @@ def read_header(buffer: Bytes, at: int, end: int, part: Any, page: Any, table: A
     stored = page["end"] - page["values_at"]
     if page["codec"] == spec.UNCOMPRESSED or size == 0:
         page["codec"], size = spec.UNCOMPRESSED, stored if size else 0
-    elif stored == 0 or (page["codec"] == spec.SNAPPY and size > stored * _SNAPPY_MOST_GROWTH):
+    elif stored == 0 or (page["codec"] == spec.SNAPPY and size > stored * _SNAPPY_MAX_GROWTH):
         return BAD_SIZE
     if size > MAX_PAGE_BYTES:
         return TOO_LARGE

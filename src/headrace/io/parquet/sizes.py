@@ -28,7 +28,7 @@ def _rates(column: ColumnSchema) -> tuple[int, int, int]:
 
 
 class SizeModel:
-    """The sizes of some columns in files of one layout."""
+    """Estimates the decoded size of some columns, in files of one layout."""
 
     def __init__(self, parquet: ParquetFile, names: Sequence[str]) -> None:
         self._per_row = 0

@@ -1,4 +1,4 @@
-"""Parquet files as a source whose segments are their row groups."""
+"""Parquet files as a source. The kernels decode the columns that they cover, and pyarrow the others."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -8,15 +8,22 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 
-from headrace.io.casting import common_schema
+from headrace.io.casting import cast_column, common_schema
 from headrace.io.files import InputFile
 from headrace.io.merlin.schema import described_by, schema_file_of
 from headrace.io.parquet import spec
-from headrace.io.parquet.arrow_reader import read_with_arrow
 from headrace.io.parquet.decoder import GroupSpan, decode_columns
-from headrace.io.parquet.footer import FooterReader, ParquetFile, ParquetLayout, read_footer_bytes
+from headrace.io.parquet.footer import (
+    ARROW_ERRORS,
+    FooterReader,
+    ParquetFile,
+    ParquetLayout,
+    damaged,
+    read_footer_bytes,
+)
 from headrace.io.parquet.sizes import SizeModel
 from headrace.io.parquet.staging import UnsupportedPageError
 from headrace.io.source import ReadPath, Source, Span
@@ -29,9 +36,13 @@ from headrace.table import Column, Table
 _FINGERPRINT_SAMPLES, _SAMPLE_BYTES = 16, 4096
 # A few columns at a time stay in the processor's cache from the read to the last step of decoding.
 _VALUES_PER_CPU_TASK = 1 << 22
+_BATCH_ROWS = 1 << 16
+_BUFFER_BYTES = 1 << 20
 
 
 class ParquetSource(Source):
+    """The rows of some Parquet files with the same columns. Each row group is a segment."""
+
     is_columnar = True
 
     def __init__(self, files: Sequence[InputFile], dtypes: Mapping[str, pa.DataType]) -> None:
@@ -133,7 +144,7 @@ class ParquetSource(Source):
         for decoded in spread_on(device, lambda task: decode_columns(spans, task, device), tasks):
             columns |= decoded
         if others := self.schema.select(name for name in names if name in obstacles):
-            pieces = spread(lambda span: read_with_arrow(span, others), spans)
+            pieces = spread(lambda span: _read_with_arrow(span, others), spans)
             columns |= Table.concat([Table.from_arrow(piece, device) for piece in pieces]).columns
         return Table({name: columns[name] for name in names}, rows, device)
 
@@ -147,3 +158,44 @@ def _schemas(parquets: Sequence[ParquetFile]) -> list[tuple[str, Schema]]:
             (each.layout, None if each.layout.is_ours else beside(each.file.path.parent)), each.file
         )
     return [(str(file), described_by(side, layout.schema)) for (layout, side), file in firsts.items()]
+
+
+def _read_with_arrow(span: GroupSpan, schema: Schema) -> pa.Table:
+    """The columns of `schema` in its types, read by pyarrow because the kernels do not cover them."""
+    file = span.parquet.file
+    name, arrays = None, []
+    try:
+        with (
+            file.for_arrow() as stored,
+            pq.ParquetFile(
+                stored, page_checksum_verification=True, pre_buffer=False, buffer_size=_BUFFER_BYTES
+            ) as parquet,
+        ):
+            for name in schema.names:
+                arrays.append(_read_column(parquet, span, name))
+    except MemoryError:
+        raise
+    except ARROW_ERRORS as error:
+        raise damaged(file, name, f"pyarrow cannot read it ({str(error).strip()})") from error
+    return pa.table(
+        {
+            column.name: cast_column(array, column, str(file))
+            for column, array in zip(schema, arrays, strict=True)
+        }
+    )
+
+
+def _read_column(parquet: pq.ParquetFile, span: GroupSpan, name: str) -> pa.ChunkedArray:
+    # pyarrow cannot start inside a row group, so the rows before the span are read and dropped.
+    batch_rows = span.stop if span.is_whole else _BATCH_ROWS
+    pieces = []
+    row = 0
+    for batch in parquet.iter_batches(batch_rows, [span.group], [name], use_threads=False):
+        if row + len(batch) > span.start:
+            pieces.append(batch[name][max(span.start - row, 0) : span.stop - row])
+        row += len(batch)
+        if row >= span.stop:
+            array = pa.chunked_array(pieces)
+            array.validate(full=False)
+            return array
+    raise ValueError("it has fewer rows than the footer gives")

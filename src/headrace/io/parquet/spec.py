@@ -1,4 +1,4 @@
-"""The numbers that the Parquet specification gives to things."""
+"""Constants from the Parquet specification: physical types, page types, encodings and codecs."""
 
 MAGIC = b"PAR1"
 

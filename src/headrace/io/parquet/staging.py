@@ -1,6 +1,6 @@
-"""Brings parts of files to a device as uncompressed pages: read, walk, verify, copy and inflate.
+"""Brings parts of files to a device as uncompressed pages: reads, verifies, copies and decompresses them.
 
-The buffer holds the bytes as stored, then the pages that the host inflated, then those that nvCOMP did.
+The buffer holds the bytes as stored, then the pages that the host decompressed, then those that nvCOMP did.
 """
 
 import zlib
@@ -42,7 +42,7 @@ class UnsupportedPageError(Exception):
 
 @dataclass(frozen=True)
 class ColumnRequest:
-    """PART records, span by span. `files` has an item for each span, and `names` for each column."""
+    """The pages to read, as PART records. `files` has an item for each span, and `names` for each column."""
 
     parts: Array
     files: Sequence[InputFile]

@@ -1,4 +1,4 @@
-"""Takes a column apart as Parquet stores it: levels for each slot, and the values that are not null."""
+"""Splits a column into Parquet's levels and values. A slot is a value, a null or an empty list."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ _LENGTH_BYTES = 4
 
 @dataclass(frozen=True)
 class Streams:
+    """A column as Parquet stores it: definition and repetition levels, and the values that are not null."""
+
     values: Tensor
     """Numbers at their Parquet width, booleans, or for strings an int32 row of `strings` for each."""
     picks: Tensor | None

@@ -1,4 +1,4 @@
-"""Parquet output in two stages: any thread turns tables into row groups, and one assigns them to files."""
+"""Writes Parquet in two stages: any thread encodes tables as row groups, and one assigns them to files."""
 
 import io
 from abc import ABC, abstractmethod
@@ -13,8 +13,8 @@ from headrace.errors import HeadraceError
 from headrace.io.parquet import spec
 from headrace.io.parquet.encoder import EncodedGroup, encode_groups
 from headrace.io.parquet.footer import footer_metadata
+from headrace.io.parquet.footer_template import NEW_CHUNK, FooterTemplate
 from headrace.io.parquet.leaves import Leaf
-from headrace.io.parquet.new_footer import NEW_CHUNK, FooterTemplate
 from headrace.kernels.cpu.primitives import Array
 from headrace.schema import Schema
 from headrace.table import Table
@@ -28,6 +28,8 @@ _CODECS = {"none": spec.UNCOMPRESSED, "snappy": spec.SNAPPY, "zstd": spec.ZSTD}
 
 
 class RowGroup(Protocol):
+    """Rows that are ready to be added to a file."""
+
     @property
     def num_rows(self) -> int: ...
     @property
@@ -38,7 +40,7 @@ Group = TypeVar("Group", bound=RowGroup)
 
 
 class FileWriter(ABC, Generic[Group]):
-    """Each method returns the file's next bytes, so that any thread may write them at any time."""
+    """Builds one Parquet file. Each method returns the file's next bytes, for any thread to write later."""
 
     def __init__(self, columns: int) -> None:
         self._columns = columns
@@ -57,6 +59,8 @@ class FileWriter(ABC, Generic[Group]):
 
 
 class ParquetWriter(ABC, Generic[Group]):
+    """Encodes tables of one schema as row groups, and starts the files that take them."""
+
     def __init__(self, schema: Schema, file_size: int) -> None:
         self._schema = schema
         self._group_bytes = min(_ROW_GROUP_BYTES, file_size)
@@ -76,7 +80,7 @@ class ParquetWriter(ABC, Generic[Group]):
 def parquet_writer(
     schema: Schema, compression: str | None, file_size: int, keys: Sequence[str] = ()
 ) -> ParquetWriter[EncodedGroup] | ParquetWriter[pa.Table]:
-    """The columns `keys` are described in the footers, but their values are not stored."""
+    """The fastest writer for a schema. The columns `keys` are described in the footers, but not stored."""
     compression = compression or "none"
     if compression != "auto" and compression not in _CODECS:
         raise HeadraceError(

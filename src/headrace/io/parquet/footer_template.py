@@ -48,7 +48,7 @@ _MAX_CHUNK_BYTES = 160
 
 
 class FooterTemplate:
-    """`leaves` is None if the schema has a type that only pyarrow can write."""
+    """Makes the footers of files with one schema. `leaves` is None if only pyarrow can write that schema."""
 
     def __init__(self, schema: pa.Schema) -> None:
         sink = pa.BufferOutputStream()
