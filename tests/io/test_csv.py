@@ -12,7 +12,7 @@ from pyarrow import csv as arrow_csv
 
 from headrace.errors import HeadraceError
 from headrace.io.source import ReadPath, Span
-from headrace.io.text.csv import quoted, unquoted
+from headrace.io.text.csv import decoding
 from tests.io.csv_reading import kernel_decoder, read, source_at, source_of, whole_spans
 
 CRITEO = ["label", *(f"I{i}" for i in range(1, 14)), *(f"C{i}" for i in range(1, 27))]
@@ -129,9 +129,9 @@ def test_any_text_is_refused_or_read_as_python_reads_it(tmp_path, device):
 
 
 def test_many_rows_in_several_pieces_and_batches(tmp_path, device, monkeypatch):
-    monkeypatch.setattr(unquoted, "_STAGED_BYTES", 300_000)
-    monkeypatch.setattr(unquoted, "_ROWS_PER_CAST", 9_000)
-    monkeypatch.setattr("headrace.io.text.csv.source._SMALLEST_BATCH_BYTES", 1)
+    monkeypatch.setattr(decoding, "_STAGED_BYTES", 300_000)
+    monkeypatch.setattr(decoding, "_ROWS_PER_CAST", 9_000)
+    monkeypatch.setattr("headrace.io.text.csv.source._MIN_BATCH_BYTES", 1)
     rows = range(70_000)
     table = pa.table({"a": [i * 7919 for i in rows], "b": [f"x{i:020x}" for i in rows]})
     table = table.append_column("c", pa.array([i + 0.5 for i in rows]))
@@ -147,8 +147,8 @@ def test_read_paths_say_what_runs(tmp_path, device, monkeypatch):
     converted = ReadPath("pyarrow", "text is converted to double on the host")
     assert source.read_paths(["a", "b", "c"], device) == {"a": kernel, "b": kernel, "c": converted}
     with monkeypatch.context() as patch:
-        patch.delattr(quoted, "_split")
-        patch.delattr(unquoted, "cast_text")
+        patch.delattr(decoding, "_split_by_arrow")
+        patch.delattr(decoding, "cast_text")
         table = source.read(whole_spans(source), ["a", "b"], device)
     assert {column.device for column in table.columns.values()} == {device}
     assert table["a"].valid is None

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 from headrace.errors import HeadraceError
-from headrace.io.text.csv.kinds import NULL_WORDS
+from headrace.io.text.value_kinds import NULL_WORDS
 from tests.io.csv_reading import kernel_decoder, read, source_of
 
 both_readers = pytest.mark.parametrize("quote", ["", '"'], ids=["plain", "quoted"])

@@ -1,4 +1,4 @@
-"""The lazy table that workflows and loaders read."""
+"""Dataset, the user's handle on rows that are read only when they are needed."""
 
 from __future__ import annotations
 
@@ -47,6 +47,15 @@ class Dataset:
         memory_limit: A cap on host and on device memory, such as "2GB". By default, a share of what is free.
         client: A Dask client, whose workers do the work. Each applies `device` and `memory_limit` itself.
         storage_options: What the file system of a URL needs, such as credentials.
+
+    Example:
+        >>> import pyarrow as pa
+        >>> events = pa.table({"user": [1, 1, 2], "item": ["mug", "pen", "mug"], "day": [6, 7, 5]})
+        >>> early = Dataset(events, columns=["user", "item"], filters=[("day", "<", 7)])
+        >>> early.num_rows
+        2
+        >>> early.to_arrow().to_pylist()
+        [{'user': 1, 'item': 'mug'}, {'user': 2, 'item': 'mug'}]
     """
 
     @takes_tuning(

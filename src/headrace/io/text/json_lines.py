@@ -59,7 +59,7 @@ def is_json_lines(file: InputFile) -> bool:
 
 
 class JsonLinesSource(Source):
-    """A key that a line lacks is null there."""
+    """The rows of JSON Lines files. Each key is a column, which is null where a line lacks it."""
 
     def __init__(
         self, files: Sequence[InputFile], dtypes: Mapping[str, pa.DataType], block_bytes: int = BLOCK_BYTES

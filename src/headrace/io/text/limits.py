@@ -1,4 +1,4 @@
-"""What no real file exceeds. Past these, a file is refused before it can take much time or memory."""
+"""Limits on the size of lines, pages and schemas, past which a file is refused before it exhausts memory."""
 
 from headrace.errors import HeadraceError
 from headrace.runtime.memory import format_size

@@ -1,4 +1,4 @@
-"""From text files, however they are packed and encoded, to the source that reads them."""
+"""Opening text files, however they are compressed and encoded, as a CSV or a JSON Lines source."""
 
 from collections.abc import Mapping, Sequence
 

@@ -1,4 +1,4 @@
-"""What a user may say about text files. What is left as None is found from the files."""
+"""The options with which text files are read."""
 
 import codecs
 from collections.abc import Sequence
@@ -9,6 +9,8 @@ from headrace.errors import HeadraceError, repeated_name, whole_number
 
 @dataclass(frozen=True)
 class TextOptions:
+    """The text arguments of a Dataset. One that is left as None is found from the files."""
+
     names: Sequence[str] | None = None
     sep: str | None = None
     encoding: str | None = None

@@ -1,4 +1,4 @@
-"""Text that is compressed, or is not UTF-8, as a plain UTF-8 copy in a spill file.
+"""Making plain UTF-8 copies, in spill files, of text that is compressed or in another encoding.
 
 The readers go to any offset, again and again, which neither a compressed stream nor a decoder allows.
 """
@@ -30,7 +30,10 @@ class NotUtf8Error(HeadraceError):
 
 
 class Unpacker:
-    """The copies last as long as it does, or any of them. A worker is given the client's `scratch`."""
+    """Makes the copies, in a scratch folder that lasts as long as any of them is in use.
+
+    A Dask worker is given the client's `scratch`.
+    """
 
     def __init__(self, scratch: Scratch | None = None) -> None:
         self._scratch, self._making = scratch, threading.Lock()

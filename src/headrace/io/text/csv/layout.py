@@ -1,4 +1,4 @@
-"""The start of a file: whether it is delimited text at all, its separator, its names and its first row."""
+"""The layout of a CSV file: its separator, the names of its columns, and where its rows start."""
 
 import codecs
 import logging
@@ -13,9 +13,8 @@ from headrace.errors import HeadraceError, repeated_name
 from headrace.io.files import InputFile
 from headrace.io.text import limits
 from headrace.io.text.csv import records
-from headrace.io.text.csv.problems import malformed
-from headrace.io.text.csv.separators import sniff_separator
-from headrace.io.text.csv.titles import title_lines
+from headrace.io.text.csv.records import malformed
+from headrace.io.text.csv.titles import sniff_separator, title_lines
 from headrace.io.text.options import TextOptions
 from headrace.kernels.cpu.fields import LF, PADDING
 from headrace.kernels.cpu.primitives import Bytes

@@ -1,12 +1,37 @@
-"""The grammar of a record, checked byte by byte. A record is a line, unless quotes hold line breaks.
+"""The grammar of a CSV record, and the errors for text that breaks it.
 
-A quote is special only at the start of a field. Text ends with `PADDING` bytes, as for the kernels.
+A record is a line, unless quotes hold line breaks. A quote is special only at the start of a field.
+Text ends with `PADDING` bytes, as for the kernels.
 """
 
+from collections.abc import Sequence
+
+from headrace.errors import HeadraceError
+from headrace.io.files import InputFile
+from headrace.io.text.limits import MAX_LINE_BYTES
+from headrace.io.text.unpacking import NotUtf8Error
 from headrace.kernels.cpu.fields import CR, LF, PADDING, QUOTE, is_blank, new_tile
 from headrace.kernels.cpu.primitives import Array, Bytes, compiled, load8
+from headrace.runtime.memory import format_size
 
 FINE, UNFINISHED, WRONG_WIDTH, TEXT_AFTER_QUOTE, STRAY_CR, NUL_BYTE, NOT_UTF8 = range(7)
+
+
+_ADVICE = {
+    UNFINISHED: (
+        f"a quote is never closed, or the row is longer than {format_size(MAX_LINE_BYTES)}. "
+        'Close the quote, and write a quote inside a quoted field twice ("").'
+    ),
+    TEXT_AFTER_QUOTE: (
+        'text follows a closing quote. Quote the whole field, and write each quote inside it twice ("").'
+    ),
+    STRAY_CR: (
+        "a carriage return has no line feed after it. Save the file with LF or CRLF line ends, "
+        "or quote the field."
+    ),
+    NUL_BYTE: "there is a NUL byte: this is not text, or it needs encoding='utf-16-le' (--encoding).",
+    NOT_UTF8: "the text is not valid UTF-8. Mend it, or give the file's encoding (--encoding).",
+}
 
 
 @compiled
@@ -86,3 +111,24 @@ def lines_before_row(text: Bytes, separator: int, width: int, row: int) -> int:
             break
         row, lines = row - 1, lines + breaks
     return lines
+
+
+def malformed(file: InputFile, line: int, problem: int, field: int, names: Sequence[str]) -> HeadraceError:
+    """`field` counts from 1."""
+    column = repr(names[field - 1]) if field <= len(names) else field
+    error = NotUtf8Error if problem == NOT_UTF8 else HeadraceError
+    return error(f"{file}, line {line}, column {column}: {_ADVICE[problem]}")
+
+
+def wrong_width(
+    file: InputFile, line: int, fields: int, names: Sequence[str], separator: str
+) -> HeadraceError:
+    if fields < len(names):
+        fault = f"it ends before column {names[fields]!r}. Add the missing fields or remove the line."
+    else:
+        fault = f"it goes on after column {names[-1]!r}. Quote any field that holds {separator!r}."
+    return HeadraceError(
+        f"{file}, line {line} has {fields} field{'s' * (fields != 1)}, not {len(names)}: {fault} "
+        f"If the file has a title above its header, give skip_lines (--skip-lines); if {separator!r} is "
+        "not its separator, give sep (--sep)."
+    )

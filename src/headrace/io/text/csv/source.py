@@ -1,4 +1,4 @@
-"""Delimited files as a Source, whose segments are the survey's blocks."""
+"""The Source that reads CSV and TSV files. Its segments are the survey's blocks."""
 
 import hashlib
 import operator
@@ -13,24 +13,25 @@ import torch
 from headrace.errors import HeadraceError, unknown_column
 from headrace.io.files import InputFile
 from headrace.io.source import ReadPath, Source, Span
-from headrace.io.text.csv import kinds as kind
-from headrace.io.text.csv.columns import CsvColumn, declared_type, is_numbers
+from headrace.io.text import value_kinds as kind
+from headrace.io.text.column_types import TextColumn, declared_type, is_numbers
+from headrace.io.text.csv.decoding import BlockRows, batches, read_quoted, read_unquoted
 from headrace.io.text.csv.layout import CsvLayout, read_layout
-from headrace.io.text.csv.parts import BlockRows
-from headrace.io.text.csv.quoted import read_quoted
 from headrace.io.text.csv.survey import BLOCK_BYTES, survey
-from headrace.io.text.csv.unquoted import batches, read_unquoted
 from headrace.io.text.options import TextOptions
 from headrace.runtime.threads import on_all_cores
 from headrace.schema import ColumnSchema, Schema
 from headrace.table import Table
 from headrace.table.dtypes import bytes_per_value, is_bytes
 
-_SMALLEST_BATCH_BYTES = 16 << 20
+_MIN_BATCH_BYTES = 16 << 20
 
 
 class CsvSource(Source):
-    """Making one reads every byte. Values are checked against `dtypes` later, when they are read."""
+    """The rows of CSV or TSV files.
+
+    Making one reads every byte. Values are validated against `dtypes` later, when they are read.
+    """
 
     def __init__(
         self,
@@ -55,7 +56,7 @@ class CsvSource(Source):
         kinds = np.bitwise_or.reduce(by_block).tolist()
         of_numbers = reduce(operator.or_, filter(is_numbers, kinds), 0)
         self._columns = {
-            name: CsvColumn.of(name, declared.get(name), own, of_numbers, options)
+            name: TextColumn.of(name, declared.get(name), own, of_numbers, options)
             for name, own in zip(names, kinds, strict=True)
         }
         self.schema = Schema(ColumnSchema(name, column.dtype) for name, column in self._columns.items())
@@ -69,7 +70,7 @@ class CsvSource(Source):
         columns = [self._columns[name] for name in dict.fromkeys(names)]
         parts = [BlockRows(self._blocks[segment], start, stop) for segment, start, stop in spans]
         # The caller made room for the result. The text of a few narrow columns' rows may be far larger.
-        limit = max(_SMALLEST_BATCH_BYTES, 2 * sum(self.decoded_bytes(spans, names)))
+        limit = max(_MIN_BATCH_BYTES, 2 * sum(self.decoded_bytes(spans, names)))
         tables = []
         for (has_quotes, _, _), alike in groupby(parts, _way_of_reading):
             if has_quotes:
@@ -91,7 +92,7 @@ class CsvSource(Source):
     def read_paths(self, names: Sequence[str], device: torch.device) -> dict[str, ReadPath]:
         quoted = sum(block.has_quotes for block in self._blocks)
 
-        def path(column: CsvColumn) -> ReadPath:
+        def path(column: TextColumn) -> ReadPath:
             if quoted:
                 return ReadPath("pyarrow", f"quoted fields in {quoted} of {len(self._blocks)} blocks")
             if column.needs_cast:

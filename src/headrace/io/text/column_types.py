@@ -1,4 +1,9 @@
-"""From the kinds that a column holds to its type, and to the way it is decoded."""
+"""The type of a column of text, and the conventions by which its values are read.
+
+Numbers and dates are written differently from place to place: 1,5 and 1.234,5; 31/12/2024. A column's own
+values settle its convention if any can be read only one way. Failing that, the other columns of numbers
+do. Otherwise the user must: nothing is guessed.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,8 +11,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from headrace.errors import HeadraceError
-from headrace.io.text.csv import kinds as kind
-from headrace.io.text.csv.conventions import decimal_mark, is_day_first
+from headrace.io.text import value_kinds as kind
 from headrace.io.text.options import TextOptions
 from headrace.table.dtypes import is_bytes
 
@@ -41,9 +45,10 @@ _TYPES = (
 
 
 @dataclass(frozen=True)
-class CsvColumn:
-    """`kinds` are those of all the files. Once they have TEXT, only EMPTY and TEXT_NULL are still reliable.
+class TextColumn:
+    """How the text of one column becomes its values.
 
+    `kinds` are those of all the files. Once they have TEXT, only EMPTY and TEXT_NULL are still reliable.
     `null_words` are those that the column may hold. A convention that is in doubt is None.
     """
 
@@ -57,10 +62,10 @@ class CsvColumn:
     @classmethod
     def of(
         cls, name: str, dtype: pa.DataType | None, kinds: int, of_all_numbers: int, options: TextOptions
-    ) -> "CsvColumn":
+    ) -> "TextColumn":
         mark: str | None = options.decimal or "."
         if is_numbers(kinds):
-            mark = decimal_mark(kinds, of_all_numbers, options.decimal)
+            mark = _decimal_mark(kinds, of_all_numbers, options.decimal)
         if dtype is None:
             dtype = _inferred_type(_as_if_plain(kinds, mark, options.decimal))
         words: Sequence[str] = options.null_words or ()
@@ -68,7 +73,7 @@ class CsvColumn:
             words = [*words, *kind.NULL_WORDS, ""] if kinds & (kind.NULL_WORD | kind.TEXT) else ()
         elif options.null_words is None and kinds & kind.TEXT_NULL:
             words = kind.NULLS_AMONG_TEXT
-        return cls(name, dtype, kinds, tuple(words), mark, is_day_first(kinds, options.day_first))
+        return cls(name, dtype, kinds, tuple(words), mark, _is_day_first(kinds, options.day_first))
 
     @property
     def is_parsed_as_integers(self) -> bool:
@@ -128,3 +133,27 @@ def declared_type(name: str, dtype: pa.DataType) -> pa.DataType:
 
 def _only(kinds: int, allowed: int) -> bool:
     return not kinds & ~allowed
+
+
+def _decimal_mark(own: int, of_all_numbers: int, given: str | None) -> str | None:
+    """From a column's kinds, and those of all the columns of numbers. None if it is in doubt."""
+    sure = kind.SURE_POINT | kind.SURE_COMMA
+    if own & kind.SURE_POINT and not own & (kind.COMMA | kind.SURE_COMMA):
+        return "."
+    if given or not own & (kind.COMMA | kind.DECIMAL | kind.SURE_COMMA):
+        return given or "."
+    if own & sure:
+        return {kind.SURE_POINT: ".", kind.SURE_COMMA: ","}.get(own & sure)
+    if not own & kind.COMMA:
+        return None if of_all_numbers & kind.SURE_COMMA else "."
+    return {kind.SURE_POINT: ".", kind.SURE_COMMA: ","}.get(of_all_numbers & sure)
+
+
+def _is_day_first(own: int, given: bool | None) -> bool | None:
+    """None if it is in doubt. With a short year, 24/01/02 may also begin with that."""
+    if given is not None or not own & kind.YEAR_LAST:
+        return bool(given)
+    sure = own & (kind.SURE_DAY_FIRST | kind.SURE_MONTH_FIRST)
+    return (
+        None if own & kind.SHORT_YEAR else {kind.SURE_DAY_FIRST: True, kind.SURE_MONTH_FIRST: False}.get(sure)
+    )
