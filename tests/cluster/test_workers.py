@@ -248,7 +248,7 @@ def test_local_cluster_listens_on_loopback_and_stops_with_its_client(logs, monke
 
 
 def test_statistics_travel_in_slabs(client, logs, monkeypatch):
-    monkeypatch.setattr("headrace.execution.dask.broadcast._SLAB_BYTES", 50_000)
+    monkeypatch.setattr("headrace.execution.dask.broadcast._BLOCK_BYTES", 50_000)
     workflow = features().fit(hr.Dataset(logs))
     actual, expected = (
         workflow.transform(hr.Dataset(logs, client=each)).to_arrow() for each in (client, None)

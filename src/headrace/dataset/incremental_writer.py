@@ -1,6 +1,7 @@
-"""Parts for rows that come slowly: finished often, so that a crash loses little, and joined at the end.
+"""The writer for rows that come slowly, as predictions do. A crash loses little of its work.
 
-A part is cut short only if it would take long to fill. So joining rewrites few bytes for the time spent.
+It finishes a part file every so often, and joins the short ones at the end. A part is cut short only if it
+would take long to fill, so joining rewrites few bytes for the time spent.
 """
 
 import math
@@ -36,26 +37,30 @@ class OutputChunk(NamedTuple):
 
 @dataclass(frozen=True)
 class IncrementalWriter:
+    """Writes output chunks as flushed part files in the staging folder."""
+
     output: Output
     staging: StagingFolder
     cuts_files: bool = True
 
-    def write(self, slabs: Iterable[OutputChunk], rows: range, scan: Pass) -> list[Manifest]:
+    def write(self, chunks: Iterable[OutputChunk], rows: range, scan: Pass) -> list[Manifest]:
         """The output for `rows` of the input, on the thread pool of `scan`, which it closes."""
         flushes: list[Future[None]] = []
 
-        def shelve(manifest: Manifest) -> None:
+        def record(manifest: Manifest) -> None:
             flushes.append(flusher.submit(self.staging.add_durably, manifest))
 
-        def encode(slab: OutputChunk) -> tuple[list[RowGroup], int | None]:
-            return self.output.writer.row_groups(slab.table) if slab.table.num_rows else [], slab.stop
+        def encode(chunk: OutputChunk) -> tuple[list[RowGroup], int | None]:
+            return self.output.writer.row_groups(chunk.table) if chunk.table.num_rows else [], chunk.stop
 
         # A backlog of writes would be held in pinned memory, which is never given back.
-        files = PartWriter(self.output.writer, self.staging, rows.start, scan, shelve=shelve, max_unwritten=1)
+        files = PartWriter(self.output.writer, self.staging, rows.start, scan, record=record, max_unwritten=1)
         with ThreadPoolExecutor(1, "headrace-flush") as flusher, closing(files), scan:
-            cutter = _Cutter(files, self.output.file_size if self.cuts_files else math.inf, rows.start)
-            for groups, stop in scan.pool.map(encode, slabs, _ENCODED_AHEAD):
-                cutter.add(groups, stop)
+            splitter = _FileSplitter(
+                files, self.output.file_size if self.cuts_files else math.inf, rows.start
+            )
+            for groups, stop in scan.pool.map(encode, chunks, _ENCODED_AHEAD):
+                splitter.add(groups, stop)
                 while flushes and flushes[0].done():
                     flushes.pop(0).result()
             files.settle(rows.stop)
@@ -65,12 +70,12 @@ class IncrementalWriter:
         return manifests
 
     def join(self, run: Sequence[Manifest], device: torch.device, budget: Budget) -> Manifest:
-        """One part that holds those of neighbouring receipts, and outranks them on the shelf."""
+        """One part that holds those of neighbouring manifests, and outranks them in the staging folder."""
         rows = range(run[0].start, run[-1].stop)
         files = [InputFile.at(self.staging.folder / part.name) for manifest in run for part in manifest.parts]
         scan = Pass.over(ParquetSource(files, {}), self.output.schema.names, device, budget)
-        slabs = scan.map("Joining files", lambda table, _: OutputChunk(table, None))
-        (joined,) = replace(self, cuts_files=False).write(slabs, rows, scan)
+        chunks = scan.map("Joining files", lambda table, _: OutputChunk(table, None))
+        (joined,) = replace(self, cuts_files=False).write(chunks, rows, scan)
         return joined
 
 
@@ -88,8 +93,8 @@ def runs_to_join(manifests: Iterable[Manifest], file_size: int) -> list[list[Man
     return [run for run in runs if sum(bool(manifest.parts) for manifest in run) > 1]
 
 
-class _Cutter:
-    """Ends files between slabs where it can, because only there can a receipt name the row."""
+class _FileSplitter:
+    """Ends files between chunks where it can, because only there can a manifest name the row."""
 
     def __init__(self, files: PartWriter, file_size: float, first_row: int) -> None:
         self._files, self._file_size = files, file_size

@@ -5,18 +5,20 @@ A Dataset is the user's handle on one. `lazy_table_of` and `dataset_of` go betwe
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 
-from headrace.dataset.recounted import Recounted, RowChange
+from headrace.dataset.recounted import ChangedRows, RowChange
 from headrace.distributed.ranks import check_same_on_every_rank
+from headrace.execution.aggregation import Aggregation
+from headrace.execution.chunks import ChunkCache
 from headrace.execution.exchange import Exchange
 from headrace.execution.executor import Executor, Scan
-from headrace.execution.kept import KeptChunks
 from headrace.execution.passes import Pass, SourceColumns
 from headrace.execution.placement import Placement
 from headrace.execution.shuffle import shuffled
@@ -25,6 +27,9 @@ from headrace.io.remote import AnyPath, StorageOptions
 from headrace.io.source import Source
 from headrace.io.views import Beside, Compute, Derived, Needs, RowRange
 from headrace.schema import Schema
+
+Facts = Mapping[str, object]
+"""Values by their names in messages."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +46,8 @@ class LazyTable:
     inputs: Sequence[AnyPath] = ()
     """The files behind the rows, which an output must not replace."""
     storage_options: StorageOptions = None
+    history: tuple[Callable[[], Facts], ...] = ()
+    """What was done to the source's rows, in terms that ranks on unlike machines can compare."""
 
     @property
     def source(self) -> Source:
@@ -72,15 +79,40 @@ class LazyTable:
         self.origin.kept.release()
         return self.source
 
+    def aggregate(self, aggregation: Aggregation) -> list[Any]:
+        """The aggregation's results over all the rows. Every rank calls it."""
+        self.check_same_on_every_rank()
+        return self.executor.aggregate(aggregation, self.columns())
+
+    def facts(self) -> dict[str, object]:
+        """The columns and the history. Unlike the source, these take no pass over the data."""
+        facts: dict[str, object] = {}
+        for describe in self.history:
+            for name, value in describe().items():
+                facts[f"{name}, at step {len(facts)}," if name in facts else name] = value
+        return facts | {
+            f"column {number + 1}": f"{each.name}: {each.dtype}" for number, each in enumerate(self.schema)
+        }
+
     def check_same_on_every_rank(self) -> None:
-        check_same_on_every_rank("datasets", lambda: (self.schema.names, self.source.fingerprint()))
+        """Stop every rank unless all have the same rows, and would make the same of them."""
+        check_same_on_every_rank("datasets", self.facts)
+        check_same_on_every_rank(
+            "datasets",
+            lambda: {"the number of rows": self.num_rows, "the data's digest": self.source.fingerprint()},
+        )
+
+    def noting(self, describe: Callable[[], Facts]) -> LazyTable:
+        """This table, with more facts in its history."""
+        return replace(self, history=(*self.history, describe))
 
     def select(self, names: Sequence[str]) -> LazyTable:
         return replace(self, schema=self.schema.select([names] if isinstance(names, str) else names))
 
     def slice(self, rows: range) -> LazyTable:
         origin = LazySource.of(RowRange(self.source, rows))
-        return replace(self, origin=origin, lineage=self.lineage.then(repr(rows)))
+        sliced = replace(self, origin=origin, lineage=self.lineage.then(repr(rows)))
+        return sliced.noting(partial(dict, {"the slice": (rows.start, rows.stop)}))
 
     def beside_model(self, device: torch.device) -> LazyTable:
         """The same rows, read where a model on `device` needs them."""
@@ -106,7 +138,9 @@ class LazyTable:
 
     def shuffle(self, seed: int) -> LazyTable:
         rows = self.with_source(self.schema, partial(_shuffled, self, seed))
-        return rows.made_from(self, f"shuffle(seed={seed})")
+        return rows.made_from(self, f"shuffle(seed={seed})").noting(
+            partial(dict, {"the shuffle's seed": seed})
+        )
 
     def with_source(self, schema: Schema, make: Callable[[], Source]) -> LazyTable:
         """Other rows with the same placement. `make` runs when they are first asked for."""
@@ -142,13 +176,13 @@ class LazySource:
     def open(self) -> Source:
         if not isinstance(self._source, Source):
             # Letting go of `make` frees the earlier stages that only it could reach.
-            self._source = self._source() if self._same_rows else KeptChunks(self._source())
+            self._source = self._source() if self._same_rows else ChunkCache(self._source())
         return self._source
 
     @property
-    def kept(self) -> KeptChunks:
+    def kept(self) -> ChunkCache:
         source = self._same_rows.kept if self._same_rows else self.open()
-        assert isinstance(source, KeptChunks)
+        assert isinstance(source, ChunkCache)
         return source
 
     def viewed(self, view: Callable[[Source], Source]) -> LazySource:
@@ -169,7 +203,7 @@ def _beside(first: LazySource, second: LazySource) -> Source:
 
 def _recounted(table: LazyTable, change: RowChange) -> Source:
     with table.scan() as scan:
-        return Recounted(table.source, change, scan)
+        return ChangedRows(table.source, change, scan)
 
 
 def _exchanged(table: LazyTable, exchange: Exchange) -> Source:

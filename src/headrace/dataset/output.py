@@ -12,7 +12,7 @@ from typing import Any
 from headrace.dataset.hive import split_by_folder
 from headrace.dataset.lazy_table import LazyTable
 from headrace.dataset.write_task import FULL_FILES_PER_KEY, WriteTask
-from headrace.distributed.ranks import from_first_rank, on_every_rank, on_first_rank
+from headrace.distributed.ranks import check_same_on_every_rank, from_first_rank, on_every_rank, on_first_rank
 from headrace.errors import HeadraceError
 from headrace.execution.passes import SourceColumns, WorkerContext
 from headrace.io.commit.committer import OutputCommitter, abandon
@@ -33,7 +33,7 @@ _MAX_OVERSIZE = 1.5
 
 @dataclass
 class Output:
-    """What is written. `schema` includes the `keys`, whose values become the names of folders."""
+    """What a write makes. `schema` includes the `keys`, whose values become the names of folders."""
 
     schema: Schema
     keys: Schema
@@ -46,6 +46,18 @@ class Output:
         if self.keys and self.file_count:
             raise HeadraceError("output_files cannot be met with partition_on. Use file_size instead.")
         self.writer = parquet_writer(self.schema, self.compression, self.file_size, self.keys.names)
+
+    def facts(self, destination: Destination) -> dict[str, object]:
+        """What the ranks that write it must agree on."""
+        return {
+            "the path": str(destination.folder),
+            "overwrite": destination.overwrite,
+            "resume": destination.resume,
+            "partition_on": self.keys.names,
+            "compression": self.compression,
+            "file_size": self.file_size,
+            "output_files": self.file_count,
+        }
 
     def description(self) -> str:
         return f"{__version__} {self!r}"
@@ -75,6 +87,7 @@ def write_output(
     output: Output, destination: Destination, table: LazyTable, count: Callable[[], int]
 ) -> None:
     """Write the `count()` rows of `table`. Every rank calls this, and rank 0 holds the committer."""
+    check_same_on_every_rank("arguments to to_parquet", lambda: table.facts() | output.facts(destination))
     committer = OutputCommitter(destination, table.lineage.then(output.description))
     with destination.write_errors(), ExitStack() as cleanup:
 
@@ -154,7 +167,7 @@ def rows_left(manifests: Sequence[Manifest], num_rows: int) -> list[range]:
 
 
 def commit(output: Output, committer: OutputCommitter, num_rows: int, manifests: Sequence[Manifest]) -> None:
-    """Publish the parts of `receipts`, which must hold each row once."""
+    """Publish the parts of `manifests`, which must hold each row once."""
     manifests = sorted(manifests)
     if [0, *(each.stop for each in manifests)] != [*(each.start for each in manifests), num_rows]:
         raise RuntimeError("The parts of the write do not hold each row exactly once.")

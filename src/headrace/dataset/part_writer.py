@@ -1,4 +1,4 @@
-"""The files that a piece is filling, whose bytes its thread pool writes in the background."""
+"""The PartWriter: the open files of a write, whose bytes a thread pool writes in the background."""
 
 import threading
 from collections import deque
@@ -51,9 +51,9 @@ class _OpenFile:
 
 
 class PartWriter:
-    """One open file for each folder. If they hold too much memory, the longest unused is finished.
+    """Fills one part file for each folder. If they hold too much memory, the longest unused is finished.
 
-    `shelve` gets each receipt once its parts are written. `max_unwritten` bytes may wait for the disk,
+    `record` gets each manifest once its parts are written. `max_unwritten` bytes may wait for the disk,
     beside those added last.
     """
 
@@ -64,10 +64,10 @@ class PartWriter:
         first_row: int,
         scan: Pass,
         *,
-        shelve: Callable[[Manifest], None] | None = None,
+        record: Callable[[Manifest], None] | None = None,
         max_unwritten: int = _MAX_UNWRITTEN_BYTES,
     ) -> None:
-        self._shelve = shelve or staging.add
+        self._record = record or staging.add
         self._writer, self._staging, self._settled_row, self._pool = writer, staging, first_row, scan.pool
         self._most_unwritten = min(max_unwritten, scan.budget.host // 8)
         self._most_held = scan.budget.host // 8
@@ -107,7 +107,7 @@ class PartWriter:
             self._parts.append(PartFile(file.name, folder, file.size))
 
     def settle(self, row: int) -> None:
-        """Finish every file. A receipt for the rows up to `row` follows when all of them are written."""
+        """Finish every file. A manifest for the rows up to `row` follows when all of them are written."""
         for folder in list(self._open):
             self.finish(folder)
         if row > self._settled_row:
@@ -130,7 +130,7 @@ class PartWriter:
     def _start_manifest(self) -> None:
         number = len(self._manifests)
         self._parts: list[PartFile] = []
-        self._closings = _Countdown(lambda: self._shelve(self._manifests[number]))
+        self._closings = _Countdown(lambda: self._record(self._manifests[number]))
 
     def _close(self, sink: Sink, closings: _Countdown) -> None:
         sink.close()

@@ -29,7 +29,10 @@ Rows = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class RowChange:
-    """`repeats` reads the columns `deciding`, and says how many rows `compute` makes of each row."""
+    """A step that drops, keeps or repeats each row.
+
+    `repeats` reads the columns `deciding`, and says how many rows `compute` makes of each row.
+    """
 
     label: str
     schema: Schema
@@ -39,8 +42,8 @@ class RowChange:
     compute: Compute
 
 
-class Recounted(Source):
-    """It has the parent's segments, less those left empty. `scan` is a pass over all of the parent."""
+class ChangedRows(Source):
+    """The rows after a RowChange, in the parent's segments. `scan` is a pass over all of the parent."""
 
     def __init__(self, parent: Source, change: RowChange, scan: Scan) -> None:
         self.schema, self._parent, self._change = change.schema, parent, change

@@ -1,6 +1,6 @@
-"""A piece of a write: a range of rows that becomes finished parts on the shelf.
+"""The WriteTask: a range of rows that becomes finished part files in the staging folder.
 
-A piece needs nothing from another. It can be pickled, run in any process, and run again after a failure.
+A task needs nothing from another. It can be pickled, run in any process, and run again after a failure.
 """
 
 from collections.abc import Callable
@@ -19,13 +19,13 @@ from headrace.table import Table
 
 StartPass = Callable[[range], Pass]
 
-# A receipt needs the file of every key closed. With this many full files for each, the short ones are few.
+# A manifest needs the file of every key closed. With this many full files for each, the short ones are few.
 FULL_FILES_PER_KEY = 4
 
 
 @dataclass(frozen=True)
 class WriteTask:
-    """Another file starts at each row of `cuts`, and wherever one would outgrow `file_size`."""
+    """Rows to write. A file starts at each row of `cuts`, and wherever one would outgrow `file_size`."""
 
     rows: range
     cuts: tuple[int, ...]

@@ -1,4 +1,4 @@
-"""Tensors between the ranks of a fit. In a plain process each function changes nothing.
+"""Collectives of tensors between the ranks of a fit. In a plain process each changes nothing.
 
 Under NCCL none of them makes the host wait for the GPU. Gloo is given copies on the host.
 """
@@ -49,7 +49,7 @@ def all_gather(*tensors: Tensor) -> list[list[Tensor]]:
 
 
 def all_gather_cat(*tensors: Tensor) -> tuple[Tensor, ...]:
-    """What `from_each_rank` gives, end to end."""
+    """What `all_gather` gives, end to end."""
     return tuple(torch.cat(parts) for parts in all_gather(*tensors))
 
 

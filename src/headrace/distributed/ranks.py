@@ -18,7 +18,6 @@ Result = TypeVar("Result")
 
 # A rank may wait here while another reads or writes a whole dataset.
 _PATIENCE = timedelta(hours=24)
-_TOLERANCE = 1e-6
 NO_LAUNCHER = "RANK is set but MASTER_ADDR is not. Start the job with torchrun, or unset RANK."
 
 
@@ -97,7 +96,9 @@ def _difference(first: object, other: object, rank: int) -> str | None:
 
 def _are_equal(first: object, other: object) -> bool:
     if isinstance(first, float) and isinstance(other, float):
-        return math.isclose(first, other, rel_tol=_TOLERANCE) or (math.isnan(first) and math.isnan(other))
+        return math.isclose(first, other, rel_tol=1e-6, abs_tol=1e-9) or (
+            math.isnan(first) and math.isnan(other)
+        )
     if isinstance(first, list | tuple) and isinstance(other, list | tuple):
         return len(first) == len(other) and all(map(_are_equal, first, other))
     return first == other

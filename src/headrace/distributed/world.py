@@ -9,7 +9,7 @@ from headrace.errors import HeadraceError
 
 @dataclass(frozen=True)
 class World:
-    """`rank` picks the data and `local_rank` the GPU."""
+    """The ranks of a job, and this process's place among them. `rank` picks data, `local_rank` a GPU."""
 
     rank: int = 0
     size: int = 1

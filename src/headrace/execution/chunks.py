@@ -1,4 +1,4 @@
-"""A chunk is a run of rows that is read and worked on as one table. Chunks are cut by rows, not files."""
+"""Chunks: runs of rows that are read and worked on as one table. They are cut by rows, never by files."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,10 +8,10 @@ from typing import Self
 import torch
 
 from headrace.errors import HeadraceError
-from headrace.io.source import Source, Span
+from headrace.io.source import Source, SourceView, Span
 from headrace.runtime.memory import Budget, format_size
 from headrace.runtime.threads import parallel_chunks
-from headrace.table import Coded, Lists, Table
+from headrace.table import Coded, Column, Lists, Table
 
 Chunk = tuple[Span, ...]
 
@@ -36,7 +36,10 @@ _BYTES_PER_CUT_COLUMN = 6 * 10**6
 
 @dataclass(frozen=True)
 class ChunkLimits:
-    """Half of the budget goes to chunks in flight. The rest holds statistics and kept chunks."""
+    """How large a chunk may be, and how many may be in flight.
+
+    Half of the budget goes to chunks in flight. The rest holds statistics and cached chunks.
+    """
 
     rows: int
     nbytes: int
@@ -122,3 +125,31 @@ def _fitting(
         else:
             found.append((span, nbytes))
     return found
+
+
+class ChunkCache(SourceView):
+    """A source that holds the chunks which a fit has decoded, for the pass that follows it."""
+
+    def __init__(self, parent: Source) -> None:
+        super().__init__(parent)
+        self.is_columnar = parent.is_columnar
+        self.release()
+
+    def keep(self, rows: range, chunks: Sequence[Chunk], device: torch.device) -> None:
+        self._place = (rows, device)
+        self._columns: dict[Chunk, dict[str, Column]] = {chunk: {} for chunk in chunks}
+
+    def chunks(self, rows: range, device: torch.device) -> list[Chunk] | None:
+        return list(self._columns) if self._columns and self._place == (rows, device) else None
+
+    def release(self) -> None:
+        """Call it between passes only: a kept tensor may be in use on another thread's stream."""
+        self.keep(range(0), [], torch.device("cpu"))
+
+    def read(self, spans: Sequence[Span], names: Sequence[str], device: torch.device) -> Table:
+        kept = self._columns.get(tuple(spans)) if device == self._place[1] else None
+        if kept is None:
+            return self.parent.read(spans, names, device)
+        if missing := [name for name in names if name not in kept]:
+            kept |= self.parent.read(spans, missing, device).columns
+        return Table({name: kept[name] for name in names}, sum(span.rows for span in spans), device)

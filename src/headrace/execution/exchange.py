@@ -1,6 +1,6 @@
 """The exchange by key: it brings all the rows of each key together, works on them, and holds the result.
 
-Rows that fit the budget are one table on the device. Others are dealt to disk by ranges of the key,
+Rows that fit the budget are one table on the device. Others are partitioned on disk by ranges of the key,
 and worked on range by range. The result is the same either way, and each rank makes its own.
 """
 
@@ -16,7 +16,7 @@ from headrace.execution.partitions import partitioned
 from headrace.execution.passes import Pass
 from headrace.execution.row_keys import ROW_KEY, WithRowKey, in_row_key_order
 from headrace.execution.spill import SpillBlock, Spilled, discard, spill_table
-from headrace.execution.stores import Held, Provenance
+from headrace.execution.stores import InMemoryStore, Provenance
 from headrace.io.source import Source
 from headrace.runtime.allocators import Sweeper, unless_out_of_memory
 from headrace.runtime.memory import Budget, format_size
@@ -37,19 +37,19 @@ _MAX_VALUES = 2**31 - 1
 _SHARE_FOR_PARTITIONS = 0.9
 # Ranges come from a sample, so they are planned short of what fits.
 _FILL = 0.8
-# More would make the pieces tiny. A range that is still too large is dealt again.
+# More would make the blocks tiny. A range that is still too large is partitioned again.
 _MAX_RANGES = 256
-# A chunk may weigh a megabyte under any budget, and dealing it takes a copy.
+# A chunk may weigh a megabyte under any budget, and partitioning it takes a copy.
 _MIN_BUDGET_TO_SPILL = 2 * 10**6
 
 
 @dataclass(frozen=True)
 class Exchange:
-    """`work` makes the columns of `schema` from a table that holds every row of its `keys`, in order.
+    """Work that must see all the rows of a key together, such as a Groupby.
 
-    With `keeps_rows` it answers each row in its place. Otherwise its rows are in ascending order of key,
-    and with `takes_parts` it may be given a `KeyInParts`. `sort_columns` is how many columns it sorts by,
-    keys included.
+    `work` makes the columns of `schema` from a table that holds every row of its `keys`, in order. With
+    `keeps_rows` it answers each row in its place. Otherwise its rows are in ascending order of key, and
+    with `takes_parts` it may be given a `KeyInParts`. It sorts by `sort_columns` columns, keys included.
     """
 
     label: str
@@ -102,13 +102,13 @@ def exchanged_on_disk(
             numbered = WithRowKey(source, columns)
             answers = by_key.spilled(schema, by_key.results(numbered, numbered.schema))
             by_row = replace(exchange, keys=[ROW_KEY.name], sort_columns=1, work=in_row_key_order)
-            pieces = on_disk(by_row).results(answers, schema, partial(discard, answers.pieces))
+            blocks = on_disk(by_row).results(answers, schema, partial(discard, answers.blocks))
         else:
-            pieces = on_disk(exchange).results(source, columns)
-    return Spilled(exchange.schema, provenance, pieces, scratch)
+            blocks = on_disk(exchange).results(source, columns)
+    return Spilled(exchange.schema, provenance, blocks, scratch)
 
 
-def _in_memory(exchange: Exchange, provenance: Provenance, scan: Pass) -> Held | None:
+def _in_memory(exchange: Exchange, provenance: Provenance, scan: Pass) -> InMemoryStore | None:
     device = scan.pool.device
     with scan:
         parts = _gathered(exchange, scan)
@@ -121,7 +121,9 @@ def _in_memory(exchange: Exchange, provenance: Provenance, scan: Pass) -> Held |
         # Two tasks, so that the parts are freed once their stream has copied them, and before the sort.
         (whole,) = pool.map(Table.concat, [parts], 1)
         del parts
-        (held,) = pool.map(lambda table: Held(exchange.schema, provenance, exchange.work(table)), [whole], 1)
+        (held,) = pool.map(
+            lambda table: InMemoryStore(exchange.schema, provenance, exchange.work(table)), [whole], 1
+        )
     return held
 
 
@@ -152,17 +154,19 @@ def _with_row_key(work: Callable[[Table], Table], table: Table) -> Table:
 
 
 class _OnDisk:
+    """An exchange whose rows do not fit the budget, run one range of keys at a time."""
+
     def __init__(self, exchange: Exchange, device: torch.device, budget: Budget, scratch: Scratch) -> None:
         self._exchange, self._scratch = exchange, scratch
         self._device, self._budget, self._sweeper = device, budget, Sweeper(device, budget)
         self._in_flight = ChunkLimits.within(budget, device).in_flight
         self._room = min(int(budget.smallest * _SHARE_FOR_PARTITIONS) // self._in_flight, _MAX_VALUES) + 1
 
-    def spilled(self, schema: Schema, pieces: Sequence[SpillBlock]) -> Spilled:
-        return Spilled(schema, Provenance(), pieces, self._scratch)
+    def spilled(self, schema: Schema, blocks: Sequence[SpillBlock]) -> Spilled:
+        return Spilled(schema, Provenance(), blocks, self._scratch)
 
     def results(
-        self, source: Source, columns: Schema, once_dealt: Callable[[], None] = lambda: None
+        self, source: Source, columns: Schema, once_partitioned: Callable[[], None] = lambda: None
     ) -> list[SpillBlock]:
         if not source.num_rows:
             return []
@@ -170,8 +174,8 @@ class _OnDisk:
             needed = self._exchange.memory_needed(source.num_rows, scan.estimated_bytes())
             ranges = min(_MAX_RANGES, int(needed / (self._room * _FILL)) + 1)
             partitions = partitioned(scan, self._exchange.keys, ranges, self._scratch)
-        once_dealt()
-        stores = [self.spilled(columns, partition.pieces) for partition in partitions]
+        once_partitioned()
+        stores = [self.spilled(columns, partition.blocks) for partition in partitions]
         fitting = [number for number, store in enumerate(stores) if self._needed(store) <= self._room]
         # The large keys go first, since one of them may have to be refused.
         found: dict[int, list[SpillBlock] | None] = {
@@ -188,10 +192,10 @@ class _OnDisk:
         self._sweeper.finish()
         results = []
         for number, (partition, store) in enumerate(zip(partitions, stores, strict=True)):
-            if (pieces := found.get(number)) is None:
-                pieces = self._of_one_key(store) if partition.is_one_key else self.results(store, columns)
-            results += pieces
-        discard(piece for store in stores for piece in store.pieces)
+            if (blocks := found.get(number)) is None:
+                blocks = self._of_one_key(store) if partition.is_one_key else self.results(store, columns)
+            results += blocks
+        discard(block for store in stores for block in store.blocks)
         return results
 
     def _needed(self, store: Spilled) -> int:
@@ -200,21 +204,21 @@ class _OnDisk:
     def _attempt(self, store: Spilled) -> list[SpillBlock] | None:
         """None if an allocation failed."""
         read = partial(store.read_runs, [range(store.num_rows)], store.schema.names, self._device)
-        pieces = unless_out_of_memory(lambda: self._answer(read()))
+        blocks = unless_out_of_memory(lambda: self._answer(read()))
         self._sweeper.note(self._needed(store))
-        return pieces
+        return blocks
 
     def _answer(self, table: Table) -> list[SpillBlock]:
         return spill_table(self._scratch, self._exchange.schema, self._exchange.work(table))
 
     def _of_one_key(self, store: Spilled) -> list[SpillBlock]:
-        needed, pieces = self._needed(store), None
+        needed, blocks = self._needed(store), None
         with ThreadPool(self._device) as pool:
             if needed <= self._budget.smallest and max(store.num_rows, store.nbytes // 4) <= _MAX_VALUES:
-                (pieces,) = pool.map(self._attempt, [store], 1)
-            if pieces is None:
-                (pieces,) = pool.map(lambda rows: self._answer(self._in_parts(rows)), [store], 1)
-        return pieces
+                (blocks,) = pool.map(self._attempt, [store], 1)
+            if blocks is None:
+                (blocks,) = pool.map(lambda rows: self._answer(self._in_parts(rows)), [store], 1)
+        return blocks
 
     def _in_parts(self, store: Spilled) -> KeyInParts:
         names = store.schema.names

@@ -1,4 +1,4 @@
-"""Fitted statistics that outgrow the memory budget, as a table in spill files."""
+"""The LargeTable: fitted statistics that outgrow the memory budget, and so lie in spill files."""
 
 from __future__ import annotations
 
@@ -41,9 +41,9 @@ _WINDOWS_PER_BUDGET, _MAX_WINDOW_BYTES = 4 * BLOCKS_AT_ONCE, 64 << 20
 
 @dataclass(frozen=True)
 class LargeTable:
-    """The `rows` of a store. Work on all of them runs on `device`, within `budget`.
+    """A table on disk: the `rows` of a store. Work on all of them runs on `device`, within `budget`.
 
-    `folders` gains those of all the tables that are made from this one.
+    `folders` gains the spill folders of all the tables that are made from this one.
     """
 
     label: str

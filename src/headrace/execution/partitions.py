@@ -1,7 +1,7 @@
-"""Dealing rows to disk by ranges of their key, so that the ranges in turn hold the keys in order.
+"""Range partitioning: rows go to spill files by ranges of their key, and the ranges are in order.
 
-A sample of the keys gives the fences between the ranges. A fence's key that is common in the sample gets a
-range to itself, which sets apart any key that is too large to share one.
+A sample of the keys gives the bounds between the ranges. A bound that is common in the sample gets a range
+to itself, which sets apart any key that is too large to share one.
 """
 
 from collections.abc import Iterable, Sequence
@@ -29,14 +29,14 @@ _COMMON_KEYS_PER_RANGE = 8
 
 
 class Partition(NamedTuple):
-    """The rows of a key keep their order."""
+    """The spilled rows of one range of keys. The rows of a key keep their order."""
 
-    pieces: list[SpillBlock]
+    blocks: list[SpillBlock]
     is_one_key: bool
 
 
 class RangeBounds(NamedTuple):
-    """At least one key, in ascending order. Each starts a range, and a common one also ends its own."""
+    """The keys at which ranges start: at least one, in ascending order. A common one also ends its own."""
 
     keys: pa.Table
     is_common: list[bool]
@@ -52,21 +52,21 @@ def partitioned(scan: Pass, keys: Sequence[str], ranges: int, scratch: Scratch) 
     share = min(1.0, ranges * _SAMPLES_PER_RANGE / len(scan.rows))
     samples = list(scan.map("Sampling keys", partial(sample_keys, scan.schema.select(keys), share), keys))
     (bounds,) = scan.pool.map(partial(choose_bounds, ranges, scan.pool.device), [samples], 1)
-    partitions = map(Partition, dealt(scan, bounds, scratch), bounds.one_key_ranges())
-    return [partition for partition in partitions if partition.pieces]
+    partitions = map(Partition, spill_by_range(scan, bounds, scratch), bounds.one_key_ranges())
+    return [partition for partition in partitions if partition.blocks]
 
 
-def dealt(scan: Pass, bounds: RangeBounds, scratch: Scratch) -> list[list[SpillBlock]]:
-    """The pieces of each range. A chunk makes one file, as a write for each range would cost far more."""
+def spill_by_range(scan: Pass, bounds: RangeBounds, scratch: Scratch) -> list[list[SpillBlock]]:
+    """The blocks of each range. A chunk makes one file, as a write for each range would cost far more."""
     schema = scan.schema
     return by_range(
         scan.map("Spilling", lambda table, _: spill(scratch, schema, _cut(schema, bounds, table)))
     )
 
 
-def by_range(deals: Iterable[list[list[SpillBlock]]]) -> list[list[SpillBlock]]:
-    """Several deals as one."""
-    return [list(chain.from_iterable(each)) for each in zip(*deals, strict=True)]
+def by_range(results: Iterable[list[list[SpillBlock]]]) -> list[list[SpillBlock]]:
+    """The blocks of several chunks or tasks, by range."""
+    return [list(chain.from_iterable(each)) for each in zip(*results, strict=True)]
 
 
 def sample_keys(keys: Schema, share: float, table: Table, first_row: int) -> pa.RecordBatch:
@@ -79,7 +79,7 @@ def choose_bounds(ranges: int, device: torch.device, samples: Sequence[pa.Record
     sample = Table.from_arrow(pa.Table.from_batches(samples), device)
     groups, ranges = Groups(list(sample.columns.values())), max(2, ranges)
     chosen = groups.ids[torch.arange(1, ranges, device=device) * sample.num_rows // ranges].unique()
-    # A key that is not common has others before it, so that dealing always divides the rows.
+    # A key that is not common has others before it, so that partitioning always divides the rows.
     is_common = groups.offsets.diff()[chosen] * ranges * _COMMON_KEYS_PER_RANGE >= sample.num_rows
     return RangeBounds(taken(sample, groups.order[groups.offsets[chosen]]).to_arrow(), is_common.tolist())
 
@@ -98,7 +98,7 @@ def _cut(schema: Schema, bounds: RangeBounds, table: Table) -> list[pa.RecordBat
 
 
 def _order_and_cuts(bounds: Table, table: Table) -> tuple[torch.Tensor, list[int]]:
-    # The sort is stable, so a fence's two copies end up just before and just after its own rows.
+    # The sort is stable, so a bound's two copies end up just before and just after its own rows.
     keys = [concat([bound, table[name], bound]) for name, bound in bounds.columns.items()]
     order = order_by([field for key in keys for field in sort_fields(key)]) - bounds.num_rows
     is_row = (order >= 0) & (order < table.num_rows)

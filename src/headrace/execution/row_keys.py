@@ -1,4 +1,4 @@
-"""A key that is made from each row's number, and rows put in the order of such a key."""
+"""Row keys: a column that is made from each row's number, by which rows are shuffled or put back."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -18,7 +18,7 @@ ROW_KEY = ColumnSchema("\0row key", pa.int64())
 
 
 class WithRowKey(SourceView):
-    """The columns `schema` of the parent, and ROW_KEY, which is `key_of` the row's number or else that."""
+    """A source with the parent's columns `schema` and ROW_KEY: the row's number, or `key_of` that."""
 
     def __init__(
         self, parent: Source, schema: Schema, key_of: Callable[[Tensor], Tensor] | None = None

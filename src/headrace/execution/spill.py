@@ -1,4 +1,4 @@
-"""Rows on disk. A spill file is pieces end to end, each of them one batch in Arrow's IPC format."""
+"""Spill files: rows on disk, as blocks end to end, each of them one batch in Arrow's IPC format."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -18,16 +18,16 @@ from headrace.table import Column, Strings, Table
 from headrace.table.arrow import to_arrow
 from headrace.table.dtypes import bytes_per_value, is_bytes, is_opaque, is_text, storage_dtype
 
-# Sizes are known piece by piece, so a piece is short enough to show where the long rows are.
-_UNEVEN_PIECE_ROWS = 1 << 15
-_EVEN_PIECE_ROWS = 1 << 18
-# Touching a mapped file can bring in this much around the place, so a smaller piece is read instead.
+# Sizes are known block by block, so a block is short enough to show where the long rows are.
+_UNEVEN_BLOCK_ROWS = 1 << 15
+_EVEN_BLOCK_ROWS = 1 << 18
+# Touching a mapped file can bring in this much around the place, so a smaller block is read instead.
 _MAX_READ_BYTES = 2 << 20
 _WRITE_BUFFER_BYTES = 1 << 20
 
 
 class SpillBlock(NamedTuple):
-    """It can be pickled, and read by any process that sees the file."""
+    """Where one batch of rows lies in a spill file. Any process that sees the file can read it."""
 
     file: Path
     offset: int
@@ -38,13 +38,13 @@ class SpillBlock(NamedTuple):
 
 
 class _Wanted(NamedTuple):
-    piece: SpillBlock
+    block: SpillBlock
     skipped: int
     rows: int
 
 
 class _Format:
-    """A piece is a bare batch, unless some struct or map has a dictionary, which takes a whole stream."""
+    """A block is a bare batch, unless some struct or map has a dictionary, which takes a whole stream."""
 
     def __init__(self, schema: Schema) -> None:
         self.stored = pa.schema([(column.name, _stored_type(column.dtype)) for column in schema])
@@ -59,16 +59,16 @@ class _Format:
         return sink.getvalue()
 
     def decoded(self, buffer: pa.Buffer) -> pa.RecordBatch:
-        """The piece at the start of `buffer`, which is not copied."""
+        """The block at the start of `buffer`, which is not copied."""
         if self._is_bare:
             return pa.ipc.read_record_batch(buffer, self.stored)
         return pa.ipc.open_stream(buffer).read_next_batch()
 
 
 def spill(scratch: Scratch, schema: Schema, batches: Iterable[pa.RecordBatch]) -> list[list[SpillBlock]]:
-    """Write one new file, unless there are no rows, and return the pieces of each batch."""
+    """Write one new file, unless there are no rows, and return the blocks of each batch."""
     path, layout, uneven = scratch.new_file(), _Format(schema), _uneven_columns(schema)
-    rows, offset, found = _UNEVEN_PIECE_ROWS if uneven else _EVEN_PIECE_ROWS, 0, list[list[SpillBlock]]()
+    rows, offset, found = _UNEVEN_BLOCK_ROWS if uneven else _EVEN_BLOCK_ROWS, 0, list[list[SpillBlock]]()
     with spill_errors(scratch.path):
         with path.open("wb", _WRITE_BUFFER_BYTES) as file:
             for batch in batches:
@@ -88,9 +88,9 @@ def spill_table(scratch: Scratch, schema: Schema, table: Table) -> list[SpillBlo
     return spill(scratch, schema, [as_batch(table, schema)])[0]
 
 
-def discard(pieces: Iterable[SpillBlock]) -> None:
-    """Delete their files, which must hold no other piece that is still needed."""
-    for file in {piece.file for piece in pieces}:
+def discard(blocks: Iterable[SpillBlock]) -> None:
+    """Delete their files, which must hold no other block that is still needed."""
+    for file in {block.file for block in blocks}:
         file.unlink()
 
 
@@ -101,16 +101,16 @@ def as_batch(table: Table, schema: Schema) -> pa.RecordBatch:
 
 
 class Spilled(Store):
-    """The rows of some pieces, in order. It keeps their folder alive."""
+    """A store whose rows are in spill files. It keeps their folder alive."""
 
     def __init__(
-        self, schema: Schema, provenance: Provenance, pieces: Sequence[SpillBlock], scratch: Scratch
+        self, schema: Schema, provenance: Provenance, blocks: Sequence[SpillBlock], scratch: Scratch
     ) -> None:
-        self.pieces, self.scratch, self._format = pieces, scratch, _Format(schema)
-        marks = np.cumsum([0, *(piece.rows for piece in pieces)])
+        self.blocks, self.scratch, self._format = blocks, scratch, _Format(schema)
+        marks = np.cumsum([0, *(block.rows for block in blocks)])
         sizes = {column.name: marks * bytes_per_value(column.value_dtype) for column in schema}
         for place, index in enumerate(_uneven_columns(schema)):
-            sizes[schema.names[index]] = np.cumsum([0, *(piece.uneven_bytes[place] for piece in pieces)])
+            sizes[schema.names[index]] = np.cumsum([0, *(block.uneven_bytes[place] for block in blocks)])
         super().__init__(schema, provenance, marks, sizes)
 
     @property
@@ -123,7 +123,7 @@ class Spilled(Store):
             return Table({}, rows, device)
         wanted, stored = self._wanted(runs), pa.schema(map(self._format.stored.field, names))
         with spill_errors(self.scratch.path):
-            large = mapped_files({piece.file for piece, _, _ in wanted if piece.nbytes > _MAX_READ_BYTES})
+            large = mapped_files({block.file for block, _, _ in wanted if block.nbytes > _MAX_READ_BYTES})
             batches = [self._fetched(each, stored, large) for each in wanted]
         # The copy lets go of the files' pages, and gives the reader memory that it may write to.
         copied = pa.Table.from_batches([pa.concat_batches(batches)]) if batches else stored.empty_table()
@@ -135,40 +135,40 @@ class Spilled(Store):
         """The rows where they lie in the files. Pages that are touched take memory, briefly if `lightly`."""
         wanted = self._wanted(runs)
         with spill_errors(self.scratch.path):
-            paths = {piece.file for piece, _, _ in wanted}
+            paths = {block.file for block, _, _ in wanted}
             files = lightly_mapped_files(paths) if lightly else mapped_files(paths)
         batches = []
-        for piece, skipped, rows in wanted:
-            batches.append(self._format.decoded(files[piece.file].slice(piece.offset)).slice(skipped, rows))
+        for block, skipped, rows in wanted:
+            batches.append(self._format.decoded(files[block.file].slice(block.offset)).slice(skipped, rows))
             if lightly:  # Touching a header can map a megabyte around it.
-                drop_pages(files[piece.file])
+                drop_pages(files[block.file])
         return pa.Table.from_batches(batches, self._format.stored).select(list(names))
 
-    def mapped_pieces(self) -> Iterator[tuple[pa.RecordBatch, pa.Buffer]]:
-        """Each piece where it lies, with its whole file."""
+    def mapped_blocks(self) -> Iterator[tuple[pa.RecordBatch, pa.Buffer]]:
+        """Each block where it lies, with its whole file."""
         with spill_errors(self.scratch.path):
-            files = mapped_files({piece.file for piece in self.pieces})
-        for piece in self.pieces:
-            yield self._format.decoded(files[piece.file].slice(piece.offset)), files[piece.file]
+            files = mapped_files({block.file for block in self.blocks})
+        for block in self.blocks:
+            yield self._format.decoded(files[block.file].slice(block.offset)), files[block.file]
 
     def _wanted(self, runs: Sequence[range]) -> list[_Wanted]:
         wanted = []
         for run in filter(None, runs):
             first, last = self._marks.searchsorted([run.start + 1, run.stop]).tolist()
             starts = self._marks[first - 1 : last].tolist()
-            for piece, start in zip(self.pieces[first - 1 : last], starts, strict=True):
+            for block, start in zip(self.blocks[first - 1 : last], starts, strict=True):
                 skipped = max(0, run.start - start)
-                wanted.append(_Wanted(piece, skipped, run.stop - start - skipped))
+                wanted.append(_Wanted(block, skipped, run.stop - start - skipped))
         return wanted
 
     def _fetched(self, wanted: _Wanted, stored: pa.Schema, large: Mapping[Path, pa.Buffer]) -> pa.RecordBatch:
-        piece, skipped, rows = wanted
-        is_large = piece.nbytes > _MAX_READ_BYTES
-        batch = self._format.decoded(large[piece.file].slice(piece.offset) if is_large else _read(piece))
-        if not skipped and rows >= piece.rows and stored.equals(self._format.stored):
+        block, skipped, rows = wanted
+        is_large = block.nbytes > _MAX_READ_BYTES
+        batch = self._format.decoded(large[block.file].slice(block.offset) if is_large else _read(block))
+        if not skipped and rows >= block.rows and stored.equals(self._format.stored):
             return batch
         part = batch.select(stored.names).slice(skipped, rows)
-        return part if is_large else pa.concat_batches([part])  # The rest of the piece is freed at once.
+        return part if is_large else pa.concat_batches([part])  # The rest of the block is freed at once.
 
     def _as_declared(self, name: str, column: Column) -> Column:
         """Strings are spilled with 64-bit offsets, whatever their type."""
@@ -182,10 +182,10 @@ class Spilled(Store):
         )
 
 
-def _read(piece: SpillBlock) -> pa.Buffer:
-    buffer, file = pa.allocate_buffer(piece.nbytes), os.open(piece.file, os.O_RDONLY)
+def _read(block: SpillBlock) -> pa.Buffer:
+    buffer, file = pa.allocate_buffer(block.nbytes), os.open(block.file, os.O_RDONLY)
     try:
-        if os.preadv(file, [buffer], piece.offset) < piece.nbytes:
+        if os.preadv(file, [buffer], block.offset) < block.nbytes:
             raise OSError("a file was cut short")
     finally:
         os.close(file)

@@ -1,4 +1,4 @@
-"""Sources that hold rows which Headrace has made. Nothing after one knows where its rows are held."""
+"""Stores: sources that hold rows which Headrace has computed, in memory or on disk."""
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -24,9 +24,10 @@ Counts = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class Provenance:
-    """The step `label` made the rows from `source`. With `keeps_rows` they stand in its segments.
+    """Where a store's rows came from: the step `label` made them from `source`.
 
-    Rows that no dataset shows have no source, which they would otherwise keep alive.
+    With `keeps_rows` they stand in its segments. Rows that no dataset shows have no source, which they
+    would otherwise keep alive.
     """
 
     source: Source | None = None
@@ -35,7 +36,7 @@ class Provenance:
 
 
 class Store(Source):
-    """`bytes_before` is each column's size up to the rows `marks`, which run from 0 to the end."""
+    """A source of computed rows. `bytes_before` is each column's size up to the rows `marks`."""
 
     def __init__(
         self, schema: Schema, provenance: Provenance, marks: Counts, bytes_before: Mapping[str, Counts]
@@ -74,8 +75,8 @@ class Store(Source):
         return f"{self.provenance.source.fingerprint()} >> {self.provenance.label}"
 
 
-class Held(Store):
-    """A table without dictionaries, in the memory of its device."""
+class InMemoryStore(Store):
+    """A store whose rows are one table without dictionaries, in the memory of its device."""
 
     def __init__(self, schema: Schema, provenance: Provenance, table: Table) -> None:
         rows, self._table = table.num_rows, table

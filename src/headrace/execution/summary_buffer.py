@@ -33,13 +33,13 @@ _NEGLIGIBLE_BYTES = 1 << 18
 _OVERHEAD_BYTES = 4096
 
 
-class _Overflow:
+class _SpilledSummaries:
     """Merged summaries of one statistic, end to end on disk."""
 
     def __init__(self, keys: Sequence[str], example: Table) -> None:
         self.keys, self.schema = keys, Schema.from_arrow(example.slice(0, 0).to_arrow().schema)
         self.scratch = Scratch()
-        self.pieces: list[SpillBlock] = []
+        self.blocks: list[SpillBlock] = []
 
 
 class SummaryBuffer:
@@ -52,7 +52,7 @@ class SummaryBuffer:
         self._aggregation, self._combiners = aggregation, aggregation.combiners
         self._device, self._budget = device, budget
         self.parts: list[list[Table]] = [[] for _ in self._combiners]
-        self._overflows: dict[int, _Overflow] = {}
+        self._overflows: dict[int, _SpilledSummaries] = {}
         self._folders: WeakSet[Scratch] = WeakSet()
         self._held = self._merged = 0
 
@@ -168,13 +168,13 @@ class SummaryBuffer:
     def _spill(self, number: int) -> None:
         keys, summary = self._keys(number), self.parts[number].pop()
         if number not in self._overflows:
-            self._overflows[number] = _Overflow(keys, summary)
+            self._overflows[number] = _SpilledSummaries(keys, summary)
         overflow = self._overflows[number]
-        overflow.pieces += spill_table(overflow.scratch, overflow.schema, summary)
+        overflow.blocks += spill_table(overflow.scratch, overflow.schema, summary)
 
     def _merged_on_disk(self, pool: ThreadPool, number: int) -> LargeTable:
         combiner, overflow = self._combiners[number], self._overflows[number]
-        store = Spilled(overflow.schema, Provenance(), overflow.pieces, overflow.scratch)
+        store = Spilled(overflow.schema, Provenance(), overflow.blocks, overflow.scratch)
         table = LargeTable(
             combiner.label, store, range(store.num_rows), pool.device, self._budget, self._folders
         )

@@ -1,4 +1,4 @@
-"""Finding rows on disk by an int64, without holding more than a few blocks of them in memory."""
+"""An index on disk, which finds rows by a 64-bit word without holding more than a few blocks of them."""
 
 from itertools import chain
 from typing import NamedTuple
@@ -27,7 +27,7 @@ class _Block(NamedTuple):
 
 
 class WordIndex:
-    """`store` is in ascending order of its column `word`. Its files stay mapped, but their pages do not."""
+    """An index over a store that is sorted by its column `word`. The files stay mapped, but no pages do."""
 
     def __init__(self, store: Spilled, word: str, block_rows: int) -> None:
         self._store, self._word, self._block_rows = store, word, block_rows
@@ -52,7 +52,7 @@ class WordIndex:
     def _mapped(self) -> tuple[list[_Block], Counts]:
         """The blocks, and the first and last word of each."""
         blocks, ends = [], []
-        for batch, file in self._store.mapped_pieces():
+        for batch, file in self._store.mapped_blocks():
             for first in range(0, batch.num_rows, self._block_rows):
                 rows = batch.slice(first, self._block_rows)
                 blocks.append(_Block(words := rows[self._word].to_numpy(), rows.select(self._names), file))

@@ -8,7 +8,7 @@ import pickle
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import asdict, replace
 from importlib import import_module
 from typing import Any, TypeVar
 
@@ -18,7 +18,7 @@ from torch import nn
 from headrace.dataset import LazyTable
 from headrace.dataset.incremental_writer import IncrementalWriter, runs_to_join
 from headrace.dataset.output import Output, commit, rows_left
-from headrace.distributed.ranks import from_first_rank, on_every_rank, on_first_rank
+from headrace.distributed.ranks import check_same_on_every_rank, from_first_rank, on_every_rank, on_first_rank
 from headrace.errors import HeadraceError
 from headrace.execution.dask.tasks import SentOnce
 from headrace.execution.passes import Pass, SourceColumns, WorkerContext
@@ -32,6 +32,7 @@ from headrace.models.scoring import needs_every_rank
 from headrace.runtime.allocators import unless_out_of_memory
 from headrace.runtime.threads import GPU_STREAMS
 from headrace.schema import Schema
+from headrace.workflow.facts import plan_facts
 
 Item = TypeVar("Item")
 
@@ -53,6 +54,10 @@ def write_predictions(
 ) -> None:
     """`predictor` is the request's in this process. Other processes make their own."""
     output = Output(stamped(predictor.schema, identity), Schema(), "auto", file_size, None)
+    check_same_on_every_rank(
+        "arguments to predict_to_parquet",
+        lambda: asdict(request.options) | output.facts(destination) | plan_facts(request.inputs.plan.steps),
+    )
     committer, executor = JobCommitter(destination, identity), rows.executor
     with destination.write_errors(), ExitStack() as cleanup:
 

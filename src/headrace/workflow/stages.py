@@ -18,12 +18,13 @@ from headrace.schema import Schema
 from headrace.table import Table
 from headrace.workflow.digest import plan_digest
 from headrace.workflow.evaluation import applied, computed, inputs_in_use, outputs_in_use, slots_behind
+from headrace.workflow.facts import plan_facts
 from headrace.workflow.plan import Plan, StateKey, Step, Value, steps_behind, values_behind
 from headrace.workflow.printing import op_text
 
 
 class Stages:
-    """The stages of one graph over one dataset. Each is made once, however many passes read it."""
+    """The stages of one graph over one table. Each is made once, however many passes read it."""
 
     def __init__(self, table: LazyTable) -> None:
         self._table = table
@@ -39,6 +40,9 @@ class Stages:
     def before(self, values: Sequence[Value], in_use: Collection[Value]) -> LazyTable:
         """The dataset from whose chunks the values are computed. It has only columns that are in use."""
         table = self._table.select([value.name for value in in_use if value.step is None])
+        table = table.noting(
+            partial(plan_facts, list(dict.fromkeys(value.step for value in in_use if value.step)))
+        )
         passed: tuple[StateKey, ...] = ()
         for step in steps_behind(values, in_use):
             if step.ends_stage:

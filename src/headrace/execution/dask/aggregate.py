@@ -1,32 +1,24 @@
-"""An aggregation on a cluster. Summaries stay on the workers and merge in trees, and only results come back.
+"""An aggregation on Dask. Summaries stay on the workers and merge in trees, and only results come back.
 
-Those that outgrow the largest worker go to spill files in the client's folder. One worker then merges a
-statistic's files as a single process would, and the state that it makes refers to them.
+The statistics are divided into groups with about equal summaries. Each group has its own tree, so that large
+vocabularies are merged and sorted side by side. Summaries that outgrow the largest worker go to spill files
+in the client's folder, which one worker then merges as a single process would.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from itertools import chain
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from headrace.execution.aggregation import Aggregation
-from headrace.execution.dask.cutting import RowCutter
 from headrace.execution.dask.jobs import DaskJob
-from headrace.execution.dask.merge_tree import (
-    COPIES,
-    Branch,
-    Sizes,
-    held_bytes,
-    needs,
-    taken_batches,
-    teams,
-    total_sizes,
-)
-from headrace.execution.dask.tasks import RemoteResult, WorkerTask
+from headrace.execution.dask.tasks import RemoteResult, RowSplitter, WorkerTask
 from headrace.execution.large_table import LargeTable
 from headrace.execution.passes import SourceColumns, WorkerContext
 from headrace.execution.spill import SpillBlock, Spilled, discard, spill_table
@@ -48,43 +40,112 @@ _WAVE_PER_WORKER = 8
 _SHARE_FOR_STATES = 0.3
 
 
+Sizes = dict[int, int]
+"""Bytes, by the number of the statistic."""
+
+_COPIES = 5
+"""Summaries exist as received, end to end, hashed and merged."""
+
+_FAN_IN = 8
+
+
+class _Branch(NamedTuple):
+    """The summaries of one group of statistics over some rows."""
+
+    summaries: RemoteResult
+    sizes: Sizes
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.sizes.values())
+
+
+def _total_sizes(sizes: Iterable[Sizes]) -> Sizes:
+    totals = Counter[int]()
+    for each in sizes:
+        totals.update(each)
+    return totals
+
+
+def _held_bytes(trees: Iterable[Sequence[_Branch]]) -> Counter[str]:
+    """By the worker's address."""
+    held = Counter[str]()
+    for branch in chain.from_iterable(trees):
+        held[branch.summaries.address] += branch.nbytes
+    return held
+
+
+def _statistic_groups(
+    sizes: Sequence[Sizes], growth: float, workers: Sequence[WorkerContext]
+) -> list[tuple[int, ...]]:
+    """One for each worker, or more if a group might outgrow the smallest. The largest come first."""
+    totals = _total_sizes(sizes)
+    fitting = int(sum(totals.values()) * growth * _COPIES / workers[-1].budget.smallest) + 1
+    found: list[list[int]] = [[] for _ in range(max(len(workers), min(len(totals), fitting)))]
+    for number in sorted(totals, key=totals.__getitem__, reverse=True):
+        min(found, key=lambda group: sum(totals[member] for member in group)).append(number)
+    return [tuple(group) for group in found if group]
+
+
+def _take_merge_batches(tree: list[_Branch], room: int) -> list[list[_Branch]]:
+    """Remove the smallest branches in batches to merge, until one task can take all, or no two fit `room`."""
+    tree.sort(key=attrgetter("nbytes"))
+    batches: list[list[_Branch]] = []
+    while len(tree) + len(batches) > _FAN_IN or needs(tree) > room:
+        counts = range(min(_FAN_IN, len(tree)), 1, -1)
+        if not (count := next((count for count in counts if needs(tree[:count]) <= room), 0)):
+            break
+        batches.append(tree[:count])
+        del tree[:count]
+    return batches
+
+
+def needs(branches: Sequence[_Branch]) -> int:
+    return _COPIES * sum(branch.nbytes for branch in branches)
+
+
 def aggregate_on_workers(
     start_job: Callable[[str, Any], DaskJob], aggregation: Aggregation, columns: SourceColumns
 ) -> list[Any]:
-    with start_job("Fitting", _Work(aggregation, columns)) as job, ExitStack() as cleanup:
-        forest = _Forest(job, aggregation, cleanup)
+    with start_job("Fitting", _AggregationTasks(aggregation, columns)) as job, ExitStack() as cleanup:
+        forest = _MergeTrees(job, aggregation, cleanup)
         forest.grow(columns)
         results = forest.finished()
     return [results[number] for number in range(len(aggregation.combiners))]
 
 
-class _Forest:
+class _MergeTrees:
     """The client's account of the summaries."""
 
     def __init__(self, job: DaskJob, aggregation: Aggregation, cleanup: ExitStack) -> None:
         self._job, self._combiners, self._cleanup = job, aggregation.combiners, cleanup
-        self._trees: dict[tuple[int, ...], list[Branch]] = {}
-        self._pieces: dict[int, list[SpillBlock]] = defaultdict(list)
+        self._trees: dict[tuple[int, ...], list[_Branch]] = {}
+        self._blocks: dict[int, list[SpillBlock]] = defaultdict(list)
         self._schemas: dict[int, Schema] = {}
 
     def grow(self, columns: SourceColumns) -> None:
         job, rows = self._job, range(columns.source.num_rows)
-        cutter = RowCutter(columns, rows, len(job.workers()))
+        splitter = RowSplitter(columns, rows, len(job.workers()))
         with progress("Fitting", len(rows)) as advance:
-            while cutter.left or not self._trees:
+            while splitter.left or not self._trees:
                 workers = job.workers()
                 found = job.over_next_rows(
-                    cutter, advance, _Work.summarise, leave=_WAVE_PER_WORKER * len(workers)
+                    splitter, advance, _AggregationTasks.summarise, leave=_WAVE_PER_WORKER * len(workers)
                 )
-                leaves = self._branches(found or job.run([WorkerTask(_Work.summarise, (rows,), stays=True)]))
+                leaves = self._branches(
+                    found or job.run([WorkerTask(_AggregationTasks.summarise, (rows,), stays=True)])
+                )
                 if not self._trees:
-                    growth = max(1, len(rows)) / max(1, len(rows) - len(cutter.left))
+                    growth = max(1, len(rows)) / max(1, len(rows) - len(splitter.left))
                     self._trees = {
-                        team: [] for team in teams([leaf.sizes for leaf in leaves], growth, workers)
+                        group: []
+                        for group in _statistic_groups([leaf.sizes for leaf in leaves], growth, workers)
                     }
-                for team, tree in self._trees.items():
+                for group, tree in self._trees.items():
                     tree += [
-                        Branch(job.beside(leaf.summaries, partial(_picked, team)), _picked(team, leaf.sizes))
+                        _Branch(
+                            job.beside(leaf.summaries, partial(_picked, group)), _picked(group, leaf.sizes)
+                        )
                         for leaf in leaves
                     ]
                 del found, leaves
@@ -92,30 +153,34 @@ class _Forest:
 
     def finished(self) -> dict[int, Any]:
         room, trees = int(self._job.workers()[0].budget.host * _SHARE_FOR_STATES), self._trees.values()
-        sizes = total_sizes(branch.sizes for tree in trees for branch in tree)
-        self._spill({*self._pieces, *self._largest(sizes, room)})
-        room -= sum(size for number, size in sizes.items() if number not in self._pieces)
+        sizes = _total_sizes(branch.sizes for tree in trees for branch in tree)
+        self._spill({*self._blocks, *self._largest(sizes, room)})
+        room -= sum(size for number, size in sizes.items() if number not in self._blocks)
         tasks = [
-            WorkerTask(_Work.finish_large, (number, self._spilled(number), room // len(self._pieces)))
-            for number in self._pieces
+            WorkerTask(
+                _AggregationTasks.finish_large, (number, self._spilled(number), room // len(self._blocks))
+            )
+            for number in self._blocks
         ]
-        tasks += [_task(_Work.finish, tree, set(self._pieces)) for tree in trees]
-        found = self._job.run(tasks, held_bytes(trees))
+        tasks += [_task(_AggregationTasks.finish, tree, set(self._blocks)) for tree in trees]
+        found = self._job.run(tasks, _held_bytes(trees))
         states = {number: state for some in found for number, state in some.items()}
-        discard(piece for pieces in self._pieces.values() for piece in pieces)
+        discard(block for blocks in self._blocks.values() for block in blocks)
         return states
 
     def _merge_while_tall(self) -> None:
         room, trees = self._job.workers()[0].budget.smallest, self._trees.values()
         while True:
-            held = held_bytes(trees)
-            if merges := [(tree, batch) for tree in trees for batch in taken_batches(tree, room)]:
-                merged = self._job.run((_task(_Work.merge, batch, stays=True) for _, batch in merges), held)
+            held = _held_bytes(trees)
+            if merges := [(tree, batch) for tree in trees for batch in _take_merge_batches(tree, room)]:
+                merged = self._job.run(
+                    (_task(_AggregationTasks.merge, batch, stays=True) for _, batch in merges), held
+                )
                 for (tree, _), branch in zip(merges, self._branches(merged), strict=True):
                     tree.append(branch)
                 continue
-            sizes = (total_sizes(branch.sizes for branch in tree) for tree in trees)
-            if not (large := {number for each in sizes for number in self._largest(each, room // COPIES)}):
+            sizes = (_total_sizes(branch.sizes for branch in tree) for tree in trees)
+            if not (large := {number for each in sizes for number in self._largest(each, room // _COPIES)}):
                 return
             self._spill(large)
 
@@ -136,13 +201,14 @@ class _Forest:
             if (own := [number for number in numbers if branch.sizes.get(number)])
         ]
         tasks = [
-            WorkerTask(_Work.spill, (own, self._scratch), [tree[at].summaries]) for tree, at, own in workers
+            WorkerTask(_AggregationTasks.spill, (own, self._scratch), [tree[at].summaries])
+            for tree, at, own in workers
         ]
         for (tree, at, own), written in zip(workers, self._job.run(tasks), strict=True):
             emptied = self._job.beside(tree[at].summaries, partial(_emptied, own))
-            tree[at] = Branch(emptied, tree[at].sizes | dict.fromkeys(own, 0))
-            for number, (self._schemas[number], pieces) in written.items():
-                self._pieces[number] += pieces
+            tree[at] = _Branch(emptied, tree[at].sizes | dict.fromkeys(own, 0))
+            for number, (self._schemas[number], blocks) in written.items():
+                self._blocks[number] += blocks
 
     @cached_property
     def _scratch(self) -> Scratch:
@@ -151,15 +217,15 @@ class _Forest:
         return scratch
 
     def _spilled(self, number: int) -> Spilled:
-        return Spilled(self._schemas[number], Provenance(), self._pieces[number], self._scratch)
+        return Spilled(self._schemas[number], Provenance(), self._blocks[number], self._scratch)
 
-    def _branches(self, results: Sequence[RemoteResult]) -> list[Branch]:
+    def _branches(self, results: Sequence[RemoteResult]) -> list[_Branch]:
         return list(
-            map(Branch, results, self._job.fetch([self._job.beside(each, _sizes) for each in results]))
+            map(_Branch, results, self._job.fetch([self._job.beside(each, _sizes) for each in results]))
         )
 
 
-def _task(work: Any, branches: Sequence[Branch], *arguments: Any, stays: bool = False) -> WorkerTask:
+def _task(work: Any, branches: Sequence[_Branch], *arguments: Any, stays: bool = False) -> WorkerTask:
     return WorkerTask(
         work, arguments, [branch.summaries for branch in branches], needs(branches), stays=stays
     )
@@ -169,8 +235,8 @@ def _sizes(summaries: Summaries) -> Sizes:
     return {number: summary.nbytes if len(summary) else 0 for number, summary in summaries.items()}
 
 
-def _picked(team: Sequence[int], by_step: dict[int, Any]) -> dict[int, Any]:
-    return {number: by_step[number] for number in team}
+def _picked(group: Sequence[int], by_step: dict[int, Any]) -> dict[int, Any]:
+    return {number: by_step[number] for number in group}
 
 
 def _emptied(numbers: Sequence[int], summaries: Summaries) -> Summaries:
@@ -178,8 +244,8 @@ def _emptied(numbers: Sequence[int], summaries: Summaries) -> Summaries:
 
 
 @dataclass(frozen=True)
-class _Work:
-    """Its methods are the tasks."""
+class _AggregationTasks:
+    """The subject of an aggregation's job, whose methods are the tasks."""
 
     aggregation: Aggregation
     columns: SourceColumns
@@ -212,13 +278,13 @@ class _Work:
 
     def finish_large(self, worker: WorkerContext, number: int, store: Spilled, room: int) -> dict[int, Any]:
         combiner = self.aggregation.combiners[number]
-        own = Spilled(store.schema, Provenance(), store.pieces, Scratch(store.scratch))
+        own = Spilled(store.schema, Provenance(), store.blocks, Scratch(store.scratch))
         parts = LargeTable(combiner.label, own, range(own.num_rows), worker.device, worker.budget)
         summary = parts.merged(combiner.keys(parts.slice(0, 0).loaded()), combiner.merge)
-        if summary.nbytes <= min(room, worker.budget.smallest // (2 * COPIES)):
+        if summary.nbytes <= min(room, worker.budget.smallest // (2 * _COPIES)):
             with ThreadPool(worker.device) as pool:
                 return dict(pool.map(lambda table: (number, combiner.finish(table)), [summary.loaded()], 1))
-        state = combiner.finish_large(summary, min(room, worker.budget.smallest // COPIES))
+        state = combiner.finish_large(summary, min(room, worker.budget.smallest // _COPIES))
         del summary
         for folder in parts.folders:
             folder.hand_over()

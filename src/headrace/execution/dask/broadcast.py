@@ -1,7 +1,7 @@
-"""Sending what tasks share to each worker once.
+"""Broadcasts: sending what tasks share to each worker once.
 
-A parcel travels as worker plugins, which Dask also hands to workers that join later. Scattered data would not
-do: Dask drops the copies that no running task needs, and sends them again for the next.
+A broadcast travels as worker plugins, which Dask also hands to workers that join later. Scattered data would
+not do: Dask drops the copies that no running task needs, and sends them again for the next.
 """
 
 import io
@@ -24,21 +24,21 @@ _PREFIX = "headrace-"
 _ATTEMPTS = 3
 _SMALL_TABLE_BYTES = 1 << 16
 # Dask copies a message several times, which is slow for a long one and fails beyond 2 GB.
-_SLAB_BYTES = 8 << 20
+_BLOCK_BYTES = 8 << 20
 
 Label = str
-"""A parcel's name, a slash, and an item's number."""
+"""A broadcast's name, a slash, and an item's number."""
 
 
-class _Slab(WorkerPlugin):
+class _Block(WorkerPlugin):
     """A stretch of one large item's bytes."""
 
     def __init__(self, data: bytes) -> None:
         self.data = data
 
 
-class Parcel(WorkerPlugin):
-    """Pickled items, or for large ones the names of their slabs.
+class Broadcast(WorkerPlugin):
+    """Pickled items, or for large ones the names of their blocks.
 
     Each is unpickled on first use and then kept, with any index that it builds.
     """
@@ -49,16 +49,16 @@ class Parcel(WorkerPlugin):
     def item(self, number: int, plugins: Mapping[str, Any]) -> Any:
         if number not in self._opened:
             sealed = self._sealed[number]
-            slabs = [_Slab(sealed)] if isinstance(sealed, bytes) else [plugins[name] for name in sealed]
-            self._opened[number] = _Unpickler(io.BytesIO(b"".join(slab.data for slab in slabs))).load()
+            blocks = [_Block(sealed)] if isinstance(sealed, bytes) else [plugins[name] for name in sealed]
+            self._opened[number] = _Unpickler(io.BytesIO(b"".join(block.data for block in blocks))).load()
             del self._sealed[number]
-            for slab in slabs:
-                slab.data = b""
+            for block in blocks:
+                block.data = b""
         return self._opened[number]
 
 
-class _Janitor(SchedulerPlugin):
-    """Removes the parcels of a client that has gone, however it ended."""
+class _Cleanup(SchedulerPlugin):
+    """Removes the broadcasts of a client that has gone, however it ended."""
 
     name, idempotent = "headrace-janitor", True
 
@@ -112,15 +112,15 @@ class _Sent(NamedTuple):
     nbytes: int
 
 
-class Post:
-    """One client's parcels. Statistics stay on the workers for as long as the client has them."""
+class Broadcaster:
+    """Sends one client's broadcasts. Statistics stay on the workers for as long as the client has them."""
 
     def __init__(self, client: Client) -> None:
         self._sent: dict[int, _Sent] = {}
         self._plugins: dict[str, list[str]] = {}
         self._of_statistics: set[str] = set()
         self._sending = threading.Lock()
-        client.register_plugin(_Janitor())
+        client.register_plugin(_Cleanup())
 
     def send(self, client: Client, subject: object, check_room: Callable[[int], None]) -> Label:
         """Send `subject` and its statistics, unless `check_room` refuses the size of those."""
@@ -147,32 +147,32 @@ class Post:
             check_room(sum(sent.nbytes for sent in used.values()))
             if items:
                 self._of_statistics.add(name)
-                self._deliver(client, name, items)
+                self._broadcast(client, name, items)
                 self._sent |= used
-            self._deliver(client, own := _new_name(client), [pickled.getvalue()])
+            self._broadcast(client, own := _new_name(client), [pickled.getvalue()])
         return f"{own}/0"
 
     def withdraw(self, client: Client, label: Label) -> None:
-        """Remove the whole parcel that holds an item."""
+        """Remove the whole broadcast that holds an item."""
         for plugin in self._plugins.pop(label.rpartition("/")[0]):
             with suppress(OSError, ValueError, KeyError):  # A worker is dying, or never got it.
                 client.unregister_worker_plugin(plugin)
 
-    def _deliver(self, client: Client, name: str, items: list[bytes]) -> None:
+    def _broadcast(self, client: Client, name: str, items: list[bytes]) -> None:
         plugins = self._plugins[name] = [name]
         contents: list[bytes | list[str]] = []
-        room = _SLAB_BYTES
+        room = _BLOCK_BYTES
         for item in items:
             if len(item) <= room:
                 contents.append(item)
                 room -= len(item)
                 continue
             first = len(plugins)
-            for start in range(0, len(item), _SLAB_BYTES):
+            for start in range(0, len(item), _BLOCK_BYTES):
                 plugins.append(f"{name}.{len(plugins)}")
-                _register(client, plugins[-1], _Slab(item[start : start + _SLAB_BYTES]))
+                _register(client, plugins[-1], _Block(item[start : start + _BLOCK_BYTES]))
             contents.append(plugins[first:])
-        _register(client, name, Parcel(contents))
+        _register(client, name, Broadcast(contents))
 
     def _withdraw_unused(self, client: Client) -> None:
         self._sent = {key: sent for key, sent in self._sent.items() if sent.item() is not None}

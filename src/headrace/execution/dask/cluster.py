@@ -1,4 +1,4 @@
-"""Getting a client: to workers that are started on this machine, or to a scheduler that runs elsewhere."""
+"""Dask clients: for workers that are started on this machine, or for a scheduler that runs elsewhere."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _SECONDS_TO_CONNECT = 10
 
 
 class WorkerSpec(NamedTuple):
-    """`memory` is Dask's limit on the process. It uses the first of `gpus`, or the CPU if that is empty."""
+    """A worker to start. `memory` is Dask's limit on it. It uses the first of `gpus`, or else the CPU."""
 
     threads: int
     memory: int | str

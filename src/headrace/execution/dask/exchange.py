@@ -1,6 +1,6 @@
 """The exchange by key on a cluster, through spill files in a folder that every worker sees.
 
-Workers deal their rows into ranges of the key. Each range is then an ordinary exchange on one worker.
+Workers partition their rows by ranges of the key. Each range is then an ordinary exchange on one worker.
 A task writes only files of its own, so a repeat of it changes nothing that another reads.
 """
 
@@ -13,7 +13,7 @@ import pyarrow as pa
 from headrace.execution.dask.jobs import DaskJob
 from headrace.execution.dask.tasks import WorkerTask
 from headrace.execution.exchange import Exchange, exchanged
-from headrace.execution.partitions import RangeBounds, by_range, choose_bounds, dealt, sample_keys
+from headrace.execution.partitions import RangeBounds, by_range, choose_bounds, sample_keys, spill_by_range
 from headrace.execution.passes import Pass, SourceColumns, WorkerContext
 from headrace.execution.row_keys import ROW_KEY, WithRowKey, in_row_key_order
 from headrace.execution.spill import SpillBlock, Spilled, discard, spill_table
@@ -39,21 +39,21 @@ def exchange_on_workers(
         if exchange.keeps_rows:
             # Each answer takes its row's number along, and a second exchange puts it back in its place.
             numbered = WithRowKey(source, columns)
-            by_key = _Spread(exchange, numbered, numbered.schema, scratch)
+            by_key = _ExchangeTasks(exchange, numbered, numbered.schema, scratch)
             answers = Spilled(by_key.answer_schema, Provenance(), by_key.results(start_job), scratch)
             by_row = Exchange(exchange.label, [ROW_KEY.name], 1, False, exchange.schema, in_row_key_order)
-            pieces = _Spread(replace(by_row, takes_parts=False), answers, answers.schema, scratch).results(
-                start_job
-            )
-            discard(answers.pieces)
+            blocks = _ExchangeTasks(
+                replace(by_row, takes_parts=False), answers, answers.schema, scratch
+            ).results(start_job)
+            discard(answers.blocks)
         else:
-            pieces = _Spread(exchange, source, columns, scratch).results(start_job)
-    return Spilled(exchange.schema, Provenance(source, exchange.label, exchange.keeps_rows), pieces, scratch)
+            blocks = _ExchangeTasks(exchange, source, columns, scratch).results(start_job)
+    return Spilled(exchange.schema, Provenance(source, exchange.label, exchange.keeps_rows), blocks, scratch)
 
 
 @dataclass(frozen=True)
-class _Spread:
-    """`results` runs in the client, and the other methods are its tasks."""
+class _ExchangeTasks:
+    """The subject of an exchange's job. `results` runs in the client, and the other methods are tasks."""
 
     exchange: Exchange
     source: Source
@@ -74,17 +74,19 @@ class _Spread:
             fitting = int(needed / (workers[-1].budget.smallest * _FILL)) + 1
             ranges = min(_MAX_RANGES, max(fitting, _RANGES_PER_WORKER * len(workers)))
             share = min(1.0, ranges * _SAMPLES_PER_RANGE / len(rows))
-            found = job.over_rows(SourceColumns(self.source, self.exchange.keys), rows, _Spread.sample, share)
+            found = job.over_rows(
+                SourceColumns(self.source, self.exchange.keys), rows, _ExchangeTasks.sample, share
+            )
             (bounds,) = job.run(
-                [WorkerTask(_Spread.bounds, (ranges, [each for some in found for each in some]))]
+                [WorkerTask(_ExchangeTasks.bounds, (ranges, [each for some in found for each in some]))]
             )
-            partitions = by_range(job.over_rows(columns, rows, _Spread.deal, bounds))
+            partitions = by_range(job.over_rows(columns, rows, _ExchangeTasks.partition, bounds))
             answers = job.run(
-                WorkerTask(_Spread.answer, (pieces,), rows=sum(piece.rows for piece in pieces))
-                for pieces in filter(None, partitions)
+                WorkerTask(_ExchangeTasks.answer, (blocks,), rows=sum(block.rows for block in blocks))
+                for blocks in filter(None, partitions)
             )
-        discard(piece for pieces in partitions for piece in pieces)
-        return [piece for pieces in answers for piece in pieces]
+        discard(block for blocks in partitions for block in blocks)
+        return [block for blocks in answers for block in blocks]
 
     def sample(self, worker: WorkerContext, rows: range, share: float) -> list[pa.RecordBatch]:
         self.scratch.check_visible(f"{self.exchange.label} exchanges rows", worker.name)
@@ -99,12 +101,12 @@ class _Spread:
             (bounds,) = pool.map(lambda found: choose_bounds(ranges, worker.device, found), [samples], 1)
         return bounds
 
-    def deal(self, worker: WorkerContext, rows: range, bounds: RangeBounds) -> list[list[SpillBlock]]:
+    def partition(self, worker: WorkerContext, rows: range, bounds: RangeBounds) -> list[list[SpillBlock]]:
         with SourceColumns(self.source, self.schema.names).start_pass(worker, rows) as scan:
-            return dealt(scan, bounds, self.scratch)
+            return spill_by_range(scan, bounds, self.scratch)
 
-    def answer(self, worker: WorkerContext, pieces: Sequence[SpillBlock]) -> list[SpillBlock]:
-        store, schema, keeps_rows = self._stored(pieces), self.answer_schema, self.exchange.keeps_rows
+    def answer(self, worker: WorkerContext, blocks: Sequence[SpillBlock]) -> list[SpillBlock]:
+        store, schema, keeps_rows = self._stored(blocks), self.answer_schema, self.exchange.keeps_rows
         names = [name for name in self.schema.names if not (keeps_rows and name == ROW_KEY.name)]
         made = exchanged(self.exchange, store, Pass.over(store, names, worker.device, worker.budget))
 
@@ -115,7 +117,7 @@ class _Spread:
             return spill_table(self.scratch, schema, numbered)
 
         with Pass.over(made, made.schema.names, worker.device, worker.budget) as scan:
-            return [piece for pieces in scan.map("Grouping", spilled) for piece in pieces]
+            return [block for blocks in scan.map("Grouping", spilled) for block in blocks]
 
-    def _stored(self, pieces: Sequence[SpillBlock]) -> Spilled:
-        return Spilled(self.schema, Provenance(), pieces, self.scratch)
+    def _stored(self, blocks: Sequence[SpillBlock]) -> Spilled:
+        return Spilled(self.schema, Provenance(), blocks, self.scratch)

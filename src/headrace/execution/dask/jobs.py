@@ -1,4 +1,4 @@
-"""Handing out the tasks of a job. A worker gets its next when it ends its last, so faster ones take more."""
+"""A job on Dask. A worker gets its next task when it ends its last, so faster ones take more."""
 
 from __future__ import annotations
 
@@ -17,16 +17,15 @@ import cloudpickle
 from distributed import Client, Future, KilledWorker, wait
 
 from headrace.errors import HeadraceError
-from headrace.execution.dask.broadcast import Post
-from headrace.execution.dask.cutting import RowCutter
-from headrace.execution.dask.tasks import RemoteResult, WorkerTask
+from headrace.execution.dask.broadcast import Broadcaster
+from headrace.execution.dask.tasks import RemoteResult, RowSplitter, WorkerTask
 from headrace.execution.dask.worker import find_context, run_task
 from headrace.execution.passes import SourceColumns, WorkerContext
 from headrace.runtime.device import DeviceLike
 from headrace.runtime.memory import format_size
 from headrace.runtime.progress import Advance, progress
 
-_SECONDS_BETWEEN_LOOKS = 0.5
+_POLL_SECONDS = 0.5
 _SECONDS_WITHOUT_WORKERS = 30.0
 # A new worker must first import PyTorch.
 _SECONDS_TO_ANSWER = 90.0
@@ -38,14 +37,14 @@ _NEARLY_LARGEST = 0.9
 
 
 @dataclass
-class _Known:
+class _ClientState:
     """What one client has learnt of its workers, and has sent them."""
 
-    post: Post
+    broadcaster: Broadcaster
     workers: dict[tuple[bytes, str], WorkerContext] = field(default_factory=dict)
 
 
-_known: WeakKeyDictionary[Client, _Known] = WeakKeyDictionary()
+_known: WeakKeyDictionary[Client, _ClientState] = WeakKeyDictionary()
 
 
 class _Running(NamedTuple):
@@ -62,14 +61,14 @@ class DaskJob:
         self, client: Client, device: DeviceLike, memory_limit: int | None, label: str, subject: object
     ) -> None:
         if client not in _known:
-            _known[client] = _Known(Post(client))
+            _known[client] = _ClientState(Broadcaster(client))
         self._client, self._known, self._label = client, _known[client], label
         self._settings = pickle.dumps((device, memory_limit))
         self._statistics_room = self._most_room = 0
         self._asked: dict[str, Future[Any]] = {}
         self._rates: dict[str, float] = {}
         self._running: dict[Future[Any], _Running] = {}
-        self._subject = self._known.post.send(client, subject, self._check_room)
+        self._subject = self._known.broadcaster.send(client, subject, self._check_room)
 
     def __enter__(self) -> Self:
         return self
@@ -83,7 +82,7 @@ class DaskJob:
         self._running.clear()
         self._asked.clear()
         if self._client.status == "running":
-            self._known.post.withdraw(self._client, self._subject)
+            self._known.broadcaster.withdraw(self._client, self._subject)
 
     def workers(self, needs: int = 0) -> list[WorkerContext]:
         """The workers that can hold the job's statistics, largest first. That has room for `needs`."""
@@ -99,7 +98,7 @@ class DaskJob:
                 if able:
                     raise self._fits_nowhere(f"{self._label}: one piece of the work", needs, able[0])
                 raise self._fits_nowhere("The fitted statistics", self._statistics_room, ranked[0])
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            time.sleep(_POLL_SECONDS)
 
     def map(
         self, work: Callable[..., Any], items: Sequence[Any], rows: Callable[[Any], int] | None = None
@@ -131,11 +130,11 @@ class DaskJob:
     ) -> list[Any]:
         """In order, the results of tasks whose arguments are a part of `rows`, and `more`."""
         with progress(self._label, len(rows)) as advance:
-            return self.over_next_rows(RowCutter(columns, rows, len(self.workers())), advance, work, *more)
+            return self.over_next_rows(RowSplitter(columns, rows, len(self.workers())), advance, work, *more)
 
     def over_next_rows(
         self,
-        cutter: RowCutter,
+        splitter: RowSplitter,
         advance: Advance,
         work: Callable[..., Any],
         *more: Any,
@@ -145,10 +144,10 @@ class DaskJob:
         numbers = count()
 
         def cut(worker: WorkerContext) -> tuple[int, WorkerTask] | None:
-            if not cutter.left or (leave is not None and next(numbers) >= leave):
+            if not splitter.left or (leave is not None and next(numbers) >= leave):
                 return None
             fastest = max(self._rates.values(), default=1.0)
-            rows = cutter.cut(worker, max(_MIN_SPEED, self._rates.get(worker.name, fastest) / fastest))
+            rows = splitter.cut(worker, max(_MIN_SPEED, self._rates.get(worker.name, fastest) / fastest))
             return rows.start, WorkerTask(work, (rows, *more), rows=len(rows), stays=leave is not None)
 
         return self._run([], cut, advance, {})
@@ -224,7 +223,7 @@ class DaskJob:
             ) from error
 
     def _survey(self, *, wait_for_all: bool = False) -> list[WorkerContext]:
-        """The workers that have found their place, at least one. The others are asked, and may join later."""
+        """The workers whose context is known, at least one. The others are asked, and may join later."""
         known, deadline = self._known.workers, time.monotonic() + _SECONDS_TO_ANSWER
         while True:
             for address in [address for address, future in self._asked.items() if future.done()]:
@@ -255,7 +254,7 @@ class DaskJob:
         """Those that have ended after a short wait, which may be none."""
         try:
             with self._client.as_current():
-                wait(list(futures), _SECONDS_BETWEEN_LOOKS, "FIRST_COMPLETED")
+                wait(list(futures), _POLL_SECONDS, "FIRST_COMPLETED")
         except TimeoutError:
             self._addresses()
         except CancelledError as error:
@@ -274,7 +273,7 @@ class DaskJob:
                     f"The client's scheduler has had no workers for "
                     f"{_SECONDS_WITHOUT_WORKERS:.0f} seconds. Start some, and run the same call again."
                 )
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            time.sleep(_POLL_SECONDS)
         return list(workers)
 
     def _check_room(self, statistics_bytes: int) -> None:
