@@ -1,6 +1,7 @@
 """Who does what, what travels, and what happens when things fail."""
 
 import gc
+import multiprocessing
 import os
 import signal
 import socket
@@ -254,3 +255,22 @@ def test_statistics_travel_in_slabs(client, logs, monkeypatch):
         workflow.transform(hr.Dataset(logs, client=each)).to_arrow() for each in (client, None)
     )
     assert_equal(actual, expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_is_told_to_connect_for_itself(client, logs):
+    def child(sender):
+        with pytest.raises(hr.HeadraceError) as refusal:
+            dataset.head()
+        sender.send(str(refusal.value))
+
+    dataset, forking = hr.Dataset(logs, client=client), multiprocessing.get_context("fork")
+    receiver, sender = forking.Pipe(duplex=False)
+    process = forking.Process(target=child, args=(sender,))
+    process.start()
+    try:
+        assert receiver.poll(60)
+        assert "Connect another here" in receiver.recv()
+    finally:
+        process.kill()
+        process.join()

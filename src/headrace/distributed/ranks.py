@@ -1,6 +1,7 @@
 """Collectives of Python objects between the ranks' hosts. In a plain process each just runs its work."""
 
 import math
+import os
 import pickle
 from collections.abc import Callable, Mapping
 from datetime import timedelta
@@ -19,6 +20,17 @@ Result = TypeVar("Result")
 # A rank may wait here while another reads or writes a whole dataset.
 _PATIENCE = timedelta(hours=24)
 NO_LAUNCHER = "RANK is set but MASTER_ADDR is not. Start the job with torchrun, or unset RANK."
+
+_is_forked_from_rank = False
+
+
+def _note_fork() -> None:
+    """A child has its parent's sockets but not the threads behind them, so a collective there would hang."""
+    global _is_forked_from_rank
+    _is_forked_from_rank |= dist.is_initialized() or _private_group.cache_info().currsize > 0
+
+
+os.register_at_fork(after_in_child=_note_fork)
 
 
 def leave_group() -> None:
@@ -112,6 +124,11 @@ def all_gather_int(number: int) -> list[int]:
 
 
 def _host_group() -> Any:
+    if _is_forked_from_rank:
+        raise HeadraceError(
+            "This process was forked from one of torchrun's ranks, and cannot work with the other ranks. "
+            "Make this call in the rank itself, or give it a frame, which one process handles alone."
+        )
     return _group_beside(dist.group.WORLD) if dist.is_initialized() else _private_group()
 
 

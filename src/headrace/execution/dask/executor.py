@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 import torch
 
@@ -27,6 +30,17 @@ if TYPE_CHECKING:
 
 # Beyond this, a task writes several files.
 _MAX_TASKS = 4096
+
+_inherited_clients: WeakSet[Any] = WeakSet()
+
+
+def _note_fork() -> None:
+    """A forked child has its parent's clients, but not the threads that serve them."""
+    client_class = getattr(sys.modules.get("distributed"), "Client", None)
+    _inherited_clients.update(getattr(client_class, "_instances", ()))
+
+
+os.register_at_fork(after_in_child=_note_fork)
 
 
 def distributed() -> ModuleType:
@@ -76,6 +90,11 @@ class DaskExecutor(Executor):
     def job(self, label: str, subject: object) -> DaskJob:
         from headrace.execution.dask.jobs import DaskJob
 
+        if self.client in _inherited_clients:
+            raise HeadraceError(
+                "The dataset's client was connected before this process was forked, and would never answer. "
+                "Connect another here, or start the process with multiprocessing's 'spawn'."
+            )
         if self.client.status != "running":
             raise HeadraceError(
                 f"The dataset's client is {self.client.status}. "
