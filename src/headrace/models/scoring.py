@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from headrace.errors import HeadraceError
 from headrace.loader import Batch
@@ -27,6 +28,48 @@ def logits_of(model: nn.Module, batch: Batch) -> Tensor:
             "Return a tensor with one logit per row."
         )
     return output.reshape(-1).float()
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside any wrappers that DistributedDataParallel and `torch.compile` put around it."""
+    while True:
+        # Naming the class of a compiled module would import torch._dynamo, which takes a second.
+        inner = (
+            model.module if isinstance(model, DistributedDataParallel) else model._modules.get("_orig_mod")
+        )
+        if inner is None:
+            return model
+        model = inner
+
+
+def non_finite_weight(model: nn.Module) -> str | None:
+    """The name of the first of this rank's trained tensors that holds NaN or infinity, if any does.
+
+    It reads each tensor once, copies none, and waits once for each device. A buffer may hold infinity, as
+    an attention mask does, so only NaN counts there.
+    """
+    buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
+    flags: dict[torch.device, dict[str, Tensor]] = {}
+    for name, tensor in model.state_dict().items():
+        is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_meta
+        if is_plain and tensor.is_floating_point() and tensor.numel():
+            extremes = torch.stack([tensor.amin(), tensor.amax()])
+            is_bad = extremes.isnan() if name in buffers else ~extremes.isfinite()
+            flags.setdefault(tensor.device, {})[name] = is_bad.any()
+    for by_name in flags.values():
+        for name, found in zip(by_name, torch.stack(list(by_name.values())).tolist(), strict=True):
+            if found:
+                return name
+    return None
+
+
+def check_finite_weights(model: nn.Module) -> None:
+    """Refuse a model whose training diverged."""
+    if (name := non_finite_weight(model)) is not None:
+        raise HeadraceError(
+            f"The model's {name!r} holds NaN or infinity, so its training diverged and its scores would mean "
+            "nothing. Train a new model with a lower learning_rate (--learning-rate)."
+        )
 
 
 def needs_every_rank(model: nn.Module) -> bool:

@@ -1,8 +1,12 @@
-"""The task of a NextItem: its losses, exact ranking metrics, and defaults."""
+"""The family of NextItem: its losses and exact ranking metrics, its top-k output, and its defaults."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
 
 import numpy as np
+import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -11,32 +15,62 @@ from headrace.dataset import Dataset, lazy_table_of
 from headrace.distributed.collectives import all_reduce
 from headrace.distributed.ranks import on_every_rank
 from headrace.distributed.world import current_world
-from headrace.errors import HeadraceError, unknown_column
+from headrace.errors import HeadraceError, unknown_column, whole_number
+from headrace.kernels.gather import offsets_from_lengths
 from headrace.loader import Batch
 from headrace.metrics import Metrics
 from headrace.metrics.top_k import Evaluation, metrics_of, rank_counts
-from headrace.models import NextItem
+from headrace.models import NextItem, NextItemHead
+from headrace.models.catalogue import Catalogue
 from headrace.models.features import check_supplies
+from headrace.models.scoring import unwrapped
 from headrace.ops.conversion import numbers_of
 from headrace.runtime.memory import budget_for
 from headrace.runtime.threads import parallel_chunks
-from headrace.table import Lists, Table
+from headrace.schema import ColumnSchema, Schema
+from headrace.table import Coded, Column, Lists, Numbers, Table
+from headrace.table.arrow import flat_from_arrow
+from headrace.tasks.family import Criterion, Family, ScoreOptions
 from headrace.tasks.hyperparameters import Choices, Hyperparameters
-from headrace.tasks.next_item_defaults import Amount, default_plan
-from headrace.tasks.task import Criterion
+from headrace.workflow import Workflow
 
+_DEFAULT_TOP_K = 10
 # The model bounds its own scores, so these only keep the body's work in the cache, or the launches few.
 _MAX_ROWS = {"cpu": 512, "cuda": 8192}
 _BYTES_PER_STATE = 64
 
+_WIDTH = {"cpu": 128, "cuda": 256}
+_MIN_WIDTH = 16
+# The item vectors, with their gradient, AdamW's moments and two copies, must fit the budget.
+_BYTES_PER_WEIGHT = 6 * 4
+_EVENTS_FOR_TWO_LAYERS = 500_000
+# On a CPU the softmax is nearly all the work.
+_MAX_ITEMS_IN_FULL_ON_CPU, _SAMPLES_ON_CPU = 16_384, 4096
+
+_MIN_EPOCHS, _MAX_EPOCHS = 2, 50
+# With nothing to say when overfitting starts, stop well before it usually does.
+_MAX_EPOCHS_UNVALIDATED = 20
+# More epochs are allowed until this many events have been seen, and more still while they are cheap.
+_EVENTS_WORTH_SEEING = {"cpu": 20_000_000, "cuda": 500_000_000}
+_MAX_COSTLY_EPOCHS_ON_CPU, _CHEAP_EVENTS_ON_CPU = 25, 4_000_000
+_MIN_STEP_EVENTS, _MAX_STEP_EVENTS = 128, 32_768
+_BYTES_PER_STEP_EVENT = 65_536
+_EVENTS_BETWEEN_VALIDATIONS = 20_000_000
+_AVERAGED_EPOCHS, _AVERAGED_SHARE = 3, 0.12
+# A small dataset has short epochs and noisy validation, so its patience is counted in steps.
+_PATIENCE, _PATIENT_STEPS = 5, 200
+
 
 class NextItemTask:
+    """Trains on the sum of the heads' losses, and measures by the rank of each session's last item."""
+
     loss_name = "loss"
 
     def __init__(self, model: NextItem, device: torch.device, evaluation: object) -> None:
         evaluation = Evaluation() if evaluation is None else evaluation
         if not isinstance(evaluation, Evaluation):
             raise HeadraceError(f"evaluation must be an hr.Evaluation, not {evaluation!r}.")
+        model = _bare(model)
         self._model, self._device, self._evaluation = model, device, evaluation
         self._counted: tuple[Dataset, Tensor] | None = None
         self.head_weights = model.head_weights
@@ -95,6 +129,41 @@ class NextItemTask:
         return self._counted[1]
 
 
+class TopItems:
+    """A Scorer that gives each session its best next `items`, in their original ids, and their `scores`.
+
+    A list is shorter than `top_k` only if too few items are left to give.
+    """
+
+    def __init__(self, workflow: Workflow, model: NextItem, *, top_k: int, exclude_seen: bool) -> None:
+        self._model, self._k, self._exclude_seen = _bare(model), top_k, exclude_seen
+        self._catalogue = Catalogue(workflow, self._model.item)
+        self.schema = Schema(
+            [
+                ColumnSchema("items", pa.list_(self._catalogue.dtype)),
+                ColumnSchema("scores", pa.list_(pa.float32())),
+            ]
+        )
+
+    def batch_rows(self, device: torch.device, memory_limit: int | None) -> int:
+        return evaluation_rows(self._model, device, memory_limit)
+
+    def score(self, batch: Batch) -> tuple[Tensor, ...]:
+        return self._model.top_k(batch, self._k, exclude_seen=self._exclude_seen)
+
+    def columns(self, scores: Sequence[Tensor]) -> dict[str, Column]:
+        ids, values = scores
+        is_item = ids >= self._catalogue.first_id
+        offsets = offsets_from_lengths(is_item.sum(1))
+        # The same items are recommended again and again, so each is decoded once.
+        distinct, codes = ids[is_item].unique(return_inverse=True)
+        items = Coded(codes.int(), flat_from_arrow(self._catalogue.items_of(distinct), ids.device))
+        return {
+            "items": Lists(offsets, items),
+            "scores": Lists(offsets, Numbers(pa.float32(), values[is_item])),
+        }
+
+
 def evaluation_rows(model: NextItem, device: torch.device, memory_limit: int | None) -> int:
     """A power of two of sessions, which at full length take a quarter of the budget in all threads."""
     session_bytes = _BYTES_PER_STATE * model.config.width * model.config.max_length
@@ -120,3 +189,100 @@ def _events_by_id(sessions: Dataset, item: str, cardinality: int) -> Tensor:
         return totals
 
     return torch.from_numpy(np.sum(on_every_rank(own_share), axis=0))
+
+
+@dataclass(frozen=True)
+class Amount:
+    """The amount of training data, from which the model's size and the hyperparameters follow."""
+
+    sessions: int
+    events: int
+    items: int
+
+
+def default_arguments(amount: Amount, device: torch.device, budget: int) -> dict[str, Any]:
+    """For NextItem, within `budget` bytes of the device."""
+    width = _WIDTH[device.type]
+    while width > _MIN_WIDTH and amount.items * width * _BYTES_PER_WEIGHT > budget:
+        width //= 2
+    is_sampled = device.type == "cpu" and amount.items > _MAX_ITEMS_IN_FULL_ON_CPU
+    sampling: dict[str, Any] = {"softmax": "sampled", "samples": _SAMPLES_ON_CPU} if is_sampled else {}
+    mean_length = amount.events / amount.sessions
+    return {
+        "width": width,
+        "layers": 1 if amount.events < _EVENTS_FOR_TWO_LAYERS else 2,
+        "attention_heads": 2,
+        "max_length": 50 if mean_length < 30 else 100 if mean_length < 100 else 200,
+        "dropout": _dropout(amount.events, width),
+        "heads": [NextItemHead(cosine=True, temperature=0.1, label_smoothing=0.2, **sampling)],
+    }
+
+
+def default_plan(
+    amount: Amount, choices: Choices, device: torch.device, budget: int, *, validated: bool
+) -> Hyperparameters:
+    events = amount.events
+    epochs = choices.epochs or min(
+        _affordable_epochs(events, device), _MAX_EPOCHS if validated else _MAX_EPOCHS_UNVALIDATED
+    )
+    # The square root shares growth between larger batches and more steps.
+    step_events = min(_MAX_STEP_EVENTS, budget // _BYTES_PER_STEP_EVENT)
+    step_events = max(_MIN_STEP_EVENTS, min(step_events, round(5 * math.sqrt(events))))
+    batch_size = choices.batch_size or 2 ** max(0, round(math.log2(step_events * amount.sessions / events)))
+    steps = math.ceil(amount.sessions / batch_size)
+    averaged_steps = min(_AVERAGED_EPOCHS, _AVERAGED_SHARE * epochs) * steps
+    return Hyperparameters(
+        epochs=epochs,
+        batch_size=batch_size,
+        learning_rate=0.002,
+        table_learning_rate=0.1,
+        weight_decay=0.1,
+        decays_vectors=False,
+        betas=(0.9, 0.98),
+        average_decay=1 - 1 / max(1, averaged_steps),
+        patience=max(_PATIENCE, _PATIENT_STEPS // steps),
+        most_checks_per_epoch=min(4, 1 + events // _EVENTS_BETWEEN_VALIDATIONS),
+    )
+
+
+def _dropout(events: int, width: int) -> float:
+    """It helps while the model could memorise its data."""
+    return round(min(0.5 if width > 128 else 0.4, max(0.1, 0.25 * (7.15 - math.log10(events)))), 1)
+
+
+def _affordable_epochs(events: int, device: torch.device) -> int:
+    epochs = _EVENTS_WORTH_SEEING[device.type] // events
+    if device.type == "cpu":
+        epochs = min(epochs, max(_MAX_COSTLY_EPOCHS_ON_CPU, _CHEAP_EVENTS_ON_CPU // events))
+    return max(_MIN_EPOCHS, epochs)
+
+
+def _score_options(model: NextItem, top_k: int | None, exclude_seen: bool | None) -> ScoreOptions:
+    return ScoreOptions(
+        _DEFAULT_TOP_K if top_k is None else whole_number("top_k", top_k, minimum=1),
+        _bare(model).exclude_seen if exclude_seen is None else bool(exclude_seen),
+    )
+
+
+def _scorer(workflow: Workflow, model: NextItem, features: Schema, options: ScoreOptions) -> TopItems:
+    return TopItems(workflow, model, top_k=options.top_k, exclude_seen=options.exclude_seen)
+
+
+def _bare(model: NextItem) -> NextItem:
+    """A wrapper changes only `forward`, which this family never calls."""
+    return cast(NextItem, unwrapped(model))
+
+
+NEXT_ITEM = Family(
+    name="next-item",
+    base_class=NextItem,
+    task=NextItemTask,
+    scorer=_scorer,
+    score_options=_score_options,
+    output_name="sessions' next items",
+    saved_classes={"NextItem": NextItem},
+    # The catalogue has an id for every item, also for those that no training event has.
+    untrained_ids=lambda model: {_bare(model).item: _bare(model).popularity == 0},
+    # A replay runs no Python, so it would skip whatever a subclass or a wrapper adds.
+    can_capture=lambda model: type(model) is NextItem and model.is_capturable,
+)

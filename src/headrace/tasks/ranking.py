@@ -1,41 +1,66 @@
-"""The task of a model that gives one logit per row, for the 0/1 column tagged "target"."""
+"""The families whose models give one logit per row, for the 0/1 column tagged "target".
+
+`RANKING` is DLRM and DCN. `CUSTOM` is a user's own module from a Batch to logits, which trains and predicts
+in the same way but cannot be saved, sharded or replayed as a CUDA graph.
+"""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
+import pyarrow as pa
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from headrace.dataset import Dataset
+from headrace.dataset import Dataset, lazy_table_of
+from headrace.distributed.ranks import on_every_rank
+from headrace.distributed.world import current_world
+from headrace.errors import HeadraceError
 from headrace.loader import Batch
 from headrace.metrics import Metrics
 from headrace.metrics.binary import binary_metrics
+from headrace.models import DCN, DLRM
 from headrace.models.features import check_supplies, declared_features
+from headrace.models.ranking.base import TABLE, RankingModel
 from headrace.models.scoring import logits_of, needs_every_rank, rows_that_fit, scoring_rows
-from headrace.schema import Tags
+from headrace.ops.conversion import both, numbers_of
+from headrace.schema import ColumnSchema, Schema, Tags
+from headrace.table import Column, Numbers, Table
+from headrace.table.dtypes import is_numeric
+from headrace.tasks.family import Criterion, Family, ScoreOptions
 from headrace.tasks.hyperparameters import Choices, Hyperparameters
-from headrace.tasks.labels import count_positives, label_name
-from headrace.tasks.task import Criterion
+from headrace.workflow import Workflow
 
-_SMALLEST_BATCH, _LARGEST_BATCH = 16, 65536
+_MIN_BATCH_SIZE, _MAX_BATCH_SIZE = 16, 65536
 _MAX_EPOCHS = 30
 # More epochs are allowed until this many rows have been seen. Larger data is learnt in one.
 _ROWS_WORTH_SEEING = 100_000_000
 # With nothing to say when overfitting starts, stop about where it usually does.
-_MAX_EPOCHS_UNCHECKED = 2
+_MAX_EPOCHS_UNVALIDATED = 2
 _LEARNING_RATE = 0.002
 # A dense weight that the data does not support shrinks by e in this time, so small data is held tighter.
 _DECAY_EPOCHS, _MIN_DECAY_STEPS = 5, 300
 
+_SCORE = "score"
+# The calls of a batch compete for the GIL with those that prepare the next chunks.
+_MAX_ROWS_ON_GPU = 1 << 18
+
 
 class BinaryTask:
+    """Trains by binary cross-entropy, and measures by log loss and AUC."""
+
     # Log loss is steadier than AUC, and also rewards calibration.
     criterion = Criterion("logloss", higher_is_better=False)
     loss_name = "logloss"
     head_weights = (1.0,)
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
+    def __init__(self, model: nn.Module, device: torch.device, evaluation: object = None) -> None:
+        if evaluation is not None:
+            raise HeadraceError(
+                f"evaluation is for next-item models, but {type(model).__name__} is measured by AUC. "
+                "Leave it out."
+            )
         self._model, self._device = model, device
 
     def select(self, dataset: Dataset, where: str) -> Dataset:
@@ -75,14 +100,33 @@ class BinaryTask:
         return torch.empty(0, device=self._device)  # A user's module need not take an empty batch.
 
 
+class Probabilities:
+    """A Scorer that gives each row the probability that its label is 1, as `score`."""
+
+    def __init__(self, model: nn.Module, features: Schema) -> None:
+        self._model, self._feature_count = model, len(features)
+        self.schema = Schema([ColumnSchema(_SCORE, pa.float32())])
+
+    def batch_rows(self, device: torch.device, memory_limit: int | None) -> int:
+        if device.type == "cuda":
+            return min(_MAX_ROWS_ON_GPU, rows_that_fit(self._feature_count, device, memory_limit))
+        return scoring_rows(self._feature_count, device, memory_limit)
+
+    def score(self, batch: Batch) -> tuple[Tensor, ...]:
+        return (logits_of(self._model, batch).sigmoid(),)
+
+    def columns(self, scores: Sequence[Tensor]) -> dict[str, Column]:
+        return {_SCORE: Numbers(pa.float32(), scores[0])}
+
+
 def default_plan(rows: int, choices: Choices, *, validated: bool, rows_that_fit: int) -> Hyperparameters:
     # The square root shares growth between larger batches and more steps.
-    batch_size = max(_SMALLEST_BATCH, 2 ** math.ceil(math.log2(rows) / 2))
-    batch_size = choices.batch_size or min(batch_size, _LARGEST_BATCH, rows_that_fit)
+    batch_size = max(_MIN_BATCH_SIZE, 2 ** math.ceil(math.log2(rows) / 2))
+    batch_size = choices.batch_size or min(batch_size, _MAX_BATCH_SIZE, rows_that_fit)
     learning_rate = choices.learning_rate or _LEARNING_RATE
     decay_steps = max(_MIN_DECAY_STEPS, _DECAY_EPOCHS * rows / batch_size)
     return Hyperparameters(
-        epochs=min(-(-_ROWS_WORTH_SEEING // rows), _MAX_EPOCHS if validated else _MAX_EPOCHS_UNCHECKED),
+        epochs=min(-(-_ROWS_WORTH_SEEING // rows), _MAX_EPOCHS if validated else _MAX_EPOCHS_UNVALIDATED),
         batch_size=batch_size,
         learning_rate=learning_rate,
         # Few rows need small steps to keep from memorising; many need large ones to learn in one pass.
@@ -94,3 +138,84 @@ def default_plan(rows: int, choices: Choices, *, validated: bool, rows_that_fit:
 def _labels(batch: Batch) -> Tensor:
     labels: Tensor = batch[next(column.name for column in batch.schema if Tags.TARGET in column.tags)]
     return labels
+
+
+def label_name(schema: Schema, where: str) -> str:
+    names = schema.tagged(Tags.TARGET).names
+    if len(names) != 1:
+        found = ", ".join(map(repr, names)) or "none"
+        raise HeadraceError(
+            f"Exactly one column of {where} must be tagged 'target', but it has {found}. "
+            "Tag the label in the workflow with ops.AddTags(['target']), and pass the transformed Dataset."
+        )
+    return names[0]
+
+
+def count_positives(dataset: Dataset, label: str, where: str, first_row: int = 0) -> int:
+    """Read the whole label, so that a bad one stops the work before it starts and not hours into it."""
+    labels = dataset.select([label])
+    dtype = labels.schema[label].dtype
+    if dataset.num_rows == 0:
+        raise HeadraceError(f"There are no rows in {where}. Give data with at least one.")
+
+    def refusal(found: object, row: int) -> HeadraceError:
+        shown = "is empty" if found is None else f"is {found!r} ({dtype})"
+        return HeadraceError(
+            f"The label {label!r} must be 0 or 1 (or false or true), but in row {row + 1:,} of {where} it "
+            f"{shown}. Name a binary column as the label, or mend or drop such rows."
+        )
+
+    def count(table: Table, start: int) -> int:
+        numbers = numbers_of(table[label])
+        is_one = numbers.values == 1
+        is_fine = both(is_one | (numbers.values == 0), numbers.valid)
+        assert is_fine is not None
+        if not is_fine.all():
+            row = int(is_fine.byte().argmin())
+            (found,) = table.slice(row, row + 1).to_arrow(labels.schema)[label].to_pylist()
+            raise refusal(found, first_row + start + row)
+        return int(is_one.sum())
+
+    if not is_numeric(dtype):
+        raise HeadraceError(
+            f"The label {label!r} must be 0 or 1 (or false or true), but in {where} its type is {dtype}. "
+            f"Name a binary column as the label, or read yes and no with dtypes={{{label!r}: 'bool'}}."
+        )
+
+    def count_own_share() -> int:
+        with lazy_table_of(labels).start_pass(current_world().share_of(labels.num_rows)) as scan:
+            return sum(scan.map("Checking labels", count))
+
+    return sum(on_every_rank(count_own_share))
+
+
+def _scorer(workflow: Workflow, model: nn.Module, features: Schema, options: ScoreOptions) -> Probabilities:
+    return Probabilities(model, features)
+
+
+def _rebuild(model_class: type[RankingModel], features: Schema, arguments: Mapping[str, Any]) -> nn.Module:
+    # The table may take most of the memory, so it is not made only to be replaced.
+    return model_class.from_saved(features, {**arguments, "table_device": "meta"})
+
+
+def _load_weights(model: RankingModel, mapped: Mapping[str, Tensor], leave_table_mapped: bool) -> None:
+    weights = {
+        name: tensor if leave_table_mapped and name == TABLE else tensor.to(torch.float32, copy=True)
+        for name, tensor in mapped.items()
+    }
+    model.load_state_dict(weights, assign=True)
+
+
+RANKING = Family(
+    name="ranking",
+    base_class=RankingModel,
+    task=BinaryTask,
+    scorer=_scorer,
+    saved_classes={"DLRM": DLRM, "DCN": DCN},
+    rebuild=_rebuild,
+    load_weights=_load_weights,
+    # A replay runs no Python, so it would skip whatever a subclass or a wrapper adds.
+    can_capture=lambda model: type(model) in (DLRM, DCN) and model.is_capturable,
+    can_shard=True,
+)
+CUSTOM = Family(name="custom", base_class=nn.Module, task=BinaryTask, scorer=_scorer)

@@ -11,8 +11,8 @@ from headrace.loader import Batch, Loader
 from headrace.metrics import Metrics
 from headrace.runtime.memory import budget_for
 from headrace.runtime.progress import progress
+from headrace.tasks.family import Task
 from headrace.tasks.hyperparameters import Hyperparameters
-from headrace.tasks.task import Task
 
 # Of the memory budget, for the training rows and again for the validation rows.
 _SHARE_TO_KEEP = 0.2

@@ -4,24 +4,15 @@ import torch
 from torch import nn
 
 from headrace.errors import HeadraceError
-from headrace.models import NextItem
-from headrace.tasks.next_item import NextItemTask
-from headrace.tasks.ranking import BinaryTask
-from headrace.tasks.task import Task
+from headrace.tasks.family import Task
+from headrace.tasks.registry import family_of
 from headrace.training.parallel.parallelism import Parallelism
 from headrace.training.parallel.replicated import Replicated
 from headrace.training.parallel.sharding import Sharded, shard, sharded_embedding
 
 
 def task_for(model: nn.Module, device: torch.device, evaluation: object) -> Task:
-    if isinstance(model, NextItem):
-        return NextItemTask(model, device, evaluation)
-    if evaluation is not None:
-        raise HeadraceError(
-            f"evaluation is for next-item models, but {type(model).__name__} is measured by AUC. "
-            "Leave it out."
-        )
-    return BinaryTask(model, device)
+    return family_of(model).task(model, device, evaluation)
 
 
 def layout_for(model: nn.Module, device: torch.device, *, shard_tables: bool) -> Parallelism:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from headrace.metrics import Metrics
-from headrace.tasks.task import Criterion
+from headrace.tasks.family import Criterion
 
 _MAX_BYTES_ON_DEVICE = 256 << 20
 

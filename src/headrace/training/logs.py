@@ -11,7 +11,7 @@ from headrace.distributed.ranks import on_every_rank
 from headrace.distributed.world import current_world
 from headrace.errors import HeadraceError
 from headrace.metrics import Metrics
-from headrace.tasks.task import Task
+from headrace.tasks.family import Task
 
 _log = logging.getLogger(__name__)
 

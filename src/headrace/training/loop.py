@@ -15,8 +15,8 @@ from headrace.loader import Batch
 from headrace.metrics import Metrics
 from headrace.models.scoring import in_mode
 from headrace.runtime.progress import progress
+from headrace.tasks.family import Task
 from headrace.tasks.hyperparameters import steps_with_checks
-from headrace.tasks.task import Task
 from headrace.training.batches import EvaluationBatches, TrainingBatches
 from headrace.training.early_stopping import best_check, copy_into
 from headrace.training.fit_state import FitState

@@ -11,10 +11,10 @@ from torch.nn.utils import get_total_norm
 
 from headrace.distributed.collectives import all_reduce, all_reduce_in_place, is_alone
 from headrace.loader import Batch
-from headrace.models import DCN, DLRM, NextItem
 from headrace.models.scoring import needs_every_rank
+from headrace.tasks.family import Task
 from headrace.tasks.hyperparameters import Hyperparameters
-from headrace.tasks.task import Task
+from headrace.tasks.registry import family_of
 from headrace.training.adamw import AdamW
 from headrace.training.averaging import WeightAverage, ema_update_rate
 from headrace.training.parallel.parallelism import Parallelism
@@ -109,13 +109,12 @@ class TrainStep:
 
 
 def _is_capturable(model: nn.Module) -> bool:
-    """A replay runs no Python, so it would skip a user's hooks, or whatever a subclass adds."""
+    """A replay runs no Python, so it would skip a user's hooks."""
     kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
     has_hooks = any(getattr(module, kind) for module in model.modules() for kind in kinds) or any(
         weight._backward_hooks or weight._post_accumulate_grad_hooks for weight in model.parameters()
     )
-    is_built_in = type(model) in (DLRM, DCN, NextItem)
-    return is_built_in and bool(model.is_capturable) and not has_hooks
+    return family_of(model).can_capture(model) and not has_hooks and not needs_every_rank(model)
 
 
 def _has_bfloat16(device: torch.device) -> bool:

@@ -18,8 +18,8 @@ from headrace.models.features import declared_features
 from headrace.models.scoring import in_mode, needs_every_rank
 from headrace.runtime.device import DeviceLike, device_scope
 from headrace.runtime.launch import join_ranks
+from headrace.tasks.family import Task
 from headrace.tasks.hyperparameters import Choices, Hyperparameters, Optimization
-from headrace.tasks.task import Task
 from headrace.training.batches import EvaluationBatches, TrainingBatches, fits_on_every_rank
 from headrace.training.checkpoints import Checkpoint, Checkpoints
 from headrace.training.choosing import layout_for, task_for

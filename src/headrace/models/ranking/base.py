@@ -24,6 +24,9 @@ from headrace.models.layers import WidenedLinear, layer_sizes, perceptron
 from headrace.runtime.device import DeviceLike, resolve_device
 from headrace.schema import Schema, Tags
 
+TABLE = "embedding.table.weight"
+"""The name of the embedding table in a ranking model's `state_dict`."""
+
 
 @dataclass(frozen=True)
 class RankingConfig:

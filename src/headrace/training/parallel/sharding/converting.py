@@ -9,13 +9,14 @@ from torch import Tensor, nn
 from headrace.distributed.ranks import check_same_on_every_rank
 from headrace.errors import HeadraceError
 from headrace.models.embeddings import FusedEmbedding
-from headrace.models.ranking.base import RankingModel
+from headrace.models.ranking.base import TABLE
+from headrace.models.scoring import unwrapped
+from headrace.tasks.registry import family_of
 from headrace.training.parallel.sharding.embedding import ShardedEmbedding, run_name
 from headrace.training.parallel.sharding.gathering import joined_columns
 from headrace.training.parallel.sharding.tables import require_torchrec
 from headrace.training.randomness import seeded
 
-TABLE = "embedding.table.weight"
 _BLOCK_ROWS = 2**18
 
 
@@ -24,7 +25,7 @@ def shard(model: nn.Module, device: torch.device) -> None:
 
     A table on the meta device is never made whole. Without a process group there is one rank, which holds it.
     """
-    if not isinstance(model, RankingModel):
+    if not family_of(model).can_shard or unwrapped(model) is not model:
         raise HeadraceError(
             f"shard_tables works for hr.models.DLRM and hr.models.DCN, not for {type(model).__name__}. "
             "Leave it out, or shard your module with TorchRec itself and feed it Batch.to_torchrec()."
@@ -39,7 +40,6 @@ def shard(model: nn.Module, device: torch.device) -> None:
             sharded = ShardedEmbedding(shape, whole.pooling, device, learns=whole.table.weight.requires_grad)
             _fill(sharded.tables.rows, whole, seed)
             model.add_module("embedding", sharded)
-            model.is_capturable = False
         elif weight.is_meta:
             weight = torch.empty_like(weight, device=device)
             _fill({name: weight[run.start : run.stop] for name, run in shape.runs.items()}, whole, seed)
@@ -55,7 +55,7 @@ def sharded_embedding(model: nn.Module) -> ShardedEmbedding | None:
 def named_runs(model: nn.Module) -> dict[str, Tensor]:
     """This rank's `state_dict`, with a ranking model's table cut by column, whether it is sharded or not."""
     state = dict(model.state_dict())
-    if isinstance(model, RankingModel) and isinstance(model.embedding, FusedEmbedding):
+    if family_of(model).can_shard and TABLE in state and isinstance(model.embedding, FusedEmbedding):
         table = state.pop(TABLE)
         for name, run in model.embedding.shape.runs.items():
             state[run_name(TABLE, name)] = table[run.start : run.stop]

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from headrace.distributed.collectives import broadcast
 from headrace.errors import HeadraceError
+from headrace.models.ranking.base import TABLE
 from headrace.tasks.hyperparameters import Hyperparameters
-from headrace.training.parallel.sharding.converting import TABLE, joined
+from headrace.training.parallel.sharding.converting import joined
 from headrace.training.parallel.sharding.embedding import ShardedEmbedding, run_name
 
 
