@@ -1,8 +1,9 @@
 """Checks of the arguments that several ops take. Each returns a form that can be saved as JSON."""
 
 import json
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -40,6 +41,15 @@ def integer(argument: str, given: object) -> int:
     if isinstance(given, bool) or not isinstance(given, Integral) or abs(int(given)) >= 2**62:
         raise HeadraceError(f"{argument} must be a whole number, not {given!r}.")
     return int(given)
+
+
+def plain_number(argument: str, value: object) -> int | float:
+    """`value` as a Python number, which can be saved as JSON."""
+    if isinstance(value, Integral):
+        return int(value)
+    if isinstance(value, Real) and math.isfinite(value):
+        return float(value)
+    raise HeadraceError(f"{argument} must be a finite number, not {value!r}.")
 
 
 def float_type(argument: str, given: object) -> pa.DataType:

@@ -16,10 +16,11 @@ from torch import Tensor
 from headrace.errors import HeadraceError, whole_number
 from headrace.kernels.buffers import upload
 from headrace.kernels.hashing import Keys
-from headrace.ops.arguments import by_column, require_each_column, setting_for
+from headrace.ops.arguments import by_column, plain_number, require_each_column, setting_for
 from headrace.ops.base import Op, Unit
-from headrace.ops.conversion import numbers_of
-from headrace.ops.scalars import integer_range, plain_number
+from headrace.ops.conversion import integer_range, numbers_of
+from headrace.ops.mixins.fusion import Fusable
+from headrace.ops.mixins.ids import ReadsIds
 from headrace.schema import ColumnSchema, Schema
 from headrace.table import Column, Flat, Numbers, Table
 from headrace.table.keys import SIGN_BIT, as_keys, buckets, hash_keys, key_type
@@ -82,10 +83,12 @@ def _count_at_most(boundaries: Sequence[float], values: Flat) -> Flat:
 
 
 @dataclass(frozen=True)
-class HashBucket(Op):
+class HashBucket(Fusable, ReadsIds):
     """Hash each value to an id below `num_buckets`, a number or a dict by column. Nulls get one too."""
 
     num_buckets: int | Mapping[str, int]
+
+    hashes_stored_bits = True
 
     def __post_init__(self) -> None:
         self._settle("num_buckets", by_column(self.num_buckets, partial(_bucket_count, "HashBucket")))
@@ -111,13 +114,15 @@ class HashBucket(Op):
 
 
 @dataclass(frozen=True)
-class HashedCross(Op):
+class HashedCross(ReadsIds):
     """Hash several columns together into `a_X_b`: each nested list, and all the columns outside of one.
 
     `num_buckets` is a number, or a dict by output name or tuple of columns.
     """
 
     num_buckets: int | Mapping[Any, int]
+
+    hashes_stored_bits = True
 
     def __post_init__(self) -> None:
         given = self.num_buckets

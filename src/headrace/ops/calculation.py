@@ -13,9 +13,17 @@ import torch
 from torch import Tensor
 
 from headrace.errors import HeadraceError
-from headrace.ops.conversion import both, converted, numbers_of, refuse_wrapping, wrapped, zero_where_missing
+from headrace.ops.conversion import (
+    as_stored,
+    both,
+    converted,
+    exact_in,
+    numbers_of,
+    refuse_wrapping,
+    wrapped,
+    zero_where_missing,
+)
 from headrace.ops.expressions import Expression, Literal
-from headrace.ops.scalars import as_stored, exact_in
 from headrace.runtime.device import CPU
 from headrace.schema import Schema, dtype_from_json
 from headrace.table import Column, Flat, Lists, Numbers, Opaque, Strings, Table

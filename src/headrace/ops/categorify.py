@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from headrace.errors import HeadraceError, unknown_column, whole_number
 from headrace.execution.large_table import LargeTable
 from headrace.ops.arguments import by_column, one_of
-from headrace.ops.base import FittedOp, Unit
+from headrace.ops.base import Unit
+from headrace.ops.conversion import integer_range
 from headrace.ops.counts import (
     by_falling_count,
     count_tuples,
@@ -24,10 +25,13 @@ from headrace.ops.counts import (
 )
 from headrace.ops.given_vocabularies import adopted, listed_vocabulary, vocabs_in
 from headrace.ops.ids import ids_of_tuples, ids_of_values, values_of_ids
-from headrace.ops.large_vocabulary import vocabulary_within
-from headrace.ops.scalars import integer_range
-from headrace.ops.stacked_vocabularies import StackedVocabularies
-from headrace.ops.vocabulary import IdLayout, Vocabulary, saved_details
+from headrace.ops.mixins.fusion import Fusable
+from headrace.ops.mixins.given_state import MayBeGiven
+from headrace.ops.mixins.ids import ReadsIds
+from headrace.ops.mixins.joint_finish import FinishedTogether
+from headrace.ops.mixins.partial_fit import Extendable, too_large_to_extend
+from headrace.ops.mixins.spilling import Spillable
+from headrace.ops.vocabulary import FusedVocabularies, IdLayout, Vocabulary, saved_details, vocabulary_within
 from headrace.runtime.tuning import STATISTICS_TUNING, ignores_tuning
 from headrace.schema import ColumnSchema, Schema, as_dtype
 from headrace.table import Column, Table
@@ -39,7 +43,14 @@ _BY_COLUMN = {"freq_threshold": 0, "max_size": 0, "num_buckets": 1}
 
 @ignores_tuning(*STATISTICS_TUNING, "search_sorted", "cardinality_memory_limit")
 @dataclass(frozen=True)
-class Categorify(FittedOp[Vocabulary]):
+class Categorify(
+    Extendable[Vocabulary],
+    Spillable[Vocabulary],
+    MayBeGiven[Vocabulary],
+    FinishedTogether[Vocabulary],
+    Fusable,
+    ReadsIds,
+):
     """Give each distinct value an id. Lists are encoded by element.
 
     Id 0 is padding, 1 is null or NaN, and the next `num_buckets` are for unseen and pruned values. The
@@ -111,13 +122,13 @@ class Categorify(FittedOp[Vocabulary]):
 
     def describe(self, inputs: Schema, state: Vocabulary | None) -> Schema:
         self._check_types(inputs, state)
-        reserved, limit = self._layout(None).first_id, self._setting("max_size")
+        reserved, limit = self.id_layout(None).first_id, self._setting("max_size")
         if 0 < limit < reserved:
             raise HeadraceError(
                 f"Categorify's max_size for {self._name!r} is {limit}, but {reserved} ids "
                 "are reserved for padding, nulls and unseen values. Raise it."
             )
-        cardinality = None if state is None else self._layout(state).cardinality(len(state))
+        cardinality = None if state is None else self.id_layout(state).cardinality(len(state))
         if (cardinality or reserved) - 1 > integer_range(self.dtype)[1]:
             raise HeadraceError(
                 f"Column {self._name!r} needs {cardinality or reserved} ids, which {self.dtype} "
@@ -149,7 +160,7 @@ class Categorify(FittedOp[Vocabulary]):
     def finish(self, summary: Table, inputs: Schema) -> Vocabulary:
         if self._given is not None:
             return self._given
-        admitted, waiting = self._admitted(summary, self._layout(None).first_id)
+        admitted, waiting = self._admitted(summary, self.id_layout(None).first_id)
         return Vocabulary(admitted, None, waiting)
 
     def summary_keys(self, summary: Table) -> Unit:
@@ -158,7 +169,7 @@ class Categorify(FittedOp[Vocabulary]):
     def finish_large(self, summary: LargeTable, inputs: Schema, room: int) -> Vocabulary:
         if self._given is not None:
             return self._given
-        threshold, first_id = self._setting("freq_threshold"), self._layout(None).first_id
+        threshold, first_id = self._setting("freq_threshold"), self.id_layout(None).first_id
         frequent = sum(
             summary.each_part(lambda part: int((part.tensor("count") >= threshold).sum()), ["count"])
         )
@@ -185,13 +196,13 @@ class Categorify(FittedOp[Vocabulary]):
                 "move those of the columns after it. Use fit, or leave out single_table."
             )
         if not state.is_in_memory:
-            raise self.too_large_to_extend()
+            raise too_large_to_extend(self)
         return self._given is None
 
     def extending_changes_values(self, state: Vocabulary) -> bool:
         # A rare value, or one that an imported vocabulary lacks, may later get an id of its own.
         may_gain = self._setting("freq_threshold") > 1 or state.layout is not None
-        is_full = 0 < self._setting("max_size") <= self._layout(state).first_id + len(state)
+        is_full = 0 < self._setting("max_size") <= self.id_layout(state).first_id + len(state)
         return may_gain and not is_full
 
     def extend(self, state: Vocabulary, summary: Table, inputs: Schema) -> Vocabulary:
@@ -203,11 +214,11 @@ class Categorify(FittedOp[Vocabulary]):
                 f"{', '.join(map(str, state.dtypes))} cannot hold ({error}). "
                 "Read it in that type with Dataset(..., dtypes=...), or use fit."
             ) from error
-        admitted, waiting = self._admitted(others, self._layout(state).first_id + len(state))
+        admitted, waiting = self._admitted(others, self.id_layout(state).first_id + len(state))
         return Vocabulary(Table.concat([entries, admitted]), state.layout, waiting)
 
     def apply(self, inputs: Table, state: Vocabulary) -> dict[str, Column]:
-        layout = self._layout(state)
+        layout = self.id_layout(state)
         if self._encodes_tuples:
             members = [inputs[name] for name in self.binding.columns]
             return {self._name: ids_of_tuples(state, layout, self.dtype, members)}
@@ -215,13 +226,13 @@ class Categorify(FittedOp[Vocabulary]):
         return {name: column.map_values(encode) for name, column in inputs.columns.items()}
 
     def fusion_key(self, state: Vocabulary) -> Hashable | None:
-        return None if self._encodes_tuples else (state.dtypes[0], self._layout(state))
+        return None if self._encodes_tuples else (state.dtypes[0], self.id_layout(state))
 
-    def stacked_state(self, states: Sequence[Vocabulary]) -> Any:
-        return StackedVocabularies(states)
+    def fused_state(self, states: Sequence[Vocabulary]) -> Any:
+        return FusedVocabularies(states)
 
     def decode(self, state: Vocabulary, ids: NDArray[np.int64]) -> list[Any]:
-        return values_of_ids(state, self._layout(state), ids, self._name)
+        return values_of_ids(state, self.id_layout(state), ids, self._name)
 
     def save_state(self, state: Vocabulary) -> pa.Table:
         return state.to_arrow()
@@ -247,9 +258,12 @@ class Categorify(FittedOp[Vocabulary]):
         listed: dict[str, Vocabulary] = vars(self)["_listed"]
         return listed.get(self._name)
 
-    def _layout(self, state: Vocabulary | None) -> IdLayout:
+    def id_layout(self, state: Vocabulary | None) -> IdLayout:
+        """Where the reserved ids and the vocabulary lie."""
         own = None if state is None else state.layout
         return own or IdLayout.standard(self._setting("num_buckets"))
+
+    _layout = id_layout
 
     def _setting(self, argument: str) -> int:
         """A group is named by its members joined with `name_sep`, or by any one of them."""

@@ -1,11 +1,10 @@
-"""Changes of type and integer results that are exact, or else refused."""
+"""Conversions of numbers between types, which are exact or else refused, and masks for their nulls."""
 
 import pyarrow as pa
 import torch
 from torch import Tensor
 
 from headrace.errors import HeadraceError
-from headrace.ops.scalars import integer_range
 from headrace.table import Column, Numbers
 from headrace.table.dtypes import storage_dtype
 
@@ -20,7 +19,7 @@ def numbers_of(column: Column) -> Numbers:
 
 
 def both(left: Tensor | None, right: Tensor | None) -> Tensor | None:
-    """Where two validities hold."""
+    """The intersection of two validity masks, where None means that all rows are valid."""
     return right if left is None else left if right is None else left & right
 
 
@@ -29,7 +28,7 @@ def zero_where_missing(values: Tensor, present: Tensor | None) -> Tensor:
 
 
 def converted(numbers: Numbers, dtype: pa.DataType, refusal: str) -> Numbers:
-    """Floats lose their fraction in an integer type. A value out of range raises `refusal`."""
+    """The numbers in `dtype`. Integer types cut off fractions, and a value out of range raises `refusal`."""
     storage, present = storage_dtype(dtype), numbers.present()
     if dtype == numbers.dtype:
         return numbers
@@ -61,7 +60,7 @@ def wrapped(whole: Tensor) -> Tensor:
 
 
 def refuse_wrapping(exact: Tensor, approximate: Tensor, present: Tensor | None, what: str) -> None:
-    """An int64 result that wrapped around is far from the same result in float64."""
+    """Refuse an int64 result that overflowed, which shows in its distance from the float64 result."""
     refusal = f"{what} does not fit in 64 bits. Cast the column to float64 first, with ops.Derive."
     _refuse((exact.double() - approximate).abs_() > 2.0**62, present, refusal)
 
@@ -69,3 +68,30 @@ def refuse_wrapping(exact: Tensor, approximate: Tensor, present: Tensor | None, 
 def _refuse(wrong: Tensor, present: Tensor | None, refusal: str) -> None:
     if (wrong if present is None else wrong & present).any():
         raise HeadraceError(refusal)
+
+
+def exact_in(dtype: pa.DataType, value: float) -> bool:
+    """Whether a column of numbers can hold `value` without changing its type."""
+    if pa.types.is_floating(dtype):
+        return True
+    if pa.types.is_boolean(dtype):
+        return value in (0, 1)
+    if not pa.types.is_integer(dtype):
+        return False
+    lowest, highest = integer_range(dtype)
+    return lowest <= value <= highest and value == int(value)
+
+
+def integer_range(dtype: pa.DataType) -> tuple[int, int]:
+    if pa.types.is_signed_integer(dtype):
+        return -(1 << dtype.bit_width - 1), (1 << dtype.bit_width - 1) - 1
+    return 0, (1 << dtype.bit_width) - 1
+
+
+def as_stored(dtype: pa.DataType, value: float) -> float:
+    """A value that is exact in `dtype`, as its tensor holds it."""
+    if pa.types.is_floating(dtype):
+        return float(value)
+    if pa.types.is_boolean(dtype):
+        return bool(value)
+    return int(value) - (1 << 64) if value >= 1 << 63 else int(value)

@@ -9,8 +9,10 @@ import pyarrow as pa
 import torch
 
 from headrace.errors import HeadraceError
-from headrace.ops.base import Op
-from headrace.ops.scalars import as_stored, exact_in, plain_number
+from headrace.ops.arguments import plain_number
+from headrace.ops.conversion import as_stored, exact_in
+from headrace.ops.mixins.fusion import Fusable
+from headrace.ops.mixins.ids import KeepsIds
 from headrace.ops.summaries import CountingOp, Summary
 from headrace.schema import ColumnSchema, Schema
 from headrace.table import Column, Flat, Numbers, Strings, Table
@@ -20,7 +22,7 @@ from headrace.table.dtypes import is_numeric, is_text, storage_dtype
 
 
 @dataclass(frozen=True)
-class FillMissing(Op):
+class FillMissing(Fusable, KeepsIds):
     """Replace nulls and NaN with `fill_val`. `add_binary_cols` adds `<column>_filled` to say where.
 
     Integers stay integers unless `fill_val` is one they cannot hold.
@@ -77,7 +79,7 @@ class FillMissing(Op):
 
 
 @dataclass(frozen=True)
-class FillMedian(CountingOp):
+class FillMedian(CountingOp, KeepsIds):
     """FillMissing with the exact median, which takes a count of every distinct value.
 
     A column that had no values when it was fitted keeps its nulls.

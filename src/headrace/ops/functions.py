@@ -15,7 +15,7 @@ from headrace.ops.arguments import columns_in, names_in, properties_in
 from headrace.ops.base import JointOp, Op, Unit
 from headrace.ops.calculation import calculate, result_type
 from headrace.ops.expressions import Expression
-from headrace.ops.graph import Columns, Node
+from headrace.ops.graph import Columns, Node, op_for
 from headrace.schema import ColumnSchema, Schema, as_dtype, is_list_type
 from headrace.table import Column, Table
 from headrace.table.arrow import from_arrow
@@ -168,6 +168,9 @@ class LambdaOp(Op):
                 if not pa.types.is_null(result.value_dtype):
                     return result.dtype
         return column.dtype
+
+
+op_for.register(Callable, LambdaOp)  # type: ignore[call-overload]
 
 
 def as_pandas(table: Table) -> Any:

@@ -1,27 +1,58 @@
-"""The syntax of a workflow: `columns >> op`, `a + b`, `a - columns` and `node[columns]`."""
+"""The graph of a workflow, and the syntax that builds it.
+
+`columns >> op` applies an op, `a + b` joins columns, `a - columns` drops some and `node[columns]` selects.
+The graph only records what was written. `workflow.plan` resolves it against a schema.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeAlias
+from functools import cached_property, singledispatch
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from headrace.errors import HeadraceError
 from headrace.schema import Tags
 
-if TYPE_CHECKING:
-    from headrace.ops.base import Op
-
 
 @dataclass(frozen=True)
 class Tagged:
+    """A choice of every column that has this tag."""
+
     tag: str
 
 
 Choice: TypeAlias = str | Tagged | tuple[str, ...]
 """A column's name, every column with a tag, or a group of columns."""
 Columns: TypeAlias = "Node | str | Sequence[Node | str | Sequence[str]]"
+
+
+class Applicable:
+    """The right side of `>>`: all that the graph needs to know of an op. `base.Op` adds the rest."""
+
+    @property
+    def changes_rows(self) -> bool:
+        """Whether the output has other rows than the input."""
+        return False
+
+    def also_reads(self) -> Node | tuple[str, ...]:
+        """Columns that the op reads besides those on the left of `>>`, such as a key or a target."""
+        return ()
+
+    def __rrshift__(self, columns: Columns) -> Node:
+        return Apply(as_node(columns), self)
+
+
+AppliedOp = TypeVar("AppliedOp", bound=Applicable)
+
+
+@singledispatch
+def op_for(shorthand: object) -> Applicable:
+    """The op that something else stands for after `>>`. An op registers its shorthand here."""
+    raise HeadraceError(
+        f"The right side of >> must be an op or a function, not {shorthand!r}. Use one from headrace.ops; "
+        "an expression goes in ops.Derive or ops.Filter."
+    )
 
 
 class Node:
@@ -32,23 +63,14 @@ class Node:
         raise NotImplementedError
 
     @cached_property
-    def rows_from(self) -> Apply | None:
+    def rows_from(self) -> Apply[Any] | None:
         """The last op on the way here that changed the rows, or None if they are the input's."""
         return self.parents[0].rows_from if self.parents else None
 
-    def __rshift__(self, op: Op | Callable[..., Any]) -> Node:
-        # Ops are built on this module.
-        from headrace.ops.base import Op
-        from headrace.ops.functions import LambdaOp
-
+    def __rshift__(self, op: Applicable | Callable[..., Any]) -> Node:
         if isinstance(op, type):
             raise HeadraceError(f"The right side of >> is the class {op.__name__}. Call it: {op.__name__}().")
-        if not isinstance(op, Op) and not callable(op):
-            raise HeadraceError(
-                f"The right side of >> must be an op or a function, not {op!r}. Use one from headrace.ops; "
-                "an expression goes in ops.Derive or ops.Filter."
-            )
-        return Apply(self, op if isinstance(op, Op) else LambdaOp(op))
+        return Apply(self, op if isinstance(op, Applicable) else op_for(op))
 
     def __add__(self, other: Columns) -> Node:
         return Join((*_joined(self), *_joined(as_node(other))))
@@ -68,6 +90,8 @@ class Node:
 
 @dataclass(frozen=True, eq=False)
 class Select(Node):
+    """Some columns of another node, or of the input."""
+
     parent: Node | None
     """None for the workflow's input."""
     choices: tuple[Choice, ...]
@@ -78,9 +102,11 @@ class Select(Node):
 
 
 @dataclass(frozen=True, eq=False)
-class Apply(Node):
+class Apply(Node, Generic[AppliedOp]):
+    """The outputs of an op."""
+
     parent: Node
-    op: Op
+    op: AppliedOp
 
     def __post_init__(self) -> None:
         _require_same_rows(self.parents)
@@ -91,12 +117,14 @@ class Apply(Node):
         return (self.parent, others) if isinstance(others, Node) else (self.parent,)
 
     @cached_property
-    def rows_from(self) -> Apply | None:
+    def rows_from(self) -> Apply[Any] | None:
         return self if self.op.changes_rows else self.parent.rows_from
 
 
 @dataclass(frozen=True, eq=False)
 class Join(Node):
+    """The columns of several branches that have the same rows."""
+
     branches: tuple[Node, ...]
 
     def __post_init__(self) -> None:
@@ -109,6 +137,8 @@ class Join(Node):
 
 @dataclass(frozen=True, eq=False)
 class Drop(Node):
+    """The columns of `parent` whose names are not among those of `dropped`."""
+
     parent: Node
     dropped: Node
 
@@ -120,7 +150,13 @@ class Drop(Node):
 def ColumnSelector(
     names: str | Sequence[str | Sequence[str]] = (), *, tags: str | Sequence[str] = ()
 ) -> Node:
-    """The input columns with these names, and those with any of these tags."""
+    """The input columns with these names, and those with any of these tags.
+
+    >>> import pyarrow as pa
+    >>> from headrace import Workflow
+    >>> Workflow(ColumnSelector(["a", "b"]) - "a").transform(pa.table({"a": [1], "b": [2]})).to_pydict()
+    {'b': [2]}
+    """
     tagged = (Tagged(str(tag)) for tag in ([tags] if isinstance(tags, str) else tags))
     return Select(None, (*_choices(names), *tagged))
 

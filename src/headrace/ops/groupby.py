@@ -1,25 +1,42 @@
-"""One row for each key."""
+"""Groupby, which aggregates the rows of each key into one row."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import pyarrow as pa
+
 from headrace.errors import HeadraceError, unknown_column
-from headrace.ops.aggregates import AGGREGATIONS, SELECTING, aggregate, aggregate_schema
+from headrace.ops.aggregates import (
+    AGGREGATIONS,
+    SELECTING,
+    aggregate,
+    aggregate_schema,
+    spread_of,
+    stored_as,
+    sum_of,
+    sum_type,
+)
 from headrace.ops.arguments import by_column, names_in, one_of
 from headrace.ops.base import KeyedOp, Unit
-from headrace.ops.large_key import MERGING, Totals, merged, totals_of
+from headrace.ops.conversion import converted, numbers_of, zero_where_missing
+from headrace.ops.mixins.ids import ReadsIds
 from headrace.runtime.threads import spread_on
 from headrace.schema import Schema
-from headrace.table import Column, Table
+from headrace.table import Column, Numbers, Table
 from headrace.table.concat import concat
 from headrace.table.groups import Groups
 from headrace.table.ordering import sort_fields
 from headrace.table.parts import KeyInParts
 
+# The aggregations that can be merged from parts, for a key whose rows do not fit in memory.
+_MERGEABLE = ("count", "sum", "mean", "min", "max", "std", "var")
+
+_PartTotals = tuple[Column, ...]
+
 
 @dataclass(frozen=True)
-class Groupby(KeyedOp):
+class Groupby(KeyedOp, ReadsIds):
     """Aggregate the rows of each key over the whole dataset, into columns named `<column>_<agg>`.
 
     Keys come out in ascending order, and a null key is one more group, the last.
@@ -52,6 +69,9 @@ class Groupby(KeyedOp):
 
     def keys(self) -> Unit:
         return tuple(self.groupby_cols)
+
+    def id_columns(self) -> Unit:
+        return self.keys()
 
     def also_reads(self) -> Unit:
         return (*self.groupby_cols, *(self.sort_cols or ()))
@@ -109,19 +129,19 @@ class Groupby(KeyedOp):
 
     def _of_large_key(self, key: KeyInParts) -> dict[str, Column]:
         wanted = [output for output in self._outputs() if output[1] in key.columns]
-        if unbounded := [how for _, _, how in wanted if how not in (*MERGING, "first", "last")]:
+        if unbounded := [how for _, _, how in wanted if how not in (*_MERGEABLE, "first", "last")]:
             raise HeadraceError(f"For the aggregation {unbounded[0]!r}, {key.refusal}")
 
-        def reduced(part: Table) -> tuple[Table, dict[str, Totals]]:
+        def reduced(part: Table) -> tuple[Table, dict[str, _PartTotals]]:
             groups = self._groups(part)
             ends = {
                 name: concat([groups.first(column), groups.last(column)]).expanded()
                 for name, column in part.columns.items()
             }
             return Table(ends, 2, part.device), {
-                name: totals_of(groups, groups.arranged(part[column]), how, name)
+                name: _totals_of(groups, groups.arranged(part[column]), how, name)
                 for name, column, how in wanted
-                if how in MERGING
+                if how in _MERGEABLE
             }
 
         ends, totals = zip(*key.each_part(reduced), strict=True)
@@ -134,7 +154,7 @@ class Groupby(KeyedOp):
             if how in pick:
                 outputs[name] = pick[how](candidates[column])
             else:
-                outputs[name] = merged(parts, [each[name] for each in totals], key[column], how, name)
+                outputs[name] = _merged_totals(parts, [each[name] for each in totals], key[column], how, name)
         return outputs
 
     def _outputs(self) -> list[tuple[str, str, str]]:
@@ -152,3 +172,48 @@ def _checked_aggregations(given: Any) -> tuple[str, ...]:
             one_of("Groupby's aggs", "list" if how is list else how, AGGREGATIONS) for how in several
         )
     )
+
+
+def _totals_of(groups: Groups, arranged: Column, aggregation: str, name: str) -> _PartTotals:
+    """The partial aggregate of one part of a large key. The part is one group."""
+    if aggregation in ("min", "max"):
+        return (aggregate(groups, arranged, aggregation, name).expanded(),)
+    counts = Numbers(pa.int64(), groups.count(arranged))
+    if aggregation == "count":
+        return (counts,)
+    numbers = numbers_of(arranged)
+    if aggregation == "sum":
+        return (sum_of(groups, numbers, name),)
+    present = numbers.present()
+    values = zero_where_missing(numbers.as_float64(), present)
+    total = values.sum(0, keepdim=True)
+    squares = zero_where_missing(values - total / counts.values.clamp(min=1), present).square_()
+    return counts, Numbers(pa.float64(), total), Numbers(pa.float64(), squares.sum(0, keepdim=True))
+
+
+def _merged_totals(
+    parts: Groups, totals: Sequence[_PartTotals], like: Column, aggregation: str, name: str
+) -> Column:
+    """The aggregate of a large key, from the totals of its parts.
+
+    `parts` is one group with a row for each part, and `like` has the type of the aggregated column.
+    """
+    first, *others = (concat(columns) for columns in zip(*totals, strict=True))
+    if aggregation in ("min", "max"):
+        return aggregate(parts, first, aggregation, name)
+    numbers = numbers_of(first)
+    if aggregation == "sum":
+        # A part whose infinities cancel has the sum NaN, which `sum_of` would skip.
+        is_float = numbers.values.is_floating_point()
+        total = parts.add_up(numbers.values) if is_float else sum_of(parts, numbers, name).values
+        return stored_as(sum_type(numbers_of(like).dtype), total)
+    counts, count = numbers.values, parts.add_up(numbers.values)
+    if aggregation == "count":
+        refusal = f"A key of {name!r} has over 2^31 rows. Leave out the aggregation 'count'."
+        return converted(Numbers(pa.int64(), count), pa.int32(), refusal)
+    sums, squares = (numbers_of(column).values for column in others)
+    mean = parts.add_up(sums) / count.clamp(min=1)
+    if aggregation == "mean":
+        return stored_as(pa.float32(), mean, count > 0)
+    between = (sums / counts.clamp(min=1) - mean).square_().mul_(counts)
+    return spread_of(aggregation, parts.add_up(squares + between), count)

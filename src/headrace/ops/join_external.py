@@ -15,6 +15,7 @@ from headrace.kernels.gather import offsets_from_lengths, range_positions
 from headrace.ops.arguments import names_in, one_of
 from headrace.ops.base import RowOp, Unit
 from headrace.ops.by_key import require_comparable
+from headrace.ops.mixins.ids import ReadsIds
 from headrace.runtime.device import CPU
 from headrace.runtime.prepared import Prepared
 from headrace.runtime.tuning import ignores_tuning
@@ -28,7 +29,10 @@ _SCHEMA = b"headrace.external"
 
 
 class _Side(NamedTuple):
-    """Key k has `counts[k + 1]` rows from `starts[k + 1]`. An absent key, -1, finds a row of nulls."""
+    """The external table, indexed and sorted by key.
+
+    Key k has `counts[k + 1]` rows from `starts[k + 1]`. An absent key, -1, finds a row of nulls.
+    """
 
     keys: RowIndex
     starts: Tensor
@@ -38,7 +42,7 @@ class _Side(NamedTuple):
 
 @ignores_tuning("kind_ext", "cache")
 @dataclass(frozen=True, eq=False)
-class JoinExternal(RowOp):
+class JoinExternal(RowOp, ReadsIds):
     """Add the columns of another table, which is read at once and saved with the workflow.
 
     Rows keep their order, and a key that the table has several times repeats its row. Null matches null.
@@ -75,6 +79,9 @@ class JoinExternal(RowOp):
     @property
     def changes_rows(self) -> bool:
         return self.how == "inner" or len(self._side(CPU).counts) - 1 < self.df_ext.num_rows
+
+    def id_columns(self) -> Unit:
+        return tuple(self.on)
 
     def also_reads(self) -> Unit:
         return tuple(self.on)

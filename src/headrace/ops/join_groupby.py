@@ -12,9 +12,9 @@ from headrace.execution.large_table import LargeTable
 from headrace.ops.aggregates import aggregate_schema, spread_of, stored_as, sum_of, sum_type
 from headrace.ops.arguments import columns_in, names_in, one_of
 from headrace.ops.base import Unit
+from headrace.ops.by_key import ByKeyOp
 from headrace.ops.conversion import converted, numbers_of, zero_where_missing
 from headrace.ops.graph import Columns, Node
-from headrace.ops.large_summary import JoinedByKeyOp
 from headrace.ops.summaries import Summary, table_of
 from headrace.runtime.tuning import STATISTICS_TUNING, ignores_tuning
 from headrace.schema import ColumnSchema, Schema, Tags
@@ -28,7 +28,7 @@ _STATS = ("count", "sum", "mean", "std", "var", "min", "max")
 
 @ignores_tuning(*STATISTICS_TUNING)
 @dataclass(frozen=True)
-class JoinGroupby(JoinedByKeyOp):
+class JoinGroupby(ByKeyOp):
     """Give each row its key's `<keys>_count` and `<keys>_<column>_<stat>`. An unseen key gives nulls.
 
     `stats` are some of "count", "sum", "mean", "std", "var", "min" and "max". `cont_cols` are names or a

@@ -11,6 +11,7 @@ from headrace.errors import HeadraceError
 from headrace.ops.arguments import integer, names_in
 from headrace.ops.base import KeyedOp, Unit
 from headrace.ops.conversion import both, numbers_of, refuse_wrapping
+from headrace.ops.mixins.ids import ReadsIds
 from headrace.schema import ColumnSchema, Schema, Tags
 from headrace.table import Column, Numbers, Table
 from headrace.table.dtypes import is_numeric
@@ -19,7 +20,7 @@ from headrace.table.ordering import present_rows
 
 
 @dataclass(frozen=True)
-class DifferenceLag(KeyedOp):
+class DifferenceLag(KeyedOp, ReadsIds):
     """x minus the x of `shift` rows earlier with the same key, as `<column>_difference_lag_<shift>`.
 
     Rows count in the dataset's order, and keep it. A negative shift looks ahead, and a list gives several
@@ -39,6 +40,9 @@ class DifferenceLag(KeyedOp):
 
     def keys(self) -> Unit:
         return tuple(self.partition_cols)
+
+    def id_columns(self) -> Unit:
+        return self.keys()
 
     def also_reads(self) -> Unit:
         return self.keys()

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from headrace.errors import HeadraceError
 from headrace.kernels.gather import offsets_from_lengths, range_positions
-from headrace.ops.arguments import integer, one_of
+from headrace.ops.arguments import integer, one_of, plain_number
 from headrace.ops.base import Op
-from headrace.ops.scalars import as_stored, exact_in, plain_number
+from headrace.ops.conversion import as_stored, exact_in
 from headrace.schema import ColumnSchema, Schema, Tags
 from headrace.table import Column, Flat, Lists, Numbers, Table
 from headrace.table.arrow import flat_from_arrow

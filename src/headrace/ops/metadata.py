@@ -1,21 +1,19 @@
 """Ops that change the schema and leave the values alone."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from headrace.errors import HeadraceError, unknown_column, whole_number
 from headrace.ops.arguments import names_in, properties_in
 from headrace.ops.base import Op, Unit
+from headrace.ops.mixins.fusion import Fusable
 from headrace.schema import ColumnSchema, Schema, Tags, with_compounds
 from headrace.table import Column, Table
 
 
-class _SchemaOp(Op):
+class _SchemaOp(Fusable):
     keeps_values = True
-
-    def fusion_key(self, state: None) -> Hashable | None:
-        return ()
 
     def apply(self, inputs: Table, state: None) -> dict[str, Column]:
         return inputs.columns

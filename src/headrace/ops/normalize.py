@@ -1,7 +1,7 @@
 """Standardising a column by its mean and standard deviation."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -11,7 +11,8 @@ from torch import Tensor
 
 from headrace.errors import HeadraceError
 from headrace.ops.arguments import float_type
-from headrace.ops.base import FittedOp
+from headrace.ops.mixins.fusion import Fusable
+from headrace.ops.mixins.partial_fit import Extendable
 from headrace.runtime.device import CPU
 from headrace.schema import Schema
 from headrace.table import Column, Flat, Numbers, Table
@@ -24,6 +25,8 @@ _MAX_UNMERGED_ENTRIES = 1 << 15
 
 @dataclass(frozen=True)
 class Moments:
+    """The state of Normalize."""
+
     count: int
     mean: float
     std: float
@@ -32,8 +35,8 @@ class Moments:
         return (values - self.mean).div_(self.std or 1.0)
 
 
-class _StackedMoments:
-    """Those of several columns that stand end to end."""
+class _FusedMoments:
+    """The moments of several columns that are concatenated."""
 
     def __init__(self, parts: Sequence[Moments]) -> None:
         pairs = [[[each.mean] for each in parts], [[each.std or 1.0] for each in parts]]
@@ -45,7 +48,7 @@ class _StackedMoments:
 
 
 @dataclass(frozen=True)
-class Normalize(FittedOp[Moments]):
+class Normalize(Extendable[Moments], Fusable):
     """(x - mean) / std with ddof=1, computed in float64. A constant column is only centred.
 
     Nulls and NaN are left out of the statistics, and stay as they are.
@@ -90,13 +93,10 @@ class Normalize(FittedOp[Moments]):
         earlier = _as_table(*torch.tensor(parts, dtype=torch.float64, device=summary.device))
         return self.finish(self.merge(Table.concat([earlier, summary])), inputs)
 
-    def fusion_key(self, state: Moments) -> Hashable:
-        return ()
+    def fused_state(self, states: Sequence[Moments]) -> _FusedMoments:
+        return _FusedMoments(states)
 
-    def stacked_state(self, states: Sequence[Moments]) -> _StackedMoments:
-        return _StackedMoments(states)
-
-    def apply(self, inputs: Table, state: Moments | _StackedMoments) -> dict[str, Column]:
+    def apply(self, inputs: Table, state: Moments | _FusedMoments) -> dict[str, Column]:
         def standardise(numbers: Flat) -> Flat:
             assert isinstance(numbers, Numbers)
             values = state.standardised(numbers.as_float64())

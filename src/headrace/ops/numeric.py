@@ -1,22 +1,22 @@
 """Arithmetic on single values. Nulls and NaN pass through, and lists are changed by element."""
 
 import math
-from collections.abc import Hashable
 from dataclasses import dataclass
 
 import pyarrow as pa
 import torch
 
 from headrace.errors import HeadraceError
-from headrace.ops.base import Op
-from headrace.ops.scalars import as_stored, exact_in, integer_range, plain_number
+from headrace.ops.arguments import plain_number
+from headrace.ops.conversion import as_stored, exact_in, integer_range
+from headrace.ops.mixins.fusion import Fusable
 from headrace.schema import Schema
 from headrace.table import Column, Flat, Numbers, Table
 from headrace.table.keys import SIGN_BIT
 
 
 @dataclass(frozen=True)
-class Clip(Op):
+class Clip(Fusable):
     """Keep values between two bounds. Integers stay integers unless a bound is one they cannot hold."""
 
     min_value: float | None = None
@@ -34,9 +34,6 @@ class Clip(Op):
         (column,) = inputs
         self._require_numbers(column)
         return Schema([column.with_value_dtype(self._output_type(column.value_dtype))])
-
-    def fusion_key(self, state: None) -> Hashable | None:
-        return ()
 
     def apply(self, inputs: Table, state: None) -> dict[str, Column]:
         return {name: column.map_values(self._clip) for name, column in inputs.columns.items()}
@@ -67,16 +64,13 @@ class Clip(Op):
 
 
 @dataclass(frozen=True)
-class LogOp(Op):
+class LogOp(Fusable):
     """ln(x + 1) as float32. Clip first if values can be -1 or less."""
 
     def describe(self, inputs: Schema, state: None) -> Schema:
         (column,) = inputs
         self._require_numbers(column)
         return Schema([column.as_continuous(pa.float32())])
-
-    def fusion_key(self, state: None) -> Hashable | None:
-        return ()
 
     def apply(self, inputs: Table, state: None) -> dict[str, Column]:
         return {name: column.map_values(_log) for name, column in inputs.columns.items()}

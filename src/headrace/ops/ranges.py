@@ -9,8 +9,7 @@ import torch
 
 from headrace.errors import HeadraceError
 from headrace.ops.arguments import float_type
-from headrace.ops.conversion import converted, numbers_of
-from headrace.ops.scalars import as_stored, exact_in
+from headrace.ops.conversion import as_stored, converted, exact_in, numbers_of
 from headrace.ops.summaries import RangeOp, Summary, table_of
 from headrace.schema import Schema
 from headrace.table import Column, Flat, Numbers, Table

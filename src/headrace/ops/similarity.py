@@ -13,8 +13,9 @@ from torch import Tensor
 from headrace.errors import HeadraceError
 from headrace.kernels.gather import offsets_from_lengths, range_positions
 from headrace.ops.arguments import one_of
-from headrace.ops.base import Op, Unit
+from headrace.ops.base import Unit
 from headrace.ops.conversion import both, numbers_of, zero_where_missing
+from headrace.ops.mixins.ids import ReadsIds
 from headrace.runtime.prepared import Prepared
 from headrace.runtime.tuning import ignores_tuning
 from headrace.schema import ColumnSchema, Schema, Tags
@@ -26,7 +27,7 @@ _ROW_STRIDE = 1 << 32
 
 
 class _Matrix(NamedTuple):
-    """Entries in ascending order of their `cells`, which are row * _ROW_STRIDE + feature."""
+    """A sparse matrix, in ascending order of its `cells`, which are row * _ROW_STRIDE + feature."""
 
     offsets: Tensor
     cells: Tensor
@@ -35,7 +36,7 @@ class _Matrix(NamedTuple):
 
 @ignores_tuning("on_device")
 @dataclass(frozen=True, eq=False)
-class ColumnSimilarity(Op):
+class ColumnSimilarity(ReadsIds):
     """For each pair `[a, b]` of id columns, the inner product of their feature rows, as `a_b_sim`.
 
     The features are SciPy sparse matrices or 2-D arrays with a row for each id, and are saved with the

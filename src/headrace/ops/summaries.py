@@ -9,8 +9,8 @@ import torch
 
 from headrace.errors import HeadraceError
 from headrace.execution.dask.tasks import SentOnce
-from headrace.ops.base import FittedOp
 from headrace.ops.conversion import both
+from headrace.ops.mixins.partial_fit import Extendable
 from headrace.runtime.device import CPU
 from headrace.runtime.prepared import Prepared
 from headrace.schema import Schema
@@ -23,7 +23,10 @@ Built = TypeVar("Built")
 
 
 class Summary(SentOnce):
-    """`findings` are given where `rows` are not all that was fitted."""
+    """The state of a SummaryOp: its merged summary, as Arrow `rows` on the host.
+
+    If `rows` are only a part of it, `findings` must be what the op concluded from the whole.
+    """
 
     def __init__(self, rows: pa.Table, findings: dict[str, Any] | None = None) -> None:
         self.rows, self.findings, self._prepared = rows, findings, Prepared()
@@ -40,7 +43,9 @@ class Summary(SentOnce):
         return self._prepared.get(build.__name__, device, lambda: build(self.on(device)))
 
 
-class SummaryOp(FittedOp[Summary]):
+class SummaryOp(Extendable[Summary]):
+    """A fitted op whose state is its merged summary. A subclass writes `conclude` in place of `finish`."""
+
     @abstractmethod
     def conclude(self, summary: Table) -> dict[str, Any]:
         """What was fitted, in plain numbers."""
@@ -70,7 +75,7 @@ class SummaryOp(FittedOp[Summary]):
 
 
 class CountingOp(SummaryOp):
-    """Its summary is each "value" with its "count", in ascending order. The nulls are one last row."""
+    """An op whose summary is each "value" with its "count", in ascending order, with the nulls last."""
 
     def summarise(self, inputs: Table) -> Table:
         (column,) = inputs.columns.values()
@@ -92,7 +97,7 @@ class CountingOp(SummaryOp):
 
 
 class RangeOp(SummaryOp):
-    """Its summary is the lowest and the highest "value", or no rows if there were only nulls."""
+    """An op whose summary is the lowest and the highest "value", or no rows if there were only nulls."""
 
     def summarise(self, inputs: Table) -> Table:
         (column,) = inputs.columns.values()

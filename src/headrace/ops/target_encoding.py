@@ -12,12 +12,11 @@ from headrace.errors import HeadraceError, whole_number
 from headrace.execution.large_table import LargeTable
 from headrace.kernels.hashing import Keys
 from headrace.ops.aggregates import stored_as
-from headrace.ops.arguments import columns_in, float_type, integer, names_in
-from headrace.ops.base import ROW_NUMBER, Unit
+from headrace.ops.arguments import columns_in, float_type, integer, names_in, plain_number
+from headrace.ops.base import ROW_NUMBER, NumberedOp, Unit
+from headrace.ops.by_key import ByKeyOp
 from headrace.ops.conversion import numbers_of, zero_where_missing
 from headrace.ops.graph import Columns, Node
-from headrace.ops.large_summary import JoinedByKeyOp
-from headrace.ops.scalars import plain_number
 from headrace.ops.summaries import Summary, table_of
 from headrace.runtime.device import CPU
 from headrace.runtime.tuning import STATISTICS_TUNING, ignores_tuning
@@ -43,7 +42,7 @@ class _Totals(NamedTuple):
 
 @ignores_tuning(*STATISTICS_TUNING)
 @dataclass(frozen=True)
-class TargetEncoding(JoinedByKeyOp):
+class TargetEncoding(ByKeyOp, NumberedOp):
     """(sum + p_smooth * mean) / (count + p_smooth) of the target by key, as `TE_<keys>_<target>`.
 
     `transform` uses all the statistics, needs no target, and gives an unseen key the mean.
@@ -69,8 +68,6 @@ class TargetEncoding(JoinedByKeyOp):
     out_dtype: Any = "float32"
     _: KW_ONLY
     name_sep: str = "_"
-
-    numbers_rows = True
 
     def __post_init__(self) -> None:
         self._settle("target", columns_in("TargetEncoding's target", self.target, required=True))

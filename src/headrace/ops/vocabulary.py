@@ -1,4 +1,4 @@
-"""Fitted values in the order of their ids, with a hash index on each device that asks for one."""
+"""The state of Categorify: values in the order of their ids, in memory or on disk."""
 
 from __future__ import annotations
 
@@ -13,16 +13,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from headrace.execution.dask.tasks import SentOnce
-from headrace.execution.large_table import LargeTable
-from headrace.kernels.hashing import HashIndex, Keys
-from headrace.ops.counts import counts_table, keys_of, merged, rows_of
+from headrace.execution.large_table import PLACE, LargeTable
+from headrace.kernels.hashing import HashIndex, IndexStack, Keys
+from headrace.ops.counts import counts_table, key_names, keys_of, merged, rows_of
 from headrace.runtime.device import CPU
 from headrace.runtime.memory import budget_in_force
 from headrace.runtime.prepared import Prepared
-from headrace.table import Column, Table
+from headrace.table import Column, Flat, Table
 from headrace.table.arrow import to_arrow
 from headrace.table.keys import hash_keys, key_type
 from headrace.table.lookup import RowIndex
+from headrace.table.words import key_words
 
 _DETAILS = b"headrace.vocabulary"
 # With its index, a vocabulary takes about three times its own size.
@@ -30,7 +31,10 @@ _SHARE_OF_GPU = 0.25
 
 
 class IdLayout(NamedTuple):
-    """Unseen values get one of `buckets` ids from `unseen_id` on, and the vocabulary starts at `first_id`."""
+    """The id ranges of a column.
+
+    Unseen values get one of `buckets` ids from `unseen_id` on, and the vocabulary starts at `first_id`.
+    """
 
     null_id: int
     unseen_id: int
@@ -48,6 +52,8 @@ class IdLayout(NamedTuple):
 
 
 class Finder(Protocol):
+    """An index that gives the position of each key, or -1."""
+
     def find(self, queries: Keys) -> Tensor: ...
 
 
@@ -64,7 +70,9 @@ class _OnHost:
 
 
 class Vocabulary(SentOnce):
-    """It never changes, so whatever was transformed with it keeps its ids.
+    """Values in the order of their ids, with a hash index on each device that asks for one.
+
+    It never changes, so whatever was transformed with it keeps its ids.
 
     Args:
         entries: A table of counts, in the order of the ids.
@@ -95,13 +103,13 @@ class Vocabulary(SentOnce):
         return not isinstance(self.waiting, LargeTable)
 
     def with_layout(self, layout: IdLayout | None) -> Vocabulary:
-        """It shares the indexes."""
+        """A copy with another layout, which shares the indexes."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), layout=layout)
         return twin
 
     def index(self, device: torch.device) -> Finder:
-        """Finds the places of single values."""
+        """The index of a vocabulary of single values."""
 
         def build() -> Finder:
             is_away = device != CPU and self.entries.device == CPU
@@ -187,3 +195,73 @@ def _in_one_type(saved: pa.Table, counts: Table) -> tuple[pa.Table, Table]:
         if before.type != pa.null() and not after.cast(before.type).equals(before):
             raise ValueError(f"a value would change as {after.type}")
     return saved.cast(pa.schema(fields, saved.schema.metadata)), Table.from_arrow(converted, counts.device)
+
+
+def vocabulary_within(room: int, admitted: LargeTable, waiting: LargeTable | None) -> Vocabulary:
+    """The vocabulary in memory if it takes at most `room` bytes, and otherwise on disk."""
+    if admitted.nbytes <= room:
+        return Vocabulary(admitted.loaded(), None, waiting)
+    return LargeVocabulary(admitted, waiting)
+
+
+class LargeVocabulary(Vocabulary):
+    """A vocabulary that stays in spill files. Each chunk fetches the entries that it may need.
+
+    Its `entries` are empty, and give only the types of the columns.
+    """
+
+    def __init__(self, stored: LargeTable, waiting: LargeTable | None) -> None:
+        super().__init__(Table.from_arrow(stored.slice(0, 0).to_arrow(), CPU), None, waiting)
+        self._stored, self._keys = stored, list(key_names(stored.schema.names))
+        self._index = stored.index(lambda table: key_words(self._keys_in(table), self.dtypes), self._keys)
+
+    def __len__(self) -> int:
+        return len(self._stored)
+
+    def by_reference(self) -> tuple[Any, ...]:
+        return object.__new__, (LargeVocabulary,), vars(self)
+
+    @property
+    def is_in_memory(self) -> bool:
+        return False
+
+    def index(self, device: torch.device) -> Finder:
+        return self
+
+    def find(self, queries: Keys) -> Tensor:
+        near = Table.from_arrow(self._index.matching(queries.words), queries.words.device)
+        (values,) = self._keys_in(near)
+        assert isinstance(values, Flat)
+        return _places(near, HashIndex(hash_keys(values)).find(queries))
+
+    def find_tuples(self, members: Sequence[Column]) -> Tensor:
+        near = Table.from_arrow(self._index.matching(key_words(members, self.dtypes)), members[0].device)
+        return _places(near, RowIndex(self._keys_in(near)).find(members))
+
+    def keys_at(self, places: NDArray[np.int64]) -> list[pa.Array]:
+        return list(self._stored.take(places).select(self._keys).columns)
+
+    def _entries_in_arrow(self) -> pa.Table:
+        return self._stored.to_arrow()
+
+    def _keys_in(self, table: Table) -> list[Column]:
+        return [table[name] for name in self._keys]
+
+
+def _places(near: Table, rows: Tensor) -> Tensor:
+    places = near.tensor(PLACE)
+    return torch.cat([places.new_full((1,), -1), places]).index_select(0, rows + 1)
+
+
+class FusedVocabularies:
+    """The vocabularies of several columns that are concatenated."""
+
+    def __init__(self, vocabularies: Sequence[Vocabulary]) -> None:
+        self.dtypes, self.layout = vocabularies[0].dtypes, vocabularies[0].layout
+        self._vocabularies = vocabularies
+        self._indexes: dict[torch.device, IndexStack] = {}
+
+    def index(self, device: torch.device) -> IndexStack:
+        if device not in self._indexes:
+            self._indexes[device] = IndexStack([each.index(device) for each in self._vocabularies])
+        return self._indexes[device]

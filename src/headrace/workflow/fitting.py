@@ -1,12 +1,20 @@
-"""Fits all the steps that have the same rows, and do not depend on one another, in one pass."""
+"""The fit of a graph, and its extension by `partial_fit`.
 
-from collections.abc import Mapping, Sequence
+Steps that have the same rows and do not depend on one another are fitted in one pass, as one Aggregation.
+"""
+
+import warnings
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from headrace.errors import HeadraceError
 from headrace.execution.large_table import LargeTable
-from headrace.ops.base import FittedOp
+from headrace.ops.base import FittedOp, KeyedOp
 from headrace.ops.graph import Node
+from headrace.ops.mixins.joint_finish import FinishedTogether
+from headrace.ops.mixins.partial_fit import Extendable, too_large_to_extend
+from headrace.ops.mixins.spilling import Spillable
 from headrace.schema import Schema
 from headrace.table import Table
 from headrace.workflow.evaluation import evaluate
@@ -32,7 +40,7 @@ def fit_states(
             return states, plan
         # Chunks are sized for all that a transform reads, so that it can use the ones that are kept.
         table = stages.before([value for step in ready for value in step.inputs], plan.values)
-        fitted = table.executor.aggregate(_Fit(ready, earlier), table.columns())
+        fitted = table.aggregate(_Fit(ready, earlier))
         states |= _finished_together(dict(zip(ready, fitted, strict=True)))
 
 
@@ -42,18 +50,22 @@ def _ready(plan: Plan) -> list[Step]:
     blocked = {
         step for step in unfitted if any(each.needs_fit for each in steps_behind(step.inputs, plan.values))
     }
-    held_back = {step.key[0] for step in blocked if fitted_op(step).fits_units_together}
+    held_back = {step.key[0] for step in blocked if _is_fitted_together(step)}
     ready = [step for step in unfitted if step not in blocked and step.key[0] not in held_back]
     return [step for step in ready if step.rows_from is ready[0].rows_from]
 
 
+def _is_fitted_together(step: Step) -> bool:
+    return isinstance(step.op, FinishedTogether) and step.op.fits_units_together
+
+
 def _finished_together(states: dict[Step, Any]) -> dict[StateKey, Any]:
-    for place in {step.key[0] for step in states if fitted_op(step).fits_units_together}:
-        steps = sorted(
-            (step for step in states if step.key[0] == place), key=lambda step: step.op.binding.number
-        )
-        finished = fitted_op(steps[0]).finish_together([(fitted_op(step), states[step]) for step in steps])
-        states |= dict(zip(steps, finished, strict=True))
+    units: dict[int, dict[Step, Any]] = {}
+    for step in sorted(filter(_is_fitted_together, states), key=lambda step: step.op.binding.number):
+        units.setdefault(step.key[0], {})[step] = step.op
+    for ops in units.values():
+        pairs = [(op, states[step]) for step, op in ops.items()]
+        states |= dict(zip(ops, pairs[0][0].finish_together(pairs), strict=True))
     return {step.key: state for step, state in states.items()}
 
 
@@ -68,11 +80,13 @@ class _Fit:
     def summarise(self, chunk: Table) -> list[Table]:
         steps = [combiner.step for combiner in self.combiners]
         targets = [step.inputs for step in steps]
-        return evaluate(chunk, targets, lambda number, found: fitted_op(steps[number]).summarise(found))
+        return evaluate(chunk, targets, lambda number, found: _fitted_op(steps[number]).summarise(found))
 
 
 @dataclass(frozen=True)
 class _StepCombiner:
+    """The Combiner of one step's summaries. `earlier` is the state to extend, or None."""
+
     step: Step
     earlier: Any
 
@@ -82,27 +96,73 @@ class _StepCombiner:
 
     @property
     def can_spill(self) -> bool:
-        return fitted_op(self.step).can_spill
+        return isinstance(self.step.op, Spillable)
 
     def merge(self, summaries: Table) -> Table:
-        return fitted_op(self.step).merge(summaries)
+        return _fitted_op(self.step).merge(summaries)
 
     def finish(self, summary: Table) -> Any:
-        op, inputs = fitted_op(self.step), self.step.input_schema
-        return (
-            op.finish(summary, inputs) if self.earlier is None else op.extend(self.earlier, summary, inputs)
-        )
+        if self.earlier is None:
+            return _fitted_op(self.step).finish(summary, self.step.input_schema)
+        return _extendable(self.step).extend(self.earlier, summary, self.step.input_schema)
 
     def keys(self, summary: Table) -> Sequence[str]:
-        return fitted_op(self.step).summary_keys(summary)
+        return self.step.op.summary_keys(summary) if isinstance(self.step.op, Spillable) else ()
 
     def finish_large(self, summary: LargeTable, room: int) -> Any:
-        op = fitted_op(self.step)
+        assert isinstance(self.step.op, Spillable)
         if self.earlier is not None:
-            raise op.too_large_to_extend()
-        return op.finish_large(summary, self.step.input_schema, room)
+            raise too_large_to_extend(self.step.op)
+        return self.step.op.finish_large(summary, self.step.input_schema, room)
 
 
-def fitted_op(step: Step) -> FittedOp[Any]:
+def _fitted_op(step: Step) -> FittedOp[Any]:
     assert isinstance(step.op, FittedOp)
     return step.op
+
+
+def _extendable(step: Step) -> Extendable[Any]:
+    if not isinstance(step.op, Extendable):
+        raise HeadraceError(
+            f"partial_fit cannot extend {_named(step)}, which cannot add to its statistics. "
+            "Use fit on all the data."
+        )
+    return step.op
+
+
+def states_to_extend(plan: Plan) -> dict[StateKey, Any]:
+    """The states of the plan that more data adds to. Those that dropped out of its outputs count too."""
+    ops = {step: _extendable(step) for step in plan.fitted_steps}
+    steps = [step for step, op in ops.items() if op.can_extend(step.state)]
+    changing = {step for step in steps if ops[step].extending_changes_values(step.state)}
+    grouping: dict[str, None] = {}
+    for step in steps:
+        for earlier in (value.step for value in values_behind(step.inputs) if value.step):
+            if earlier in changing:
+                raise HeadraceError(
+                    f"partial_fit cannot extend {_named(step)}: it was fitted on the output of "
+                    f"{_named(earlier)}, which more data changes. Use fit on all the data."
+                )
+            if isinstance(earlier.op, KeyedOp):
+                grouping[type(earlier.op).__name__] = None
+    if grouping:
+        warnings.warn(
+            f"In partial_fit, {' and '.join(grouping)} sees only the new rows. The statistics after it equal "
+            "those of one fit only if no key has rows in the earlier data too.",
+            stacklevel=3,
+        )
+    return {step.key: step.state for step in steps}
+
+
+def refuse_new_statistics(steps: Collection[Step], extended: Collection[StateKey]) -> None:
+    """Refuse steps that lack the earlier data, as for a column that DropLowCardinality keeps only now."""
+    for step in steps:
+        if step.key not in extended:
+            raise HeadraceError(
+                f"partial_fit cannot extend {_named(step)}, which the earlier data never reached. "
+                "Use fit on all the data."
+            )
+
+
+def _named(step: Step) -> str:
+    return f"{type(step.op).__name__} of {', '.join(map(repr, step.key[1]))}"

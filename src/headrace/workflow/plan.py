@@ -1,4 +1,8 @@
-"""A graph resolved against a schema: a step for each unit of each op, joined column by column."""
+"""A plan: a graph resolved against a schema.
+
+It has a `Step` for each unit of each op, and a `Value` for each column that a step reads or writes. A stage
+is a run of steps that need only their own chunk. A step that needs more, such as Groupby, ends its stage.
+"""
 
 from __future__ import annotations
 
@@ -8,9 +12,12 @@ from functools import cached_property
 from typing import Any
 
 from headrace.errors import HeadraceError, unknown_column
-from headrace.ops.base import ROW_NUMBER, Binding, FittedOp, KeyedOp, Op, RowNumbers, Unit
+from headrace.ops.base import ROW_NUMBER, Binding, FittedOp, KeyedOp, NumberedOp, Op, RowNumbers, Unit, bound
 from headrace.ops.graph import Apply, Choice, Drop, Join, Node, Select, Tagged, in_order
-from headrace.schema import ColumnSchema, Schema
+from headrace.ops.mixins.given_state import MayBeGiven
+from headrace.ops.mixins.ids import KeepsIds, ReadsIds
+from headrace.schema import ColumnSchema, Schema, Tags
+from headrace.table.keys import key_type
 
 StateKey = tuple[int, Unit]
 """A node's place in the graph, and the columns of one of its units."""
@@ -46,12 +53,14 @@ class Value:
 
     @property
     def slot(self) -> str:
-        """Its name in such a chunk, where two columns of the graph may have the same one."""
+        """Its name in a chunk. It is unique, although two columns of the graph may share a name."""
         return self.name if self.step is None else f"\0{self.step.key[0]} {self.name}"
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
+    """One unit of one op, with its inputs and, once it is fitted, its state."""
+
     key: StateKey
     op: Op
     inputs: Group
@@ -82,6 +91,8 @@ Group = tuple[Value, ...]
 
 
 class Plan:
+    """The steps that compute a graph's `outputs` from the columns `inputs`, given the `states` so far."""
+
     def __init__(
         self,
         graph: Node,
@@ -117,6 +128,19 @@ class Plan:
         """The input columns behind some outputs."""
         return [value.name for value in values_behind(self.outputs[name] for name in names) if not value.step]
 
+    @cached_property
+    def id_inputs(self) -> frozenset[str]:
+        """The input columns that are ids or keys, and so must arrive in their fitted types.
+
+        They reach an op that looks up, groups or hashes, or a categorical output. The others are quantities.
+        """
+        ids = [(value, False) for value in self.outputs.values() if Tags.CATEGORICAL in value.schema.tags]
+        for step in self.steps:
+            if isinstance(op := step.op, ReadsIds):
+                names = op.id_columns()
+                ids += [(value, op.hashes_stored_bits) for value in step.inputs if value.name in names]
+        return frozenset(name for value, is_hashed in ids for name in _id_inputs_behind(value, is_hashed))
+
     def _resolve(self, place: int, node: Node) -> list[Group]:
         if isinstance(node, Select):
             return self._select(node.parent, node.choices)
@@ -139,7 +163,7 @@ class Plan:
         self._selected.update(value for group in groups for value in group)
         return groups
 
-    def _others(self, node: Apply) -> Group:
+    def _others(self, node: Apply[Op]) -> Group:
         """A name means a column of the op's input, or else one of those that its rows began with."""
         wanted = node.op.also_reads()
         if isinstance(wanted, Node):
@@ -150,22 +174,22 @@ class Plan:
             for name in dict.fromkeys(wanted)
         )
 
-    def _apply(self, place: int, node: Apply) -> list[Group]:
+    def _apply(self, place: int, node: Apply[Op]) -> list[Group]:
         groups, others, op = self._groups[node.parent], self._others(node), node.op
         available, other_names = _by_name(groups), tuple(value.name for value in others)
-        if op.numbers_rows:
+        if isinstance(op, NumberedOp):
             others += tuple(_outputs(Step((place, (ROW_NUMBER,)), RowNumbers(), ())))
         units = dict.fromkeys(op.units([tuple(value.name for value in group) for group in groups]))
         made = []
         for number, unit in enumerate(unit for unit in units if unit):
             inputs = tuple(available[name] for name in unit)
             dtypes = tuple(value.schema.value_dtype for value in inputs)
-            bound = op.bound(Binding(unit, dtypes, other_names, number, len(units), self._on_fitted_rows))
+            unit_op = bound(op, Binding(unit, dtypes, other_names, number, len(units), self._on_fitted_rows))
             inputs = tuple(_by_name([inputs, others]).values()) if others else inputs
             state = self._states.get((place, unit))
-            if state is None and isinstance(bound, FittedOp) and (place, unit) not in self._pending:
-                state = bound.given_state(self._imported)
-            step = Step((place, unit), bound, inputs, state, node.parent.rows_from)
+            if state is None and isinstance(unit_op, MayBeGiven) and (place, unit) not in self._pending:
+                state = unit_op.given_state(self._imported)
+            step = Step((place, unit), unit_op, inputs, state, node.parent.rows_from)
             self.fitted_steps += [] if state is None else [step]
             made += _outputs(step)
         outputs = _by_name([(value,) for value in made])
@@ -188,6 +212,22 @@ def _outputs(step: Step) -> list[Value]:
         return tuple(inputs[name] for name in step.op.sources(output, tuple(inputs)))
 
     return [Value(each, step, sources(each.name)) for each in step.op.describe(step.input_schema, step.state)]
+
+
+def _id_inputs_behind(value: Value, is_hashed: bool) -> set[str]:
+    """The input columns that a value holds. For a hash, also those that it may take its type from."""
+    if (step := value.step) is None:
+        return {value.name}
+    if origin := step.origin_of(value):
+        earlier = [origin]
+    elif isinstance(step.op, KeepsIds):
+        earlier = [each for each in step.inputs if each.name == value.name]
+    elif is_hashed and value.schema.cardinality is None:
+        dtype = key_type(value.schema.value_dtype)
+        earlier = [each for each in value.sources if key_type(each.schema.value_dtype) == dtype]
+    else:
+        earlier = []
+    return {name for each in earlier for name in _id_inputs_behind(each, is_hashed)}
 
 
 def _by_name(groups: Iterable[Group]) -> dict[str, Value]:

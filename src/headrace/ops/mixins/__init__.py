@@ -1,0 +1,10 @@
+"""Optional abilities of an op. An op inherits only those that it has, and the workflow asks by `isinstance`.
+
+- `fusion.Fusable`: for a few rows, its columns can be transformed in one call.
+- `given_state.MayBeGiven`: its state may come from an argument or from Merlin, without a fit.
+- `ids.ReadsIds` and `ids.KeepsIds`: it takes columns as ids or keys, or passes ids on.
+- `joint_finish.FinishedTogether`: the states of its columns depend on one another.
+- `partial_fit.Extendable`: `partial_fit` can add data to its state.
+- `revision.Revised`: its rule has been corrected, and saved workflows keep the one that they had.
+- `spilling.Spillable`: its statistics may be larger than memory.
+"""
