@@ -17,7 +17,7 @@ from benchmarks.measure import Runs, measure
 from benchmarks.outputs import bytes_in, read_output
 from benchmarks.ranking import plain
 from benchmarks.report import HEADRACE, Result
-from headrace.tasks.scorer import Probabilities
+from headrace.tasks.ranking import Probabilities
 
 TRAIN, PREDICT, RESIDENT = "train", "predict", "resident"
 PEERS = {"plain": plain.PlainDLRM, "tuned": plain.TunedDLRM}

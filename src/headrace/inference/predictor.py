@@ -30,7 +30,7 @@ from headrace.runtime.device import synchronize
 from headrace.runtime.threads import ThreadPool, core_count
 from headrace.schema import Schema
 from headrace.table import Table
-from headrace.tasks.scorer import Scorer
+from headrace.tasks.family import Scorer
 from headrace.workflow.fitted_graph import MAX_FRAME_ROWS
 
 CHUNK_ROWS = 1 << 21
