@@ -1,8 +1,10 @@
 """Running a model that gives one logit per row, the same way in training, evaluation and prediction."""
 
+import math
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +18,8 @@ from headrace.runtime.threads import parallel_chunks
 # A CPU is fastest on what fits its cache, and a GPU on few launches.
 _SCORING_ROWS = {"cpu": 2048, "cuda": 65536}
 _MIN_ROWS = 16
+
+_diverged: WeakKeyDictionary[nn.Module, list[tuple[int, int]]] = WeakKeyDictionary()
 
 
 def logits_of(model: nn.Module, batch: Batch) -> Tensor:
@@ -42,34 +46,51 @@ def unwrapped(model: nn.Module) -> nn.Module:
         model = inner
 
 
-def non_finite_weight(model: nn.Module) -> str | None:
-    """The name of the first of this rank's trained tensors that holds NaN or infinity, if any does.
+def largest_weight(model: nn.Module) -> tuple[str, float]:
+    """The name and magnitude of the largest of this rank's weights. NaN counts as infinite.
 
-    It reads each tensor once, copies none, and waits once for each device. A buffer may hold infinity, as
-    an attention mask does, so only NaN counts there.
+    It reads each tensor once, copies none, and waits once for each device. Buffers do not count: a mask may
+    hold infinity, and an item table holds NaN for what is missing.
     """
     buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
-    flags: dict[torch.device, dict[str, Tensor]] = {}
+    extremes: dict[torch.device, dict[str, Tensor]] = {}
     for name, tensor in model.state_dict().items():
         is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_meta
-        if is_plain and tensor.is_floating_point() and tensor.numel():
-            extremes = torch.stack([tensor.amin(), tensor.amax()])
-            is_bad = extremes.isnan() if name in buffers else ~extremes.isfinite()
-            flags.setdefault(tensor.device, {})[name] = is_bad.any()
-    for by_name in flags.values():
-        for name, found in zip(by_name, torch.stack(list(by_name.values())).tolist(), strict=True):
-            if found:
-                return name
-    return None
+        if is_plain and name not in buffers and tensor.is_floating_point() and tensor.numel():
+            extremes.setdefault(tensor.device, {})[name] = tensor.amax().maximum(-tensor.amin()).double()
+    magnitudes: dict[str, float] = {}
+    for by_name in extremes.values():
+        found = torch.stack(list(by_name.values())).nan_to_num(math.inf, math.inf)
+        magnitudes.update(zip(by_name, found.tolist(), strict=True))
+    return max(magnitudes.items(), key=lambda entry: entry[1], default=("", 0.0))
+
+
+def mark_diverged(model: nn.Module) -> None:
+    """Have `check_finite_weights` refuse the model until its weights change.
+
+    Weights can be finite, and yet so large that every forward pass overflows.
+    """
+    _diverged[unwrapped(model)] = _versions(model)
 
 
 def check_finite_weights(model: nn.Module) -> None:
     """Refuse a model whose training diverged."""
-    if (name := non_finite_weight(model)) is not None:
-        raise HeadraceError(
-            f"The model's {name!r} holds NaN or infinity, so its training diverged and its scores would mean "
-            "nothing. Train a new model with a lower learning_rate (--learning-rate)."
-        )
+    name, magnitude = largest_weight(model)
+    if magnitude == math.inf:
+        cause = f"The model's {name!r} holds NaN or infinity, as after a fit that diverged"
+    elif _diverged.get(unwrapped(model)) == _versions(model):
+        cause = "The model's last fit diverged"
+    else:
+        return
+    raise HeadraceError(
+        f"{cause}, so its scores would mean nothing. Build a new model, and train it with a lower "
+        "learning_rate (--learning-rate) or as the fit's own error advises."
+    )
+
+
+def _versions(model: nn.Module) -> list[tuple[int, int]]:
+    """PyTorch counts the writes to each tensor."""
+    return [(id(weight), weight._version) for weight in model.parameters() if not weight.is_inference()]
 
 
 def needs_every_rank(model: nn.Module) -> bool:
