@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from headrace.ops.expressions import col
     from headrace.ops.graph import ColumnSelector
     from headrace.recipes.next_item.protocols import fit_over_windows, leave_one_out, time_windows
+    from headrace.recipes.next_item.recipe import train_next_item
+    from headrace.recipes.ranking.recipe import train_ranking
     from headrace.runtime.launch import init
     from headrace.schema import ColumnSchema, Schema, Tags
     from headrace.training import Optimization, Trainer
@@ -52,6 +54,8 @@ __all__ = [
     "ops",
     "time_windows",
     "torchrec_tables",
+    "train_next_item",
+    "train_ranking",
 ]
 
 _HOMES = {
@@ -78,6 +82,8 @@ _HOMES = {
     "local_cluster": "execution.dask.cluster",
     "time_windows": "recipes.next_item.protocols",
     "torchrec_tables": "loader.conversions",
+    "train_next_item": "recipes.next_item.recipe",
+    "train_ranking": "recipes.ranking.recipe",
 }
 
 

@@ -41,8 +41,8 @@ def test_inferred_role(name, values, role):
 @pytest.mark.parametrize(
     ("named", "message"),
     [
-        ({Role.IGNORE: ["cty"]}, "no column 'cty' in logs.csv.*--ignore.*Did you mean 'city'"),
-        ({Role.LABEL: ["n"], Role.CONTINUOUS: ["n"]}, "both --label and --continuous"),
+        ({Role.IGNORE: ["cty"]}, "no column 'cty' in logs.csv.*ignore=.*Did you mean 'city'"),
+        ({Role.LABEL: ["n"], Role.CONTINUOUS: ["n"]}, "both label= and continuous="),
         ({Role.CONTINUOUS: ["city"]}, "'city', but its type is string"),
     ],
 )
@@ -54,7 +54,7 @@ def test_impossible_roles_are_refused(named, message):
 
 def test_some_feature_is_needed():
     with pytest.raises(hr.HeadraceError, match="No column is left"):
-        roles_of(pa.table({"y": [0]}), {"y": Role.LABEL})
+        hr.train_ranking(pa.table({"y": [0, 1] * 10}), label="y")
 
 
 def test_only_long_tailed_amounts_are_logged_so_negative_values_survive(device):

@@ -1,6 +1,7 @@
 import pytest
 
-from headrace.recipes.ranking.features import frequency_threshold, most_ids_per_column
+from headrace.recipes.features import frequency_threshold
+from headrace.recipes.ranking.features import most_ids_per_column
 from headrace.tasks.hyperparameters import Choices, steps_with_checks
 from headrace.tasks.ranking import default_plan
 

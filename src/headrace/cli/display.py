@@ -6,7 +6,7 @@ Under torchrun only rank 0 shows anything, unless another fails alone.
 import logging
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
@@ -14,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from headrace.distributed.world import is_later_rank
+from headrace.reporting.results import RESULTS, TextTable
 from headrace.runtime.progress import Advance, showing_progress
 
 _SECONDS_BETWEEN_LINES = 30
@@ -52,10 +53,6 @@ def say_table(
     say()
 
 
-def say_metrics(table: Sequence[Sequence[str]]) -> None:
-    say_table(table[0], table[1:], numbers_from=2)
-
-
 def _printable(text: str) -> Text:
     """A terminal would obey the control characters in a column's name or a value."""
     return Text("".join(each if each.isprintable() else ascii(each)[1:-1] for each in text))
@@ -67,18 +64,38 @@ def showing_status() -> Iterator[None]:
     if is_later_rank():
         yield
         return
-    logger, handler = logging.getLogger("headrace"), _StatusHandler()
+    with (
+        _handled_by(_StatusHandler(), logging.getLogger("headrace")),
+        showing_progress(_Bars() if _status.is_interactive else _occasional_lines),
+    ):
+        yield
+
+
+def showing_results() -> AbstractContextManager[None]:
+    """Print the lines and tables that recipes log as their results."""
+    return _handled_by(_ResultHandler(), RESULTS)
+
+
+@contextmanager
+def _handled_by(handler: logging.Handler, logger: logging.Logger) -> Iterator[None]:
     level, propagates = logger.level, logger.propagate
     logger.propagate = False  # TorchRec gives the root logger a handler, which would repeat each line.
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:
-        with showing_progress(_Bars() if _status.is_interactive else _occasional_lines):
-            yield
+        yield
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
         logger.propagate = propagates
+
+
+class _ResultHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if isinstance(table := record.msg, TextTable):
+            say_table(table.rows[0], table.rows[1:], numbers_from=table.numbers_from)
+        else:
+            say(record.getMessage())
 
 
 class _StatusHandler(logging.Handler):

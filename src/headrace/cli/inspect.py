@@ -22,13 +22,13 @@ def inspect(
     scheduler: Scheduler = None,
 ) -> None:
     """Show what the files hold, and how they would be read. It reads every row."""
-    from headrace.cli.inputs import Reading
     from headrace.execution.dask.cluster import connected
+    from headrace.recipes.reading import Reader
     from headrace.reporting.inspection import inspected
     from headrace.runtime.memory import format_size
 
     with connected(scheduler) as client:
-        found = inspected(Reading(text, preset, device, memory_limit, client).open(data))
+        found = inspected(Reader(text, preset, device, memory_limit, client).open(data))
     if as_json:
         for line in json.dumps(found, indent=1).split("\n"):
             say(line)

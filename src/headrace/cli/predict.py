@@ -14,6 +14,7 @@ from headrace.cli.options import (
     Overwrite,
     PresetOption,
     Scheduler,
+    listed,
 )
 from headrace.cli.text_flags import TextFlags, with_text_flags
 
@@ -44,7 +45,6 @@ def predict(
     allow_imports: AllowImports = False,
 ) -> None:
     """Score raw rows, or recommend each session's next items, and write Parquet."""
-    from headrace.cli.inputs import Reading, columns_in
     from headrace.dataset import lazy_table_of
     from headrace.distributed.ranks import on_every_rank
     from headrace.distributed.world import current_world
@@ -53,6 +53,8 @@ def predict(
     from headrace.io.commit.destination import Destination
     from headrace.io.remote import as_path
     from headrace.models import NextItem
+    from headrace.recipes.arguments import as_spelled
+    from headrace.recipes.reading import Reader
 
     # No rank may begin to write before the others have looked.
     on_every_rank(Destination(as_path(out, None), overwrite, resume=resume).check)
@@ -64,12 +66,12 @@ def predict(
         memory_limit=memory_limit,
     )
     with connected(scheduler) as client:
-        reading = Reading(text, preset, device, memory_limit, client)
-        raw = reading.open(data, like=recommender.workflow.input_schema)
+        reader = Reader(text, preset, device, memory_limit, client)
+        raw = reader.open(data, like=recommender.workflow.input_schema)
         written = recommender.predict_to_parquet(
             raw,
             out,
-            keep=columns_in(keep, [*raw.schema.names, *recommender.workflow.output_schema.names]),
+            keep=as_spelled(listed(keep), [*raw.schema.names, *recommender.workflow.output_schema.names]),
             top_k=top_k,
             exclude_seen=exclude_seen,
             resume=resume,

@@ -34,18 +34,18 @@ def transform(
     allow_imports: AllowImports = False,
 ) -> None:
     """Apply a fitted workflow to raw rows, and write the features as Parquet in the same order."""
-    from headrace.cli.inputs import Reading
     from headrace.dataset import lazy_table_of
     from headrace.execution.dask.cluster import connected
     from headrace.inference.storage import workflow_folder
     from headrace.io.commit.destination import Destination
     from headrace.io.remote import as_path
+    from headrace.recipes.reading import Reader
     from headrace.workflow import Workflow
 
     Destination(as_path(out, None), overwrite).check()
     fitted = Workflow.load(workflow_folder(workflow), allow_imports=allow_imports, memory_limit=memory_limit)
     with connected(scheduler) as client:
-        raw = Reading(text, preset, device, memory_limit, client).open(data, like=fitted.input_schema)
+        raw = Reader(text, preset, device, memory_limit, client).open(data, like=fitted.input_schema)
         features = fitted.transform(raw).to_parquet(out, overwrite=overwrite)
     where = lazy_table_of(raw).executor.description
     say(f"Wrote {features.num_rows:,} rows of features to {out}, working on {where}.")

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.errors import HeadraceError, unknown_column
+from headrace.recipes.arguments import option
 from headrace.schema import ColumnSchema, Schema
 from headrace.table.dtypes import is_bytes
 
@@ -23,6 +24,8 @@ _ID_WORDS = frozenset(
 
 
 class Role(StrEnum):
+    """What a column is used for. Each is also the name of the argument that gives it."""
+
     LABEL = "label"
     CATEGORICAL = "categorical"
     CONTINUOUS = "continuous"
@@ -31,6 +34,8 @@ class Role(StrEnum):
 
 @dataclass(frozen=True)
 class ColumnRole:
+    """A raw column, its role, and why it has that role."""
+
     name: str
     dtype: pa.DataType
     role: Role
@@ -43,13 +48,15 @@ def given_roles(schema: Schema, named: Mapping[Role, Sequence[str]], origin: str
     for role, names in named.items():
         for name in names:
             if name not in schema:
-                raise unknown_column(name, schema.names, f"{origin}, but --{role} names it")
+                raise unknown_column(name, schema.names, f"{origin}, but {option(role)} names it")
             if roles.setdefault(name, role) != role:
-                raise HeadraceError(f"{name!r} is given to both --{roles[name]} and --{role}. Keep one.")
+                raise HeadraceError(
+                    f"{name!r} is given to both {option(roles[name])} and {option(role)}. Keep one."
+                )
             if not _can_play(schema[name], role):
                 raise HeadraceError(
-                    f"--{role} names {name!r}, but its type is {schema[name].dtype}. "
-                    f"Leave it out of --{role}, or convert the column."
+                    f"{option(role)} names {name!r}, but its type is {schema[name].dtype}. "
+                    f"Leave it out of {option(role)}, or convert the column."
                 )
     return roles
 
@@ -61,11 +68,15 @@ def assign_roles(schema: Schema, given: Mapping[str, Role], sample: pa.Table) ->
         name = column.name
         role, reason = (given[name], "as given") if name in given else _infer(column, sample[name])
         roles.append(ColumnRole(name, column.dtype, role, reason))
+    return roles
+
+
+def check_has_features(roles: Sequence[ColumnRole]) -> None:
     if not any(column.role in (Role.CATEGORICAL, Role.CONTINUOUS) for column in roles):
         raise HeadraceError(
-            "No column is left to learn from. Name some with --categorical or --continuous, or ignore fewer."
+            f"No column is left to learn from. Name some with {option('categorical')} or "
+            f"{option('continuous')}, or ignore fewer."
         )
-    return roles
 
 
 def _can_play(column: ColumnSchema, role: Role) -> bool:

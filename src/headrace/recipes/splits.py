@@ -1,15 +1,16 @@
-"""The rows to train on, to stop early on, and to report on."""
+"""The training, validation and test rows of a recipe."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from headrace.dataset import Dataset
 from headrace.errors import HeadraceError
+from headrace.recipes.arguments import option
 
 
 @dataclass(frozen=True)
 class Split:
-    """Rows, and where a message should say they are: from `first_row` on in the files at `origin`."""
+    """Some rows of an input. Messages call the input `origin`, and count its rows from `first_row`."""
 
     dataset: Dataset
     origin: str
@@ -20,6 +21,8 @@ class Split:
 
 
 class Splits(NamedTuple):
+    """The training, validation and test rows."""
+
     train: Split
     valid: Split
     test: Split
@@ -31,7 +34,8 @@ def split_in_order(data: Split, *, valid: Split | None = None, test: Split | Non
     tenth = end // 10
     if tenth == 0 and (valid is None or test is None):
         raise HeadraceError(
-            f"{data.origin} has {end} rows, too few to hold out a tenth. Give more, or --valid and --test."
+            f"{data.origin} has {end} rows, too few to hold out a tenth. "
+            f"Give more, or {option('valid')} and {option('test')}."
         )
     if test is None:
         test, end = data.slice(end - tenth, end), end - tenth

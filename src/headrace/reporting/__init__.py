@@ -1,1 +1,1 @@
-"""What the command line tells of a dataset, and of a training run."""
+"""What Headrace tells its user about a dataset and about a training run."""

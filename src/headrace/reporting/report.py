@@ -1,31 +1,52 @@
 """A training run as one HTML page, with its charts inside. It has no scripts, and loads nothing."""
 
 import io
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from importlib.util import find_spec
+from typing import Any, NamedTuple
 
+from torch import Tensor
+
+from headrace.dataset import Dataset, lazy_table_of
 from headrace.metrics import Metrics
-from headrace.recipes.roles import ColumnRole
-from headrace.reporting.features import MAX_ROWS, Rates
+from headrace.ops.conversion import numbers_of
+from headrace.ops.vocabulary import IdLayout
+from headrace.schema import Schema, Tags
+from headrace.table import Lists, Table
 from headrace.version import __version__
 
+_MAX_ROWS = 1_000_000
+_IDS = IdLayout.standard(buckets=1)
 _CURVES = {
     "Loss": {"train_logloss": "training", "train_loss": "training", "logloss": "validation"},
     "Validation": {"auc": "AUC", "hr@10": "HR@10", "ndcg@10": "NDCG@10"},
 }
 
 
+class Rates(NamedTuple):
+    """The size of a feature's vocabulary, and the shares of its values that are missing and unseen."""
+
+    ids: int | None
+    missing: float
+    unseen: float | None
+
+
 @dataclass(frozen=True)
 class Report:
-    """`metrics` is a table of text. Its first row is headings, and its first two columns are labels."""
+    """What the page shows.
+
+    `metrics` is a table of text: its first row is headings, and its first two columns are labels.
+    Each of `roles` has the `name`, `dtype`, `role` and `reason` of a raw column.
+    """
 
     title: str
     summary: str
     metrics: Sequence[Sequence[str]]
     history: Sequence[Metrics]
-    roles: Sequence[ColumnRole]
+    roles: Sequence[Any]
     rates: Mapping[str, Rates]
     seconds: Mapping[str, float]
 
@@ -35,11 +56,49 @@ class Report:
         template = files(__package__).joinpath("report.html").read_text("utf-8")
         charts = filter(None, (_chart(title, lines, self.history) for title, lines in _CURVES.items()))
         page = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True).from_string(template)
-        return page.render(vars(self), charts=list(charts), version=__version__, max_rows=MAX_ROWS)
+        return page.render(vars(self), charts=list(charts), version=__version__, max_rows=_MAX_ROWS)
 
 
 def can_report() -> bool:
     return all(map(find_spec, ("jinja2", "matplotlib")))
+
+
+def feature_rates(features: Schema, held_out: Dataset, untrained: Mapping[str, Tensor]) -> dict[str, Rates]:
+    """How often each feature is missing or unseen, in the first rows of a recipe's transformed data.
+
+    `untrained` marks, for columns whose vocabulary covers held-out rows too, the ids that training never saw.
+    """
+
+    def count(table: Table, first_row: int) -> Counter[tuple[str, str]]:
+        found = Counter[tuple[str, str]]()
+        for name, column in table.columns.items():
+            numbers = numbers_of(column.elements if isinstance(column, Lists) else column)
+            values, present = numbers.values, numbers.present()
+            found[name, "values"] = len(values)
+            if Tags.CATEGORICAL not in features[name].tags:
+                found[name, "missing"] = 0 if present is None else int((~present).sum())
+                continue
+            is_unseen = untrained[name][values.cpu()] if name in untrained else values == _IDS.unseen_id
+            found[name, "missing"], found[name, "unseen"] = (
+                int((values == _IDS.null_id).sum()),
+                int(is_unseen.sum()),
+            )
+        return found
+
+    with lazy_table_of(held_out.select(features.names).slice(0, _MAX_ROWS)).scan() as scan:
+        totals = sum(scan.map("Counting unseen values", count), Counter[tuple[str, str]]())
+
+    def share(name: str, kind: str) -> float:
+        return totals[name, kind] / max(1, totals[name, "values"])
+
+    return {
+        each.name: Rates(
+            each.cardinality,
+            share(each.name, "missing"),
+            share(each.name, "unseen") if each.cardinality else None,
+        )
+        for each in features
+    }
 
 
 def _chart(title: str, lines: Mapping[str, str], history: Sequence[Metrics]) -> str:
@@ -51,7 +110,7 @@ def _chart(title: str, lines: Mapping[str, str], history: Sequence[Metrics]) -> 
     figure = Figure((5, 3.2), layout="constrained")
     axes = figure.subplots()
     for name in names:
-        points = [(check["epoch"], check[name]) for check in history]
+        points = [(each["epoch"], each[name]) for each in history]
         axes.plot(*zip(*points, strict=True), marker=".", label=lines[name])
     axes.set(title=title, xlabel="epoch")
     axes.spines[["top", "right"]].set_visible(False)

@@ -1,25 +1,57 @@
 """The workflow from raw events to sessions, whose statistics come from training events alone."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import reduce
 
 import pyarrow as pa
 
 from headrace import ops
 from headrace.dataset import Dataset, dataset_of, lazy_table_of
+from headrace.errors import HeadraceError
 from headrace.ops.expressions import col
 from headrace.ops.graph import Node
+from headrace.recipes.features import SAMPLE_ROWS, encoded
 from headrace.recipes.next_item.columns import EventColumns
-from headrace.recipes.next_item.cutting import Sessions
-from headrace.recipes.ranking.features import frequency_threshold, standardised
-from headrace.recipes.roles import ColumnRole, Role
+from headrace.recipes.next_item.sessions import Sessions
+from headrace.recipes.roles import ColumnRole, Role, assign_roles
 from headrace.schema import Schema, Tags
 from headrace.table import Table
 from headrace.table.arrow import from_arrow
 from headrace.workflow import Workflow
 
-_MAX_IDS_OF_A_FEATURE = 2**20
+
+@dataclass(frozen=True)
+class SessionFeatures:
+    """What was decided about the raw columns, and the fitted workflow from events to sessions."""
+
+    columns: EventColumns
+    roles: list[ColumnRole]
+    workflow: Workflow
+    events: int
+    """How many it was fitted on."""
+
+    def sessions_of(self, events: Dataset) -> Sessions:
+        return Sessions(self.workflow.transform(events), self.columns.lists)
+
+
+def fit_features(
+    events: Dataset, columns: EventColumns, training: Callable[[Sessions], Sessions]
+) -> SessionFeatures:
+    """Every item of `events` gets an id. All else is fitted on what `training` keeps of the sessions."""
+    seen = training(raw_sessions(events, columns)).events()
+    side = [*columns.features, *columns.context]
+    sample = seen.select([columns.item, *side]).head(SAMPLE_ROWS)
+    roles = assign_roles(events.schema.select(side), columns.roles, sample)
+    for column in roles:
+        if column.role == Role.IGNORE:
+            raise HeadraceError(
+                f"{column.name!r} ({column.dtype}) cannot be a feature: {column.reason}. Leave it out."
+            )
+    workflow = _sessions_workflow(columns, roles, sample, seen.num_rows).fit(seen)
+    _add_catalogue(workflow, events, columns.item)
+    return SessionFeatures(columns, roles, workflow, seen.num_rows)
 
 
 def raw_sessions(events: Dataset, columns: EventColumns) -> Sessions:
@@ -27,7 +59,7 @@ def raw_sessions(events: Dataset, columns: EventColumns) -> Sessions:
     return Sessions(Workflow(_grouped(columns.names, columns)).transform(events), columns.lists)
 
 
-def sessions_workflow(
+def _sessions_workflow(
     columns: EventColumns, roles: Sequence[ColumnRole], sample: pa.Table, rows: int
 ) -> Workflow:
     """An unfitted workflow for `rows` training events like `sample`."""
@@ -44,18 +76,7 @@ def sessions_workflow(
     return Workflow(_grouped(placed, columns))
 
 
-def encoded(roles: Sequence[ColumnRole], sample: pa.Table, rows: int) -> list[Node]:
-    """Ids for the categorical columns, and standardised numbers for the continuous ones."""
-    categorical = [column.name for column in roles if column.role == Role.CATEGORICAL]
-    continuous = [column.name for column in roles if column.role == Role.CONTINUOUS]
-    nodes = []
-    if categorical:
-        threshold = frequency_threshold(rows)
-        nodes.append(categorical >> ops.Categorify(freq_threshold=threshold, max_size=_MAX_IDS_OF_A_FEATURE))
-    return nodes + standardised(continuous, sample)
-
-
-def add_catalogue(workflow: Workflow, events: Dataset, item: str) -> None:
+def _add_catalogue(workflow: Workflow, events: Dataset, item: str) -> None:
     """Give an id to every item of `events` that has none, and change no other statistic.
 
     Each item is shown once, so that no id tells how often it was held out.

@@ -13,11 +13,12 @@ from headrace import ops
 from headrace.dataset import Dataset
 from headrace.errors import HeadraceError, unknown_column
 from headrace.models.catalogue import Catalogue
-from headrace.recipes.next_item.columns import roles_of
-from headrace.recipes.next_item.features import encoded
-from headrace.recipes.roles import ColumnRole, Role
+from headrace.recipes.arguments import as_spelled, option
+from headrace.recipes.features import encoded
+from headrace.recipes.reading import Data, Reader
+from headrace.recipes.roles import ColumnRole, Role, assign_roles
 from headrace.runtime.device import CPU
-from headrace.schema import Schema, Tags, is_list_type
+from headrace.schema import ColumnSchema, Schema, Tags, is_list_type
 from headrace.table.dtypes import is_text
 from headrace.workflow import Workflow
 
@@ -28,20 +29,32 @@ _SEPARATORS = r"\s*[|,]\s*"
 
 @dataclass(frozen=True)
 class RawItemTable:
-    """A row for each item, held in memory. `item` is its key."""
+    """A table with a row of raw features for each item, held in memory. `item` is its key."""
 
     rows: pa.Table
     item: str
     origin: str
 
     @classmethod
-    def read(
+    def open(
+        cls, reader: Reader, data: Data, item: ColumnSchema, multi_valued: Sequence[str]
+    ) -> "RawItemTable":
+        """Its key is read in the type of the events' `item`, and takes that column's name."""
+        reader = reader.for_side_table()
+        names = reader.open(data).schema.names
+        (key,) = as_spelled([item.name], names)
+        opened = reader.open_split("items", data, like=Schema([replace(item, name=key)]))
+        table = cls._read(opened.dataset, key, opened.origin, multi_valued=as_spelled(multi_valued, names))
+        return replace(table, rows=table.rows.rename_columns({key: item.name}), item=item.name)
+
+    @classmethod
+    def _read(
         cls, dataset: Dataset, item: str, origin: str, *, multi_valued: Sequence[str] = ()
     ) -> "RawItemTable":
         """The text in the columns `multi_valued` is split at `|` and `,`."""
         for name in (item, *multi_valued):
             if name not in dataset.schema:
-                flag = "--item" if name == item else "--multi-valued"
+                flag = option("item" if name == item else "multi_valued")
                 raise unknown_column(name, dataset.schema.names, f"{origin}, but {flag} names it")
         if item in multi_valued or dataset.schema[item].is_list:
             raise HeadraceError(f"{item!r} is the key of {origin}, so each row must have one value of it.")
@@ -50,7 +63,8 @@ class RawItemTable:
         if len(repeated := counts.filter(pc.greater(counts.field("counts"), 1))):
             raise HeadraceError(
                 f"{origin} has several rows for the item {repeated[0]['values'].as_py()!r}. Give each item "
-                "one row, with several values as a list, or as `a|b` in a column that --multi-valued names."
+                f"one row, with several values as a list, or as `a|b` in a column that "
+                f"{option('multi_valued')} names."
             )
         for name in multi_valued:
             if is_text(rows[name].type):
@@ -73,14 +87,16 @@ class RawItemTable:
         if unused := int((~is_listed).sum()):
             _log.info("%s items of %s have no events, and are left out.", f"{unused:,}", self.origin)
         rows = self.rows.filter(is_listed).drop_columns(self.item)
-        roles = roles_of(self.features, given, rows)
+        roles = assign_roles(self.features, given, rows)
         nodes = encoded(roles, rows, rows.num_rows)
         for place, column in enumerate(roles):
             if column.name not in given and _holds_vectors(column.dtype):
                 roles[place] = replace(column, role=Role.CONTINUOUS, reason="pretrained vectors")
                 nodes.append([column.name] >> ops.AddTags([Tags.EMBEDDING]))
         if not nodes:
-            raise HeadraceError(f"{self.origin} has no column to learn from. Add some, or leave out --items.")
+            raise HeadraceError(
+                f"{self.origin} has no column to learn from. Add some, or leave out {option('items')}."
+            )
         table = Dataset(rows.append_column(self.item, pa.array(ids.numpy()[is_listed])), device=CPU)
         return Workflow(reduce(operator.add, nodes) + self.item).fit_transform(table), roles
 

@@ -12,7 +12,7 @@ from headrace.errors import HeadraceError, unknown_column
 from headrace.metrics import Metrics
 from headrace.metrics.top_k import Evaluation
 from headrace.models import NextItem
-from headrace.recipes.next_item.cutting import MIN_TO_HOLD_OUT, Sessions
+from headrace.recipes.next_item.sessions import MIN_TO_HOLD_OUT, Sessions
 from headrace.recipes.next_item.windows import Clock
 from headrace.training.trainer import Trainer
 

@@ -1,27 +1,194 @@
-"""The whole job once the events are split: choose a model, train it, and measure it beside popularity."""
+"""`train_next_item`: read the events, make and split sessions, train, test beside popularity and save."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, whole_number
+from headrace.inference import Recommender
 from headrace.models import NextItem
 from headrace.models.catalogue import Catalogue
+from headrace.models.features import declared_features
+from headrace.recipes.arguments import (
+    Columns,
+    check_choice,
+    check_counts,
+    column_name,
+    column_names,
+    option,
+)
+from headrace.recipes.next_item.columns import EventColumns
 from headrace.recipes.next_item.item_table import RawItemTable
 from headrace.recipes.next_item.protocols import fit_over_windows, mean_of, popularity_baseline
-from headrace.recipes.next_item.splits import EventSplits, TimeSplits
-from headrace.recipes.roles import ColumnRole
-from headrace.runtime.device import CPU
+from headrace.recipes.next_item.splits import EventSplits, TimeSplits, split_by_events, split_by_time
+from headrace.recipes.reading import Data, reader_for
+from headrace.recipes.roles import ColumnRole, Role
+from headrace.recipes.run import Folder, TrainingRun, log_timings, place_of_training, same_on_every_rank
+from headrace.reporting.report import Report, feature_rates
+from headrace.reporting.results import log_line, log_table
+from headrace.runtime.device import CPU, DeviceLike
+from headrace.runtime.memory import budget_for
+from headrace.schema import Schema
 from headrace.tasks.next_item_defaults import Amount, default_arguments
 from headrace.training.randomness import seeded
 from headrace.training.trainer import Trainer
 
-# What each of these bodies was made for. The others are causal.
-_OBJECTIVES = {"bert": "masked", "xlnet": "permutation"}
+# Each body, and the objective that it was made for.
+_BODIES = {
+    "transformer": "causal",
+    "gru": "causal",
+    "gpt2": "causal",
+    "bert": "masked",
+    "xlnet": "permutation",
+}
+_OBJECTIVES = ("causal", "masked", "permutation", "replaced")
+_SHOWN = [f"{name}@{k}" for k in (10, 20) for name in ("hr", "ndcg", "mrr")]
+
+
+@same_on_every_rank
+def train_next_item(
+    data: Data,
+    *,
+    session: str,
+    item: str,
+    time: Columns = None,
+    out: Folder | None = None,
+    exclude_seen: bool = False,
+    features: Columns = None,
+    context: Columns = None,
+    items: Data = None,
+    multi_valued: Columns = None,
+    categorical: Columns = None,
+    continuous: Columns = None,
+    ignore: Columns = None,
+    valid: Data = None,
+    test: Data = None,
+    window: str | float | None = None,
+    model: str = "transformer",
+    objective: str | None = None,
+    width: int | None = None,
+    layers: int | None = None,
+    max_length: int | None = None,
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    learning_rate: float | None = None,
+    seed: int = 0,
+    device: DeviceLike = None,
+    memory_limit: int | str | None = None,
+    scheduler: str | None = None,
+    log_dir: Folder | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    **text_options: Any,
+) -> Recommender:
+    """Train a model of each session's next item on one event per row, as `headrace train next-item` does.
+
+    The arguments are that command's flags. The result's `metrics` are those on the validation and test
+    events, beside a popularity baseline's. Under torchrun every rank must call it.
+
+    >>> import pyarrow as pa
+    >>> steps = [(visit, step) for visit in range(60) for step in range(6)]
+    >>> events = pa.Table.from_pylist([{"visit": v, "page": (v + t) % 10, "time": t} for v, t in steps])
+    >>> recommender = train_next_item(events, session="visit", item="page", time="time", epochs=8)
+    >>> visit = pa.table({"visit": [0, 0], "page": [3, 4], "time": [0, 1]})
+    >>> recommender.predict(visit, top_k=1)["items"].to_pylist()
+    [[5]]
+
+    Args:
+        data: A file, folder, glob or URL, a list of those, a frame or a Dataset. So are `items`, `valid`
+            and `test`. By default the last two are the last events of each session of `data`.
+        out: The folder to save to. Without it nothing is written.
+        text_options: How to read text files: `sep`, `encoding` and the others that Dataset takes.
+    """
+    roles = {Role.CATEGORICAL: categorical, Role.CONTINUOUS: continuous, Role.IGNORE: ignore}
+    named = {role: column_names(role, names) for role, names in roles.items()}
+    to_split = column_names("multi_valued", multi_valued)
+    columns = EventColumns(
+        column_name("session", session),
+        column_name("item", item),
+        column_names("time", time),
+        column_names("features", features),
+        column_names("context", context),
+    )
+    if window is not None and (valid is not None or test is not None):
+        raise HeadraceError(
+            f"{option('window')} tests on the later windows of the data. "
+            f"Leave out {option('valid')} and {option('test')}."
+        )
+    if items is None and (to_split or named[Role.IGNORE]):
+        raise HeadraceError(
+            f"{option('multi_valued')} and {option('ignore')} name columns of an item table. "
+            f"Give it with {option('items')}."
+        )
+    check_choice("model", model, list(_BODIES))
+    check_choice("objective", objective, (None, *_OBJECTIVES))
+    sizes = {"width": width, "layers": layers, "max_length": max_length}
+    check_counts(epochs=epochs, batch_size=batch_size, **sizes)
+    seed = whole_number("seed", seed, minimum=0)
+
+    with (
+        TrainingRun(out, overwrite=overwrite, resume=resume) as run,
+        reader_for(
+            [data, valid, test, items],
+            text_options,
+            device=device,
+            memory_limit=memory_limit,
+            scheduler=scheduler,
+        ) as reader,
+    ):
+        raw = reader.open_split("data", data)
+        run.note_done("Opening the files")
+        columns = columns.spelled_as_in(raw.dataset.schema)
+        columns.check(raw.dataset.schema, raw.origin)
+        used, place = raw.dataset.schema.select(columns.names), raw.dataset.device
+        table = None if items is None else RawItemTable.open(reader, items, used[columns.item], to_split)
+        columns = columns.with_roles(named, used, Schema() if table is None else table.features)
+        splits = (
+            split_by_events(raw, columns, **reader.open_held_out(used, valid=valid, test=test))
+            if window is None
+            else split_by_time(raw, columns, str(window))
+        )
+        # A resumed run needs the same width, whatever memory is free by then.
+        budget = run.remembered("budget", budget_for(place, raw.dataset.memory_limit).device)
+        chosen = {"body": model, "objective": objective or _BODIES[model], "exclude_seen": exclude_seen}
+        built = _build_model(splits, chosen | sizes, budget=budget, items=table, seed=seed)
+        run.note_done("Making sessions and fitting the features")
+        if rows := [[each.name, str(each.dtype), each.role, each.reason] for each in built.roles]:
+            log_table([["feature", "type", "role", "why"], *rows])
+        log_line(summary := _summary_of(built, place_of_training(place)))
+
+        trainer = Trainer(
+            built.model,
+            epochs=epochs,
+            batch_size=batch_size,
+            learning_rate=learning_rate,
+            seed=seed,
+            device=place,
+            checkpoint_dir=run.checkpoint_dir,
+            log_dir=log_dir,
+        )
+        metrics = _train_and_test(splits, trainer, resume=resume)
+        log_table(shown := _metrics_table(metrics), numbers_from=2)
+        if window is None:
+            run.note_done("Setting up and testing", trainer.timings)
+            log_timings(trainer.timings)
+        else:
+            run.note_done("Training and testing")
+
+        def report() -> Report:
+            # The catalogue has an id for every item, also for those that no training event has.
+            untrained = {columns.item: (built.model.popularity == 0).cpu()}
+            rates = feature_rates(declared_features(built.model) or Schema(), splits.test, untrained)
+            own = ColumnRole(columns.item, used[columns.item].dtype, Role.CATEGORICAL, "the item")
+            title = f"Next items in {PurePath(raw.origin).name}"
+            return Report(title, summary, shown, trainer.history, [own, *built.roles], rates, run.seconds)
+
+        return run.finish(splits.features.workflow, built.model, metrics, report)
 
 
 @dataclass(frozen=True)
-class Built:
+class _Built:
     """An untrained model, and the roles of the columns beside the item."""
 
     model: NextItem
@@ -29,14 +196,14 @@ class Built:
     amount: Amount
 
 
-def build_model(
+def _build_model(
     splits: EventSplits | TimeSplits,
     chosen: Mapping[str, Any],
     *,
     budget: int,
-    items: RawItemTable | None = None,
-    seed: int = 0,
-) -> Built:
+    items: RawItemTable | None,
+    seed: int,
+) -> _Built:
     """`chosen` has arguments of NextItem, to lay over those that suit the data. None leaves one as it is."""
     features = splits.features
     parts = [splits.train] if isinstance(splits, EventSplits) else list(splits.windows.values())[:-1]
@@ -44,12 +211,12 @@ def build_model(
     catalogue = Catalogue(features.workflow, item)
     amount = Amount(sum(part.num_rows for part in parts), features.events, len(catalogue))
     arguments = default_arguments(amount, parts[0].device, budget)
-    arguments["objective"] = _OBJECTIVES.get(chosen.get("body", ""), "causal")
     arguments |= {name: value for name, value in chosen.items() if value is not None}
     if amount.events == amount.sessions:
         raise HeadraceError(
             "Once the held-out events are taken, no training session has two events, so there is nothing "
-            "to learn. Give longer sessions, or hold out other files with --valid and --test."
+            f"to learn. Give longer sessions, or hold out other files with {option('valid')} and "
+            f"{option('test')}."
         )
     table, roles = None, features.roles
     if items is not None:
@@ -57,12 +224,10 @@ def build_model(
         roles = [*roles, *item_roles]
     with seeded(seed, CPU):
         model = NextItem(schema.select(features.columns.inputs), item=item, item_table=table, **arguments)
-    return Built(model, roles, amount)
+    return _Built(model, roles, amount)
 
 
-def train_model(
-    splits: EventSplits | TimeSplits, trainer: Trainer, *, resume: bool = False
-) -> dict[str, Any]:
+def _train_and_test(splits: EventSplits | TimeSplits, trainer: Trainer, *, resume: bool) -> dict[str, Any]:
     """What metrics.json holds. Of windows, the last is "test", and "valid" is the mean of those before it."""
     if isinstance(splits, EventSplits):
         valid = trainer.fit(splits.train, valid=splits.valid, resume=resume)
@@ -81,3 +246,26 @@ def train_model(
 
     results = fit_over_windows(trainer, splits.windows, resume=resume)
     return summary(results.windows) | {"popularity": summary(results.popularity)}
+
+
+def _summary_of(built: _Built, device: str) -> str:
+    amount, config = built.amount, built.model.config
+    return (
+        f"Training on {amount.events:,} events in {amount.sessions:,} sessions, on {device}. "
+        f"The model is a {config.objective} {config.body} of width {config.width} and depth {config.layers}, "
+        f"for {amount.items:,} items."
+    )
+
+
+def _metrics_table(metrics: Mapping[str, Any]) -> list[list[str]]:
+    def parts(own: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            **own.get("windows", {}),
+            **{name: own[name] for name in ("mean", "valid", "test") if name in own},
+        }
+
+    baseline, rows = parts(metrics["popularity"]), []
+    for part, own in parts(metrics).items():
+        rows.append([part, "model", f"{own['rows']:,}", *(f"{own[name]:.4f}" for name in _SHOWN)])
+        rows.append(["", "popularity", "", *(f"{baseline[part][name]:.4f}" for name in _SHOWN)])
+    return [["", "", "rows", *map(str.upper, _SHOWN)], *rows]

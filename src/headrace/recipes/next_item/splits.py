@@ -1,44 +1,28 @@
-"""From raw events to the sessions to train on, to stop early on, and to report on."""
+"""From raw events to training, validation and test sessions."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 from headrace import ops
 from headrace.dataset import Dataset
 from headrace.errors import HeadraceError
-from headrace.recipes.next_item.columns import EventColumns, roles_of
-from headrace.recipes.next_item.cutting import MIN_TO_HOLD_OUT, Sessions
-from headrace.recipes.next_item.features import add_catalogue, raw_sessions, sessions_workflow
+from headrace.recipes.arguments import option
+from headrace.recipes.next_item.columns import EventColumns
+from headrace.recipes.next_item.features import SessionFeatures, fit_features, raw_sessions
+from headrace.recipes.next_item.sessions import MIN_TO_HOLD_OUT
 from headrace.recipes.next_item.windows import Clock
-from headrace.recipes.roles import ColumnRole, Role
 from headrace.recipes.splits import Split
 from headrace.workflow import Workflow
 
 _log = logging.getLogger(__name__)
 
-_SAMPLE_ROWS = 50_000
 _MIN_WINDOWS = 3
 
 
 @dataclass(frozen=True)
-class SessionFeatures:
-    """What was decided about the raw columns, and the fitted workflow from events to sessions."""
-
-    columns: EventColumns
-    roles: list[ColumnRole]
-    workflow: Workflow
-    events: int
-    """How many it was fitted on."""
-
-    def sessions_of(self, events: Dataset) -> Sessions:
-        return Sessions(self.workflow.transform(events), self.columns.lists)
-
-
-@dataclass(frozen=True)
 class EventSplits:
-    """In `valid` and `test`, the last item of each session is the one to predict."""
+    """The sessions of a leave-one-out split. In `valid` and `test`, the last item is the one to predict."""
 
     features: SessionFeatures
     train: Dataset
@@ -64,7 +48,7 @@ def split_by_events(
             advice = "" if part is None else " The file must hold each session's history, too."
             raise HeadraceError(
                 f"No session of {(part or data).origin} has {shortest} events, so there is nothing to "
-                f"evaluate on. Check that --session names the right column.{advice}"
+                f"evaluate on. Check that {option('session')} names the right column.{advice}"
             )
         return dataset
 
@@ -83,11 +67,17 @@ class TimeSplits:
     features: SessionFeatures
     windows: dict[str, Dataset]
 
+    @property
+    def test(self) -> Dataset:
+        return list(self.windows.values())[-1]
+
 
 def split_by_time(data: Split, columns: EventColumns, length: str) -> TimeSplits:
     """The features are fitted on all windows but the last, which is never trained on."""
     if not columns.time:
-        raise HeadraceError("--window needs the time of each event. Name its column with --time.")
+        raise HeadraceError(
+            f"{option('window')} needs the time of each event. Name its column with {option('time')}."
+        )
     columns.check(data.dataset.schema, data.origin)
     clock = Clock.of(data.dataset.schema[columns.time[0]], length)
     events = complete_events(data, columns)
@@ -96,8 +86,8 @@ def split_by_time(data: Split, columns: EventColumns, length: str) -> TimeSplits
     )
     if len(numbers) < _MIN_WINDOWS:
         raise HeadraceError(
-            f"With --window {length}, the sessions of {data.origin} start in {len(numbers)} windows, but "
-            f"training, validating and testing take {_MIN_WINDOWS}. Give a shorter one."
+            f"With {option('window')} {length}, the sessions of {data.origin} start in {len(numbers)} "
+            f"windows, but training, validating and testing take {_MIN_WINDOWS}. Give a shorter one."
         )
     features = fit_features(events, columns, partial(clock.within, range(numbers[0], numbers[-1])))
     return TimeSplits(features, clock.divided(features.sessions_of(events), numbers))
@@ -119,21 +109,3 @@ def complete_events(part: Split, columns: EventColumns) -> Dataset:
     missing = raw.num_rows - complete.num_rows
     _log.warning("%s events of %s lack %s, and are left out.", f"{missing:,}", part.origin, required)
     return complete
-
-
-def fit_features(
-    events: Dataset, columns: EventColumns, training: Callable[[Sessions], Sessions]
-) -> SessionFeatures:
-    """Every item of `events` gets an id. All else is fitted on what `training` keeps of the sessions."""
-    seen = training(raw_sessions(events, columns)).events()
-    side = [*columns.features, *columns.context]
-    sample = seen.select([columns.item, *side]).head(_SAMPLE_ROWS)
-    roles = roles_of(events.schema.select(side), columns.roles, sample)
-    for column in roles:
-        if column.role == Role.IGNORE:
-            raise HeadraceError(
-                f"{column.name!r} ({column.dtype}) cannot be a feature: {column.reason}. Leave it out."
-            )
-    workflow = sessions_workflow(columns, roles, sample, seen.num_rows).fit(seen)
-    add_catalogue(workflow, events, columns.item)
-    return SessionFeatures(columns, roles, workflow, seen.num_rows)

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 _SUCCESSORS = 3
-_CHANCE_OF_A_SUCCESSOR = 0.8
+_SUCCESSOR_PROBABILITY = 0.8
 _START = np.datetime64("2024-05-01T00:00:00", "s")
 _DAYS = 4
 
@@ -17,7 +17,7 @@ def browsing_events(sessions: int, *, items: int = 500, seed: int = 0) -> pa.Tab
     walks = (items * random.random((sessions, lengths.max())) ** 2).astype(np.int64)
     for at in range(1, walks.shape[1]):
         followed = successors[walks[:, at - 1], random.integers(_SUCCESSORS, size=sessions)]
-        walks[:, at] = np.where(random.random(sessions) < _CHANCE_OF_A_SUCCESSOR, followed, walks[:, at])
+        walks[:, at] = np.where(random.random(sessions) < _SUCCESSOR_PROBABILITY, followed, walks[:, at])
     session, step = np.nonzero(np.arange(walks.shape[1]) < lengths[:, None])
     seconds = random.integers(_DAYS * 86_400, size=sessions)[session] + 30 * step
     columns = {

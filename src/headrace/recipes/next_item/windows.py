@@ -11,7 +11,7 @@ from torch import Tensor
 from headrace.dataset import Dataset, lazy_table_of
 from headrace.errors import HeadraceError
 from headrace.ops.conversion import numbers_of
-from headrace.recipes.next_item.cutting import Sessions
+from headrace.recipes.next_item.sessions import Sessions
 from headrace.schema import ColumnSchema
 from headrace.table import Lists, Table
 

@@ -14,7 +14,7 @@ _ROWS_PER_ITEM = 200
 
 
 def click_logs(rows: int, *, seed: int = 0) -> tuple[pa.Table, NDArray[np.float64]]:
-    """Raw rows, and the true chance of a click in each, which no model can beat.
+    """Raw rows, and the true probability of a click in each, which no model can beat.
 
     Users and items are long-tailed. Much of the signal is each user's taste for categories, which
     only a model of interactions can find.
@@ -38,7 +38,7 @@ def click_logs(rows: int, *, seed: int = 0) -> tuple[pa.Table, NDArray[np.float6
         - 0.3 * (log_price - 3) ** 2
         + np.where(is_anonymous, -0.3, 0.35 * np.log1p(past_visits))
     )
-    chance = 1 / (1 + np.exp(-logit))
+    probability = 1 / (1 + np.exp(-logit))
     columns = {
         "user_id": pa.array(_FIRST_USER_ID + user),
         "item_id": pa.array([f"sku-{index:06x}" for index in range(items)]).take(item),
@@ -46,9 +46,9 @@ def click_logs(rows: int, *, seed: int = 0) -> tuple[pa.Table, NDArray[np.float6
         "platform": pa.array(_PLATFORMS).take(platform),
         "price": pa.array(np.exp(log_price).round(2)),
         "past_visits": pa.array(past_visits, mask=is_anonymous),
-        LABEL: pa.array((random.random(rows) < chance).astype(np.int8)),
+        LABEL: pa.array((random.random(rows) < probability).astype(np.int8)),
     }
-    return pa.table(columns), chance
+    return pa.table(columns), probability
 
 
 def _long_tailed(random: np.random.Generator, count: int, rows: int) -> NDArray[np.int64]:

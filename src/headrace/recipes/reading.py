@@ -1,0 +1,239 @@
+"""Opening the data that a recipe or a command is given."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import pyarrow as pa
+
+from headrace.dataset import Dataset, dataset_of, lazy_table_of
+from headrace.dataset.listing import list_files
+from headrace.distributed.ranks import check_same_on_every_rank
+from headrace.errors import HeadraceError
+from headrace.execution.dask.cluster import connected
+from headrace.io.casting import booleans_of, cast_column
+from headrace.io.files import InputFile
+from headrace.io.frames import is_frame
+from headrace.io.parquet.spec import MAGIC
+from headrace.io.text.csv.titles import title_lines
+from headrace.io.text.options import TextOptions
+from headrace.io.text.unpacking import first_text
+from headrace.recipes.arguments import check_choice, option
+from headrace.recipes.roles import Role, given_roles
+from headrace.recipes.splits import Split
+from headrace.runtime.device import DeviceLike
+from headrace.runtime.memory import parse_size
+from headrace.schema import ColumnSchema, Schema
+from headrace.table import Table
+from headrace.table.arrow import from_arrow, to_arrow
+from headrace.table.dtypes import is_numeric, is_text
+
+Data = Any
+"""A file, folder, glob or URL, a list of those, an Arrow, pandas or Polars frame, or a Dataset."""
+
+_CRITEO_LABEL = "label"
+_CRITEO_COUNTS = [f"I{number}" for number in range(1, 14)]
+_CRITEO_IDS = [f"C{number}" for number in range(1, 27)]
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Opens each input of one job with the same text options, and in the same place.
+
+    A Dataset keeps its own device, memory limit and client, apart from those that are given here.
+    """
+
+    text_options: Mapping[str, Any]
+    preset: str | None = None
+    device: DeviceLike = None
+    memory_limit: int | str | None = None
+    client: object = None
+
+    def __post_init__(self) -> None:
+        check_choice("preset", self.preset, (None, "criteo"))
+        known = [field.name for field in fields(TextOptions)]
+        if unknown := [name for name in self.text_options if name not in known]:
+            raise HeadraceError(f"There is no argument {unknown[0]!r}. Check its spelling.")
+        if self.text_options.get("names") is not None and self.preset is not None:
+            raise HeadraceError(
+                f"{option('names')} and {option('preset')} both name the columns. Give only one of them."
+            )
+
+    def open(self, data: Data, *, like: Schema | None = None) -> Dataset:
+        """With `like`, its columns are read in its types: a few ids may look like numbers by accident."""
+        return self._open_like(data, like or Schema())[0]
+
+    def open_split(self, argument: str, data: Data, *, like: Schema | None = None) -> Split:
+        """The rows given as `argument`. A value that does not fit `like` is refused before training."""
+        dataset, converted = self._open_like(data, like or Schema())
+        check_same_on_every_rank(
+            "arguments", lambda: {_name_of(argument): lazy_table_of(dataset).source.fingerprint()}
+        )
+        if converted:
+            with lazy_table_of(dataset.select(converted)).scan() as scan:
+                list(scan.map("Checking types", lambda table, start: None))
+        return Split(dataset, _origin_of(argument, data))
+
+    def open_held_out(self, like: Schema, **parts: Data) -> dict[str, Split]:
+        """Those of the validation and test data that are given."""
+        return {
+            name: self.open_split(name, data, like=like) for name, data in parts.items() if data is not None
+        }
+
+    def with_boolean_label(self, opened: Split, data: Data, label: str) -> Split:
+        """`data`, opened again if its label is words such as yes and no."""
+        if not is_text(opened.dataset.schema[label].dtype):
+            return opened
+        try:
+            booleans_of(opened.dataset.select([label]).head(1)[label])
+        except pa.ArrowInvalid:
+            return opened
+        return replace(opened, dataset=self.open(data, like=Schema([ColumnSchema(label, pa.bool_())])))
+
+    def for_side_table(self) -> "Reader":
+        """A table of items has its own header and separator, and is read in this process."""
+        own = {
+            name: each
+            for name, each in self.text_options.items()
+            if name not in ("names", "sep", "skip_lines")
+        }
+        return replace(self, text_options=own, preset=None, client=None)
+
+    def _open_like(self, data: Data, like: Schema) -> tuple[Dataset, list[str]]:
+        dataset = self._open(data, {})
+        converted = {
+            column.name: column.dtype
+            for column in like
+            if column.name in dataset.schema and _differ(column.dtype, dataset.schema[column.name].dtype)
+        }
+        return self._open(data, converted) if converted else dataset, list(converted)
+
+    def _open(self, data: Data, dtypes: Mapping[str, pa.DataType]) -> Dataset:
+        if isinstance(data, Dataset):
+            return _cast(self._placed(data), dtypes)
+        paths = _paths_in(data)
+        text = dict(self.text_options) if paths else {}
+        if self.preset is not None and paths:
+            text["names"], ids = _criteo_layout(paths, text.get("encoding"))
+            dtypes = {**dict.fromkeys(ids, pa.string()), **dtypes}
+        return Dataset(
+            data,
+            dtypes=dtypes,
+            device=self.device,
+            memory_limit=self.memory_limit,
+            client=self.client,
+            **text,
+        )
+
+    def _placed(self, dataset: Dataset) -> Dataset:
+        limit = None if self.memory_limit is None else parse_size("memory_limit", self.memory_limit)
+        chosen: dict[str, Any] = {"device": self.device, "memory_limit": limit, "client": self.client}
+        table = lazy_table_of(dataset)
+        placement = replace(
+            table.placement, **{name: each for name, each in chosen.items() if each is not None}
+        )
+        if not table.inputs:
+            placement.executor().check_reads_frames()
+        return dataset_of(replace(table, placement=placement))
+
+
+@contextmanager
+def reader_for(
+    inputs: Sequence[Data],
+    text_options: Mapping[str, Any],
+    *,
+    preset: str | None = None,
+    device: DeviceLike,
+    memory_limit: int | str | None,
+    scheduler: str | None,
+) -> Iterator[Reader]:
+    """A Reader for a job's `inputs`. If the first is a Dataset, its placement is the default."""
+    with connected(scheduler) as client:
+        if isinstance(inputs[0], Dataset):
+            own = lazy_table_of(inputs[0]).placement
+            device = own.device if device is None else device
+            memory_limit = own.memory_limit if memory_limit is None else memory_limit
+            client = own.client if client is None else client
+        reader = Reader(text_options, preset, device, memory_limit, client)
+        if not any(map(_paths_in, inputs)):
+            TextOptions(**text_options).refuse_for("a frame or a Dataset")
+        yield reader
+
+
+def _paths_in(data: Data) -> list[str]:
+    entries = data if isinstance(data, list | tuple) else [data]
+    is_paths = all(isinstance(entry, str | os.PathLike) for entry in entries)
+    return list(map(os.fspath, entries)) if is_paths else []
+
+
+def _name_of(argument: str) -> str:
+    return "the data" if argument == "data" else option(argument)
+
+
+def _origin_of(argument: str, data: Data) -> str:
+    """What messages and the report call these rows."""
+    if paths := _paths_in(data):
+        return paths[0] + (f" and {len(paths) - 1:,} more" if len(paths) > 1 else "")
+    return f"the {'frame' if is_frame(data) else 'Dataset'} given as {argument}"
+
+
+def _cast(dataset: Dataset, dtypes: Mapping[str, pa.DataType]) -> Dataset:
+    """What `dtypes` does for files, for a Dataset that is open already."""
+    if not dtypes:
+        return dataset
+    stored = dataset.schema
+    schema = Schema(replace(each, dtype=dtypes.get(each.name, each.dtype)) for each in stored)
+
+    def cast(table: Table, names: Sequence[str]) -> Table:
+        columns = {name: table[name] for name in names}
+        for name in columns.keys() & dtypes.keys():
+            values = cast_column(pa.chunked_array([to_arrow(table[name])]), schema[name], "the Dataset")
+            columns[name] = from_arrow(values.combine_chunks(), table.device)
+        return Table(columns, table.num_rows, table.device)
+
+    raw = lazy_table_of(dataset)
+    return dataset_of(raw.derive(schema, list, cast).made_from(raw, f"cast to {dtypes}"))
+
+
+def criteo_roles(schema: Schema, given: Mapping[str, Role], origin: str) -> dict[str, Role]:
+    """The preset's role for every column that the user has given none. Extra columns are ignored."""
+    named = {Role.CONTINUOUS: _CRITEO_COUNTS, Role.CATEGORICAL: _CRITEO_IDS}
+    if Role.LABEL not in given.values():
+        labels = [name for name in schema.names if name.lower() == _CRITEO_LABEL and name not in given]
+        if not labels:
+            raise HeadraceError(
+                f"{origin} has no label to train on. Give the logs that have one, or use {option('label')}."
+            )
+        named[Role.LABEL] = labels[:1]
+    left = {role: [name for name in names if name not in given] for role, names in named.items()}
+    return dict.fromkeys(schema.names, Role.IGNORE) | given_roles(schema, left, origin) | dict(given)
+
+
+def _differ(fitted: pa.DataType, found: pa.DataType) -> bool:
+    # Ops take any number for another, whereas a cast would refuse 2.5 in a column fitted on integers.
+    return bool(fitted != found and fitted != pa.null() and not (is_numeric(fitted) and is_numeric(found)))
+
+
+def _criteo_layout(paths: list[str], encoding: str | None) -> tuple[list[str] | None, list[str]]:
+    """The names to give the columns, if the files have none, and the columns to read as text."""
+    file = InputFile.at(list_files(paths, None)[0].path)
+    if file.read(0, len(MAGIC)).tobytes() == MAGIC:
+        return None, []
+    head = first_text(file, encoding)
+    line = head.split("\n", title_lines(head, None))[-1].lstrip("\r\n").partition("\n")[0]
+    fields = [field.strip('\r" ') for field in re.split("[\t,;|]", line)]
+    features = _CRITEO_COUNTS + _CRITEO_IDS
+    if set(features) <= set(fields):
+        return None, _CRITEO_IDS
+    if len(fields) == len(features):
+        return features, _CRITEO_IDS
+    # The reader has better advice for what is not text at all, such as a zip archive.
+    if len(fields) == len(features) + 1 or "\ufffd" in line:
+        return [_CRITEO_LABEL, *features], _CRITEO_IDS
+    raise HeadraceError(
+        f"The first line of {file} has {len(fields)} fields, but Criteo's logs have 40, or 39 without the "
+        f"label. Leave out {option('preset')} for other data."
+    )

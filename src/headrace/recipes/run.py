@@ -1,0 +1,173 @@
+"""What every training recipe does around its own work: the ranks' agreement, folders, timing and saving."""
+
+import inspect
+import json
+import os
+import shutil
+import time
+from collections.abc import Callable, Mapping
+from functools import wraps
+from numbers import Number
+from pathlib import Path
+from typing import Any, ParamSpec, Self, TypeVar
+
+import torch
+from torch import nn
+
+from headrace.distributed.ranks import check_same_on_every_rank, on_every_rank, on_first_rank
+from headrace.distributed.world import current_world, is_later_rank
+from headrace.errors import HeadraceError
+from headrace.inference import Recommender
+from headrace.inference.storage import REPORT, check_destination, save_recommender
+from headrace.io.commit.folders import check_writable
+from headrace.recipes.arguments import option
+from headrace.reporting.report import Report, can_report
+from headrace.reporting.results import log_line
+from headrace.training.timings import Timings
+from headrace.workflow import Workflow
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+Folder = str | os.PathLike[str]
+
+_MAY_DIFFER_AMONG_RANKS = ("device", "memory_limit", "log_dir")
+# The Reader compares these by content, since each machine may keep its copy elsewhere.
+_INPUTS = ("data", "valid", "test", "items")
+
+
+def same_on_every_rank(recipe: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Make a recipe stop on all ranks, before it does anything, if their arguments differ."""
+    signature = inspect.signature(recipe)
+
+    @wraps(recipe)
+    def checked(*by_place: Arguments.args, **by_name: Arguments.kwargs) -> Result:
+        def facts() -> dict[str, object]:
+            bound = signature.bind(*by_place, **by_name)
+            bound.apply_defaults()
+            arguments = bound.arguments
+            arguments |= {
+                name: each for name, each in arguments.pop("text_options").items() if each is not None
+            }
+            return {
+                option(name): "given" if name in _INPUTS and value is not None else _comparable(value)
+                for name, value in arguments.items()
+                if name not in _MAY_DIFFER_AMONG_RANKS
+            }
+
+        check_same_on_every_rank("arguments", facts)
+        return recipe(*by_place, **by_name)
+
+    return checked
+
+
+def _comparable(value: object) -> object:
+    if isinstance(value, list | tuple):
+        return list(map(_comparable, value))
+    return value if value is None or isinstance(value, Number) else str(value)
+
+
+class TrainingRun:
+    """One run of a training recipe: its output folder, its checkpoints, and where its time went.
+
+    The checkpoints lie beside `out` until the model is saved. Without `out`, nothing is written.
+    Every rank makes one, and uses it as a context manager.
+    """
+
+    def __init__(self, out: Folder | None, *, overwrite: bool, resume: bool) -> None:
+        self._out, self._overwrite, self.resume = out, overwrite, resume
+        self.checkpoint_dir: Path | None = None
+        if out is not None:
+            on_first_rank(lambda: check_destination(out, overwrite=overwrite))
+            target = check_writable(out)
+            # The name says whose it is, so it can be removed without asking.
+            self.checkpoint_dir = target.with_name(f"{target.name}.headrace-checkpoints")
+            on_first_rank(self._start)
+        elif resume:
+            raise HeadraceError(f"{option('resume')} needs the {option('out')} of the run to go on with.")
+        self.seconds: dict[str, float] = {}
+        self._noted_at = time.perf_counter()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if not self._has_checkpoint():
+            self._remove_checkpoints()
+
+    def remembered(self, name: str, number: int) -> int:
+        """The ranks' least `number` or, in a resumed run, what that was at first."""
+        least = min(on_every_rank(lambda: number))
+        if self.checkpoint_dir is None:
+            return least
+        file = self.checkpoint_dir / f"{name}.json"
+
+        def write() -> None:
+            if not (file.exists() and self._has_checkpoint()):
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.write_text(json.dumps(least))
+
+        try:
+            on_first_rank(write)
+            return int(on_every_rank(lambda: json.loads(file.read_text()))[0])
+        except (OSError, ValueError) as error:
+            raise HeadraceError(
+                f"Could not use {file} ({error}). {option('out')} must be on a disk with room, which all "
+                "ranks share."
+            ) from error
+
+    def note_done(self, part: str, fit: Timings | None = None) -> None:
+        """The time since the last call went to `part`, apart from what `fit` accounts for."""
+        spent, self._noted_at = time.perf_counter() - self._noted_at, time.perf_counter()
+        if fit is not None:
+            self.seconds |= {"Training": fit.training, "Waiting for training data": fit.waiting}
+            self.seconds |= {"Validating": fit.validating, "Saving checkpoints": fit.saving}
+        self.seconds[part] = spent - (fit.seconds if fit else 0)
+
+    def finish(
+        self, workflow: Workflow, model: nn.Module, metrics: Mapping[str, Any], report: Callable[[], Report]
+    ) -> Recommender:
+        """The result, which is saved if there is an `out`. Only then is `report` called, on all ranks."""
+        recommender = Recommender(workflow, model.eval(), metrics=metrics)
+        if self._out is None:
+            return recommender
+        content = report()
+        page = content.html() if can_report() and not is_later_rank() else None
+        save_recommender(self._out, workflow, model, metrics, overwrite=self._overwrite, report=page)
+        on_first_rank(self._remove_checkpoints)
+        if page:
+            log_line(f"Saved to {self._out}, with a report in {Path(self._out, REPORT)}.")
+        else:
+            log_line(f"Saved to {self._out}. For a {REPORT} too, install the extra 'headrace[report]'.")
+        return recommender
+
+    def _start(self) -> None:
+        if self.resume:
+            return
+        if self._has_checkpoint() and not self._overwrite:
+            raise HeadraceError(
+                f"An earlier run into {self._out} did not finish, and left {self.checkpoint_dir}. "
+                f"Go on with {option('resume')}, or start afresh with {option('overwrite')}."
+            )
+        self._remove_checkpoints()
+
+    def _has_checkpoint(self) -> bool:
+        return self.checkpoint_dir is not None and any(self.checkpoint_dir.rglob("checkpoint-*"))
+
+    def _remove_checkpoints(self) -> None:
+        if self.checkpoint_dir is not None:
+            shutil.rmtree(self.checkpoint_dir, ignore_errors=True)
+
+
+def place_of_training(device: torch.device) -> str:
+    ranks = current_world().size
+    return str(device) if ranks == 1 else f"{ranks} ranks, of which the first is on {device}"
+
+
+def log_timings(timings: Timings) -> None:
+    if timings.rows:
+        shares = timings.shares
+        log_line(
+            f"The fit took {timings.seconds:,.1f} s: {shares['training']:.0%} training, "
+            f"{shares['waiting']:.0%} waiting for data, {shares['validating']:.0%} validating "
+            f"and {shares['saving']:.0%} saving."
+        )
