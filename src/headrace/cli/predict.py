@@ -52,9 +52,9 @@ def predict(
     from headrace.inference import Recommender
     from headrace.io.commit.destination import Destination
     from headrace.io.remote import as_path
-    from headrace.models import NextItem
     from headrace.recipes.arguments import as_spelled
     from headrace.recipes.reading import Reader
+    from headrace.tasks.registry import family_of
 
     # No rank may begin to write before the others have looked.
     on_every_rank(Destination(as_path(out, None), overwrite, resume=resume).check)
@@ -78,6 +78,6 @@ def predict(
             overwrite=overwrite,
         )
     if current_world().rank == 0:
-        what = "sessions' next items" if isinstance(recommender.model, NextItem) else "scores"
+        what = family_of(recommender.model).output_name
         where = lazy_table_of(raw).executor.description
         say(f"Wrote {written.num_rows:,} {what} to {out}, working on {where}.")

@@ -8,14 +8,16 @@ from importlib.resources import files
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import nn
 
 from headrace.dataset import Dataset, lazy_table_of
 from headrace.metrics import Metrics
+from headrace.models.features import declared_features
 from headrace.ops.conversion import numbers_of
 from headrace.ops.vocabulary import IdLayout
 from headrace.schema import Schema, Tags
 from headrace.table import Lists, Table
+from headrace.tasks.registry import family_of
 from headrace.version import __version__
 
 _MAX_ROWS = 1_000_000
@@ -63,11 +65,10 @@ def can_report() -> bool:
     return all(map(find_spec, ("jinja2", "matplotlib")))
 
 
-def feature_rates(features: Schema, held_out: Dataset, untrained: Mapping[str, Tensor]) -> dict[str, Rates]:
-    """How often each feature is missing or unseen, in the first rows of a recipe's transformed data.
-
-    `untrained` marks, for columns whose vocabulary covers held-out rows too, the ids that training never saw.
-    """
+def feature_rates(model: nn.Module, held_out: Dataset) -> dict[str, Rates]:
+    """How often each feature is missing or unseen, in the first rows of a recipe's transformed data."""
+    features = declared_features(model) or Schema()
+    untrained = {name: flags.cpu() for name, flags in family_of(model).untrained_ids(model).items()}
 
     def count(table: Table, first_row: int) -> Counter[tuple[str, str]]:
         found = Counter[tuple[str, str]]()

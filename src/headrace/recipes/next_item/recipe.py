@@ -9,7 +9,6 @@ from headrace.errors import HeadraceError, whole_number
 from headrace.inference import Recommender
 from headrace.models import NextItem
 from headrace.models.catalogue import Catalogue
-from headrace.models.features import declared_features
 from headrace.recipes.arguments import (
     Columns,
     check_choice,
@@ -177,9 +176,7 @@ def train_next_item(
             run.note_done("Training and testing")
 
         def report() -> Report:
-            # The catalogue has an id for every item, also for those that no training event has.
-            untrained = {columns.item: (built.model.popularity == 0).cpu()}
-            rates = feature_rates(declared_features(built.model) or Schema(), splits.test, untrained)
+            rates = feature_rates(built.model, splits.test)
             own = ColumnRole(columns.item, used[columns.item].dtype, Role.CATEGORICAL, "the item")
             title = f"Next items in {PurePath(raw.origin).name}"
             return Report(title, summary, shown, trainer.history, [own, *built.roles], rates, run.seconds)

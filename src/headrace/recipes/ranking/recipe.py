@@ -12,7 +12,6 @@ from headrace.errors import HeadraceError, unknown_column, whole_number
 from headrace.inference import Recommender
 from headrace.metrics import Metrics
 from headrace.models import DCN, DLRM
-from headrace.models.features import declared_features
 from headrace.recipes.arguments import Columns, as_spelled, check_choice, check_counts, column_names, option
 from headrace.recipes.features import SAMPLE_ROWS
 from headrace.recipes.ranking.features import default_workflow
@@ -143,7 +142,7 @@ def train_ranking(
 
         def report() -> Report:
             title = f"{model.upper()} on {PurePath(raw.origin).name}"
-            rates = feature_rates(declared_features(module) or Schema(), test_rows, {})
+            rates = feature_rates(module, test_rows)
             return Report(title, summary, table, trainer.history, features.roles, rates, run.seconds)
 
         return run.finish(features.workflow, module, metrics, report)
