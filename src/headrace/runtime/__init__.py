@@ -1,1 +1,1 @@
-"""Devices, memory budgets, threads, ranks and progress: the explicit context of all work."""
+"""The context of all work in one process: devices, memory budgets, threads, scratch folders and progress."""

@@ -1,7 +1,6 @@
-"""Allocations that fail, and freed memory that the allocators keep."""
+"""Catching failed allocations, and returning to the system the freed memory that allocators keep."""
 
 import ctypes
-import threading
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -10,6 +9,7 @@ import pyarrow as pa
 import torch
 
 from headrace.runtime.device import device_scope
+from headrace.runtime.forking import ForkSafeLock
 from headrace.runtime.memory import Budget
 
 Result = TypeVar("Result")
@@ -18,7 +18,7 @@ _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 # PyTorch's allocators of plain and of pinned host memory raise a bare RuntimeError.
 _FAILURE_TEXTS = ("DefaultCPUAllocator", "std::bad_alloc", "CUDA error: out of memory")
-_LOOKS_PER_BUDGET = 32
+_CHECKS_PER_BUDGET = 32
 _HOST_GROWTH_SHARE, _DEVICE_CACHE_SHARE = 0.25, 0.6
 # What the pools may already keep when a sweeper starts. Under a small budget it always sweeps.
 _UNSEEN_BYTES = 64 << 20
@@ -37,26 +37,26 @@ def unless_out_of_memory(work: Callable[[], Result]) -> Result | None:
 
 
 def return_freed_memory(device: torch.device) -> None:
-    """Arrow's pool and glibc keep what each thread has freed, which can double the resident memory."""
+    """Give the system what Arrow's pool and glibc keep of freed memory, which can double what is resident."""
     if device.type == "cpu":
         _return_host_memory(device)
 
 
 class Sweeper:
-    """Hands freed memory back once it matters to the budget. Far below the budget it does nothing."""
+    """Returns freed memory to the system during a pass, once there is enough to matter to the budget."""
 
     def __init__(self, device: torch.device, budget: Budget) -> None:
         self._device, self._budget = device, budget
-        self._process, self._counting = psutil.Process(), threading.Lock()
-        self._resident = self._process.memory_info().rss
-        # Asking a GPU's allocator is slow, so under a large budget the first look comes late.
+        self._counting = ForkSafeLock()
+        self._resident = psutil.Process().memory_info().rss
+        # Asking a GPU's allocator is slow, so under a large budget the first check comes late.
         self._unseen_bytes = min(0, _UNSEEN_BYTES - int(budget.smallest * _HOST_GROWTH_SHARE))
 
     def note(self, nbytes: int) -> None:
         """Call it in the thread that has just worked on `nbytes`, because some pools are the thread's own."""
         with self._counting:
             self._unseen_bytes += nbytes
-            if self._unseen_bytes < self._budget.smallest // _LOOKS_PER_BUDGET:
+            if self._unseen_bytes < self._budget.smallest // _CHECKS_PER_BUDGET:
                 return
             self._unseen_bytes = 0
         self._sweep_host(_HOST_GROWTH_SHARE)
@@ -70,7 +70,7 @@ class Sweeper:
         self._sweep_host(_HOST_GROWTH_SHARE / 2)
 
     def _sweep_host(self, share: float) -> None:
-        if self._process.memory_info().rss - self._resident > self._budget.host * share - _UNSEEN_BYTES:
+        if psutil.Process().memory_info().rss - self._resident > self._budget.host * share - _UNSEEN_BYTES:
             _return_host_memory(self._device)
 
 

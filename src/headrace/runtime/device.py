@@ -20,6 +20,27 @@ CPU = torch.device("cpu")
 
 DeviceLike = str | int | torch.device | None
 
+_forked_after_cuda = False
+
+
+def check_usable(device: torch.device) -> None:
+    """Refuse a GPU in a process that was forked after CUDA had started, where no call to CUDA can work."""
+    if _forked_after_cuda and device.type == "cuda":
+        raise HeadraceError(
+            "This process was forked from one that had started CUDA, so it cannot use a GPU. Start it with "
+            "multiprocessing's 'spawn' method, first use Headrace after the fork (gunicorn without "
+            "--preload), or use the device 'cpu'."
+        )
+
+
+def _note_fork() -> None:
+    global _forked_after_cuda
+    _forked_after_cuda = torch.cuda._is_in_bad_fork()
+
+
+_note_fork()
+os.register_at_fork(after_in_child=_note_fork)
+
 
 def resolve_device(device: DeviceLike) -> torch.device:
     """The CPU, or a GPU with its index. `None` is this rank's GPU if the machine has any."""
@@ -38,6 +59,7 @@ def _existing_gpu(index: int | None) -> torch.device:
     if not torch.cuda.is_available():
         cause = "no GPU is visible" if torch.version.cuda else "this PyTorch was built without CUDA"
         raise HeadraceError(f"A GPU was asked for, but {cause}. Use the device 'cpu' to run without one.")
+    check_usable(torch.device("cuda"))
     count = torch.cuda.device_count()
     if index is None:
         # With one GPU visible, the launcher has already chosen for this rank.
@@ -74,6 +96,7 @@ def cupy() -> ModuleType:
 def bind_device(device: torch.device) -> None:
     """Make `device` current in this thread for PyTorch and CuPy, and leave it so."""
     if device.type == "cuda":
+        check_usable(device)
         torch.cuda.set_device(device)
         cupy().cuda.Device(device.index).use()
 
@@ -84,6 +107,7 @@ def device_scope(device: torch.device) -> Iterator[None]:
     if device.type == "cpu":
         yield
         return
+    check_usable(device)
     # CuPy follows the context that PyTorch makes current. Its own scope would open GPU 0 on leaving.
     with torch.cuda.device(device):
         yield

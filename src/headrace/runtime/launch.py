@@ -14,6 +14,8 @@ from headrace.runtime.device import DeviceLike, bind_device, resolve_device
 
 @dataclass(frozen=True)
 class Rank:
+    """What `init` returns: this process's device, its rank, and the number of ranks."""
+
     device: torch.device
     rank: int
     world_size: int

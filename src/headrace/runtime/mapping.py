@@ -1,4 +1,4 @@
-"""Files that are mapped into memory, to be read where they lie."""
+"""Memory-mapped files, and keeping their pages from adding up in resident memory."""
 
 import ctypes
 import mmap

@@ -11,6 +11,7 @@ import torch
 from headrace.distributed.world import current_world
 from headrace.errors import HeadraceError
 from headrace.runtime.cgroups import cgroup_room
+from headrace.runtime.device import check_usable
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
@@ -35,6 +36,7 @@ class Budget:
 
 
 def budget_for(device: torch.device, memory_limit: int | None) -> Budget:
+    """The budget that `memory_limit` sets, or without one this rank's share of the memory that is free."""
     if memory_limit is not None:
         return Budget(memory_limit, memory_limit)
     available, allowed = psutil.virtual_memory().available, cgroup_room()
@@ -42,6 +44,7 @@ def budget_for(device: torch.device, memory_limit: int | None) -> Budget:
     host = int(free_on_host * _SHARE_OF_FREE / current_world().local_size)
     if device.type == "cpu":
         return Budget(host, host)
+    check_usable(device)
     free, _ = torch.cuda.mem_get_info(device)
     reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return Budget(int((free / _ranks_on(device) + reusable) * _SHARE_OF_FREE), host)
@@ -65,7 +68,11 @@ def _ranks_on(gpu: torch.device) -> int:
 
 
 def parse_size(argument: str, size: int | str) -> int:
-    """Bytes from a number or from text such as "2GB" (10^9) or "512MiB" (2^20)."""
+    """Bytes from a number or from text. An error names `argument`.
+
+    >>> parse_size("memory_limit", "2GB"), parse_size("memory_limit", "1KiB")
+    (2000000000, 1024)
+    """
     nbytes = 0
     if isinstance(size, Integral) and not isinstance(size, bool):
         nbytes = int(size)

@@ -1,22 +1,22 @@
 """Tensors that are built once for each device, and then read by all of its threads."""
 
-import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 
 from headrace.runtime.device import synchronize
+from headrace.runtime.forking import ForkSafeLock
 
 Built = TypeVar("Built")
 
 
 class Prepared:
-    """A copy made by pickling starts empty."""
+    """A thread-safe cache of what has been built for each device. A copy made by pickling starts empty."""
 
     def __init__(self) -> None:
         self._built: dict[tuple[str, torch.device], Any] = {}
-        self._building = threading.RLock()
+        self._building = ForkSafeLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Prepared, ()

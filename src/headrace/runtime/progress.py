@@ -1,4 +1,4 @@
-"""Long work says how far it is. The library shows nothing; the command line installs a display."""
+"""Progress reports from long work. The library shows nothing; the command line installs a display."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext

@@ -25,7 +25,7 @@ _owned: weakref.WeakValueDictionary[Path, Scratch] = weakref.WeakValueDictionary
 
 
 class Scratch:
-    """The folder goes when `remove` is called, when this object is dropped, or at exit.
+    """A temporary folder, which goes when `remove` is called, when this object is dropped, or at exit.
 
     In another process, a copy made by pickling uses the folder, and never removes it. Such a process can
     make a folder `within` it, and `hand_over` that to the owner.

@@ -1,6 +1,6 @@
 """A pool of threads that are all bound to one device.
 
-Two levels share the thread pool: `ThreadPool.submit` runs whole chunks, and inside a chunk `spread` lets idle
+Two levels share the pool: `ThreadPool.submit` runs whole chunks, and inside a chunk `spread` lets idle
 threads help with its columns or files. So one wide chunk and many narrow ones both fill the cores.
 """
 
@@ -9,26 +9,33 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cache
 from queue import SimpleQueue
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 
 from headrace.distributed.world import current_world
-from headrace.runtime.device import bind_device, synchronize
+from headrace.errors import HeadraceError
+from headrace.runtime.device import bind_device, check_usable, synchronize
+from headrace.runtime.forking import ForkSafeLock
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 # Enough for one chunk's copy to overlap another's kernels. More would only contend for the GIL.
 GPU_STREAMS = 4
+# A task may itself be waiting for the thread that forks, so a fork cannot wait for tasks for ever.
+_MAX_SECONDS_BEFORE_FORK = 30.0
 
 _this_thread = threading.local()
+_open_pools: weakref.WeakSet[ThreadPool] = weakref.WeakSet()
+_unfinished: set[Future[Any]] = set()
 _sharers: int | None = None
 
 
@@ -50,28 +57,32 @@ def parallel_chunks(device: torch.device) -> int:
 
 
 class ThreadPool:
-    """Threads for one pass over the data. Closing it leaves none behind."""
+    """The threads of one pass over the data, bound to one device. Closing it leaves none behind.
+
+    A fork waits for the tasks that are under way, and the child goes on with new threads.
+    """
 
     def __init__(self, device: torch.device) -> None:
+        check_usable(device)
         self.device = device
         self._cores = core_count()
-        self._turn_to_launch = threading.RLock()
+        self._turn_to_launch = ForkSafeLock()
         self.streams = [] if device.type == "cpu" else _streams(device)
         self._unclaimed: SimpleQueue[torch.cuda.Stream] = SimpleQueue()
         for stream in self.streams:
             self._unclaimed.put(stream)
-        self._host = ThreadPoolExecutor(self._cores, "headrace-host", self._start_host_thread)
-        self._chunks = self._host
-        if self.streams:
-            self._chunks = ThreadPoolExecutor(GPU_STREAMS, "headrace-gpu", self._start_gpu_thread)
+        self._make_executors()
+        _open_pools.add(self)
 
     def submit(self, work: Callable[[Item], Result], item: Item) -> Future[Result]:
         """Run `work(item)` on the device. Its kernels may still be queued when it returns."""
-        return self._chunks.submit(work, item)
+        check_usable(self.device)
+        return _tracked(self._chunks.submit(work, item))
 
     def submit_host(self, work: Callable[[Item], Result], item: Item) -> Future[Result]:
         """Run `work(item)`, which launches nothing on a GPU, without holding up a stream."""
-        return self._host.submit(work, item)
+        check_usable(self.device)
+        return _tracked(self._host.submit(work, item))
 
     def map(self, work: Callable[[Item], Result], items: Iterable[Item], ahead: int) -> Iterator[Result]:
         """Yield finished results in order, working on at most `ahead` items at once.
@@ -97,6 +108,7 @@ class ThreadPool:
     def close(self) -> None:
         # The collector may run a loader's finaliser in one of these threads, which cannot join itself.
         join = getattr(_this_thread, "pool", None) is not self
+        _open_pools.discard(self)
         self._chunks.shutdown(wait=join, cancel_futures=True)
         self._host.shutdown(wait=join, cancel_futures=True)
         for stream in self.streams:
@@ -107,6 +119,11 @@ class ThreadPool:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _make_executors(self) -> None:
+        self._chunks = self._host = ThreadPoolExecutor(self._cores, "headrace-host", self._start_host_thread)
+        if self.streams:
+            self._chunks = ThreadPoolExecutor(GPU_STREAMS, "headrace-gpu", self._start_gpu_thread)
 
     def _start_host_thread(self) -> None:
         bind_device(self.device)
@@ -175,6 +192,37 @@ def on_all_cores(work: Callable[[Item], Result], items: Sequence[Item]) -> list[
         return spread(work, items)
     with ThreadPool(torch.device("cpu")) as pool:
         return list(pool.map(work, items, ahead=4 * core_count()))
+
+
+def _tracked(future: Future[Result]) -> Future[Result]:
+    _unfinished.add(future)
+    future.add_done_callback(_unfinished.discard)
+    return future
+
+
+def _finish_tasks() -> None:
+    # A task that is cut off may hold any library's lock, such as that of a module that it is importing.
+    if not hasattr(_this_thread, "pool"):
+        wait(_unfinished.copy(), _MAX_SECONDS_BEFORE_FORK)
+
+
+def _restart_pools() -> None:
+    for pool in _open_pools:
+        pool.streams = []  # A child cannot use them, even to wait for them.
+        pool._make_executors()
+    while _unfinished:
+        lost = _unfinished.pop()
+        Future.__init__(lost)  # A thread that is gone may hold its lock.
+        lost.set_exception(
+            HeadraceError(
+                "This pass over the data was still reading when the process was forked, so it cannot go on "
+                "in the child. Start a new pass there, or use multiprocessing's 'spawn' method."
+            )
+        )
+
+
+# Hooks run before a fork in reverse order, so the tasks end before `forking` takes the compiler from them.
+os.register_at_fork(before=_finish_tasks, after_in_child=_restart_pools)
 
 
 @cache

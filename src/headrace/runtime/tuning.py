@@ -1,4 +1,4 @@
-"""Merlin's tuning arguments, which a script may keep although Headrace has no use for them."""
+"""Decorators that accept Merlin's tuning arguments, so that a ported script may keep them."""
 
 import warnings
 from collections.abc import Callable, Mapping

@@ -1,9 +1,10 @@
 """Compiles the `.cu` files beside this one with NVRTC, and launches their kernels.
 
-Every kernel parameter is a pointer or a 64-bit integer. CuPy caches the binaries on disk.
+Every kernel parameter is a pointer or a 64-bit integer. CuPy caches the binaries on disk, keyed on the text
+that it is given but not on any file which that text includes. So no source has an `#include`, and what they
+share is put in front of each.
 """
 
-import threading
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -12,11 +13,12 @@ import torch
 from torch import Tensor
 
 from headrace.runtime.device import cupy, current_stream_handle
+from headrace.runtime.forking import ForkSafeLock
 
 BLOCK = 256
 WARP = 32
 
-_compiling = threading.Lock()
+_compiling = ForkSafeLock()
 
 
 def launch(
