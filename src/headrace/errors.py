@@ -1,4 +1,4 @@
-"""The exception for every mistake a user can make, and checks that raise it."""
+"""The exception for every mistake that a user can make, and the argument checks that raise it."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -13,6 +13,11 @@ class HeadraceError(Exception):
 
 
 def unknown_column(name: object, known: Iterable[str], where: str = "the data") -> HeadraceError:
+    """The error for a column that does not exist, with the closest name that does.
+
+    >>> print(unknown_column("prise", ["item", "price"]))
+    There is no column 'prise' in the data. Did you mean 'price'? The columns are 'item', 'price'.
+    """
     names = list(known)
     by_lower_case = {candidate.lower(): candidate for candidate in names}
     close = get_close_matches(str(name).lower(), by_lower_case, n=1)

@@ -34,9 +34,7 @@ def test_a_bad_argument_is_named(arguments, message):
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_dataloader_workers_are_refused(tmp_path, start_method):
     loader = hr.Loader(numbered(tmp_path, [10], "cpu"), 5)
-    wrapped = DataLoader(
-        loader, batch_size=None, num_workers=1, multiprocessing_context=start_method, timeout=60
-    )
+    wrapped = DataLoader(loader, batch_size=None, num_workers=1, multiprocessing_context=start_method)
     batches = iter(wrapped)
     with pytest.raises(hr.HeadraceError, match="cannot run in DataLoader workers"):
         next(batches)

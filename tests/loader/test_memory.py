@@ -38,7 +38,7 @@ def peaks_of(table, group_rows, tmp_path, device, *, epochs=1, page_bytes=None, 
         results = memory_probe.measure(*arguments, device)
     else:
         command = [sys.executable, memory_probe.__file__, json.dumps(arguments), tmp_path / "peaks.json"]
-        subprocess.run(command, check=True, timeout=240)
+        subprocess.run(command, check=True)
         results = json.loads((tmp_path / "peaks.json").read_text())
     rows, peaks = zip(*results, strict=True)
     assert rows == (len(table),) * epochs

@@ -1,5 +1,4 @@
-import random
-import time
+from concurrent.futures import Future
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import headrace as hr
-from headrace.io.parquet import ParquetSource
 from headrace.loader import loader as loader_module
 from headrace.runtime import threads
 from headrace.runtime.memory import Budget
@@ -27,17 +25,26 @@ def test_the_order_ignores_device_cores_and_timing(
         loader.set_epoch(epoch)
         return steps_of(loader)
 
-    def late_read(*arguments):
-        time.sleep(delays.uniform(0, 0.004))
-        return read(*arguments)
+    def held_back(pool, work, item):
+        """Start nothing until a result is asked for, and then finish the newest task first."""
 
-    read, delays = ParquetSource.read, random.Random(0)
+        class Held(Future):
+            def result(self):
+                while waiting:
+                    future, start = waiting.pop()
+                    future.set_result(start().result())
+                return super().result()
+
+        waiting.append((Held(), lambda: submit(pool, work, item)))
+        return waiting[-1][0]
+
+    submit, waiting = threads.ThreadPool.submit, []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(threads, "core_count", lambda: 1)
         expected = epoch_on("cpu")
         patch.setattr(threads, "core_count", lambda: 7)
-        patch.setitem(loader_module._FASTEST_PACE, "cpu", loader_module._FASTEST_PACE["cuda"])
-        patch.setattr(ParquetSource, "read", late_read)
+        patch.setitem(loader_module._FASTEST_PREFETCH, "cpu", loader_module._FASTEST_PREFETCH["cuda"])
+        patch.setattr(threads.ThreadPool, "submit", held_back)
         assert epoch_on(device) == expected
 
 

@@ -1,31 +1,35 @@
-import time
+from concurrent.futures import Future
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 import headrace as hr
-from headrace.io.parquet import ParquetSource
+from headrace.loader import loader as loader_module
+from headrace.loader import prefetch
 from tests.loader.numbered import numbered
 
 
 def test_stats_count_what_was_handed_out_and_tell_waiting_from_work(tmp_path, device, monkeypatch):
-    def slow_read(*arguments):
-        time.sleep(0.1)
-        return read(*arguments)
+    def slow_result(future):
+        clock.now += 100
+        return result(future)
 
-    read = ParquetSource.read
-    monkeypatch.setattr(ParquetSource, "read", slow_read)
+    result, clock = Future.result, SimpleNamespace(now=7.0, perf_counter=lambda: clock.now)
     loader = hr.Loader(numbered(tmp_path, [45], device), 10)
-    unused, began = loader.stats, time.perf_counter()
+    monkeypatch.setattr(Future, "result", slow_result)
+    for module in (loader_module, prefetch):
+        monkeypatch.setattr(module, "time", clock)
+    unused = loader.stats
     for step, _ in enumerate(loader, 1):
         assert loader.stats.batches == step
-        time.sleep(0.05)
-    elapsed, stats = time.perf_counter() - began, loader.stats
+        clock.now += 5
+    stats = loader.stats
 
     assert (unused.rows, unused.rows_per_second, unused.waiting_share) == (0, 0, 0)
     assert stats.rows == 45
-    assert 0.3 <= stats.seconds <= elapsed
-    assert 0 < stats.waiting_seconds <= stats.seconds - 0.2
+    # One wait for the only window, and the loop's own work between five batches.
+    assert (stats.waiting_seconds, stats.seconds, stats.waiting_share) == (100, 120, 100 / 120)
     assert stats.rows_per_second == pytest.approx(45 / stats.seconds)
     assert stats.peak_host_bytes == pytest.approx(psutil.Process().memory_info().rss, rel=0.5)
     assert (stats.peak_device_bytes > 0) == (device.type == "cuda")

@@ -1,9 +1,10 @@
 """However a pass ends, it leaves no thread and no buffer. The garbage collector is off throughout."""
 
 import gc
+import itertools
 import signal
 import threading
-import time
+from concurrent.futures import Future
 
 import pytest
 import torch
@@ -102,24 +103,36 @@ def test_L11_25_loaders_opened_part_read_and_closed(dataset):
 def test_ctrl_c_while_waiting_for_data_leaves_nothing(dataset, monkeypatch):
     def interrupting_read(source, spans, names, device):
         if spans[0].segment == 12:
-            # The loop is waiting for these rows once it has had all the ones before.
-            assert reached_the_wait.wait(30)
-            time.sleep(0.1)
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-            time.sleep(0.1)
+            reached_the_wait.wait()
+            # Python misses a signal that comes just before a thread blocks, so send it until it is seen.
+            while not interrupted.is_set():
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+                interrupted.wait(0.01)
         return read(source, spans, names, device)
 
-    def train():
-        for last_row in map(max, map(ids_of, hr.Loader(dataset, 50, shuffle_window=100))):
-            if last_row == 299:
+    def interrupt_once(*_):
+        if next(signals) == 0:
+            interrupted.set()
+            raise KeyboardInterrupt
+
+    def announced_result(future):
+        try:
+            if rows_had[-1:] == [299]:  # The loop is now waiting for the rows that follow.
                 reached_the_wait.set()
+            return result(future)
+        finally:
+            del future  # As Future.result does, or the traceback would keep its window.
+
+    def train():
+        rows_had.extend(map(max, map(ids_of, hr.Loader(dataset, 50, shuffle_window=100))))
 
     if threading.current_thread() is not threading.main_thread():
         pytest.skip("only the main thread gets signals")
     read, reached_the_wait, before = ParquetSource.read, threading.Event(), held()
+    result, interrupted, signals, rows_had = Future.result, threading.Event(), itertools.count(), []
     monkeypatch.setattr(ParquetSource, "read", interrupting_read)
-    # A job that was started in the background ignores the signal.
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    monkeypatch.setattr(Future, "result", announced_result)
+    handler = signal.signal(signal.SIGINT, interrupt_once)
     try:
         with pytest.raises(KeyboardInterrupt) as caught:
             train()

@@ -12,7 +12,7 @@ from headrace.runtime import threads
 
 @contextmanager
 def intercepting_torch(intercept):
-    """Run each call, here and in crews, as `intercept(function, args, kwargs)`."""
+    """Run each call, here and in thread pools, as `intercept(function, args, kwargs)`."""
 
     class Mode(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):

@@ -24,9 +24,10 @@ Pair = tuple[dict[str, Tensor], Any]
 
 
 class Loader(IterableDataset[Pair]):
-    """Yields `(features, labels)`. The labels are the columns tagged "target": None, a tensor or a dict.
+    """A loader with the interface of Merlin's, which yields `(features, labels)`.
 
-    A ragged column is `<name>__values` and `<name>__offsets`. A list of fixed length is dense.
+    The labels are the columns tagged "target": None, a tensor or a dict. A ragged column is `<name>__values`
+    and `<name>__offsets`. A list of fixed length is dense.
 
     Args:
         seed_fn: Called once for the seed. Each epoch has another order all the same.

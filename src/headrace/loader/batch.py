@@ -1,4 +1,4 @@
-"""Named tensors for one step.
+"""The Batch: the named tensors of one training step.
 
 Cutting a batch as forty tensors costs more than the GPU takes to make it. So flat columns of one type
 and role lie side by side in a block, a batch is a range of the blocks, and a column's view is made
@@ -17,14 +17,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from headrace.errors import HeadraceError, unknown_column
-from headrace.loader import conversions
+from headrace.loader.conversions import to_cupy, to_jax, to_merlin, to_numpy, to_torchrec
 from headrace.loader.ragged import Ragged, concat_ragged
 from headrace.schema import Schema
 
 
 @dataclass(frozen=True, eq=False)
 class BlockLayout:
-    """`places` gives each name its block and its row there, or None if it is not in a block."""
+    """Where each column of a batch is stored.
+
+    `places` gives each name its block and its row there, or None if it is not in a block.
+    """
 
     schema: Schema
     places: dict[str, tuple[int, int] | None]
@@ -42,9 +45,17 @@ class BlockLayout:
 
 
 class Batch(Mapping[str, Any]):
-    """Maps a column's name to a tensor with a row for each row, or for a list column to a `Ragged`.
+    """The rows of one step, as a mapping from a column's name to a tensor, or for a list to a `Ragged`.
 
     The tensors are views of the loader's window, which lives as long as any of them. Clone what you keep.
+
+    >>> batch = Batch({"age": torch.tensor([31.0, 45.0]), "price": torch.tensor([9.5, 2.0])})
+    >>> batch
+    Batch(2 rows: age, price)
+    >>> batch.stack(["age", "price"]).tolist()
+    [[31.0, 9.5], [45.0, 2.0]]
+    >>> batch.slice(1, 2)["price"]
+    tensor([2.])
     """
 
     __slots__ = ("_blocks", "_host_offsets", "_layout", "_loose", "_start", "num_rows")
@@ -159,23 +170,23 @@ class Batch(Mapping[str, Any]):
 
     def to_merlin(self) -> tuple[dict[str, Tensor], Any]:
         """Merlin's `(features, labels)`. A ragged column is `<name>__values` and `<name>__offsets`."""
-        return conversions.to_merlin(self)
+        return to_merlin(self, self.schema)
 
     def to_torchrec(self) -> Any:
         """TorchRec's Batch, from the columns tagged continuous, categorical and target."""
-        return conversions.to_torchrec(self)
+        return to_torchrec(self)
 
     def to_numpy(self) -> dict[str, Any]:
         """Arrays by name. A ragged column is a named tuple of `values` and `offsets`."""
-        return conversions.to_numpy(self)
+        return to_numpy(self.to("cpu"))
 
     def to_cupy(self) -> dict[str, Any]:
         """Like `to_numpy`, sharing the batch's GPU memory."""
-        return conversions.to_cupy(self)
+        return to_cupy(self)
 
     def to_jax(self) -> dict[str, Any]:
         """Like `to_numpy`, on the batch's device."""
-        return conversions.to_jax(self)
+        return to_jax(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Without this, pickling or copying a batch would take its whole window along.

@@ -1,4 +1,4 @@
-"""From a table to a batch of all or some of its rows, in one gather for each block."""
+"""The Batcher, which turns a Table into a Batch with one gather for each block of columns."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

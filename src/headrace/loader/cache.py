@@ -6,8 +6,8 @@ from headrace.errors import HeadraceError
 from headrace.io.source import Source, Span
 from headrace.loader.batching import without_nulls
 from headrace.loader.order import EpochOrder
-from headrace.loader.reading import read_window, runs_of
-from headrace.loader.window_size import Pace, WindowSize
+from headrace.loader.window_reader import read_window, runs_of
+from headrace.loader.window_size import PrefetchPlan, WindowSize
 from headrace.runtime.allocators import return_freed_memory
 from headrace.runtime.memory import format_size
 from headrace.runtime.threads import ThreadPool
@@ -17,6 +17,8 @@ from headrace.table.dtypes import bytes_per_value
 
 
 class WindowCache:
+    """The windows of a loader with `cache=True`, which are read once and then held within `budget` bytes."""
+
     def __init__(self, source: Source, names: Sequence[str], budget: int) -> None:
         self._source, self._names, self._budget = source, names, budget
         self.tables: dict[range, Table] = {}
@@ -46,20 +48,20 @@ class WindowCache:
         """Hold these windows and no others."""
         self.tables = {window: table for window, table in self.tables.items() if window in windows}
         if missing := [window for window in windows if window not in self.tables]:
-            pace = size.pace_within(self.check_fits(order, windows, size), Pace(ahead=2))
+            prefetch = size.prefetch_within(self.check_fits(order, windows, size), PrefetchPlan(ahead=2))
             for window in missing:
-                self.tables[window] = self._read(pool, runs_of(order.spans(window), size.rows), pace)
+                self.tables[window] = self._read(pool, runs_of(order.spans(window), size.rows), prefetch)
 
-    def _read(self, pool: ThreadPool, runs: list[list[Span]], pace: Pace) -> Table:
+    def _read(self, pool: ThreadPool, runs: list[list[Span]], prefetch: PrefetchPlan) -> Table:
         def read(spans: list[Span]) -> dict[str, Column]:
-            table = read_window(self._source, spans, self._names, pool.device, pace.part)
+            table = read_window(self._source, spans, self._names, pool.device, prefetch.part)
             return {name: without_nulls(name, column).expanded() for name, column in table.columns.items()}
 
         def join(parts: list[Column]) -> Column:
             return_freed_memory(pool.device)
             return concat(parts)
 
-        pieces = list(pool.map(read, runs, pace.ahead))
+        pieces = list(pool.map(read, runs, prefetch.ahead))
         parts = ([piece.pop(name) for piece in pieces] for name in self._names)
         columns = dict(zip(self._names, pool.map(join, parts, ahead=1), strict=True))
         return Table(columns, sum(span.rows for run in runs for span in run), pool.device)

@@ -1,11 +1,9 @@
-"""A batch in the forms that other libraries take. They share its memory where the layout allows."""
+"""A batch's columns in the forms that other libraries take, sharing their memory where possible."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -15,31 +13,46 @@ from headrace.loader.ragged import Ragged
 from headrace.runtime.device import cupy, device_scope
 from headrace.schema import Schema, Tags
 
-if TYPE_CHECKING:
-    from headrace.loader.batch import Batch
-
 # On a GPU, XLA takes a view at any address but then refuses to compute on it.
 _XLA_ALIGNMENT = 16
 
+BatchColumns = Mapping[str, Tensor | Ragged]
+
+
+class StackableColumns(Protocol):
+    """Tagged columns of one length that can be stacked into a matrix: what TorchRec's format is made from."""
+
+    num_rows: int
+
+    @property
+    def schema(self) -> Schema: ...
+
+    def __getitem__(self, name: str) -> Any: ...
+
+    def stack(self, names: Sequence[str]) -> Tensor: ...
+
 
 class RaggedArrays(NamedTuple):
+    """A list column as two arrays of another library: row i is `values[offsets[i]:offsets[i + 1]]`."""
+
     values: Any
     offsets: Any
 
 
-def to_merlin(batch: Batch) -> tuple[dict[str, Tensor], Any]:
-    targets = batch.schema.tagged(Tags.TARGET)
+def to_merlin(columns: BatchColumns, schema: Schema) -> tuple[dict[str, Tensor], Any]:
+    targets = schema.tagged(Tags.TARGET)
     features: dict[str, Tensor] = {}
     labels: dict[str, Tensor] = {}
-    for name, column in batch.items():
-        parts = {name: column}
+    for name, column in columns.items():
         if isinstance(column, Ragged):
             parts = {f"{name}__values": column.values, f"{name}__offsets": column.offsets}
+        else:
+            parts = {name: column}
         (labels if name in targets else features).update(parts)
     return features, next(iter(labels.values())) if len(labels) == 1 else labels or None
 
 
-def to_torchrec(batch: Batch) -> Any:
+def to_torchrec(batch: StackableColumns) -> Any:
     datasets = _library("torchrec.datasets.utils", "TorchRec")
     jagged = _library("torchrec.sparse.jagged_tensor", "TorchRec")
     targets = batch.schema.tagged(Tags.TARGET).names
@@ -90,7 +103,7 @@ def torchrec_tables(schema: Schema, *, width: int = 16, pooling: str = "sum") ->
     ]
 
 
-def _dense_features(batch: Batch, names: list[str]) -> Tensor:
+def _dense_features(batch: StackableColumns, names: list[str]) -> Tensor:
     if ragged := [name for name in names if isinstance(batch[name], Ragged)]:
         raise HeadraceError(
             f"TorchRec's dense features cannot be ragged, as {ragged[0]!r} is. Apply hr.Pad to it."
@@ -100,7 +113,9 @@ def _dense_features(batch: Batch, names: list[str]) -> Tensor:
     return torch.cat([batch[name].float().unsqueeze(-1).flatten(1) for name in names], 1)
 
 
-def _key_major(batch: Batch, keys: list[str], device: torch.device) -> tuple[Tensor, Tensor, list[int]]:
+def _key_major(
+    batch: StackableColumns, keys: list[str], device: torch.device
+) -> tuple[Tensor, Tensor, list[int]]:
     """All values of the first key, then of the second, and so on; and their lengths in the same order."""
     rows = batch.num_rows
     if not any(batch.schema[key].is_list for key in keys):
@@ -118,11 +133,11 @@ def _key_major(batch: Batch, keys: list[str], device: torch.device) -> tuple[Ten
     return torch.cat(parts), torch.cat(lengths), [len(part) for part in parts]
 
 
-def to_numpy(batch: Batch) -> dict[str, Any]:
-    return _converted(batch.to("cpu"), Tensor.numpy)
+def to_numpy(columns: BatchColumns) -> dict[str, Any]:
+    return _converted(columns, Tensor.numpy)
 
 
-def to_cupy(batch: Batch) -> dict[str, Any]:
+def to_cupy(columns: BatchColumns) -> dict[str, Any]:
     def convert(tensor: Tensor) -> Any:
         if not tensor.is_cuda:
             raise HeadraceError("CuPy needs a batch on a GPU. Load with device='cuda', or use to_numpy().")
@@ -130,19 +145,19 @@ def to_cupy(batch: Batch) -> dict[str, Any]:
         with torch.cuda.device(tensor.device):
             return cupy().from_dlpack(tensor)
 
-    return _converted(batch, convert)
+    return _converted(columns, convert)
 
 
-def to_jax(batch: Batch) -> dict[str, Any]:
+def to_jax(columns: BatchColumns) -> dict[str, Any]:
     jax = _library("jax", "JAX")
     if not jax.config.jax_enable_x64:
-        batch = batch.with_columns({name: _within_32_bits(name, column) for name, column in batch.items()})
+        columns = {name: _within_32_bits(name, column) for name, column in columns.items()}
 
     def convert(tensor: Tensor) -> Any:
         with device_scope(tensor.device):
             return jax.dlpack.from_dlpack(tensor.clone() if tensor.data_ptr() % _XLA_ALIGNMENT else tensor)
 
-    return _converted(batch, convert)
+    return _converted(columns, convert)
 
 
 def _within_32_bits(name: str, column: Tensor | Ragged) -> Tensor | Ragged:
@@ -158,12 +173,12 @@ def _within_32_bits(name: str, column: Tensor | Ragged) -> Tensor | Ragged:
     return column
 
 
-def _converted(batch: Batch, convert: Callable[[Tensor], Any]) -> dict[str, Any]:
+def _converted(columns: BatchColumns, convert: Callable[[Tensor], Any]) -> dict[str, Any]:
     return {
         name: RaggedArrays(convert(column.values), convert(column.offsets))
         if isinstance(column, Ragged)
         else convert(column)
-        for name, column in batch.items()
+        for name, column in columns.items()
     }
 
 

@@ -1,4 +1,8 @@
-"""The loader: a schedule says which positions, an order which rows, and a prefetcher brings them."""
+"""The Loader, which streams a Dataset as batches of tensors.
+
+A schedule says which positions of an epoch a rank takes, an order says which rows stand there, and a
+prefetcher reads them, one shuffle window at a time.
+"""
 
 from __future__ import annotations
 
@@ -23,11 +27,11 @@ from headrace.loader.batching import Batcher
 from headrace.loader.cache import WindowCache
 from headrace.loader.order import EpochOrder, WindowSlice
 from headrace.loader.prefetch import Prefetcher
-from headrace.loader.reading import read_window
 from headrace.loader.schedule import Phase, Schedule, schedule_of
 from headrace.loader.state import OrderSettings, Position, loaded_state, saved_state
 from headrace.loader.stats import LoaderStats
-from headrace.loader.window_size import Pace, WindowSize, default_window, measure_window
+from headrace.loader.window_reader import read_window
+from headrace.loader.window_size import PrefetchPlan, WindowSize, default_window, measure_window
 from headrace.runtime.device import DeviceLike, device_scope, resolve_device
 from headrace.runtime.memory import budget_for, parse_size
 from headrace.runtime.threads import ThreadPool, core_count
@@ -35,16 +39,24 @@ from headrace.table import Table
 
 # On the CPU the cores share each window's columns, so one window keeps a few busy and two keep many. A GPU
 # makes a window faster than Python can issue the calls for it, so there several windows share each call.
-_FASTEST_PACE = {"cpu": Pace(ahead=2), "cuda": Pace(ahead=2, together=4)}
+_FASTEST_PREFETCH = {"cpu": PrefetchPlan(ahead=2), "cuda": PrefetchPlan(ahead=2, together=4)}
 _CORES_FOR_ONE_WINDOW = 2
 _VALUES_IN_CACHE = 1 << 22
 
 
 class Loader(IterableDataset[Batch]):
-    """Batches on a device. Over all ranks every row comes once an epoch, and all take `len()` steps.
+    """An iterable over a Dataset's rows, as batches of tensors on a device.
 
-    A finished pass moves to the next epoch. A new pass starts the current epoch from its beginning, or
-    from where `load_state_dict` left it.
+    Over all ranks every row comes once an epoch, and all take `len()` steps. A finished pass moves to the
+    next epoch. A new pass starts the current epoch from its beginning, or from where `load_state_dict`
+    left it.
+
+    >>> import pyarrow as pa
+    >>> loader = Loader(Dataset(pa.table({"item": [10, 11, 12, 13, 14]})), batch_size=2)
+    >>> [batch["item"].tolist() for batch in loader]
+    [[10, 11], [12, 13], [14]]
+    >>> loader.epoch
+    1
 
     Args:
         dataset: The rows. A transformed Dataset is computed on the device as it is loaded.
@@ -208,10 +220,10 @@ class Loader(IterableDataset[Batch]):
         return measure_window(self._source, self._names, window_rows, self._batch_size)
 
     def _use_window(self, window: WindowSize) -> None:
-        fastest = _FASTEST_PACE[self._device.type]
+        fastest = _FASTEST_PREFETCH[self._device.type]
         if self._device.type == "cpu" and core_count() <= _CORES_FOR_ONE_WINDOW:
             fastest = replace(fastest, ahead=1)
-        self._pace = window.pace_within(self._budget.smallest, fastest)
+        self._prefetch = window.prefetch_within(self._budget.smallest, fastest)
         self._window = window
         if self._cache:
             self._cache.tables.clear()
@@ -241,9 +253,9 @@ class Loader(IterableDataset[Batch]):
             if self._cache:
                 self._cache.fill(pool, order, _windows(pieces), self._window)
                 stats.waiting_seconds += time.perf_counter() - clock
-            pace = Pace(ahead=1) if self._cache else self._pace
-            runs = _runs(pieces, pace.together)
-            prefetcher = Prefetcher(pool, partial(self._make_window, order), runs, pace.ahead, stats)
+            prefetch = PrefetchPlan(ahead=1) if self._cache else self._prefetch
+            runs = _runs(pieces, prefetch.together)
+            prefetcher = Prefetcher(pool, partial(self._make_window, order), runs, prefetch.ahead, stats)
             try:
                 for done, rows in enumerate(schedule.batch_sizes(rank, first_step), first_step + 1):
                     batch = self._transformed(prefetcher.take(rows) if rows else self._empty_batch())
@@ -280,7 +292,7 @@ class Loader(IterableDataset[Batch]):
         rows = torch.cat(
             [self._rows_of(piece).add_(first) for piece, first in zip(pieces, firsts, strict=False)]
         )
-        if self._device.type == "cpu" and self._source.is_columnar and not self._pace.part:
+        if self._device.type == "cpu" and self._source.is_columnar and not self._prefetch.part:
             at_once = max(1, _VALUES_IN_CACHE // sum(span.rows for span in spans))
             return self._batcher.batch_by_columns(
                 partial(self._source.read, spans, device=self._device), rows, at_once
@@ -294,7 +306,7 @@ class Loader(IterableDataset[Batch]):
         return shuffled_positions(len(piece.window), piece.key, start, stop, self._device)
 
     def _read(self, spans: list[Span]) -> Table:
-        return read_window(self._source, spans, self._names, self._device, self._pace.part)
+        return read_window(self._source, spans, self._names, self._device, self._prefetch.part)
 
     def _transformed(self, batch: Batch) -> Batch:
         for transform in self._transforms:

@@ -1,7 +1,8 @@
-"""The order of an epoch: which row stands at each position. This too is arithmetic alone.
+"""The order of an epoch: which row stands at each position. It is arithmetic alone, and reads no data.
 
-Segments are cut into units, the units are reordered, and the result is cut into windows. Each window
-is read whole and permuted. Saved states rely on this order, so a change needs a new state format.
+A segment (a row group, in Parquet) is cut into units, the units are reordered, and the result is cut into
+shuffle windows. Each window is read whole and permuted. Saved states rely on this order, so a change needs
+a new state format.
 """
 
 import hashlib
@@ -19,7 +20,7 @@ UNITS_PER_WINDOW = 8
 
 @dataclass(frozen=True)
 class WindowSlice:
-    """The items `wanted` of a window's permutation, which `key` picks. Without a key the order is kept."""
+    """A part of a shuffle window: the items `wanted` of the permutation that `key` picks, if there is one."""
 
     window: range
     wanted: range
@@ -27,16 +28,16 @@ class WindowSlice:
 
 
 def units_of(segment_rows: Sequence[int], window_rows: int) -> list[Span]:
-    most = max(1, window_rows // UNITS_PER_WINDOW)
+    max_rows = max(1, window_rows // UNITS_PER_WINDOW)
     return [
         unit
         for segment, rows in enumerate(segment_rows)
-        for unit in Span(segment, 0, rows).split(-(-rows // most))
+        for unit in Span(segment, 0, rows).split(-(-rows // max_rows))
     ]
 
 
 class EpochOrder:
-    """`seed` is None for the order of the files.
+    """The order of all rows in one epoch. Without a `seed` it is the order of the files.
 
     With `blocks`, there are that many equal windows, and they hold the same rows in every epoch.
     """

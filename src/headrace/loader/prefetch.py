@@ -9,19 +9,20 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from itertools import islice
 
+import psutil
 import torch
 
 from headrace.loader.batch import Batch
 from headrace.loader.order import WindowSlice
-from headrace.loader.stats import LoaderStats, sample_memory
-from headrace.runtime.device import current_stream_handle
+from headrace.loader.stats import LoaderStats
+from headrace.runtime.device import check_usable, current_stream_handle
 from headrace.runtime.threads import ThreadPool
 
 _Made = tuple[Batch, "torch.cuda.Event | None"]
 
 
 class Prefetcher:
-    """The rows of `make(run)` for each run of pieces in turn, with `ahead` of them in the making."""
+    """Calls `make(run)` for each run of pieces in a pool, `ahead` at a time, and hands out the rows."""
 
     def __init__(
         self,
@@ -65,12 +66,13 @@ class Prefetcher:
         self._safe_on = stream.cuda_stream
 
     def _next_window(self) -> None:
+        check_usable(self._pool.device)
         began = time.perf_counter()
         self._window, self._ready = self._pending.popleft().result()
         self._stats.waiting_seconds += time.perf_counter() - began
         self._used, self._safe_on = 0, None
         self._submit(1)
-        sample_memory(self._stats, self._pool.device)
+        _sample_memory(self._stats, self._pool.device)
 
     def _submit(self, count: int) -> None:
         self._pending.extend(self._pool.submit(self._make_window, run) for run in islice(self._runs, count))
@@ -87,3 +89,12 @@ class Prefetcher:
         ready = torch.cuda.Event()
         ready.record(torch.cuda.current_stream(self._pool.device))
         return window, ready
+
+
+def _sample_memory(stats: LoaderStats, device: torch.device) -> None:
+    stats.peak_host_bytes = max(stats.peak_host_bytes, psutil.Process().memory_info().rss)
+    if device.type == "cuda":
+        allocated = torch.cuda.memory_stats_as_nested_dict(device).get(
+            "allocated_bytes", {"all": {"current": 0}}
+        )
+        stats.peak_device_bytes = max(stats.peak_device_bytes, allocated["all"]["current"])

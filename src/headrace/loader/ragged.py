@@ -17,7 +17,14 @@ Side = Literal["left", "right"]
 
 @dataclass(frozen=True, eq=False)
 class Ragged:
-    """Row i is `values[offsets[i]:offsets[i + 1]]`. The int64 offsets start at 0."""
+    """Lists of unequal length: row i is `values[offsets[i]:offsets[i + 1]]`. The int64 offsets start at 0.
+
+    >>> history = Ragged(torch.tensor([7, 8, 9]), torch.tensor([0, 2, 2, 3]))
+    >>> history.tolist()
+    [[7, 8], [], [9]]
+    >>> history.to_padded(side="left").tolist()
+    [[7, 8], [0, 0], [0, 9]]
+    """
 
     values: Tensor
     offsets: Tensor

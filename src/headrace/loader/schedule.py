@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 
 class Phase(NamedTuple):
+    """A stretch of an epoch that was run with one world size and batch size."""
+
     world_size: int
     batch_size: int
     steps_done: int

@@ -1,4 +1,4 @@
-"""A batch at fixed addresses, into which other batches of its loader are copied."""
+"""A batch at fixed addresses, as a CUDA graph needs its input."""
 
 import math
 
@@ -15,9 +15,10 @@ def list_sizes(batch: Batch) -> list[int]:
 
 
 class BatchSlot:
-    """It takes batches with the rows of `first`, and up to `slack` times its values in each list column.
+    """Preallocated tensors into which the batches of one loader are copied.
 
-    A list column's values are followed by zeros, which its offsets leave out.
+    It takes batches with the rows of `first`, and up to `slack` times its values in each list column. A list
+    column's values are followed by zeros, which its offsets leave out.
     """
 
     def __init__(self, first: Batch, slack: float) -> None:

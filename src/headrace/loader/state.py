@@ -12,7 +12,7 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class OrderSettings:
-    """All that fixes the order of every epoch, besides the window."""
+    """The settings that, with the shuffle window, fix the order of every epoch. A saved state holds them."""
 
     data: str
     num_rows: int
@@ -23,6 +23,8 @@ class OrderSettings:
 
 
 class Position(NamedTuple):
+    """How far a loader has come: its epoch, and the steps taken in that epoch so far."""
+
     epoch: int = 0
     phases: tuple[Phase, ...] = ()
 

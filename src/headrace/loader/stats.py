@@ -2,13 +2,10 @@
 
 from dataclasses import dataclass
 
-import psutil
-import torch
-
 
 @dataclass
 class LoaderStats:
-    """Totals over all passes so far.
+    """A loader's throughput, waiting time and memory, over all its passes so far.
 
     `seconds` runs from the start of a pass to its latest batch, the loop's own work included, and
     `waiting_seconds` is the part that the loop spent blocked on data. The peaks are the whole process's,
@@ -29,12 +26,3 @@ class LoaderStats:
     @property
     def waiting_share(self) -> float:
         return self.waiting_seconds / self.seconds if self.seconds else 0.0
-
-
-def sample_memory(stats: LoaderStats, device: torch.device) -> None:
-    stats.peak_host_bytes = max(stats.peak_host_bytes, psutil.Process().memory_info().rss)
-    if device.type == "cuda":
-        allocated = torch.cuda.memory_stats_as_nested_dict(device).get(
-            "allocated_bytes", {"all": {"current": 0}}
-        )
-        stats.peak_device_bytes = max(stats.peak_device_bytes, allocated["all"]["current"])

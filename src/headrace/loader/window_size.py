@@ -1,4 +1,7 @@
-"""How many rows a window holds. The order depends on it, so it never depends on the hardware."""
+"""The size of the shuffle window, and how many windows fit in memory at once.
+
+The order of rows depends on the size, so the size never depends on the hardware.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,12 +11,12 @@ import numpy as np
 from headrace.errors import HeadraceError
 from headrace.io.source import Source, Span
 from headrace.loader.order import UNITS_PER_WINDOW, units_of
-from headrace.loader.reading import PartSize
+from headrace.loader.window_reader import PartSize
 from headrace.runtime.device import CPU
 from headrace.runtime.memory import format_size
 
 DEFAULT_ROWS = 1 << 20
-_DEFAULT_MOST_BYTES = 512 * 10**6
+_DEFAULT_MAX_BYTES = 512 * 10**6
 _MIN_ROWS = 64
 _MAX_BYTES_TOGETHER = 10**9
 # A window that is read in parts exists as parts, joined and shuffled. One that is read at once also
@@ -26,8 +29,11 @@ _BYTES_PER_CUT_CHUNK = 6 * 10**6
 
 
 @dataclass(frozen=True)
-class Pace:
-    """`ahead` threads each make `together` windows as one, reading them at once or else in parts."""
+class PrefetchPlan:
+    """How windows are prefetched.
+
+    `ahead` threads each make `together` windows as one, reading them at once or else in parts.
+    """
 
     ahead: int
     together: int = 1
@@ -36,7 +42,7 @@ class Pace:
 
 @dataclass(frozen=True)
 class WindowSize:
-    """`nbytes` is that of the heaviest window that any epoch can have."""
+    """The rows and bytes of a shuffle window. `nbytes` is that of the heaviest that any epoch can have."""
 
     rows: int
     units: list[Span]
@@ -47,7 +53,7 @@ class WindowSize:
     def memory_needed(self) -> int:
         return self._in_use() + _COPIES_IN_PARTS * self.nbytes
 
-    def pace_within(self, budget: int, fastest: Pace) -> Pace:
+    def prefetch_within(self, budget: int, fastest: PrefetchPlan) -> PrefetchPlan:
         if self.memory_needed() > budget:
             raise HeadraceError(
                 f"A shuffle window of {self.rows:,} rows and its batches need "
@@ -58,10 +64,10 @@ class WindowSize:
         if ahead := min(fastest.ahead, (budget - self._in_use()) // at_once):
             affordable = budget // (ahead * at_once + self._in_use())
             small_enough = _MAX_BYTES_TOGETHER // max(1, self.nbytes)
-            return Pace(ahead, max(1, min(fastest.together, affordable, small_enough)))
+            return PrefetchPlan(ahead, max(1, min(fastest.together, affordable, small_enough)))
         # While a part is decoded, the window's shuffled copy does not exist yet.
         columns = (budget - self.memory_needed() + self.nbytes) // _BYTES_PER_CUT_CHUNK
-        return Pace(1, part=PartSize(max(1, self.rows // UNITS_PER_WINDOW), max(1, columns)))
+        return PrefetchPlan(1, part=PartSize(max(1, self.rows // UNITS_PER_WINDOW), max(1, columns)))
 
     def _in_use(self) -> int:
         return _WINDOWS_IN_USE * self.nbytes + _BATCHES_IN_USE * self.batch_bytes
@@ -86,7 +92,7 @@ def default_window(
     """DEFAULT_ROWS, halved until it is modest and within an explicit limit."""
     window = measure_window(source, names, DEFAULT_ROWS, batch_size)
     while window.rows > _MIN_ROWS and (
-        window.nbytes > _DEFAULT_MOST_BYTES
+        window.nbytes > _DEFAULT_MAX_BYTES
         or (memory_limit is not None and window.memory_needed() > memory_limit)
     ):
         batches = _BATCHES_IN_USE * window.batch_bytes

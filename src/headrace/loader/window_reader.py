@@ -11,6 +11,8 @@ from headrace.table import Column, Table
 
 
 class PartSize(NamedTuple):
+    """How many rows and columns of a window are decoded at a time, when it is read in parts."""
+
     rows: int
     columns: int
 
