@@ -1,5 +1,5 @@
-"""The only code that differs by device.
+"""The kernels: the only code that is written once for the CPU and once for the GPU.
 
-Each module here takes tensors and runs either its Numba twin in `cpu/` or its CUDA twin in `cuda/`,
+Each module here takes tensors and runs either its Numba version in `cpu/` or its CUDA version in `cuda/`,
 on the current stream. Tensors are contiguous, and PyTorch or NumPy allocates all of them.
 """

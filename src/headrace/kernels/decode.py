@@ -44,7 +44,10 @@ RESULT = record("status", "nulls", "rows", "string_bytes")
 
 
 class Outputs(NamedTuple):
-    """One column's tensors. The entries of strings are int64 positions in the buffer, with int32 lengths."""
+    """The tensors that one column's pages are decoded into.
+
+    The entries of strings are int64 positions in the buffer, with int32 lengths.
+    """
 
     entries: Tensor
     lengths: Tensor | None

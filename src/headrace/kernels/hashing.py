@@ -21,7 +21,10 @@ _HISTOGRAM_CODES_PER_THREAD = 64
 
 
 class Keys(NamedTuple):
-    """`words` (int64) are the keys themselves, or the hashes of the strings in `data` and `offsets`."""
+    """The keys of a hash table: integers, or strings with their hashes.
+
+    `words` (int64) are the integers themselves, or the hashes of the strings in `data` and `offsets`.
+    """
 
     words: Tensor
     data: Tensor | None = None
@@ -38,9 +41,13 @@ def string_keys(data: Tensor, offsets: Tensor) -> Keys:
 
 
 class HashIndex:
-    """Finds the rows of fewer than 2^31 keys.
+    """A hash table from a key to its row, for fewer than 2^31 keys.
 
     `representatives[i]` is one row whose key equals that of row i, the same for all such rows.
+
+    >>> index = HashIndex(Keys(torch.tensor([30, 10, 20])))
+    >>> index.find(Keys(torch.tensor([20, 99]))).tolist()
+    [2, -1]
     """
 
     def __init__(self, keys: Keys) -> None:
@@ -67,7 +74,7 @@ class HashIndex:
 
 
 class IndexStack:
-    """Looks up a few keys in each of many indexes, where the calls cost more than the search."""
+    """Several hash tables that are searched in one call, for when the calls cost more than the search."""
 
     def __init__(self, indexes: Sequence[Any]) -> None:
         """An index is a HashIndex, or anything else with its `find`."""

@@ -1,4 +1,4 @@
-"""DLRM's interaction: the dot product of each pair of an example's vectors.
+"""DLRM's interaction: the dot product of each pair of an example's embeddings.
 
 In PyTorch's own operations it is a batch of tiny matrix products between copies, which on a GPU takes a third
 of a training step.

@@ -1,1 +1,1 @@
-"""Numba kernels. They release the GIL, and the threads of a thread pool run them on all cores."""
+"""The CPU kernels, compiled by Numba. They release the GIL, so a thread pool runs them on all cores."""

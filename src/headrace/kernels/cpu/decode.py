@@ -227,10 +227,10 @@ def decode_pages(
     all_repeats: Bytes,
 ) -> None:
     """Run the jobs of one column."""
-    most_slots = 0
+    max_slots = 0
     for job in jobs:
-        most_slots = max(most_slots, job["slots"] if job["column"] == column else 0)
-    levels, scratch = np.empty(most_slots + 8, np.uint32), np.empty(most_slots + 8, np.uint32)
+        max_slots = max(max_slots, job["slots"] if job["column"] == column else 0)
+    levels, scratch = np.empty(max_slots + 8, np.uint32), np.empty(max_slots + 8, np.uint32)
     for index in range(len(jobs)):
         job, result = jobs[index], results[index]
         if job["column"] != column:

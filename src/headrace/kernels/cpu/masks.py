@@ -1,7 +1,4 @@
-"""Tests of 64 bytes at once, whose result has bit i set if byte i passes. LLVM picks the instructions.
-
-Numba's cache notices changes to a kernel's own file only: after editing this one, delete `*.nbi`.
-"""
+"""SIMD tests of 64 bytes at once, whose result has bit i set if byte i passes."""
 
 from collections.abc import Callable
 from typing import Any, cast

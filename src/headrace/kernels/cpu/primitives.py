@@ -1,6 +1,5 @@
 """The decorator for compiled code, and the machine operations that Numba lacks.
 
-Numba's cache notices changes to a kernel's own file only: after editing this one, delete `*.nbi`.
 The loads and stores obey NUMBA_BOUNDSCHECK=1, which the tests of the parsers turn on.
 """
 
@@ -16,15 +15,18 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
+from headrace.kernels.cpu.disk_cache import KernelCache
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 Array = NDArray[Any]
 Bytes = NDArray[np.uint8]
 
 
 def compiled(function: Function) -> Function:
+    """Compile a function with Numba on its first call. It releases the GIL, and is cached on disk."""
     dispatcher = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
-    with suppress(RuntimeError):  # Neither the installation nor the user's cache can be written to.
-        getattr(dispatcher, "enable_caching", lambda: None)()
+    with suppress(RuntimeError, OSError):  # No folder can be written to, or there is no source to key on.
+        dispatcher._cache = KernelCache(function)
     if resolve := getattr(dispatcher, "get_call_template", None):
         # Numba would compile a helper afresh for each constant that it is called with.
         dispatcher.get_call_template = lambda args, named: resolve([*map(types.unliteral, args)], named)
@@ -157,10 +159,10 @@ def bit_length(value: int) -> int:
 
 
 @compiled
-def varint(buffer: Bytes, at: int, end: int, most_bytes: int) -> tuple[int, int]:
+def varint(buffer: Bytes, at: int, end: int, max_bytes: int) -> tuple[int, int]:
     """The value and the position after it, which is past `end` if the value is cut short or too long."""
     value = 0
-    for shift in range(0, 7 * most_bytes, 7):
+    for shift in range(0, 7 * max_bytes, 7):
         if at >= end:
             break
         byte = load8(buffer, at)
