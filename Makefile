@@ -4,14 +4,18 @@ BIN := .venv/bin
 EXTRAS ?= dev
 INSTALLED := .venv/installed-$(EXTRAS)
 PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 8 --dist loadfile
 
-.PHONY: demo test test-package lint install
+.PHONY: demo test test-quick test-package lint install
 
 demo: install
 	$(BIN)/headrace demo
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 8 --dist loadfile
+	$(PYTEST)
+
+test-quick: install
+	$(PYTEST) -m "not slow"
 
 test-package:
 	PYTHON=$(PYTHON) tests/packaging.sh

@@ -14,6 +14,35 @@ PUBLIC_DATA = Path(
     os.environ.get("HEADRACE_TEST_DATA", Path(__file__).parents[2] / "shared" / "data")
 ).resolve()
 
+# Files that start processes or go through much data. A single test can be marked `slow` by itself.
+SLOW_FILES = [
+    "cluster/*",
+    "dataset/test_crashes.py",
+    "dataset/test_urls.py",
+    "distributed/*",
+    "execution/test_large_statistics.py",
+    "inference/test_resuming.py",
+    "io/test_csv_types.py",
+    "io/test_parquet_damage.py",
+    "io/test_parquet_reading.py",
+    "kernels/test_caching.py",
+    "kernels/test_cuda_sources.py",
+    "loader/test_memory.py",
+    "loader/test_stopping.py",
+    "models/next_item/test_cases.py",
+    "runtime/test_forking.py",
+    "test_*benchmark*.py",
+    "test_docs.py",
+    "workflow/test_partial_fit.py",
+]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if any(item.path.match(f"tests/{pattern}") for pattern in SLOW_FILES):
+            item.add_marker(pytest.mark.slow)
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
