@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 from headrace.ops import Categorify
 from headrace.ops.base import FittedOp
 from headrace.table.dtypes import is_numeric
+from headrace.workflow.graph_text import op_text
 from headrace.workflow.plan import Step
-from headrace.workflow.printing import op_text
 
 _SKETCHED_IDS = 4096
 _sketches: WeakKeyDictionary[Step, list[object]] = WeakKeyDictionary()

@@ -15,8 +15,8 @@ from headrace.schema import Schema, Tags
 from headrace.table import Table
 from headrace.table.arrow import from_arrow, to_arrow
 from headrace.workflow.evaluation import outputs_of_whole
+from headrace.workflow.fusion import MAX_FUSED_ROWS, FusedPlan
 from headrace.workflow.plan import Plan, StateKey
-from headrace.workflow.stacking import MAX_ROWS, StackedPlan
 from headrace.workflow.stages import Stages
 
 MAX_FRAME_ROWS = 1 << 15
@@ -48,9 +48,11 @@ class FittedGraph:
         """The plan for data with these columns."""
         if self.inputs is None:
             return _ready_plan(self.graph, given, self.states)
-        return self._plan_for_types(
-            tuple((given if each.name in given else self.inputs)[each.name].dtype for each in self.inputs)
-        )
+        if given == self.inputs:
+            return self._fitted_plan
+        # Equal list types can differ in their element's name, which unfinished jobs hold a digest of.
+        types = tuple(column.dtype for column in self.inputs_for(given))
+        return self._plan_for_types(types, str(types))
 
     def frame_plan(self, arrays: Mapping[str, pa.Array]) -> "FramePlan":
         """The plan for a frame with these columns. Planning takes longer than transforming a few rows."""
@@ -59,6 +61,10 @@ class FittedGraph:
     def transform(self, table: LazyTable) -> LazyTable:
         plan = self.plan_for(table.schema)
         return Stages(table).outputs(plan, _computable(plan, table.schema))
+
+    @cached_property
+    def _fitted_plan(self) -> Plan:
+        return _ready_plan(self.graph, self.inputs or Schema(), self.states)
 
 
 class FramePlan:
@@ -72,7 +78,7 @@ class FramePlan:
         self.arrow_schema = outputs.to_arrow()
 
     def is_fused(self, rows: int) -> bool:
-        return 0 < rows <= MAX_ROWS and not self._plan.has_stages
+        return 0 < rows <= MAX_FUSED_ROWS and not self._plan.has_stages
 
     def to_arrays(self, arrays: Mapping[str, pa.Array], rows: int, device: torch.device) -> list[pa.Array]:
         if self.is_fused(rows):
@@ -88,8 +94,8 @@ class FramePlan:
         return outputs_of_whole(self._plan, table_of_arrays(arrays, self._needs, rows, device), names)
 
     @cached_property
-    def _fused(self) -> StackedPlan:
-        return StackedPlan(self._plan, self._outputs)
+    def _fused(self) -> FusedPlan:
+        return FusedPlan(self._plan, self._outputs)
 
 
 def table_of_arrays(
@@ -121,7 +127,11 @@ def _ready_plan(graph: Node, inputs: Schema, states: Mapping[StateKey, Any]) -> 
 
 
 def _plan_for_types(
-    graph: Node, fitted: Schema | None, states: Mapping[StateKey, Any], types: tuple[pa.DataType, ...]
+    graph: Node,
+    fitted: Schema | None,
+    states: Mapping[StateKey, Any],
+    types: tuple[pa.DataType, ...],
+    spelling: str,
 ) -> Plan:
     columns = (replace(column, dtype=dtype) for column, dtype in zip(fitted or (), types, strict=True))
     return _ready_plan(graph, Schema(columns), states)

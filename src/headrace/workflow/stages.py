@@ -19,8 +19,8 @@ from headrace.table import Table
 from headrace.workflow.digest import plan_digest
 from headrace.workflow.evaluation import applied, computed, inputs_in_use, outputs_in_use, slots_behind
 from headrace.workflow.facts import plan_facts
+from headrace.workflow.graph_text import op_text
 from headrace.workflow.plan import Plan, StateKey, Step, Value, steps_behind, values_behind
-from headrace.workflow.printing import op_text
 
 
 class Stages:

@@ -19,13 +19,12 @@ from headrace.ops.graph import Columns, as_node
 from headrace.runtime.device import CPU, DeviceLike, device_scope, resolve_device
 from headrace.runtime.memory import parse_size
 from headrace.schema import Schema
-from headrace.workflow.extending import refuse_new_statistics, states_to_extend
 from headrace.workflow.fitted_graph import MAX_FRAME_ROWS, FittedGraph, not_fitted
-from headrace.workflow.fitting import fit_states
-from headrace.workflow.importing import import_states
+from headrace.workflow.fitting import fit_states, refuse_new_statistics, states_to_extend
+from headrace.workflow.graph_text import workflow_text
 from headrace.workflow.input_types import arrays_as_fitted, dataset_as_fitted
+from headrace.workflow.merlin_import import import_states
 from headrace.workflow.plan import IMPORTED, Plan
-from headrace.workflow.printing import workflow_text
 from headrace.workflow.stages import Stages
 from headrace.workflow.storage import load_workflow, save_workflow
 
