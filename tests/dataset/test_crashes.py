@@ -20,8 +20,8 @@ from headrace import ops
 from headrace.dataset import dataset_of, lazy_table_of
 from headrace.dataset.output import Output, _sample_sizes, commit, plan_tasks, sample_ranges
 from headrace.io.commit import lock
-from headrace.io.commit.committer import OutputCommitter
-from headrace.io.commit.destination import DRAFT, MARKER, Destination
+from headrace.io.commit.destination import MARKER, STAGING, Destination
+from headrace.io.commit.output_committer import OutputCommitter
 from headrace.io.fingerprint import UNKNOWN
 from headrace.schema import Schema
 from tests.dataset import writing_job
@@ -61,7 +61,7 @@ def job(tmp_path, device):
 
 def test_a_killed_write_is_refused_and_then_resumed(job, device, tmp_path, rows_written):
     out, process, deadline = tmp_path / "all/out", job("stall"), time.monotonic() + 200
-    while sum(file.stat().st_size > 0 for file in out.glob(f"{DRAFT}/*.json")) <= writing_job.FINISHED:
+    while sum(file.stat().st_size > 0 for file in out.glob(f"{STAGING}/*.json")) <= writing_job.FINISHED:
         assert process.poll() is None
         assert time.monotonic() < deadline
         time.sleep(0.05)
@@ -183,10 +183,10 @@ def test_any_other_change_starts_afresh(tmp_path, interrupt, rows_written, monke
     if change == "input":
         os.utime(source / "0.parquet", ns=(1, 1))
     elif change == "part":
-        (part,) = (file for file in (out / DRAFT).iterdir() if not file.suffix)
+        (part,) = (file for file in (out / STAGING).iterdir() if not file.suffix)
         part.write_bytes(part.read_bytes()[:-1])
     elif change == "restart":
-        monkeypatch.setattr("headrace.io.commit.committer._this_boot", lambda: "another")
+        monkeypatch.setattr("headrace.io.commit.output_committer._this_boot", lambda: "another")
     dataset = hr.Dataset(source, filters=[("id", ">", -1)] if change == "filters" else None)
     dataset.to_parquet(out, output_files=2, compression="zstd" if change == "argument" else "auto")
     assert (rows_written, ids(out), entries(out)) == ([100, 100], list(range(100)), parts(2))
@@ -270,14 +270,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pyarrow as pa
 import headrace as hr
 from headrace.io import fingerprint
-from headrace.io.commit import committer
+from headrace.io.commit import output_committer
 
 def late_digest(self):
     threading.main_thread().join()
     print("late")
     ThreadPoolExecutor().submit(print)
 
-committer._SECONDS_BEFORE_RECORD, fingerprint.Lineage.digest = 0, late_digest
+output_committer._SECONDS_BEFORE_RECORD, fingerprint.Lineage.digest = 0, late_digest
 print(hr.Dataset(pa.table({"id": [1, 2]}), device="cpu").to_parquet(sys.argv[1]).num_rows)
 """
 

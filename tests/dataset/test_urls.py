@@ -11,8 +11,8 @@ import pytest
 
 import headrace as hr
 from headrace.io.commit import lock
-from headrace.io.commit.committer import OutputCommitter
-from headrace.io.commit.destination import DRAFT, Destination
+from headrace.io.commit.destination import STAGING, Destination
+from headrace.io.commit.output_committer import OutputCommitter
 from headrace.io.fingerprint import UNKNOWN
 from headrace.io.remote import as_path
 from headrace.io.sinks import sink_at
@@ -112,9 +112,9 @@ def test_a_live_writer_keeps_its_folder_and_a_stalled_one_loses_it(store, monkey
     with OutputCommitter(Destination(as_path(out, store.options), True), UNKNOWN) as first:
         with pytest.raises(hr.HeadraceError, match="Another process is writing"):
             dataset.to_parquet(out, storage_options=store.options)
-        with first._claim._rewriting:
+        with first._lock._rewriting:
             dataset.to_parquet(out, storage_options=store.options)
-        store.system.pipe_file(f"{out}/{DRAFT}/{first.staging.new_name()}", b"late")
+        store.system.pipe_file(f"{out}/{STAGING}/{first.staging.new_name()}", b"late")
         with pytest.raises(hr.HeadraceError, match="took over"):
             first.commit([])
     assert store.names("out") == ["part-00000.parquet"]

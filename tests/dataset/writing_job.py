@@ -7,7 +7,7 @@ import time
 
 import headrace as hr
 from headrace import ops
-from headrace.io.commit import committer
+from headrace.io.commit import output_committer
 from headrace.io.commit.staging import StagingFolder
 
 FILES, FINISHED = 6, 2
@@ -30,7 +30,7 @@ def main(fate, source, out, device):
             resource.setrlimit(resource.RLIMIT_FSIZE, (1000, resource.RLIM_INFINITY))
 
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    StagingFolder.add, committer._SECONDS_BEFORE_RECORD = add_until_fate, 0
+    StagingFolder.add, output_committer._SECONDS_BEFORE_RECORD = add_until_fate, 0
     try:
         features(source, device).to_parquet(out, output_files=FILES, overwrite=True)
     except hr.HeadraceError as error:

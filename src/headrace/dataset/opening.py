@@ -16,6 +16,7 @@ from headrace.errors import HeadraceError
 from headrace.execution.executor import Executor
 from headrace.io.files import InputFile
 from headrace.io.fingerprint import Lineage, table_digest
+from headrace.io.fingerprint_v1 import read_options_text
 from headrace.io.frames import FrameSource, frame_to_arrow, is_frame
 from headrace.io.parquet import ParquetSource
 from headrace.io.parquet.footer import FooterReader
@@ -46,11 +47,7 @@ class ReadOptions:
     executor: Executor
 
     def description(self) -> str:
-        """Saved digests hold this text, so it must not change."""
-        return (
-            f"Options(dtypes={self.dtypes!r}, text={self.text!r}, filters={self.filters!r}, "
-            f"storage_options={self.storage_options!r})"
-        )
+        return read_options_text(self.dtypes, self.text, self.filters, self.storage_options)
 
 
 class Opened(NamedTuple):

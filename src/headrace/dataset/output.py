@@ -15,8 +15,8 @@ from headrace.dataset.write_task import FULL_FILES_PER_KEY, WriteTask
 from headrace.distributed.ranks import check_same_on_every_rank, from_first_rank, on_every_rank, on_first_rank
 from headrace.errors import HeadraceError
 from headrace.execution.passes import SourceColumns, WorkerContext
-from headrace.io.commit.committer import OutputCommitter, abandon
 from headrace.io.commit.destination import Destination
+from headrace.io.commit.output_committer import OutputCommitter, abandon
 from headrace.io.commit.staging import Manifest, PartFile, StagingFolder
 from headrace.io.parquet.writer import ROW_GROUP_ROWS, ParquetWriter, parquet_writer
 from headrace.io.remote import StorageOptions, as_path, same_protocol

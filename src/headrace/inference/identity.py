@@ -1,4 +1,7 @@
-"""What a job's predictions depend on. None of it changes with the device or the number of ranks."""
+"""The fingerprint of a prediction job: its input, workflow, model and options.
+
+None of it changes with the device or the number of ranks.
+"""
 
 import hashlib
 from functools import cache
@@ -13,7 +16,11 @@ from headrace.distributed.ranks import check_same_on_every_rank, on_every_rank
 from headrace.distributed.world import current_world
 from headrace.inference.request import Request
 from headrace.io.commit.job_committer import Identity
+from headrace.io.fingerprint import Fingerprint, fields_of
+from headrace.io.fingerprint_v1 import job_digests
 from headrace.models.scoring import needs_every_rank
+from headrace.tasks.registry import family_of
+from headrace.training.identity import model_fingerprint
 from headrace.training.parallel.sharding import named_runs
 from headrace.workflow.digest import plan_digest
 
@@ -24,11 +31,12 @@ _WORD_TYPES = {1: torch.int8, 2: torch.int16}
 def identity_of(raw: LazyTable, request: Request, model: nn.Module, device: torch.device) -> Identity:
     """Every rank calls this, and gets the first one's view of the files. Code is known only by its name."""
 
-    def of_data() -> dict[str, str | None]:
+    def of_data() -> Fingerprint:
         if current_world().rank:
             return {}
         workflow = plan_digest(request.inputs.plan, device, trust_names=True)
-        return {"the input": raw.lineage.digest(), "the workflow": workflow}
+        digests = {"input": raw.lineage.digest(), "workflow": workflow}
+        return {name: digest and {"digest": digest} for name, digest in digests.items()}
 
     shares = on_every_rank(lambda: _checksums(model))
     if not needs_every_rank(model):
@@ -37,12 +45,20 @@ def identity_of(raw: LazyTable, request: Request, model: nn.Module, device: torc
         check_same_on_every_rank(
             "models", lambda: [each for each in shares[current_world().rank] if each[0] in names]
         )
-    arguments = getattr(model, "config", None) if type(model).__module__.startswith("headrace.") else None
     weights = sorted({entry for share in shares for entry in share})
-    return on_every_rank(of_data)[0] | {
-        "the model": _digest_of([type(model).__name__, arguments, weights]),
-        "the options": hashlib.sha256(repr(request.options).removeprefix("Predict").encode()).hexdigest(),
+    fingerprint = on_every_rank(of_data)[0] | {
+        "model": model_fingerprint(model, _arguments(model)) | {"weights_digest": _digest_of(weights)},
+        "options": fields_of(request.options),
     }
+    return Identity(fingerprint, job_digests(fingerprint, weights))
+
+
+def _arguments(model: nn.Module) -> dict[str, Any] | None:
+    """Those of a registered class. One with a part of the user's own cannot be saved, but has a config."""
+    family = family_of(model)
+    if type(model) not in family.saved_classes.values():
+        return None
+    return family.known_arguments(model) or getattr(family.config_of(model), "to_json", dict)()
 
 
 def _digest_of(described: object) -> str:

@@ -176,10 +176,10 @@ class Recommender:
         `shard_tables` divides a ranking model's tables among the ranks, all of which must then call it.
         """
         place = resolve_device(device)
-        workflow, model = load_recommender(
+        saved = load_recommender(
             folder, allow_imports, memory_limit, shard_on=place if shard_tables else None
         )
-        return cls(workflow, model.to(place).eval())
+        return cls(saved.workflow, saved.model.to(place).eval(), metrics=saved.metrics)
 
     def _features(self) -> Schema:
         """The workflow's outputs that the model reads. Checked at each use: a workflow can be refitted."""

@@ -1,40 +1,79 @@
-"""A recommender as a folder of JSON, safetensors and its workflow. Nothing is pickled."""
+"""A saved recommender: a folder of JSON, safetensors and its workflow. Nothing is pickled.
 
+`config.json` carries the checksums of the weights and of the workflow, which ties the three together.
+"""
+
+import hashlib
 import json
+import logging
 import math
 import os
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypedDict
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load_file
-from torch import Tensor, nn
+from torch import nn
 
-from headrace import models
-from headrace.distributed.ranks import on_first_rank
+from headrace.distributed.ranks import check_same_on_every_rank, on_every_rank, on_first_rank
 from headrace.distributed.world import current_world
 from headrace.errors import HeadraceError
-from headrace.io.commit.folders import check_output, check_writable, whole_folder
-from headrace.models.ranking.base import RankingModel
+from headrace.io.commit.folders import (
+    FolderCommitter,
+    check_output,
+    check_writable,
+    current_folder,
+    read_whole,
+)
+from headrace.io.commit.records import (
+    RecordError,
+    SavedColumn,
+    check_type,
+    checksum_of,
+    file_checksum,
+    parse_record,
+    reading,
+    record_bytes,
+    verify_file,
+)
+from headrace.models.features import check_supplies
+from headrace.models.scoring import check_finite_weights, unwrapped
 from headrace.runtime.device import CPU
 from headrace.runtime.launch import init
 from headrace.schema import Schema
+from headrace.tasks.registry import family_of, family_saved_as
 from headrace.training.checkpoints import write_tensors
-from headrace.training.parallel.sharding import TABLE, joined, shard
+from headrace.training.parallel.sharding import joined, shard
 from headrace.training.randomness import seeded
-from headrace.workflow import Workflow
+from headrace.workflow import Workflow, fitted_graph_of
+from headrace.workflow.storage import SavedWorkflow, workflow_checksum, write_workflow
+
+_log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 REPORT = "report.html"
 
 _CONFIG, _WEIGHTS, _METRICS, _WORKFLOW = "config.json", "weights.safetensors", "metrics.json", "workflow"
-_MODELS: dict[str, Any] = {
-    name: kind for name in models.__all__ if hasattr(kind := getattr(models, name), "from_saved")
-}
+_FIX = "Restore it, or save the recommender again."
 
 Folder = str | os.PathLike[str]
+
+
+class SavedRecommender(NamedTuple):
+    """What one version of a recommender's folder holds. `version` is its `recommender_version`."""
+
+    workflow: Workflow
+    model: nn.Module
+    metrics: dict[str, Any] | None
+    version: str
+
+
+class _Config(TypedDict):
+    model: str
+    arguments: dict[str, Any]
+    features: list[SavedColumn]
 
 
 def check_destination(path: Folder, *, overwrite: bool) -> None:
@@ -46,7 +85,7 @@ def check_destination(path: Folder, *, overwrite: bool) -> None:
 def workflow_folder(path: Folder) -> Folder:
     """The workflow inside `path` if that is a saved recommender, else `path` itself."""
     folder = Path(path).expanduser()
-    return folder / _WORKFLOW if _is_recommender(folder) else path
+    return folder / _WORKFLOW if _is_recommender(current_folder(folder)) else path
 
 
 def save_recommender(
@@ -58,89 +97,126 @@ def save_recommender(
     overwrite: bool,
     report: str | None = None,
 ) -> None:
-    """Under torchrun every rank calls this. The first writes, and all return once the folder is whole."""
-    config, weights = _config_of(model), joined(model, model.state_dict())
+    """Under torchrun every rank calls this. The first writes, and all return once it is flushed to disk."""
+    module: Any = unwrapped(model)
+    family, fitted = family_of(module), fitted_graph_of(workflow)
+    config = {
+        "format": FORMAT_VERSION,
+        "model": family.saved_name(module),
+        "arguments": family.saved_arguments(module),
+        "features": module.schema.to_json(),
+    }
+    on_every_rank(lambda: check_finite_weights(module))
+    weights = joined(module, module.state_dict())
 
     def write() -> None:
-        with whole_folder(path, overwrite=overwrite, is_ours=_is_ours) as folder:
-            workflow.save(folder / _WORKFLOW)
-            _write_json(folder / _CONFIG, config)
+        with FolderCommitter(path, overwrite=overwrite, is_ours=_is_ours) as committer:
+            folder = committer.staging
+            (folder / _WORKFLOW).mkdir()
+            saved = SavedWorkflow(fitted.graph, fitted.inputs, fitted.states)
+            checksums = {_WORKFLOW: write_workflow(folder / _WORKFLOW, saved)}
             if metrics is not None:
-                _write_json(folder / _METRICS, metrics)
+                (folder / _METRICS).write_text(json.dumps(_without_nan(metrics), indent=1) + "\n")
             if report is not None:
                 (folder / REPORT).write_text(report, "utf-8")
-            write_tensors(folder / _WEIGHTS, weights, like=folder / _CONFIG)
+            write_tensors(folder / _WEIGHTS, weights)
+            checksums[_WEIGHTS] = file_checksum(folder / _WEIGHTS)
+            (folder / _CONFIG).write_bytes(record_bytes(_without_nan(config), checksums))
+            committer.commit()
 
     on_first_rank(write)
 
 
 def load_recommender(
     path: Folder, allow_imports: bool, memory_limit: int | str | None, *, shard_on: torch.device | None = None
-) -> tuple[Workflow, nn.Module]:
-    """The workflow, and the model on the CPU.
+) -> SavedRecommender:
+    """One whole version of the folder, with the model on the CPU.
 
     With `shard_on` every rank calls this, and gets the model on that device with its own part of the table.
     """
-    folder = Path(path).expanduser()
-    file = folder / _CONFIG
-    if not file.is_file():
-        cause = f"it has no {_CONFIG}" if folder.exists() else "it does not exist"
-        raise HeadraceError(
-            f"{path} is not a saved recommender: {cause}. "
-            "Give the folder written by `headrace train` or Recommender.save."
-        )
-    try:
-        config = json.loads(file.read_text())
-        if config["format"] > FORMAT_VERSION or config["model"] not in _MODELS:
-            raise HeadraceError(f"{path} was saved by a newer Headrace. Upgrade Headrace to load it.")
-        model = _blank_model(config)
-        file = folder / _WEIGHTS
-        is_divided = shard_on is not None and current_world().size > 1
-        _load_weights(model, load_file(file), leave_table_mapped=is_divided)
-    except (OSError, ValueError, LookupError, TypeError, RuntimeError, SafetensorError) as error:
-        cause = " ".join(repr(error).split())
-        raise HeadraceError(f"{file} is missing or damaged ({cause}). Save the recommender again.") from error
-    workflow = Workflow.load(folder / _WORKFLOW, allow_imports=allow_imports, memory_limit=memory_limit)
+    is_divided = shard_on is not None and current_world().size > 1
+    read = partial(_read, allow_imports=allow_imports, memory_limit=memory_limit, is_divided=is_divided)
+    saved = read_whole(path, read)
     if shard_on is not None:
         init(device=shard_on)
-        shard(model, shard_on)
-    return workflow, model
+        check_same_on_every_rank(f"versions of {path}", lambda: saved.version)
+        shard(saved.model, shard_on)
+    if is_divided:  # Only now does each rank have its own rows in memory.
+        on_every_rank(lambda: _check_finite(saved.model, Path(path)))
+    return saved
 
 
-def _blank_model(config: Mapping[str, Any]) -> nn.Module:
-    kind, arguments = _MODELS[config["model"]], config["arguments"]
-    if issubclass(kind, RankingModel):
-        arguments = arguments | {"table_device": "meta"}
-    with seeded(0, CPU):  # Loading should not use up the caller's random numbers.
-        model: nn.Module = kind.from_saved(Schema.from_json(config["features"]), arguments)
-    return model
+def recommender_version(path: Folder) -> str:
+    """An id that changes when the folder gets another model or workflow. It reads only `config.json`."""
+    return read_whole(path, lambda folder: _version(folder, _read_config(folder)))
 
 
-def _load_weights(model: nn.Module, mapped: Mapping[str, Tensor], *, leave_table_mapped: bool) -> None:
-    """`mapped` are views of the file, and take no memory until they are read."""
-    if isinstance(model, RankingModel):
-        weights = {
-            name: tensor if leave_table_mapped and name == TABLE else tensor.to(torch.float32, copy=True)
-            for name, tensor in mapped.items()
-        }
-        model.load_state_dict(weights, assign=True)
-    else:
-        model.load_state_dict(mapped)
+def _read(
+    folder: Path, allow_imports: bool, memory_limit: int | str | None, is_divided: bool
+) -> SavedRecommender:
+    config = _read_config(folder)
+    with reading(folder / _CONFIG, _FIX), seeded(0, CPU):  # Loading uses none of the caller's random numbers.
+        check_type(config, _Config, "config")
+        if (family := family_saved_as(config["model"])) is None:
+            raise RecordError(
+                f"{folder / _CONFIG} names the model {config['model']!r}, which is unknown here. "
+                "If it was saved by a newer Headrace, upgrade Headrace. Otherwise restore the file."
+            )
+        features = Schema.from_json(config["features"])
+        model = family.blank_model(config["model"], features, config["arguments"])
+    # Only a checksum can clear the config of blame for what does not fit it.
+    fix = _FIX if checksum_of(config) else f"Restore it and {_CONFIG}, or save the recommender again."
+    with reading(folder / _WEIGHTS, fix):
+        verify_file(config, folder / _WEIGHTS)
+        family.load_weights(model, load_file(folder / _WEIGHTS), is_divided)
+    if not is_divided:
+        _check_finite(model, folder)
+    workflow = Workflow.load(folder / _WORKFLOW, allow_imports=allow_imports, memory_limit=memory_limit)
+    with reading(folder / _CONFIG, _FIX):
+        if not checksum_of(config):
+            check_supplies(workflow.output_schema, features, f"the output of {_WORKFLOW}/workflow.json")
+        elif config["checksums"]["files"][_WORKFLOW] != workflow_checksum(folder / _WORKFLOW):
+            raise RecordError(
+                f"{folder / _WORKFLOW} is not the workflow that was saved with {folder / _CONFIG}. "
+                "Restore it, or save the two together with Recommender(workflow, model).save."
+            )
+    return SavedRecommender(workflow, model, _read_metrics(folder / _METRICS), _version(folder, config))
 
 
-def _config_of(model: Any) -> dict[str, Any]:
-    kind = type(model).__name__
-    if _MODELS.get(kind) is not type(model):
+def _read_config(folder: Path) -> dict[str, Any]:
+    if not (file := folder / _CONFIG).is_file():
+        cause = f"it has no {_CONFIG}" if folder.exists() else "it does not exist"
         raise HeadraceError(
-            f"{kind} is not one of Headrace's models, so it could not be rebuilt from a folder. "
-            "Save the workflow with workflow.save, and the model's state_dict yourself."
+            f"{folder} is not a saved recommender: {cause}. "
+            "Give the folder written by `headrace train` or Recommender.save."
         )
-    return {
-        "format": FORMAT_VERSION,
-        "model": kind,
-        "arguments": model.saved_arguments(),
-        "features": model.schema.to_json(),
-    }
+    with reading(file, _FIX):
+        return parse_record(file.read_bytes(), file, FORMAT_VERSION)
+
+
+def _read_metrics(file: Path) -> dict[str, Any] | None:
+    """The file is the user's to edit, and a model predicts as well without it."""
+    try:
+        metrics = json.loads(file.read_bytes())
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError) as error:
+        _log.warning("%s is damaged (%s), so the recommender has no metrics.", file, error)
+        return None
+    return metrics if isinstance(metrics, dict) else None
+
+
+def _version(folder: Path, config: Mapping[str, Any]) -> str:
+    if checksum := checksum_of(config):
+        return checksum
+    with reading(folder / _WEIGHTS, _FIX):
+        status = (folder / _WEIGHTS).stat()
+    return hashlib.sha256(json.dumps([config, status.st_size, status.st_mtime_ns]).encode()).hexdigest()[:16]
+
+
+def _check_finite(model: nn.Module, folder: Path) -> None:
+    with reading(folder / _WEIGHTS, _FIX):
+        check_finite_weights(model)
 
 
 def _is_recommender(folder: Path) -> bool:
@@ -150,10 +226,6 @@ def _is_recommender(folder: Path) -> bool:
 def _is_ours(entry: Path) -> bool:
     # The names alone are too common to prove anything.
     return entry.name in (_CONFIG, _WEIGHTS, _METRICS, _WORKFLOW, REPORT) and _is_recommender(entry.parent)
-
-
-def _write_json(file: Path, content: Mapping[str, Any]) -> None:
-    file.write_text(json.dumps(_without_nan(content), indent=1) + "\n")
 
 
 def _without_nan(content: Any) -> Any:

@@ -1,24 +1,141 @@
-"""All that a dataset's values depend on, so that a rerun can tell whether it would write the same.
+"""Fingerprints, which answer "is this the same job?" for checkpoints, predictions and interrupted writes.
 
-`Source.fingerprint` says only which rows there are, and survives a copy of the files. This is stricter.
+A fingerprint is JSON: the facts that a result depends on, under keys that never change. No Python class is
+named in it. A fact that is too large to keep is a digest, under a key that has "digest" in it.
+
+A later release may add a fact, such as a model's new argument. While that is at its default, it matches
+a saved fingerprint that lacks it:
+
+>>> saved = {"model": {"width": 8}}
+>>> changes(saved, {"model": with_defaults({"width": 8, "heads": 1}, {"heads": 1})})
+[]
+>>> changes(saved, {"model": with_defaults({"width": 8, "heads": 2}, {"heads": 1})})
+[Change(path=('model', 'heads'), then=None, now=2)]
+
+`fingerprint_v1` has the forms in which the first release stored the same facts.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
-from collections.abc import Callable
+import json
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import pyarrow as pa
+
+Fingerprint = dict[str, Any]
 
 Step = str | Callable[[], str | None] | None
 """A description, or a function that makes one when it is needed. None where there can be none."""
 
 _BATCH_ROWS = 1 << 17
+# Sums that were computed on another device or number of ranks differ in their last bits.
+_TOLERANCE = 1e-4
+
+
+@dataclass(frozen=True)
+class Default:
+    """A fact that has its default value, which it is taken to have had before it was recorded."""
+
+    value: Any
+
+
+class Change(NamedTuple):
+    """A fact that differs between two fingerprints. `path` is the keys that lead to it."""
+
+    path: tuple[str, ...]
+    then: Any
+    now: Any
+
+    @property
+    def is_digest(self) -> bool:
+        return _is_digest(self.path)
+
+    @property
+    def text(self) -> str:
+        return "has changed" if self.is_digest else f"was {self.then!r}, and is now {self.now!r}"
+
+
+def changes(saved: Any, fingerprint: Any, path: tuple[str, ...] = ()) -> list[Change]:
+    """How `fingerprint` differs from one that was `saved` as JSON."""
+    now = value_of(fingerprint)
+    if isinstance(saved, dict) and isinstance(now, Mapping):
+        now = {str(key): fact for key, fact in now.items()}
+        keys = [key for key in {**saved, **now} if key in saved or not isinstance(now[key], Default)]
+        found = []
+        for key in keys:
+            if key in saved and key in now:
+                found += changes(saved[key], now[key], (*path, key))
+            else:
+                found.append(Change((*path, key), saved.get(key), to_json(now.get(key))))
+        return found
+    if isinstance(saved, list) and isinstance(now, list | tuple) and len(saved) == len(now):
+        is_same = not any(changes(*pair, path) for pair in zip(saved, now, strict=True))
+    elif isinstance(saved, float) and isinstance(now, float):
+        is_same = repr(saved) == repr(now) or math.isclose(saved, now, rel_tol=_TOLERANCE * _is_digest(path))
+    else:
+        is_same = saved == to_json(now)
+    return [] if is_same else [Change(path, saved, to_json(now))]
+
+
+def to_json(fingerprint: Any) -> Any:
+    """As it is saved."""
+    return json.loads(json.dumps(fingerprint, default=_as_json))
+
+
+def value_of(fact: Any) -> Any:
+    return fact.value if isinstance(fact, Default) else fact
+
+
+def with_defaults(facts: Mapping[str, Any], defaults: Mapping[str, Any]) -> Fingerprint:
+    """The facts, with those marked that equal their entry in `defaults`."""
+    return {
+        name: Default(fact) if name in defaults and _is_same(fact, defaults[name]) else fact
+        for name, fact in facts.items()
+    }
+
+
+def field_defaults(options: Any) -> dict[str, Any]:
+    """The defaults of those fields of a dataclass that have one."""
+    return {
+        field.name: field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        for field in dataclasses.fields(options)
+        if not (field.default is field.default_factory is dataclasses.MISSING)
+    }
+
+
+def fields_of(options: Any) -> Fingerprint:
+    """The fingerprint of a dataclass of options."""
+    values = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
+    return with_defaults(values, field_defaults(options))
+
+
+def _is_same(fact: Any, default: Any) -> bool:
+    """By their JSON, in which a tuple is a list. A type stands for the name that it was given by."""
+    if isinstance(fact, pa.DataType) and isinstance(default, str):
+        return bool(fact == pa.type_for_alias(default))
+    return fact is None if default is None else bool(to_json(fact) == to_json(default))
+
+
+def _as_json(fact: object) -> Any:
+    return fact.value if isinstance(fact, Default) else repr(fact)
+
+
+def _is_digest(path: tuple[str, ...]) -> bool:
+    return any("digest" in key for key in path[:2])
 
 
 @dataclass(frozen=True)
 class Lineage:
+    """All that a dataset's values depend on, so that a rerun can tell whether it would write the same.
+
+    `Source.fingerprint` says only which rows there are, and survives a copy of the files. This is stricter.
+    """
+
     steps: tuple[Step, ...]
 
     def then(self, step: Step) -> Lineage:

@@ -1,14 +1,13 @@
-"""A folder of checkpoints: numbered folders of JSON and safetensors, which appear only once whole.
+"""Checkpoints of a fit: numbered folders of JSON and safetensors, which appear only once whole.
 
 Nothing in one names a rank. Rank 0 writes it, and every rank reads it.
 """
 
-import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,31 +18,48 @@ from torch import Tensor
 
 from headrace.distributed.ranks import on_every_rank, on_first_rank
 from headrace.errors import HeadraceError
-from headrace.io.commit.folders import check_writable, flush_to_disk, whole_folder
+from headrace.io.commit.folders import FolderCommitter, check_writable, remove_folder
+from headrace.io.commit.records import (
+    check_type,
+    file_checksum,
+    parse_record,
+    reading,
+    record_bytes,
+    verify_file,
+)
+from headrace.io.fingerprint_v1 import checkpoint_fingerprint
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _STATE = "state.json"
-_STATE_KEYS = ("identity", "plan", "loader", "progress")
+_STATE_KEYS = ("fingerprint", "plan", "loader", "progress")
 _WHOLE = re.compile(r"checkpoint-(\d+)")
-_LEFT_OVER = re.compile(r"\.checkpoint-\d+\.(unfinished-\w+|removed)")
+_LEFT_OVER = re.compile(r"\.checkpoint-\d+\.(unfinished-\w+|removed(-\w+)?|headrace-lock)")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """One saved point of a fit. `state` is its JSON, as the newest format has it."""
+
     folder: Path
     state: dict[str, Any]
 
+    @property
+    def state_file(self) -> Path:
+        return self.folder / _STATE
+
+    def reading_state(self) -> AbstractContextManager[None]:
+        """Blames `state_file` for what goes wrong in the block."""
+        return _reading(self.state_file)
+
     def tensors(self, group: str) -> dict[str, Tensor]:
-        file = self.folder / f"{group}.safetensors"
-        try:
+        with _reading(file := self.folder / f"{group}.safetensors"):
+            verify_file(self.state, file)
             return load_file(file)
-        except (OSError, SafetensorError) as error:
-            raise damaged(file, error) from error
 
 
 class Checkpoints:
-    """Every rank calls each method."""
+    """The folder in which a fit keeps its latest checkpoint. Every rank calls each method."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = check_writable(folder)
@@ -65,20 +81,21 @@ class Checkpoints:
         def write() -> None:
             number = max(map(_number, self._whole()), default=0) + 1
             target = self.folder / f"checkpoint-{number}"
-            self._remove(lambda entry: bool(_LEFT_OVER.fullmatch(entry.name)))
-            with whole_folder(target, overwrite=False, is_ours=lambda entry: False) as draft:
-                (draft / _STATE).write_text(json.dumps({"format": FORMAT_VERSION, **state}, indent=1) + "\n")
+            with FolderCommitter(target, overwrite=False, is_ours=lambda entry: False) as committer:
+                checksums = {}
                 for group, tensors in groups.items():
-                    write_tensors(draft / f"{group}.safetensors", tensors, like=draft / _STATE)
-                for path in (*draft.iterdir(), draft):
-                    flush_to_disk(path)
-            flush_to_disk(self.folder)
-            self._remove(lambda entry: entry != target)
+                    write_tensors(file := committer.staging / f"{group}.safetensors", tensors)
+                    checksums[file.name] = file_checksum(file)
+                (committer.staging / _STATE).write_bytes(
+                    record_bytes({"format": FORMAT_VERSION, **state}, checksums)
+                )
+                committer.commit()
+            self._remove_all_but(target)
 
         on_first_rank(write)
 
     def clear(self) -> None:
-        on_first_rank(lambda: self._remove(lambda entry: True))
+        on_first_rank(lambda: self._remove_all_but(None))
 
     def _entries(self) -> list[Path]:
         return list(self.folder.iterdir()) if self.folder.is_dir() else []
@@ -93,19 +110,19 @@ class Checkpoints:
             )
         return sorted(named, key=_number)
 
-    def _remove(self, chosen: Callable[[Path], bool]) -> None:
+    def _remove_all_but(self, kept: Path | None) -> None:
         for entry in self._entries():
-            if _LEFT_OVER.fullmatch(entry.name) and chosen(entry):
+            if _LEFT_OVER.fullmatch(entry.name) and entry.is_dir():
                 shutil.rmtree(entry, ignore_errors=True)
-        for entry in filter(chosen, self._whole()):
-            # Half a checkpoint must not keep its name. NFS cannot remove a file that a rank still maps.
-            with suppress(OSError):
-                shutil.rmtree(entry.rename(entry.with_name(f".{entry.name}.removed")))
+            elif _LEFT_OVER.fullmatch(entry.name):
+                entry.unlink(missing_ok=True)
+        for entry in self._whole():
+            if entry != kept:
+                remove_folder(entry)
 
 
-def damaged(file: Path, error: Exception) -> HeadraceError:
-    cause = " ".join(repr(error).split())
-    return HeadraceError(f"{file} is missing or damaged ({cause}). Remove {file.parent} to start afresh.")
+def _reading(file: Path) -> AbstractContextManager[None]:
+    return reading(file, f"Restore it, or remove {file.parent} to start afresh.")
 
 
 def _number(folder: Path) -> int:
@@ -113,19 +130,17 @@ def _number(folder: Path) -> int:
 
 
 def _read_state(file: Path) -> dict[str, Any]:
-    try:
-        state = json.loads(file.read_text())
-        if state["format"] > FORMAT_VERSION:
-            raise HeadraceError(
-                f"{file.parent} was saved by a newer Headrace. Upgrade Headrace to resume it."
-            )
-        return {key: dict(state[key]) for key in _STATE_KEYS}
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        raise damaged(file, error) from error
+    with _reading(file):
+        state = parse_record(file.read_bytes(), file, FORMAT_VERSION)
+        if state["format"] == 1:
+            state["fingerprint"] = checkpoint_fingerprint(state.pop("identity"))
+        for key in _STATE_KEYS:
+            check_type(state[key], dict, key)
+        return state
 
 
-def write_tensors(file: Path, tensors: Mapping[str, Tensor], *, like: Path) -> None:
-    """With the permissions of the file `like`, since safetensors makes its own private."""
+def write_tensors(file: Path, tensors: Mapping[str, Tensor]) -> None:
+    """Write a safetensors file, with the permissions that any new file would get."""
     on_host, storages = {}, set()
     for name, tensor in tensors.items():
         plain = tensor.detach().cpu().contiguous()
@@ -133,8 +148,10 @@ def write_tensors(file: Path, tensors: Mapping[str, Tensor], *, like: Path) -> N
         storage = plain.untyped_storage().data_ptr()
         on_host[name] = plain.clone() if storage in storages else plain
         storages.add(storage)
+    file.touch()
+    mode = file.stat().st_mode  # safetensors makes its own files private.
     try:
         save_file(on_host, file)
     except SafetensorError as error:
         raise OSError(str(error)) from error
-    file.chmod(like.stat().st_mode)
+    file.chmod(mode)

@@ -1,4 +1,4 @@
-"""All that a fit has come to, and its way into and out of a checkpoint."""
+"""The state of a fit in progress, and how it is saved to a checkpoint and restored from one."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -7,22 +7,24 @@ from typing import Any
 from torch import Tensor
 
 from headrace.distributed.ranks import on_every_rank
+from headrace.io.commit.records import check_type
+from headrace.io.fingerprint import Fingerprint, to_json
 from headrace.loader import Loader
 from headrace.metrics import Metrics
 from headrace.tasks.hyperparameters import Choices, Hyperparameters
-from headrace.training.checkpoints import Checkpoint, Checkpoints, damaged
+from headrace.training.checkpoints import Checkpoint, Checkpoints
 from headrace.training.early_stopping import copy_into, room_for
 from headrace.training.identity import another_fit, check_shapes
 from headrace.training.parallel.parallelism import Parallelism
 from headrace.training.step import TrainStep
 
-# Where a layout may have cut the tensors among the ranks.
-_CUT_GROUPS = ("weights", "tables", "best")
+# The groups of tensors that may be sharded among the ranks.
+_SHARDED_GROUPS = ("weights", "tables", "best")
 
 
 @dataclass
 class Progress:
-    """`losses` and `targets` are each head's totals since the last check."""
+    """How far a fit has come. `losses` and `targets` are each head's totals since the last validation."""
 
     steps: int = 0
     history: list[Metrics] = field(default_factory=list)
@@ -39,6 +41,8 @@ class Progress:
 
 @dataclass
 class FitState:
+    """Everything that changes during a fit, and so all that a checkpoint holds."""
+
     plan: Hyperparameters
     layout: Parallelism
     step: TrainStep
@@ -51,32 +55,30 @@ class FitState:
         self.best_weights = self.best_weights or room_for(weights)
         copy_into(self.best_weights, weights)
 
-    def save(self, checkpoints: Checkpoints, identity: dict[str, Any]) -> None:
+    def save(self, checkpoints: Checkpoints, identity: Fingerprint) -> None:
         state = {
-            "identity": identity,
+            "fingerprint": to_json(identity),
             "plan": asdict(self.plan),
             "loader": self.loader.state_dict(),
             "progress": asdict(self.progress),
         }
         groups = self._groups()
-        checkpoints.save(state, groups | {name: self.layout.whole(groups[name]) for name in _cut(groups)})
+        checkpoints.save(state, groups | {name: self.layout.whole(groups[name]) for name in _sharded(groups)})
 
     def load(self, checkpoint: Checkpoint, *, validated: bool) -> None:
         """The model is changed only once all of the checkpoint is known to suit it."""
         saved: dict[str, dict[str, Tensor]] = {}
 
         def read() -> None:
-            try:
-                self.progress = Progress(**checkpoint.state["progress"])
-            except TypeError as error:
-                raise damaged(checkpoint.folder / "state.json", error) from error
+            with checkpoint.reading_state():
+                self.progress = _saved_progress(checkpoint.state["progress"])
+                self.loader.load_state_dict(checkpoint.state["loader"])
             if validated and self.progress.history:
                 self.best_weights = room_for(self.layout.weights())
             for name, live in self._groups().items():
                 whole = checkpoint.tensors(name)
-                saved[name] = self.layout.own_part(whole) if name in _CUT_GROUPS else whole
+                saved[name] = self.layout.own_part(whole) if name in _SHARDED_GROUPS else whole
                 check_shapes(checkpoint, saved[name], live)
-            self.loader.load_state_dict(checkpoint.state["loader"])
 
         on_every_rank(read)
         for name, live in self._groups().items():
@@ -94,10 +96,10 @@ class FitState:
 
 def resumed_plan(checkpoint: Checkpoint, choices: Choices) -> Hyperparameters:
     """What the user leaves open stays as it was, since the defaults depend on the free memory."""
-    try:
+    with checkpoint.reading_state():
+        check_type(checkpoint.state["plan"], Hyperparameters, "plan")
         saved = Hyperparameters(**checkpoint.state["plan"])
-    except TypeError as error:
-        raise damaged(checkpoint.folder / "state.json", error) from error
+        _check_ranges(saved)
     plan = choices.over(replace(saved, betas=(saved.betas[0], saved.betas[1])))
     if bool(plan.average_decay) != bool(saved.average_decay):
         raise another_fit(
@@ -106,8 +108,32 @@ def resumed_plan(checkpoint: Checkpoint, choices: Choices) -> Hyperparameters:
     return plan
 
 
-def _cut(groups: dict[str, dict[str, Tensor]]) -> list[str]:
-    return [name for name in _CUT_GROUPS if name in groups]
+def _check_ranges(plan: Hyperparameters) -> None:
+    counts = (plan.epochs, plan.batch_size, plan.accumulation, plan.patience, plan.most_checks_per_epoch)
+    amounts = (
+        plan.learning_rate,
+        plan.table_learning_rate,
+        plan.weight_decay,
+        plan.warmup_steps,
+        plan.clip_norm,
+    )
+    shares = (*plan.betas, plan.average_decay)
+    if min(counts) < 1 or min(amounts) < 0 or not all(0 <= share < 1 for share in shares):
+        raise ValueError("a number in its plan is out of range")
+
+
+def _saved_progress(saved: dict[str, Any]) -> Progress:
+    check_type(saved, Progress, "progress")
+    progress = Progress(**saved)
+    if progress.steps < 0 or "steps" not in saved or len(progress.losses) != len(progress.targets):
+        raise ValueError("its progress is not that of any fit")
+    if len({frozenset(metrics) for metrics in progress.history}) > 1 or {} in progress.history:
+        raise ValueError("the entries of its history lack metrics")
+    return progress
+
+
+def _sharded(groups: dict[str, dict[str, Tensor]]) -> list[str]:
+    return [name for name in _SHARDED_GROUPS if name in groups]
 
 
 def _added(totals: Sequence[float], more: Sequence[float]) -> list[float]:

@@ -1,10 +1,9 @@
-"""What a checkpoint says of its model and data, so that no other fit goes on from it."""
+"""The fingerprint of a fit: what a checkpoint says of its model and data, so that no other fit resumes it."""
 
-import json
-import math
+import dataclasses
+import inspect
 import zlib
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,50 +13,61 @@ from torch import Tensor, nn
 
 from headrace.dataset import Dataset, lazy_table_of
 from headrace.errors import HeadraceError
+from headrace.io.fingerprint import Default, Fingerprint, changes, field_defaults, with_defaults
 from headrace.models.features import declared_features
-from headrace.tasks.task import Task
+from headrace.models.scoring import unwrapped
+from headrace.tasks.family import Task
+from headrace.tasks.registry import family_of
 from headrace.training.checkpoints import Checkpoint
 
 _SAMPLE_ROWS = 1000
-# Statistics that were fitted on another device or number of ranks differ in their last bits.
-_TOLERANCE = 1e-4
+# How a refusal names each fact, by the start of its path. Nothing saved depends on these words.
+_WORDS = {
+    ("model", "name"): "the model",
+    ("model", "arguments"): "the model's {}",
+    ("stopping_metric",): "the metric to stop by",
+    ("train", "rows"): "the number of training rows",
+    ("train", "digest"): "the training data",
+    ("valid", "rows"): "the number of validation rows",
+    ("valid", "digest"): "the validation data",
+    ("cardinalities",): "the number of ids of {!r}",
+    ("value_digests",): "the digest of the first values of {!r}",
+}
 
 
 def identity_of(
     model: nn.Module, task: Task, train: Dataset, valid: Dataset | None, seed: int
-) -> dict[str, Any]:
-    """By the words in which a refusal names each fact."""
-    facts = {
-        "the model": type(model).__name__,
-        "the seed": seed,
-        "the metric to stop by": task.criterion.name,
-    }
-    with suppress(HeadraceError):  # A model with a part of the user's own cannot describe itself.
-        arguments: dict[str, Any] = getattr(model, "saved_arguments", dict)()
-        facts |= {f"the model's {name}": value for name, value in arguments.items()}
-    for part, dataset in (("training", train), ("validation", valid)):
-        facts[f"the number of {part} rows"] = 0 if dataset is None else dataset.num_rows
-        if dataset is not None:
-            facts[f"the digest of the {part} data"] = lazy_table_of(dataset).source.fingerprint()
-    facts["the columns"] = train.schema.names
-    for column in declared_features(model) or ():
-        facts[f"the number of ids of {column.name!r}"] = column.cardinality
-    # The digest is of the files, and says nothing of the workflow that they pass through.
+) -> Fingerprint:
+    # The digest of a dataset is of its files, and says nothing of the workflow that they pass through.
     sample = train.head(_SAMPLE_ROWS)
-    facts |= {
-        f"the digest of the first values of {name!r}": _digest(sample[name]) for name in train.schema.names
+    return {
+        "model": model_fingerprint(model, family_of(model).known_arguments(model)),
+        "seed": seed,
+        "stopping_metric": task.criterion.name,
+        "train": _data_fingerprint(train),
+        "valid": {"rows": 0} if valid is None else _data_fingerprint(valid),
+        "columns": train.schema.names,
+        "cardinalities": {column.name: column.cardinality for column in declared_features(model) or ()},
+        "value_digests": {name: _digest(sample[name]) for name in train.schema.names},
     }
-    as_saved: dict[str, Any] = json.loads(json.dumps(facts, default=repr))
-    return as_saved
 
 
-def check_identity(checkpoint: Checkpoint, identity: Mapping[str, Any]) -> None:
-    saved = checkpoint.state["identity"]
-    for fact in {**saved, **identity}:
-        then, now = saved.get(fact), identity.get(fact)
-        if then != now and not (_is_digest(fact) and _are_close(then, now)):
-            change = "has changed" if _is_digest(fact) else f"was {then!r}, and is now {now!r}"
-            raise another_fit(checkpoint, f"{fact} {change}")
+def model_fingerprint(model: nn.Module, arguments: Mapping[str, Any] | None) -> Fingerprint:
+    """The model's name and `arguments`, with those marked that are at their defaults.
+
+    A registered class goes by the first name that it ever had. Any other has only its Python name.
+    """
+    model = unwrapped(model)
+    names = [name for name, saved in family_of(model).saved_classes.items() if saved is type(model)]
+    return {
+        "name": names[-1] if names else type(model).__name__,
+        "arguments": None if arguments is None else _marked(arguments, model),
+    }
+
+
+def check_identity(checkpoint: Checkpoint, identity: Fingerprint) -> None:
+    if found := changes(checkpoint.state["fingerprint"], identity):
+        raise another_fit(checkpoint, f"{_words_for(found[0].path)} {found[0].text}")
 
 
 def check_shapes(checkpoint: Checkpoint, saved: Mapping[str, Tensor], live: Mapping[str, Tensor]) -> None:
@@ -71,17 +81,49 @@ def check_shapes(checkpoint: Checkpoint, saved: Mapping[str, Tensor], live: Mapp
 
 def another_fit(checkpoint: Checkpoint, difference: str) -> HeadraceError:
     return HeadraceError(
-        f"The checkpoint {checkpoint.folder} is of another fit: {difference}. "
+        f"The checkpoint {checkpoint.state_file} is of another fit: {difference}. "
         f"Resume with the same model and data, or remove {checkpoint.folder.parent} to start afresh."
     )
 
 
-def _is_digest(fact: str) -> bool:
-    return fact.startswith("the digest")
+def _marked(arguments: Mapping[str, Any], model: nn.Module) -> Fingerprint:
+    config = getattr(model, "config", None)
+    defaults, parameters = _defaults_within(config), {}
+    for base in reversed(type(model).__mro__):
+        parameters |= inspect.signature(base.__init__).parameters  # type: ignore[misc]
+    defaults |= {name: each.default for name, each in parameters.items() if each.default is not each.empty}
+    marked = with_defaults(arguments, defaults)
+    for name, value in arguments.items():
+        parts = getattr(config, name, None)
+        if _are_dataclasses(parts):  # Such as a model's heads.
+            pairs = zip(value, parts, strict=True)  # type: ignore[arg-type]
+            marked[name] = [with_defaults(saved, field_defaults(part)) for saved, part in pairs]
+        elif name not in parameters and name not in defaults and not _takes_any_keyword(model):
+            marked[name] = Default(value)  # No caller can have chosen it.
+    return marked
 
 
-def _are_close(then: object, now: object) -> bool:
-    return isinstance(then, float) and isinstance(now, float) and math.isclose(then, now, rel_tol=_TOLERANCE)
+def _defaults_within(config: object) -> dict[str, Any]:
+    return field_defaults(config) if dataclasses.is_dataclass(config) else {}
+
+
+def _are_dataclasses(parts: object) -> bool:
+    return isinstance(parts, list | tuple) and bool(parts) and all(map(dataclasses.is_dataclass, parts))
+
+
+def _takes_any_keyword(model: nn.Module) -> bool:
+    return inspect.getfullargspec(type(model).__init__).varkw is not None
+
+
+def _words_for(path: tuple[str, ...]) -> str:
+    for start, words in _WORDS.items():
+        if path[: len(start)] == start:
+            return words.format(".".join(path[len(start) :]))
+    return f"the {'.'.join(path)}"
+
+
+def _data_fingerprint(dataset: Dataset) -> Fingerprint:
+    return {"rows": dataset.num_rows, "digest": lazy_table_of(dataset).source.fingerprint()}
 
 
 def _digest(column: pa.ChunkedArray) -> int | float:

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 from headrace.errors import HeadraceError
-from headrace.io.fingerprint import table_digest
+from headrace.io.fingerprint import fields_of, table_digest
+from headrace.io.fingerprint_v1 import op_arguments
 from headrace.ops.base import FittedOp, Op
 from headrace.runtime.device import device_scope
+from headrace.workflow.graph_text import op_text
 from headrace.workflow.plan import Plan, Step, Value
-from headrace.workflow.printing import op_text
 from headrace.workflow.saved_ops import OpWriter
 
 
@@ -43,7 +44,12 @@ def _built_in(op: Op, writer: OpWriter) -> dict[str, Any] | None:
         saved = writer.to_json(op)
     except HeadraceError:
         return None
-    return None if any("import" in reference for reference in saved.get("references", {}).values()) else saved
+    if any("import" in reference for reference in saved.get("references", {}).values()):
+        return None
+    kept = op_arguments(saved["op"], fields_of(op)) if op.arguments() else {}
+    return saved | {
+        "arguments": {name: saved["arguments"][name] for name in kept if name in saved["arguments"]}
+    }
 
 
 def _origin(value: Value) -> list[Any]:

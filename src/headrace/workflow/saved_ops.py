@@ -1,4 +1,4 @@
-"""An op as JSON: its name, its plain "arguments", and "references" for those that JSON cannot hold.
+"""An op saved as JSON: its name, its plain "arguments", and "references" for what JSON cannot hold.
 
 Code is never saved, only the name by which to import it. Loading imports nothing unless it is allowed to.
 """
@@ -21,7 +21,7 @@ from headrace.ops.graph import Node
 
 
 class OpWriter:
-    """`tables` collects the arguments that go in files of their own."""
+    """Turns ops into JSON. `tables` collects the arguments that go in files of their own."""
 
     def __init__(self, places: Mapping[Node, int]) -> None:
         self._places = places
@@ -60,9 +60,16 @@ class OpWriter:
 
 @dataclasses.dataclass(frozen=True)
 class OpReader:
+    """Rebuilds ops from JSON. `nodes` are those read so far, and `table` reads a table by its number."""
+
     nodes: Sequence[Node]
     table: Callable[[int], pa.Table]
     allow_imports: bool
+
+    def node(self, place: int) -> Node:
+        if place not in range(len(self.nodes)):
+            raise ValueError(f"no node {place!r} comes before its use")
+        return self.nodes[place]
 
     def from_json(self, saved: Mapping[str, Any]) -> Op:
         name = saved["op"]
@@ -81,7 +88,7 @@ class OpReader:
     def _resolved(self, **reference: Any) -> Any:
         ((kind, saved),) = reference.items()
         readers: dict[str, Callable[[Any], Any]] = {
-            "node": self.nodes.__getitem__,
+            "node": self.node,
             "table": self.table,
             "tables": lambda named: {name: self.table(number) for name, number in named.items()},
             "expression": Expression.from_json,

@@ -1,14 +1,11 @@
 """The Parquet files of a saved workflow, which come back in exactly the types that they had."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from headrace.errors import HeadraceError
 from headrace.execution.large_table import LargeTable
 from headrace.execution.spill import Spilled, spill_table
 from headrace.execution.stores import Provenance
@@ -54,15 +51,8 @@ def read_large_table(file: Path, label: str, budget: Budget) -> tuple[LargeTable
     return LargeTable(label, store, range(store.num_rows), CPU, budget), saved
 
 
-@contextmanager
-def _opened(file: Path) -> Iterator[pq.ParquetFile]:
-    try:
-        with pq.ParquetFile(
-            file, page_checksum_verification=True, buffer_size=1 << 20, pre_buffer=False
-        ) as parquet:
-            yield parquet
-    except (OSError, ValueError, pa.ArrowException) as error:
-        raise damaged(file, error) from error
+def _opened(file: Path) -> pq.ParquetFile:
+    return pq.ParquetFile(file, page_checksum_verification=True, buffer_size=1 << 20, pre_buffer=False)
 
 
 def _saved_schema(parquet: pq.ParquetFile) -> pa.Schema:
@@ -76,7 +66,3 @@ def _saved_schema(parquet: pq.ParquetFile) -> pa.Schema:
 
 def _decoded_bytes(parquet: pq.ParquetFile) -> int:
     return sum(parquet.metadata.row_group(each).total_byte_size for each in range(parquet.num_row_groups))
-
-
-def damaged(file: Path, error: Exception) -> HeadraceError:
-    return HeadraceError(f"{file} is missing or damaged ({error!r}). Save the workflow again.")

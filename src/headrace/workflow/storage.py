@@ -1,32 +1,77 @@
-"""A workflow as a folder: `workflow.json`, and Parquet files of statistics and tables. Nothing is pickled."""
+"""A saved workflow: a folder of `workflow.json`, and Parquet files of statistics and tables.
 
-import json
+Nothing is pickled. `saved_ops` turns ops into JSON, and `saved_tables` reads and writes the Parquet.
+"""
+
 import os
 import re
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple, TypedDict
 
 import pyarrow as pa
 
+from headrace.distributed.world import current_world
 from headrace.errors import HeadraceError
-from headrace.io.commit.folders import whole_folder
+from headrace.io.commit.folders import FolderCommitter, check_output, read_whole
+from headrace.io.commit.records import (
+    SavedColumn,
+    check_type,
+    checksum_of,
+    file_checksum,
+    parse_record,
+    reading,
+    record_bytes,
+    verify_file,
+)
 from headrace.ops import Categorify
 from headrace.ops.base import FittedOp
 from headrace.ops.graph import Apply, Choice, Drop, Join, Node, Select, Tagged, in_order
+from headrace.ops.mixins.revision import Revised
+from headrace.ops.mixins.spilling import Spillable
 from headrace.runtime.device import CPU
-from headrace.runtime.memory import budget_for
+from headrace.runtime.memory import Budget, budget_for
 from headrace.schema import Schema
-from headrace.workflow.plan import IMPORTED, StateKey
+from headrace.workflow.plan import IMPORTED, Plan, StateKey
 from headrace.workflow.saved_ops import OpReader, OpWriter
-from headrace.workflow.saved_tables import damaged, read_large_table, read_table, table_bytes, write_table
+from headrace.workflow.saved_tables import read_large_table, read_table, table_bytes, write_table
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+RECORD = "workflow.json"
 
-_MANIFEST = "workflow.json"
 # With their indexes, statistics take about three times their size.
 _SHARE_FOR_STATES, _NEGLIGIBLE_BYTES = 1 / 6, 1 << 18
 _OUR_FILES = re.compile(r"workflow\.json|(state|table)-[0-9]+\.parquet")
+_FIX = "Restore it, or save the workflow again."
+
+
+class SavedWorkflow(NamedTuple):
+    """What a workflow's folder holds. `inputs` is None if it was not fitted."""
+
+    graph: Node
+    inputs: Schema | None
+    states: Mapping[StateKey, Any]
+
+
+class _Node(TypedDict):
+    parents: list[int]
+    select: list[Any]
+    combine: Literal["join", "drop"]
+    op: str
+    revision: int
+    arguments: dict[str, Any]
+
+
+class _State(TypedDict):
+    node: int
+    columns: list[str]
+
+
+class _Record(TypedDict):
+    nodes: list[_Node]
+    inputs: list[SavedColumn] | None
+    states: list[_State]
 
 
 def save_workflow(
@@ -36,70 +81,132 @@ def save_workflow(
     states: Mapping[StateKey, Any],
     overwrite: bool,
 ) -> None:
+    """One rank may call it, or all. So there is no collective: a rank that finds its work done stops."""
+    has_peers = current_world().size > 1
+    with FolderCommitter(path, overwrite=overwrite or has_peers, is_ours=_is_ours) as committer:
+        checksum = write_workflow(committer.staging, SavedWorkflow(graph, inputs, states))
+        if not (has_peers and _holds(Path(path).expanduser(), checksum)):
+            check_output(path, overwrite=overwrite, is_ours=_is_ours)
+            committer.commit()
+
+
+def write_workflow(folder: Path, workflow: SavedWorkflow) -> str:
+    """Fill an empty folder, and return the checksum of all that it then holds."""
+    graph, inputs, states = workflow
     nodes = in_order(graph)
     places = {node: place for place, node in enumerate(nodes)}
     writer = OpWriter(places)
-    manifest = {
-        "format": FORMAT_VERSION,
-        "nodes": [
-            _node_to_json(node, writer) | {"parents": [places[each] for each in node.parents]}
-            for node in nodes
-        ],
+    saved_nodes = [
+        _node_to_json(node, writer) | {"parents": [places[each] for each in node.parents]} for node in nodes
+    ]
+    record = {
+        # A release that knows only version 1 would ignore a revision, and follow the op's old rule.
+        "format": 2 if any("revision" in saved for saved in saved_nodes) else 1,
+        "nodes": saved_nodes,
         "inputs": None if inputs is None else inputs.to_json(),
         "states": [{"node": place, "columns": unit} for place, unit in states],
     }
-    with whole_folder(
-        path, overwrite=overwrite, is_ours=lambda entry: bool(_OUR_FILES.fullmatch(entry.name))
-    ) as folder:
-        for number, ((place, _), state) in enumerate(states.items()):
-            write_table(_fitted_op(nodes, place).save_state(state), folder / f"state-{number}.parquet")
-        for number, table in enumerate(writer.tables):
-            write_table(table, folder / f"table-{number}.parquet")
-        (folder / _MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+    for number, ((place, _), state) in enumerate(states.items()):
+        write_table(_fitted_op(nodes, place).save_state(state), folder / f"state-{number}.parquet")
+    for number, table in enumerate(writer.tables):
+        write_table(table, folder / f"table-{number}.parquet")
+    files = {file.name: file_checksum(file) for file in sorted(folder.iterdir())}
+    (folder / RECORD).write_bytes(record_bytes(record, files))
+    return str(workflow_checksum(folder))
+
+
+def workflow_checksum(folder: Path) -> str | None:
+    """The checksum that the folder's record states, if it has one."""
+    return checksum_of(_read_record(folder))
 
 
 def load_workflow(
     path: str | os.PathLike[str], allow_imports: bool, memory_limit: int | None
-) -> tuple[Node, Schema | None, dict[StateKey, Any]]:
-    folder = Path(path).expanduser()
-    file = folder / _MANIFEST
+) -> SavedWorkflow:
+    return read_whole(path, partial(_read, allow_imports=allow_imports, memory_limit=memory_limit))
+
+
+def _read(folder: Path, allow_imports: bool, memory_limit: int | None) -> SavedWorkflow:
+    file = folder / RECORD
     if not file.is_file() and (folder / "workflow.pkl").is_file():
         raise HeadraceError(
-            f"{path} was saved by NVTabular, as a pickle, which Headrace does not open. "
+            f"{folder} was saved by NVTabular, as a pickle, which Headrace does not open. "
             "Write its graph with headrace.ops, and call Workflow.from_merlin(graph, folder)."
         )
     if not file.is_file():
         raise HeadraceError(
-            f"{path} is not a saved workflow: it has no {_MANIFEST}. Give the folder of Workflow.save."
+            f"{folder} is not a saved workflow: it has no {RECORD}. Give the folder of Workflow.save."
         )
-    try:
-        manifest = json.loads(file.read_text())
-        if manifest["format"] > FORMAT_VERSION:
-            raise HeadraceError(f"{path} was saved by a newer Headrace. Upgrade Headrace to load it.")
+    record, budget = _read_record(folder), budget_for(CPU, memory_limit)
+
+    def table(number: int) -> pa.Table:
+        with reading(stored := folder / f"table-{number:d}.parquet", _fix_for(record)):
+            verify_file(record, stored)
+            return read_table(stored)
+
+    with reading(file, _FIX):
+        check_type(record, _Record, "workflow")
         nodes: list[Node] = []
-        reader = OpReader(
-            nodes, lambda number: read_table(folder / f"table-{number:d}.parquet"), allow_imports
-        )
-        for saved in manifest["nodes"]:
-            nodes.append(_node_from_json(saved, [nodes[place] for place in saved["parents"]], reader))
-        graph, inputs = (
-            nodes[-1],
-            None if manifest["inputs"] is None else Schema.from_json(manifest["inputs"]),
-        )
-        keys = [(saved["node"], tuple(saved["columns"])) for saved in manifest["states"]]
-        files = {key: folder / f"state-{number}.parquet" for number, key in enumerate(keys)}
-        sizes, budget = {key: table_bytes(each) for key, each in files.items()}, budget_for(CPU, memory_limit)
-        states, room = dict.fromkeys(keys), max(int(budget.host * _SHARE_FOR_STATES), _NEGLIGIBLE_BYTES)
-        for key in sorted(keys, key=sizes.__getitem__):
-            op, file = _fitted_op(nodes, key[0]), files[key]
-            if sizes[key] <= room or not op.can_spill or key[0] == IMPORTED:
+        reader = OpReader(nodes, table, allow_imports)
+        for saved in record["nodes"]:
+            nodes.append(_node_from_json(saved, [reader.node(place) for place in saved["parents"]], reader))
+        inputs = None if record["inputs"] is None else Schema.from_json(record["inputs"])
+        workflow = SavedWorkflow(nodes[-1], inputs, _read_states(folder, record, nodes, budget))
+        if inputs is not None and checksum_of(record) is None:
+            # Without a checksum, only planning shows that the graph, the inputs and the statistics agree.
+            plan = Plan(workflow.graph, inputs, workflow.states)
+            if unfitted := [type(step.op).__name__ for step in plan.steps if step.needs_fit]:
+                raise ValueError(f"it has no statistics for {unfitted[0]}")
+    return workflow
+
+
+def _read_record(folder: Path) -> dict[str, Any]:
+    with reading(folder / RECORD, _FIX):
+        return parse_record((folder / RECORD).read_bytes(), folder / RECORD, FORMAT_VERSION)
+
+
+def _read_states(
+    folder: Path, record: Mapping[str, Any], nodes: list[Node], budget: Budget
+) -> dict[StateKey, Any]:
+    """The smallest go into memory first, and those for which there is no room stay on disk."""
+    keys = [(saved["node"], tuple(saved["columns"])) for saved in record["states"]]
+    files, sizes = {key: folder / f"state-{number}.parquet" for number, key in enumerate(keys)}, {}
+    for key, file in files.items():
+        with reading(file, _fix_for(record)):
+            verify_file(record, file)
+            sizes[key] = table_bytes(file)
+    states, room = dict.fromkeys(keys), max(int(budget.host * _SHARE_FOR_STATES), _NEGLIGIBLE_BYTES)
+    for key in sorted(keys, key=sizes.__getitem__):
+        op, file = _fitted_op(nodes, key[0]), files[key]
+        with reading(file, _fix_for(record)):
+            if sizes[key] <= room or not isinstance(op, Spillable) or key[0] == IMPORTED:
                 states[key] = op.load_state(read_table(file))
             else:
                 states[key] = op.load_large(*read_large_table(file, type(op).__name__, budget), room)
-            room = max(0, room - sizes[key])
-    except (OSError, ValueError, LookupError, TypeError, pa.ArrowException) as error:
-        raise damaged(file, error) from error
-    return graph, inputs, states
+        room = max(0, room - sizes[key])
+    return states
+
+
+def _fix_for(record: Mapping[str, Any]) -> str:
+    """For a file that does not fit the record. Only a checksum can clear the record of blame."""
+    return _FIX if checksum_of(record) else f"Restore it and {RECORD}, or save the workflow again."
+
+
+def _holds(folder: Path, checksum: str) -> bool:
+    """Whether the folder is an intact copy of the workflow that has this checksum."""
+    try:
+        record = _read_record(folder)
+        if checksum_of(record) != checksum:
+            return False
+        for name in record["checksums"]["files"]:
+            verify_file(record, folder / name)
+    except (HeadraceError, OSError, ValueError):
+        return False
+    return True
+
+
+def _is_ours(entry: Path) -> bool:
+    return bool(_OUR_FILES.fullmatch(entry.name))
 
 
 def _fitted_op(nodes: list[Node], place: int) -> FittedOp[Any]:
@@ -119,7 +226,8 @@ def _node_to_json(node: Node, writer: OpWriter) -> dict[str, Any]:
             ]
         }
     if isinstance(node, Apply):
-        return writer.to_json(node.op)
+        revision = node.op.revision if isinstance(node.op, Revised) else 1
+        return writer.to_json(node.op) | ({"revision": revision} if revision > 1 else {})
     return {"combine": "join" if isinstance(node, Join) else "drop"}
 
 
@@ -128,10 +236,15 @@ def _node_from_json(saved: dict[str, Any], parents: list[Node], reader: OpReader
         return Select(parents[0] if parents else None, tuple(map(_choice_from_json, saved["select"])))
     if "op" not in saved:
         return Join(tuple(parents)) if saved["combine"] == "join" else Drop(*parents)
-    return Apply(parents[0], reader.from_json(saved))
+    op = reader.from_json(saved)
+    return Apply(parents[0], op.at_revision(saved.get("revision", 1)) if isinstance(op, Revised) else op)
 
 
 def _choice_from_json(saved: Any) -> Choice:
     if isinstance(saved, dict):
+        check_type(saved["tag"], str, "a tag")
         return Tagged(saved["tag"])
-    return saved if isinstance(saved, str) else tuple(saved)
+    if isinstance(saved, str):
+        return saved
+    check_type(saved, list[str], "a choice of columns")
+    return tuple(saved)

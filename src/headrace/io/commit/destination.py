@@ -1,10 +1,11 @@
-"""What an output folder may hold, and which of its files may be replaced."""
+"""What the folder of a dataset may hold, and which of its files may be replaced."""
 
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from headrace.errors import HeadraceError
+from headrace.io.commit.folders import already_exists, holds_foreign_file
 from headrace.io.files import InputFile
 from headrace.io.parquet.footer import FooterReader
 from headrace.io.remote import AnyPath
@@ -12,15 +13,18 @@ from headrace.io.remote import AnyPath
 MARKER = "UNFINISHED.parquet"
 """It is not Parquet, so other readers fail on the folder too instead of taking it for whole."""
 
-DRAFT = ".headrace-draft"
+STAGING = ".headrace-draft"
 JOB_RECORD = "_job.json"
-"""In the draft of a job whose parts are too dear to be discarded unasked."""
+"""In the staging folder of a job whose parts are too costly to be discarded unasked."""
 
 _PART = re.compile(r"part-[0-9]+\.parquet")
 
 
 class Destination:
-    """With `resume`, it is left to a JobCommitter to say whether what the folder holds is the same job's."""
+    """The folder that a dataset is written to, and what the caller allows to be done to it.
+
+    With `resume`, it is left to a JobCommitter to say whether what the folder holds is the same job's.
+    """
 
     def __init__(
         self, folder: AnyPath, overwrite: bool, inputs: Sequence[AnyPath] = (), *, resume: bool = False
@@ -48,7 +52,7 @@ class Destination:
         """Refuse now what the write would refuse, before any slow work."""
         with self.write_errors():
             self.replaced()
-            has_job = (self.folder / DRAFT / JOB_RECORD).exists()
+            has_job = (self.folder / STAGING / JOB_RECORD).exists()
         if has_job and not (self.overwrite or self.resume):
             raise HeadraceError(
                 f"{self.folder} holds predictions that are unfinished. Unless their job is still running, go "
@@ -61,20 +65,14 @@ class Destination:
             if self.folder.exists():
                 raise HeadraceError(f"{self.folder} is a file. Give the name of a new folder.")
             return []
-        entries = {entry.name: entry for entry in self.folder.iterdir() if entry.name != DRAFT}
+        entries = {entry.name: entry for entry in self.folder.iterdir() if entry.name != STAGING}
         is_unfinished = entries.pop(MARKER, None) is not None
         if entries and not (self.overwrite or self.resume or is_unfinished):
-            raise HeadraceError(
-                f"{self.folder} already exists. "
-                "Choose another folder, or replace it with overwrite=True (--overwrite)."
-            )
+            raise already_exists(self.folder)
         found = [path for name in sorted(entries) for path in _with_key_folders(entries[name])]
         for path in found:
             if not _is_key_folder(path) and not _is_part(path, self._ours):
-                raise HeadraceError(
-                    f"{path.parent} holds {path.name}, which is not part of an earlier output of this kind, "
-                    "so it is not overwritten. Choose another folder, or remove it yourself."
-                )
+                raise holds_foreign_file(path.parent, path.name)
         return found
 
 

@@ -1,58 +1,201 @@
-"""Output folders that appear whole or not at all."""
+"""Local folders that are replaced in one step, and read as one version.
 
+    model/                      the current version
+    .model.headrace-lock        held by the one writer
+    .model.unfinished-1a2b3c4d  the next version, while it is staged
+    .model.replaced-1a2b3c4d    the current version, between two renames, where no exchange is possible
+    .model.removed-1a2b3c4d     an old version, while it is deleted
+
+>>> import tempfile
+>>> with tempfile.TemporaryDirectory() as parent:
+...     path = Path(parent, "model")
+...     with FolderCommitter(path, overwrite=True, is_ours=lambda entry: True) as committer:
+...         _ = (committer.staging / "name.txt").write_text("first")
+...         committer.commit()
+...     read_whole(path, lambda folder: (folder / "name.txt").read_text())
+'first'
+"""
+
+import ctypes
 import errno
+import fcntl
+import logging
 import os
+import re
 import shutil
+import sys
+import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from headrace.errors import HeadraceError
+from headrace.io.commit.committer import Committer
+from headrace.io.commit.lock import POLL_SECONDS, Lease, Lock, wait_for_lock
+from headrace.io.remote import AnyPath
 
+Result = TypeVar("Result")
 IsOurs = Callable[[Path], bool]
+"""Says whether an entry of an existing folder is one that this kind of output holds."""
+
+_log = logging.getLogger(__name__)
+
+_AT_FDCWD, _EXCHANGE = -100, 2  # Linux's RENAME_EXCHANGE and macOS's RENAME_SWAP are both 2.
+_OPTIMISTIC_READS = 2
+_MAX_WAIT_FOR_READERS = 60.0
 
 
-@contextmanager
-def whole_folder(path: str | os.PathLike[str], *, overwrite: bool, is_ours: IsOurs) -> Iterator[Path]:
-    """Yield a hidden folder beside `path` to fill, which becomes `path` if the block succeeds.
+class FolderCommitter(Committer):
+    """Writes a folder: fill `staging`, and `commit` puts it in the place of `path`.
 
-    `is_ours` says whether an entry of an existing folder is one that this kind of output holds.
+    A second writer of the same path waits for the first.
     """
-    target = check_output(path, overwrite=overwrite, is_ours=is_ours)
-    committer = _hidden_beside(target, "unfinished")
+
+    def __init__(self, path: str | os.PathLike[str], *, overwrite: bool, is_ours: IsOurs) -> None:
+        self._path, self._overwrite, self._is_ours = path, overwrite, is_ours
+        self._target = _local(path)
+        super().__init__(self._target)
+
+    def commit(self) -> None:
+        """When it returns, the new version would outlast a loss of power."""
+        for entry in (*self.staging.rglob("*"), self.staging):
+            flush(entry)
+        self._check()
+        with _readers_finished(self._target):
+            self._check_lock()
+            self._swap()
+        for parent in self._changed_parents:
+            with suppress(PermissionError):  # A folder may allow writing but not listing.
+                flush(parent)
+        self._sweep()
+        self._is_committed = True
+
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__(*exception)
+        if isinstance(error := exception[1], OSError):
+            raise self._write_error(error) from error
+
+    def _acquire(self) -> Lock | Lease:
+        try:
+            self._check()
+            parents = self._target.parents
+            self._changed_parents = parents[: 1 + sum(not parent.exists() for parent in parents)]
+            self._target.parent.mkdir(parents=True, exist_ok=True)
+            return wait_for_lock(self._target.with_name(f".{self._target.name}.headrace-lock"), self._target)
+        except OSError as error:
+            raise self._write_error(error) from error
+
+    def _begin(self) -> None:
+        try:
+            self._sweep()
+            self._check()
+            self.staging = _hidden_beside(self._target, "unfinished")
+            self.staging.mkdir()
+        except OSError as error:
+            raise self._write_error(error) from error
+
+    def _abort(self) -> None:
+        if self._holds_lock():
+            self._sweep()
+
+    def _swap(self) -> None:
+        if self._target.exists():
+            if _exchange(self.staging, self._target):
+                return
+            self._target.rename(_hidden_beside(self._target, "replaced"))
+        self.staging.rename(self._target)
+
+    def _sweep(self) -> None:
+        """Put back a version that was moved aside and never replaced, and delete all other leftovers."""
+        if (current := current_folder(self._target)) != self._target:
+            current.rename(self._target)
+        leftovers = _leftovers(self._target, "unfinished|replaced|removed")
+        if leftovers and self._target.exists():
+            flush(self._target.parent)  # Their writer may have been killed before its rename was flushed.
+        for leftover in leftovers:
+            remove_folder(leftover, named_after=self._target)
+
+    def _check(self) -> None:
+        check_output(self._path, overwrite=self._overwrite, is_ours=self._is_ours)
+
+    def _write_error(self, error: OSError) -> HeadraceError:
+        return HeadraceError(f"Could not write {self._path}: {error.strerror or error}.")
+
+
+def read_whole(path: str | os.PathLike[str], read: Callable[[Path], Result]) -> Result:
+    """What `read` makes of one version of the folder. It is called again if a save overlapped it.
+
+    Nothing is written, so the folder may be read-only. `read` must deal with a folder that does not exist.
+    """
+    folder, result = _read_consistently(wanted := Path(path).expanduser(), read)
+    if folder != wanted:
+        _log.warning("A save into %s has not finished, so the version before it was read: %s", path, folder)
+    return result
+
+
+def _read_consistently(path: Path, read: Callable[[Path], Result]) -> tuple[Path, Result]:
+    attempts = 0
+    while True:
+        folder, attempts = current_folder(path), attempts + 1
+        with ExitStack() as stack:
+            with suppress(OSError):
+                # While it is open, no new folder can get its inode number.
+                descriptor = stack.enter_context(_opened(folder))
+                if attempts > _OPTIMISTIC_READS:
+                    # Saves come faster than this can read, so make the next one wait.
+                    _lock_until_exit(stack, descriptor, fcntl.LOCK_SH)
+            before = folder_stamp(folder)
+            try:
+                result = read(folder)
+            except Exception:
+                if folder_stamp(folder) == before and current_folder(path) == folder:
+                    raise
+            else:
+                if folder_stamp(folder) == before:
+                    return folder, result
+                del result  # Two versions of a model may not fit in memory.
+
+
+def current_folder(path: Path) -> Path:
+    """`path`, or where it is while it, or a folder above it, has been moved aside to be replaced."""
+    if path.exists():
+        return path
+    whole = path.resolve()
+    if (parent := current_folder(whole.parent)) != whole.parent:
+        return parent / whole.name
+    moved = [(stamp[-1], each) for each in _leftovers(whole, "replaced") if (stamp := folder_stamp(each))]
+    return max(moved)[1] if moved and not path.exists() else path
+
+
+def folder_stamp(folder: Path) -> tuple[int, int, int] | None:
+    """Differs between any two folders that were at this path in turn. None if there is none."""
     try:
-        committer.mkdir(parents=True)
-        yield committer
-        # The folder may have appeared while the draft was being written.
-        check_output(path, overwrite=overwrite, is_ours=is_ours)
-        _publish(committer, target)
-    except OSError as error:
-        raise HeadraceError(f"Could not write {path}: {error.strerror or error}.") from error
-    finally:
-        shutil.rmtree(committer, ignore_errors=True)
+        status = folder.stat()
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino, status.st_ctime_ns
 
 
 def check_output(path: str | os.PathLike[str], *, overwrite: bool, is_ours: IsOurs) -> Path:
     """Refuse a path that writing would harm, and return it resolved."""
+
+    def check(folder: Path) -> None:
+        if not folder.exists():
+            return
+        if not folder.is_dir():
+            raise HeadraceError(f"{path} is a file. Give the name of a new folder.")
+        if folder == Path.cwd():
+            raise HeadraceError(f"{path} is the working directory. Give the name of a new folder.")
+        entries = sorted(folder.iterdir())
+        if entries and not overwrite:
+            raise already_exists(path)
+        if foreign := [entry for entry in entries if not is_ours(entry)]:
+            raise holds_foreign_file(path if folder == target else folder, foreign[0].name)
+
     target = _local(path)
-    if not target.exists():
-        return target
-    if not target.is_dir():
-        raise HeadraceError(f"{path} is a file. Give the name of a new folder.")
-    if target == Path.cwd():
-        raise HeadraceError(f"{path} is the working directory. Give the name of a new folder.")
-    entries = sorted(target.iterdir())
-    if entries and not overwrite:
-        raise HeadraceError(
-            f"{path} already exists. Choose another folder, or replace it with overwrite=True (--overwrite)."
-        )
-    for entry in entries:
-        if not is_ours(entry):
-            raise HeadraceError(
-                f"{path} holds {entry.name}, which is not part of an earlier output of this kind, "
-                "so it is not overwritten. Choose another folder, or remove it yourself."
-            )
+    _read_consistently(target, check)
     return target
 
 
@@ -65,16 +208,74 @@ def check_writable(path: str | os.PathLike[str]) -> Path:
     return target
 
 
-def flush_to_disk(path: Path) -> None:
-    """Make a file's bytes, or a folder's names, outlast a loss of power."""
-    descriptor = os.open(path, os.O_RDONLY)
+def already_exists(path: object) -> HeadraceError:
+    return HeadraceError(
+        f"{path} already exists. Choose another folder, or replace it with overwrite=True (--overwrite)."
+    )
+
+
+def holds_foreign_file(path: object, name: str) -> HeadraceError:
+    return HeadraceError(
+        f"{path} holds {name}, which is not part of an earlier output of this kind, "
+        "so it is not overwritten. Choose another folder, or remove it yourself."
+    )
+
+
+def remove_folder(folder: Path, *, named_after: Path | None = None) -> None:
+    """Delete a folder, which first loses its name so that half of it is never taken for the whole."""
+    # NFS cannot remove a file that a process still maps. A later sweep will.
+    with suppress(OSError):
+        shutil.rmtree(folder.rename(_hidden_beside(named_after or folder, "removed")))
+
+
+def flush(path: AnyPath) -> None:
+    """Make a file's bytes, or a folder's names, outlast a loss of power. An object store needs no telling."""
+    if isinstance(path, Path):
+        with _opened(path) as descriptor:
+            try:
+                os.fsync(descriptor)
+            except OSError as error:
+                if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some mounts have no way to.
+                    raise
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some mounts have no way to.
-            raise
+        yield descriptor
     finally:
         os.close(descriptor)
+
+
+@contextmanager
+def _readers_finished(folder: Path) -> Iterator[None]:
+    """Give readers that keep losing the race time to finish. No read is wrong without this, only repeated."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            descriptor = stack.enter_context(_opened(folder))
+            deadline = time.monotonic() + _MAX_WAIT_FOR_READERS
+            while time.monotonic() < deadline:
+                with suppress(BlockingIOError):
+                    _lock_until_exit(stack, descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                time.sleep(POLL_SECONDS)
+        yield
+
+
+def _lock_until_exit(stack: ExitStack, descriptor: int, operation: int) -> None:
+    fcntl.flock(descriptor, operation)
+    # Closing is not enough, if the process has forked since.
+    stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two names at once, if the system can. Python has no call for it, and NFS cannot."""
+    library, names = ctypes.CDLL(None), (os.fsencode(first), os.fsencode(second))
+    if sys.platform == "darwin":
+        return bool(library.renamex_np(*names, _EXCHANGE) == 0)
+    renameat2 = getattr(library, "renameat2", None)
+    return renameat2 is not None and renameat2(_AT_FDCWD, names[0], _AT_FDCWD, names[1], _EXCHANGE) == 0
 
 
 def _local(path: str | os.PathLike[str]) -> Path:
@@ -83,19 +284,13 @@ def _local(path: str | os.PathLike[str]) -> Path:
     return Path(path).expanduser().resolve()
 
 
-def _publish(committer: Path, target: Path) -> None:
-    if not target.exists():
-        committer.rename(target)
-        return
-    old = _hidden_beside(target, "replaced")
-    target.rename(old)
-    try:
-        committer.rename(target)
-    except OSError:
-        old.rename(target)
-        raise
-    shutil.rmtree(old)
-
-
 def _hidden_beside(target: Path, state: str) -> Path:
     return target.with_name(f".{target.name}.{state}-{uuid.uuid4().hex[:8]}")
+
+
+def _leftovers(target: Path, states: str) -> list[Path]:
+    pattern = re.compile(rf"\.{re.escape(target.name)}\.({states})-[0-9a-f]{{8}}")
+    try:
+        return [entry for entry in target.parent.iterdir() if pattern.fullmatch(entry.name)]
+    except OSError:
+        return []

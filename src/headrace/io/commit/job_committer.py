@@ -1,29 +1,39 @@
-"""The draft of a job that may run for days, so that its parts are too dear to lose.
+"""The committer of a job that may run for days, so that its parts are too costly to lose.
 
-A plain draft reuses what it can and discards the rest in silence. This one discards nothing unless it is
-told to, says why it cannot go on, and keeps its parts through a restart, a failure and a broken commit.
+An OutputCommitter reuses what it can and discards the rest in silence. This one discards nothing unless it
+is told to, says why it cannot go on, and keeps its parts through a restart, a failure and a broken commit.
 """
 
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from headrace.errors import HeadraceError
-from headrace.io.commit.committer import OutputCommitter
 from headrace.io.commit.destination import JOB_RECORD, MARKER, Destination
-from headrace.io.commit.staging import FORMAT_VERSION, PartFile, StagingFolder, flush
+from headrace.io.commit.folders import flush
+from headrace.io.commit.output_committer import OutputCommitter
+from headrace.io.commit.records import check_type, parse_record, reading, record_bytes
+from headrace.io.commit.staging import FORMAT_VERSION, PartFile, StagingFolder, checked_prefix
 from headrace.io.files import InputFile
-from headrace.io.fingerprint import UNKNOWN
+from headrace.io.fingerprint import UNKNOWN, Fingerprint, changes, to_json
 from headrace.io.parquet.footer import FooterReader
 from headrace.io.remote import AnyPath, move
 from headrace.schema import Schema
 
-Identity = Mapping[str, str | None]
-"""A digest of each thing that the output depends on, by its name in messages. None where there is none."""
-
 _STAMP = "job"
 _START_AFRESH = "start afresh with overwrite=True (--overwrite) in place of resume"
+
+
+class Identity(NamedTuple):
+    """What a job's output depends on.
+
+    `fingerprint` has an entry for each thing, which is None if it cannot be known. `digests` say the same in
+    the short form of version 1, which old records hold and the stamp in a finished output is made from.
+    """
+
+    fingerprint: Fingerprint
+    digests: Mapping[str, str | None]
 
 
 def stamped(schema: Schema, identity: Identity) -> Schema:
@@ -33,18 +43,18 @@ def stamped(schema: Schema, identity: Identity) -> Schema:
 
 
 def _stamp_of(identity: Identity) -> str:
-    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]
+    return hashlib.sha256(json.dumps(identity.digests, sort_keys=True).encode()).hexdigest()[:16]
 
 
 class JobCommitter(OutputCommitter):
-    """To resume, it takes over the parts of an earlier attempt that had the same `identity`.
+    """Writes a dataset of predictions, and can resume an earlier attempt that had the same `identity`.
 
     If that attempt left nothing to do, it `is_finished` on entry.
     """
 
     def __init__(self, destination: Destination, identity: Identity) -> None:
         super().__init__(destination, UNKNOWN)
-        self._identity, self.is_finished = dict(identity), False
+        self._identity, self.is_finished = identity, False
 
     def _take_over_staging(self) -> None:
         saved = self._saved() if self._destination.resume else None
@@ -61,65 +71,77 @@ class JobCommitter(OutputCommitter):
                 )
             saved = None
         if saved:
-            self._check_same(saved["identity"])
+            self._check_same(saved)
             self.staging = StagingFolder(self.staging.folder, saved["prefix"])
-            self._take_back([PartFile(*part) for part in saved["publishing"]])
+            self._take_back(saved["publishing"])
             self.reused = self.staging.manifests()
         self._save([])
         self._clear_staging(self.reused, [JOB_RECORD])
 
     def _publish(self, parts: Sequence[PartFile]) -> None:
-        # The receipts outlast the marker, so that no moment has neither them nor a whole output.
+        # The manifests outlast the marker, so that no moment has neither them nor a whole output.
         self._save(parts)
         self._move_into_place(parts)
         flush(self._folder)
         self._unmark()
         self._clear_staging()
 
-    def _keep_finished_parts(self) -> None:
+    def _abort(self) -> None:
         """Nothing is cleared from among parts that are kept, since other ranks may still be writing."""
-        if not self._claim.is_held():
-            super()._keep_finished_parts()
+        if not self._holds_lock():
+            super()._abort()
         elif not self.staging.manifests() and not (self._saved() or {}).get("publishing"):
             self._discard()
 
     def _is_own(self, file: AnyPath) -> bool:
         columns = FooterReader().open(InputFile.at(file)).layout.described or Schema()
         stamps = [column.properties.get(_STAMP) for column in columns]
-        return None not in self._identity.values() and _stamp_of(self._identity) in stamps
+        return None not in self._identity.digests.values() and _stamp_of(self._identity) in stamps
 
     def _saved(self) -> dict[str, Any] | None:
         file = self.staging.folder / JOB_RECORD
         try:
-            saved: dict[str, Any] = json.loads(file.read_bytes())
-            is_known = saved["format"] == FORMAT_VERSION
+            data = file.read_bytes()
         except FileNotFoundError:
             return None
-        except (ValueError, LookupError, TypeError):
-            is_known = False
-        if not is_known:
-            raise HeadraceError(
-                f"{file} is damaged, or from a newer Headrace. Restore it, or {_START_AFRESH}."
-            )
-        return saved
+        with reading(file, f"Restore it, or {_START_AFRESH}."):
+            saved = parse_record(data, file, FORMAT_VERSION)
+            check_type(saved["identity"], dict[str, str | None], "identity")
+            check_type(saved.get("fingerprint", {}), dict[str, Any], "fingerprint")
+            staging = StagingFolder(self.staging.folder, checked_prefix(saved["prefix"]))
+            return saved | {"publishing": staging.checked_parts(saved["publishing"])}
 
     def _save(self, publishing: Sequence[PartFile]) -> None:
-        saved = {"format": FORMAT_VERSION, "identity": self._identity, "prefix": self.staging.prefix}
+        record = {
+            "format": FORMAT_VERSION,
+            "identity": self._identity.digests,
+            "fingerprint": to_json(self._identity.fingerprint),
+            "prefix": self.staging.prefix,
+            "publishing": publishing,
+        }
         new = self.staging.folder / "_new_record"
-        new.write_bytes(json.dumps(saved | {"publishing": publishing}).encode())
+        new.write_bytes(record_bytes(record))
         flush(new)
         move(new, self.staging.folder / JOB_RECORD)
 
-    def _check_same(self, earlier: Identity) -> None:
-        if unknown := [name for name, digest in self._identity.items() if digest is None]:
+    def _check_same(self, saved: Mapping[str, Any]) -> None:
+        fingerprint, digests = self._identity
+        if unknown := [name for name, fact in fingerprint.items() if fact is None]:
             raise HeadraceError(
-                f"Cannot resume {self._folder}: there is no telling whether {unknown[0]} changed. "
+                f"Cannot resume {self._folder}: there is no telling whether the {unknown[0]} changed. "
                 f"Save that to files first, and {_START_AFRESH}."
             )
-        if changed := [name for name, digest in self._identity.items() if digest != earlier.get(name)]:
+        details = ""
+        if "fingerprint" in saved:
+            found = changes(saved["fingerprint"], fingerprint)
+            changed = list(dict.fromkeys(f"the {change.path[0]}" for change in found))
+            details = "".join(f" Its {each.path[-1]} {each.text}." for each in found if not each.is_digest)
+        else:
+            changed = [name for name, digest in digests.items() if digest != saved["identity"].get(name)]
+        if changed:
             raise HeadraceError(
-                f"Cannot resume {self._folder}: {' and '.join(changed)} changed since it was begun. "
-                f"Give it the same as before, or {_START_AFRESH}."
+                f"Cannot resume {self._folder}: {' and '.join(changed)} changed since it was begun, by its "
+                f"{JOB_RECORD}.{details} Give it the same as before, or {_START_AFRESH}."
             )
 
     def _take_back(self, publishing: Sequence[PartFile]) -> None:

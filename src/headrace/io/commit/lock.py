@@ -1,7 +1,8 @@
-"""One writer at a time for a folder. A claim ends with its process, however that ends."""
+"""One writer at a time for a folder. A lock ends with its process, however that ends."""
 
 import errno
 import fcntl
+import logging
 import os
 import threading
 import time
@@ -13,23 +14,31 @@ from pathlib import Path
 from headrace.errors import HeadraceError
 from headrace.io.remote import AnyPath
 
+_log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.01
+_POLLS_BEFORE_NOTICE = 500
 _RENEWAL_SECONDS = 5.0
 _RENEWALS_MISSED = 4
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+
+
+class BusyError(HeadraceError):
+    """Another writer holds the lock."""
 
 
 class Lock:
     """The kernel's lock on an empty file."""
 
     def __init__(self, file: Path, folder: AnyPath) -> None:
-        self._file, self._descriptor = file, os.open(file, os.O_RDWR | os.O_CREAT, 0o666)
+        self._file, self._stream = file, file.open("ab")
         try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(self._stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
             # A writer that has just finished may have removed the file that was opened.
-            if not os.path.samestat(os.fstat(self._descriptor), file.stat()):
+            if not os.path.samestat(os.fstat(self._stream.fileno()), file.stat()):
                 raise FileNotFoundError
-        except OSError as error:
-            os.close(self._descriptor)
+        except BaseException as error:
+            self._stream.close()
             if isinstance(error, BlockingIOError | FileNotFoundError):
                 raise _busy(folder) from None
             raise
@@ -38,14 +47,12 @@ class Lock:
         return True
 
     def release(self) -> None:
-        try:
+        with self._stream:
             self._file.unlink(missing_ok=True)
-        finally:
-            os.close(self._descriptor)
 
 
 class Lease:
-    """For stores without locks: a file that its holder keeps rewriting. No clocks are compared."""
+    """A lock for stores that have none: a file that its holder keeps rewriting. No clocks are compared."""
 
     def __init__(self, file: AnyPath, folder: AnyPath) -> None:
         self._file, self._token = file, uuid.uuid4().hex.encode()
@@ -105,5 +112,16 @@ def lock_folder(file: AnyPath, folder: AnyPath) -> Lock | Lease:
     return Lease(file, folder)
 
 
-def _busy(folder: AnyPath) -> HeadraceError:
-    return HeadraceError(f"Another process is writing {folder}. Wait for it, or choose another folder.")
+def wait_for_lock(file: Path, folder: Path) -> Lock | Lease:
+    """`lock_folder`, once the writer that has the lock has finished or died."""
+    polls = 0
+    while True:
+        with suppress(BusyError):
+            return lock_folder(file, folder)
+        if (polls := polls + 1) == _POLLS_BEFORE_NOTICE:
+            _log.warning("Waiting for another writer of %s to finish.", folder)
+        time.sleep(POLL_SECONDS)
+
+
+def _busy(folder: AnyPath) -> BusyError:
+    return BusyError(f"Another process is writing {folder}. Wait for it, or choose another folder.")

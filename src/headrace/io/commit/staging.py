@@ -1,21 +1,27 @@
-"""Where parts wait for the commit. Any process may add to it, and none changes what another has added."""
+"""The staging folder, where a dataset's parts wait for the commit.
 
-import json
+Any process may add to it, and none changes what another has added.
+"""
+
+import logging
+import re
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from headrace.errors import HeadraceError
-from headrace.io.commit.folders import flush_to_disk
+from headrace.io.commit.folders import flush
+from headrace.io.commit.records import check_type, parse_record, reading, record_bytes
 from headrace.io.remote import AnyPath, size_of
 
 FORMAT_VERSION = 1
 
+_log = logging.getLogger(__name__)
+
 
 class PartFile(NamedTuple):
-    """A finished file on the shelf, and the folder of the output that it belongs in."""
+    """A finished file in the staging folder, and the folder of the output that it belongs in."""
 
     name: str
     folder: str
@@ -23,7 +29,7 @@ class PartFile(NamedTuple):
 
 
 class Manifest(NamedTuple):
-    """The rows from `start` to `stop` are in `parts`, each once."""
+    """The record that the rows from `start` to `stop` are in `parts`, each once."""
 
     start: int
     stop: int
@@ -32,7 +38,10 @@ class Manifest(NamedTuple):
 
 @dataclass(frozen=True)
 class StagingFolder:
-    """Files whose names begin with `prefix` were made from the same input in the same way."""
+    """A folder of parts and their manifests.
+
+    Files whose names begin with `prefix` were made from the same input in the same way.
+    """
 
     folder: AnyPath
     prefix: str
@@ -48,7 +57,7 @@ class StagingFolder:
 
     def add(self, manifest: Manifest) -> None:
         saved = {"format": FORMAT_VERSION, **manifest._asdict()}
-        (self.folder / self._name_of(manifest)).write_bytes(json.dumps(saved).encode())
+        (self.folder / self._name_of(manifest)).write_bytes(record_bytes(saved))
 
     def add_durably(self, manifest: Manifest) -> None:
         """`add` for parts that must outlast a loss of power."""
@@ -67,12 +76,13 @@ class StagingFolder:
         found = []
         for file in self.folder.iterdir():
             if file.name.startswith(self.prefix) and file.suffix == ".json":
-                # A crash may have cut the receipt short, or come after some of its parts were moved.
-                with suppress(FileNotFoundError, ValueError):
-                    saved = json.loads(file.read_bytes())
-                    parts = [PartFile(*part) for part in saved["parts"]]
-                    if all(size_of(self.folder / part.name) == part.size for part in parts):
-                        found.append(Manifest(saved["start"], saved["stop"], parts))
+                # A crash may have come after some of its parts were moved.
+                with suppress(FileNotFoundError):
+                    manifest = self._read(file)
+                    if manifest and all(
+                        size_of(self.folder / each.name) == each.size for each in manifest.parts
+                    ):
+                        found.append(manifest)
         chosen: list[Manifest] = []
         for manifest in sorted(found, key=lambda each: (each.start, -each.stop)):
             if not chosen or manifest.start >= chosen[-1].stop:
@@ -82,11 +92,37 @@ class StagingFolder:
     def names_of(self, manifest: Manifest) -> list[str]:
         return [self._name_of(manifest), *(part.name for part in manifest.parts)]
 
+    def _read(self, file: AnyPath) -> Manifest | None:
+        """None if it is damaged, as it is when a crash cuts it short."""
+        data = file.read_bytes()
+        try:
+            with reading(file, "Its rows are written again."):
+                saved = parse_record(data, file, FORMAT_VERSION)
+                check_type([saved["start"], saved["stop"]], list[int], "the rows")
+                manifest = Manifest(saved["start"], saved["stop"], self.checked_parts(saved["parts"]))
+                if self._name_of(manifest) != file.name:
+                    raise ValueError("its rows are not those in its name")
+        except HeadraceError as error:
+            if data:  # An empty one is being written, or was about to be.
+                _log.warning("%s", error)
+            return None
+        return manifest
+
+    def checked_parts(self, saved: Any) -> list[PartFile]:
+        """The parts that a record lists, if they are this folder's and belong inside the output."""
+        check_type(saved, list[tuple[str, str, int]], "parts")
+        parts = [PartFile(*part) for part in saved]
+        for name, folder, _ in parts:
+            is_hive_path = not folder or all("=" in key for key in folder.rstrip("/").split("/"))
+            if not (re.fullmatch(rf"{self.prefix}-\w+", name) and is_hive_path):
+                raise ValueError(f"{name!r} in {folder!r} is not a part of this output")
+        return parts
+
     def _name_of(self, manifest: Manifest) -> str:
         return f"{self.prefix}-rows-{manifest.start}-{manifest.stop}.json"
 
 
-def flush(path: AnyPath) -> None:
-    """Wait until a file, or a folder's list of files, is on the disk. An object store needs no telling."""
-    if isinstance(path, Path):
-        flush_to_disk(path)
+def checked_prefix(saved: Any) -> str:
+    if not isinstance(saved, str) or not re.fullmatch("_[0-9a-f]{12}", saved):
+        raise ValueError(f"{saved!r} is not a prefix of parts")
+    return saved
