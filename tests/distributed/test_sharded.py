@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 import headrace as hr
 from headrace import ops
 from headrace.recipes.ranking.synthetic import click_logs
-from headrace.training.parallel.sharding.tables import place_columns
+from headrace.training.parallel.sharded_embedding import place_columns
 from tests.distributed import sharded_job as job
 from tests.distributed.launching import torchrun
 from tests.models.ranking_rows import SCHEMA

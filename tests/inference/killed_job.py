@@ -10,7 +10,7 @@ import time
 from headrace.cli.app import app
 from headrace.dataset import incremental_writer
 from headrace.inference import predictor
-from headrace.tasks.scorer import Probabilities
+from headrace.tasks.ranking import Probabilities
 
 KILLS = 4
 

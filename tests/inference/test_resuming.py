@@ -65,7 +65,7 @@ def unfinished(folder, device, tmp_path, monkeypatch):
     """Its model failed after a few batches."""
     monkeypatch.setattr(incremental_writer, "CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(predictor, "_OUTPUT_SECONDS", 0)
-    monkeypatch.setattr("headrace.tasks.scorer.Probabilities.batch_rows", lambda *_: 100)
+    monkeypatch.setattr("headrace.tasks.ranking.Probabilities.batch_rows", lambda *_: 100)
     monkeypatch.setattr(predictor, "_TURN_BATCHES_PER_CORE", 0)
     recommender, batches = hr.Recommender.load(folder / "run", device=device), count()
 

@@ -1,7 +1,7 @@
 import numpy as np
 import torch
 
-from headrace.training.row_adagrad import RowAdagrad
+from headrace.training.optimisers import RowAdagrad
 
 
 def test_row_adagrad_sums_repeated_ids_and_leaves_other_rows_alone(device):

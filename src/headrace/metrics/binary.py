@@ -98,7 +98,7 @@ def _count(counts: Tensor, bins: Tensor, positive: Tensor) -> Tensor:
 
 
 def _auc(counts: Tensor) -> float:
-    """The chance that a positive outranks a negative, with a tie worth half."""
+    """The probability that a positive outranks a negative, with a tie worth half."""
     negatives, positives = counts.double().unbind(1)
     pairs = (negatives.sum() * positives.sum()).item()
     wins = (positives * (negatives.cumsum(0) - negatives / 2)).sum().item()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from headrace.errors import HeadraceError, whole_number
 
-_LARGEST_K = 1_000_000
+_MAX_K = 1_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +20,9 @@ class Evaluation:
         ks: The lengths of the lists to judge. NDCG at the one nearest to 10 decides early stopping.
         exclude_seen: Rank without a session's earlier items. By default, as the model was built.
         by_popularity: Measure the baseline that ranks items by their training events, and not the model.
+
+    >>> Evaluation(ks=[20, 5]).ks
+    (5, 20)
     """
 
     ks: Sequence[int] = (10, 20)
@@ -29,8 +32,8 @@ class Evaluation:
     def __post_init__(self) -> None:
         several = self.ks if isinstance(self.ks, Iterable) else [self.ks]
         ks = sorted({whole_number("Each of ks", k, minimum=1) for k in several})
-        if not ks or ks[-1] > _LARGEST_K:
-            raise HeadraceError(f"ks must be one or more numbers up to {_LARGEST_K:,}, such as (10, 20).")
+        if not ks or ks[-1] > _MAX_K:
+            raise HeadraceError(f"ks must be one or more numbers up to {_MAX_K:,}, such as (10, 20).")
         object.__setattr__(self, "ks", tuple(ks))
         if self.exclude_seen not in (None, True, False):
             raise HeadraceError(f"exclude_seen must be True, False or None, not {self.exclude_seen!r}.")

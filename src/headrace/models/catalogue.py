@@ -11,13 +11,14 @@ from headrace.runtime.device import CPU
 from headrace.table import Flat, Numbers
 from headrace.table.arrow import from_arrow
 from headrace.workflow import Workflow
+from headrace.workflow.workflow import fitted_graph_of
 
 
 class Catalogue:
     """The vocabulary behind the workflow's output `column`."""
 
     def __init__(self, workflow: Workflow, column: str) -> None:
-        value = workflow._plan_for(workflow.input_schema).outputs[column].origin
+        value = fitted_graph_of(workflow).plan_for(workflow.input_schema).outputs[column].origin
         step = value.step
         if step is None or not isinstance(step.op, Categorify) or len(step.state.dtypes) > 1:
             raise HeadraceError(
@@ -25,7 +26,7 @@ class Catalogue:
                 "are unknown. Encode them with ops.Categorify() in the workflow."
             )
         self._vocabulary: Vocabulary = step.state
-        self._layout = step.op._layout(step.state)
+        self._layout = step.op.id_layout(step.state)
         self.first_id = self._layout.first_id
         """Lower ids are reserved."""
         self.dtype: pa.DataType = step.input_schema[value.name].value_dtype

@@ -1,4 +1,4 @@
-"""Layers that the ranking models share.
+"""Layers that the models share: perceptrons, and encodings of continuous features.
 
 A GPU's tensor cores are fastest on matrices whose sides are multiples of 8. Inputs are therefore widened with
 zeros where they are joined anyway, and weights, which are small, are widened to match as they are used.
@@ -12,8 +12,15 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
 from headrace.errors import HeadraceError, whole_number
+from headrace.loader import Batch
+from headrace.schema import Schema
 
 _ALIGNMENT = 8
+
+# Ramps that together cover two standard deviations either side of the mean.
+_RAMPS = 8
+_LOWEST = -2.0
+_RAMP_LENGTH = 0.5
 
 
 def joined_and_aligned(parts: Sequence[Tensor]) -> Tensor:
@@ -50,3 +57,38 @@ def layer_sizes(argument: str, sizes: Sequence[int]) -> tuple[int, ...]:
     if not isinstance(sizes, Sequence):
         raise HeadraceError(f"{argument} must be a list of sizes, such as [128, 64], not {sizes!r}.")
     return tuple(whole_number(f"Each of {argument}", size, minimum=1) for size in sizes)
+
+
+class PiecewiseLinear(nn.Module):
+    """Maps a Batch of standardised columns to [rows, `width`], widened with zeros.
+
+    Each column gives its value, whether it is missing (NaN), and how far it is along each ramp.
+    """
+
+    ramp_centres: Tensor
+
+    def __init__(self, columns: Schema) -> None:
+        super().__init__()
+        self.names = columns.names
+        self.width = len(columns) * (2 + _RAMPS)
+        centres = _LOWEST + _RAMP_LENGTH * (torch.arange(_RAMPS) + 0.5)
+        self.register_buffer("ramp_centres", centres, persistent=False)
+
+    def forward(self, batch: Batch) -> Tensor:
+        values = batch.stack(self.names).float().contiguous()
+        ramps = ((values.unsqueeze(2) - self.ramp_centres) / _RAMP_LENGTH).clamp(-0.5, 0.5).nan_to_num()
+        # asinh leaves ordinary values nearly as they are, and keeps an outlier from swamping the rest.
+        parts = [values.nan_to_num().asinh(), values.isnan().float(), ramps.flatten(1)]
+        return joined_and_aligned(parts).to(working_dtype(values))
+
+
+class Unchanged(nn.Module):
+    """Maps a Batch to its columns' values, widened with zeros. A missing value is 0."""
+
+    def __init__(self, columns: Schema) -> None:
+        super().__init__()
+        self.names = columns.names
+        self.width = len(columns)
+
+    def forward(self, batch: Batch) -> Tensor:
+        return joined_and_aligned([batch.stack(self.names).float().nan_to_num()])

@@ -1,9 +1,12 @@
-"""Running a model that gives one logit per row, the same way in training, evaluation and prediction."""
+"""Running a model the same way in training, evaluation and prediction: its mode, wrappers and health."""
 
 import math
+import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import torch
@@ -106,12 +109,65 @@ def _is_torchrecs(module: nn.Module) -> bool:
 
 @contextmanager
 def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
+    """Hold the model in training or evaluation mode, for one thread that has it to itself."""
     before = model.training
     model.train(training)
     try:
         yield
     finally:
         model.train(before)
+
+
+class SharedContext:
+    """Enters a context for the first thread that needs it, and leaves it when the last one is done.
+
+    A context that saves, changes and restores shared state is wrong when threads enter it side by side: the
+    first to leave undoes the change for all. One context is held for each `key`.
+    """
+
+    def __init__(self) -> None:
+        self._held: dict[object, tuple[int, ExitStack]] = {}
+        self._lock = lock = threading.Lock()
+        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+    @contextmanager
+    def hold(self, key: object, context: Callable[[], AbstractContextManager[object]]) -> Iterator[None]:
+        with self._lock:
+            users, stack = self._held.get(key) or (0, ExitStack())
+            if not users:
+                stack.enter_context(context())
+            self._held[key] = users + 1, stack
+        try:
+            yield
+        finally:
+            with self._lock:
+                users, stack = self._held.pop(key)
+                if users > 1:
+                    self._held[key] = users - 1, stack
+                else:
+                    stack.close()
+
+
+_evaluations = SharedContext()
+
+
+def evaluation_mode(model: nn.Module) -> AbstractContextManager[None]:
+    """Turn dropout off, and leave it off until the last thread that is predicting with the model is done."""
+    return _evaluations.hold(id(model), partial(_without_training, model))
+
+
+@contextmanager
+def _without_training(model: nn.Module) -> Iterator[None]:
+    training = {module for module in model.modules() if module.training}
+    if training:
+        model.eval()
+    try:
+        yield
+    finally:
+        if training:
+            model.train()
+            for module in set(model.modules()) - training:
+                module.training = False
 
 
 def rows_that_fit(columns: int, device: torch.device, memory_limit: int | None) -> int:

@@ -53,7 +53,9 @@ class Task(Protocol):
     def select(self, dataset: Dataset, where: str) -> Dataset:
         """The columns to load from a dataset that has rows, or a refusal that names it as `where`."""
 
-    def plan(self, train: Dataset, choices: Choices, *, validated: bool) -> Hyperparameters:
+    def default_hyperparameters(
+        self, train: Dataset, choices: Choices, *, validated: bool
+    ) -> Hyperparameters:
         """The settings for these rows. The loop then lays the `choices` over them."""
 
     def prepare(self, train: Dataset) -> None:

@@ -8,7 +8,7 @@ from headrace.errors import HeadraceError, whole_number
 
 Schedule = Literal["constant", "cosine", "linear"]
 
-_MIN_STEPS_PER_CHECK = 25
+_MIN_STEPS_PER_VALIDATION = 25
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,9 @@ class Optimization:
         accumulation: The batches whose gradients make one step.
         average_decay: Keep a moving average of the weights, which forgets 1 - `average_decay` in each
             step. It is what is validated and kept. 0 turns it off.
+
+    >>> Optimization(schedule="cosine", clip_norm=1.0).accumulation
+    1
     """
 
     schedule: Schedule | None = None
@@ -51,9 +54,11 @@ class Optimization:
 
 @dataclass(frozen=True)
 class Hyperparameters:
-    """`batch_size` is the rows of one step, over all ranks and accumulated batches.
+    """The settings of one fit. Checkpoints store them by these field names.
 
-    `decays_vectors` says whether biases and the gains of norms decay too. `patience` counts checks.
+    `batch_size` is the rows of one step, over all ranks and accumulated batches. `decays_vectors` says
+    whether biases and the gains of norms decay too. `patience` counts validations, of which an epoch has
+    at most `most_checks_per_epoch`.
     """
 
     epochs: int
@@ -83,7 +88,7 @@ class Hyperparameters:
 
 @dataclass(frozen=True)
 class Choices:
-    """What the user chose of a Plan."""
+    """The hyperparameters that the user gave. Those left as None take the task's defaults."""
 
     epochs: int | None = None
     batch_size: int | None = None
@@ -111,10 +116,10 @@ class Choices:
         return replace(defaults, **self.given())  # type: ignore[arg-type]
 
 
-def steps_with_checks(steps: int, most: int) -> set[int]:
+def validation_steps(steps: int, limit: int) -> set[int]:
     """After which of an epoch's steps, counted from 1, to validate.
 
     The last is always one: a model with embeddings is often at its best just before it sees a row again.
     """
-    checks = max(1, min(most, steps // _MIN_STEPS_PER_CHECK))
-    return {steps * (check + 1) // checks for check in range(checks)}
+    validations = max(1, min(limit, steps // _MIN_STEPS_PER_VALIDATION))
+    return {steps * (index + 1) // validations for index in range(validations)}

@@ -92,13 +92,15 @@ class NextItemTask:
                 raise unknown_column(label, dataset.schema.names, f"{where}, and a head predicts it")
         return dataset.select([*model.schema.names, *model.labels])
 
-    def plan(self, train: Dataset, choices: Choices, *, validated: bool) -> Hyperparameters:
+    def default_hyperparameters(
+        self, train: Dataset, choices: Choices, *, validated: bool
+    ) -> Hyperparameters:
         counts = self._counts(train)
         amount = Amount(train.num_rows, int(counts.sum()), len(counts))
         if amount.events == 0:
             raise HeadraceError(f"Every list of {self._model.item!r} in the training data is empty.")
         budget = budget_for(self._device, train.memory_limit).device
-        return default_plan(amount, choices, self._device, budget, validated=validated)
+        return default_hyperparameters(amount, choices, self._device, budget, validated=validated)
 
     def prepare(self, train: Dataset) -> None:
         """Counts add up over fits, since the model still knows the items that only earlier data had."""
@@ -218,7 +220,7 @@ def default_arguments(amount: Amount, device: torch.device, budget: int) -> dict
     }
 
 
-def default_plan(
+def default_hyperparameters(
     amount: Amount, choices: Choices, device: torch.device, budget: int, *, validated: bool
 ) -> Hyperparameters:
     events = amount.events

@@ -71,9 +71,11 @@ class BinaryTask:
         count_positives(dataset, label, where)
         return dataset
 
-    def plan(self, train: Dataset, choices: Choices, *, validated: bool) -> Hyperparameters:
-        most = rows_that_fit(len(train.schema), train.device, train.memory_limit)
-        return default_plan(train.num_rows, choices, validated=validated, rows_that_fit=most)
+    def default_hyperparameters(
+        self, train: Dataset, choices: Choices, *, validated: bool
+    ) -> Hyperparameters:
+        limit = rows_that_fit(len(train.schema), train.device, train.memory_limit)
+        return default_hyperparameters(train.num_rows, choices, validated=validated, rows_that_fit=limit)
 
     def prepare(self, train: Dataset) -> None:
         """There is nothing to count."""
@@ -119,7 +121,9 @@ class Probabilities:
         return {_SCORE: Numbers(pa.float32(), scores[0])}
 
 
-def default_plan(rows: int, choices: Choices, *, validated: bool, rows_that_fit: int) -> Hyperparameters:
+def default_hyperparameters(
+    rows: int, choices: Choices, *, validated: bool, rows_that_fit: int
+) -> Hyperparameters:
     # The square root shares growth between larger batches and more steps.
     batch_size = max(_MIN_BATCH_SIZE, 2 ** math.ceil(math.log2(rows) / 2))
     batch_size = choices.batch_size or min(batch_size, _MAX_BATCH_SIZE, rows_that_fit)

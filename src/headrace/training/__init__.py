@@ -1,4 +1,4 @@
-"""The training loop, its optimisers and its metrics."""
+"""The Trainer, with its loop, optimisers, checkpoints and parallelism."""
 
 from headrace.tasks.hyperparameters import Optimization
 from headrace.training.trainer import Trainer

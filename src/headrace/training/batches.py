@@ -29,9 +29,9 @@ def fits_on_every_rank(dataset: Dataset) -> bool:
 class TrainingBatches:
     """This rank's batches, grouped by step."""
 
-    def __init__(self, dataset: Dataset, plan: Hyperparameters, seed: int, *, cache: bool) -> None:
-        self._per_step = plan.accumulation
-        rows = -(-plan.batch_size // (group_size() * plan.accumulation))
+    def __init__(self, dataset: Dataset, hyperparameters: Hyperparameters, seed: int, *, cache: bool) -> None:
+        self._per_step = hyperparameters.accumulation
+        rows = -(-hyperparameters.batch_size // (group_size() * hyperparameters.accumulation))
         self.loader = Loader(dataset, rows, shuffle=True, seed=seed, cache=cache)
         self.steps_per_epoch = self._steps_of(len(self.loader))
 

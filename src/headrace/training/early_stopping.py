@@ -1,4 +1,4 @@
-"""Early stopping: which check was best, and the weights that it had."""
+"""Early stopping: which validation was best, and a copy of the weights that it had."""
 
 from collections.abc import Mapping, Sequence
 
@@ -11,8 +11,8 @@ from headrace.tasks.family import Criterion
 _MAX_BYTES_ON_DEVICE = 256 << 20
 
 
-def best_check(history: Sequence[Metrics], criterion: Criterion) -> int:
-    """Of equally good checks, the first."""
+def best_validation(history: Sequence[Metrics], criterion: Criterion) -> int:
+    """Of equally good validations, the first."""
     best = 0
     for index, metrics in enumerate(history):
         if criterion.prefers(metrics, history[best]):
@@ -21,7 +21,7 @@ def best_check(history: Sequence[Metrics], criterion: Criterion) -> int:
 
 
 def room_for(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """For a copy. A small one stays on the device, which is quick, but a table may take most of a GPU."""
+    """Empty tensors for a copy: on the device if they are small, since a table may take most of a GPU."""
     is_small = sum(tensor.nbytes for tensor in weights.values()) <= _MAX_BYTES_ON_DEVICE
     return {
         name: torch.empty_like(tensor, device=None if is_small else "cpu") for name, tensor in weights.items()

@@ -29,7 +29,7 @@ class _Recording:
 
 
 class GraphedStep:
-    """Has the effect of `step`, on batches of one loader that are on a GPU.
+    """A training step that is captured as a CUDA graph and replayed, for the batches of one loader.
 
     `step` must never wait for the device, change nothing on the host, and leave its results in tensors
     that were there before it.

@@ -1,4 +1,4 @@
-"""Telling of each check: in the log, and for TensorBoard. Only rank 0 does."""
+"""Logging each validation, as text and for TensorBoard. Only rank 0 does."""
 
 import logging
 import os
@@ -15,10 +15,10 @@ from headrace.tasks.family import Task
 
 _log = logging.getLogger(__name__)
 
-_SPOKEN = {"logloss": "log loss", "auc": "AUC"}
+_DISPLAY_NAMES = {"logloss": "log loss", "auc": "AUC"}
 
-Report = Callable[[int, Metrics, float], None]
-"""It takes the steps done, the check's entry in the history, and the learning rate."""
+LogValidation = Callable[[int, Metrics, float], None]
+"""Called with the steps done, the validation's entry in the history, and the learning rate."""
 
 
 def summary_writer() -> Any:
@@ -32,7 +32,7 @@ def summary_writer() -> Any:
 
 
 @contextmanager
-def reporting(task: Task, log_dir: str | os.PathLike[str] | None, steps_done: int) -> Iterator[Report]:
+def reporting(task: Task, log_dir: str | os.PathLike[str] | None, steps_done: int) -> Iterator[LogValidation]:
     is_first, trained, writers = current_world().rank == 0, f"train_{task.loss_name}", []
 
     def open_writer() -> None:
@@ -45,14 +45,14 @@ def reporting(task: Task, log_dir: str | os.PathLike[str] | None, steps_done: in
             except OSError as error:
                 raise HeadraceError(f"Could not write to log_dir {log_dir}: {error.strerror}.") from error
 
-    def report(steps: int, check: Metrics, learning_rate: float) -> None:
+    def report(steps: int, entry: Metrics, learning_rate: float) -> None:
         if is_first:
-            _log.info("%s", _line(task, check))
+            _log.info("%s", _line(task, entry))
         for writer in writers:
-            writer.add_scalar(f"train/{task.loss_name}", check[trained], steps)
+            writer.add_scalar(f"train/{task.loss_name}", entry[trained], steps)
             writer.add_scalar("train/learning_rate", learning_rate, steps)
-            for name in check.keys() - {"epoch", "rows", trained}:
-                writer.add_scalar(f"valid/{name}", check[name], steps)
+            for name in entry.keys() - {"epoch", "rows", trained}:
+                writer.add_scalar(f"valid/{name}", entry[name], steps)
             writer.flush()
 
     with ExitStack() as stack:
@@ -60,10 +60,10 @@ def reporting(task: Task, log_dir: str | os.PathLike[str] | None, steps_done: in
         yield report
 
 
-def _line(task: Task, check: Metrics) -> str:
+def _line(task: Task, entry: Metrics) -> str:
     def shown(name: str, value: float) -> str:
-        return f"{_SPOKEN.get(name, name)} {value:.4f}"
+        return f"{_DISPLAY_NAMES.get(name, name)} {value:.4f}"
 
-    line = f"Epoch {check['epoch']:.2f}: train {shown(task.loss_name, check[f'train_{task.loss_name}'])}"
-    validated = [shown(name, check[name]) for name in (task.criterion.name, "auc") if name in check]
+    line = f"Epoch {entry['epoch']:.2f}: train {shown(task.loss_name, entry[f'train_{task.loss_name}'])}"
+    validated = [shown(name, entry[name]) for name in (task.criterion.name, "auc") if name in entry]
     return f"{line}, valid {', '.join(validated)}" if validated else line

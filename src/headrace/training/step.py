@@ -15,50 +15,53 @@ from headrace.models.scoring import needs_every_rank
 from headrace.tasks.family import Task
 from headrace.tasks.hyperparameters import Hyperparameters
 from headrace.tasks.registry import family_of
-from headrace.training.adamw import AdamW
-from headrace.training.averaging import WeightAverage, ema_update_rate
+from headrace.training.optimisers import AdamW, WeightAverage, ema_update_rate
 from headrace.training.parallel.parallelism import Parallelism
 
 
 class TrainStep:
-    """Make it inside `layout.fitting`.
+    """One optimiser step: the forward and backward passes, the all-reduce of gradients, and the update.
 
-    In a single process a call never waits for the device, and all that lasts from one call to the next is
-    in tensors that exist from the start and stay where they are.
+    Make it inside `parallelism.fitting`. In a single process a call never waits for the device, and all that
+    lasts from one call to the next is in tensors that exist from the start and stay where they are.
     """
 
-    def __init__(self, task: Task, layout: Parallelism, plan: Hyperparameters, device: torch.device) -> None:
-        self._task, self._layout, self._plan, self.device = task, layout, plan, device
-        self._dense = layout.dense_parameters()
+    def __init__(
+        self, task: Task, parallelism: Parallelism, hyperparameters: Hyperparameters, device: torch.device
+    ) -> None:
+        self._task, self._parallelism, self._hyperparameters = task, parallelism, hyperparameters
+        self.device = device
+        self._dense = parallelism.dense_parameters()
         self._in_bfloat16 = _has_bfloat16(device)
-        self._runs_empty_batches = needs_every_rank(layout.model)
-        is_plain = device.type == "cuda" and is_alone() and plan.accumulation == 1
-        self.is_capturable = is_plain and _is_capturable(layout.model)
+        self._runs_empty_batches = needs_every_rank(parallelism.model)
+        is_plain = device.type == "cuda" and is_alone() and hyperparameters.accumulation == 1
+        self.is_capturable = is_plain and _is_capturable(parallelism.model)
 
         self._head_weights = torch.tensor(task.head_weights, dtype=torch.float32, device=device)
         self._losses = torch.zeros_like(self._head_weights, dtype=torch.float64)
         self._counts = torch.zeros_like(self._losses)
-        self._learning_rate, self._forgetting = (self._head_weights.new_zeros(()) for _ in range(2))
+        self._learning_rate, self._ema_rate = (self._head_weights.new_zeros(()) for _ in range(2))
         self._factor_set: float | None = None
-        self._forgetting_set: float | None = None
-        self.adamw = AdamW(self._dense, plan, self._learning_rate)
-        self.average = WeightAverage(self._dense if plan.average_decay else {}, self._forgetting)
-        layout.model.zero_grad()
+        self._ema_rate_set: float | None = None
+        self.adamw = AdamW(self._dense, hyperparameters, self._learning_rate)
+        self.average = WeightAverage(self._dense if hyperparameters.average_decay else {}, self._ema_rate)
+        parallelism.model.zero_grad()
 
     @property
     def learning_rate(self) -> float:
-        return (self._factor_set or 0.0) * self._plan.learning_rate
+        return (self._factor_set or 0.0) * self._hyperparameters.learning_rate
 
     def set_rates(self, step: int, epochs_done: float) -> None:
         """Call it before each step, counted from 0."""
-        plan = self._plan
-        if (factor := plan.rate_factor(step, epochs_done)) != self._factor_set:
+        hyperparameters = self._hyperparameters
+        if (factor := hyperparameters.rate_factor(step, epochs_done)) != self._factor_set:
             self._factor_set = factor
-            self._learning_rate.fill_(factor * plan.learning_rate)
-            self._layout.set_table_rate(factor * plan.table_learning_rate)
-        if plan.average_decay and (rate := ema_update_rate(plan.average_decay, step)) != self._forgetting_set:
-            self._forgetting_set = rate
-            self._forgetting.fill_(rate)
+            self._learning_rate.fill_(factor * hyperparameters.learning_rate)
+            self._parallelism.set_table_rate(factor * hyperparameters.table_learning_rate)
+        decay = hyperparameters.average_decay
+        if decay and (rate := ema_update_rate(decay, step)) != self._ema_rate_set:
+            self._ema_rate_set = rate
+            self._ema_rate.fill_(rate)
 
     def __call__(self, *batches: Batch) -> None:
         """There are several batches only if gradients are accumulated."""
@@ -73,10 +76,10 @@ class TrainStep:
                 self._add_gradients(batch, shares)
 
         gradients = self._take_dense_gradients()
-        if self._plan.clip_norm and gradients:
-            divisor = divisor.maximum(get_total_norm(gradients.values()).float() / self._plan.clip_norm)
+        if (clip_norm := self._hyperparameters.clip_norm) and gradients:
+            divisor = divisor.maximum(get_total_norm(gradients.values()).float() / clip_norm)
         self.adamw.step(gradients, divisor)
-        self._layout.step_tables()
+        self._parallelism.step_tables()
         self.average.update()
 
     def take_totals(self) -> tuple[list[float], list[float]]:

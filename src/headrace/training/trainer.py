@@ -1,4 +1,4 @@
-"""The Trainer: it checks what it is given, and puts a fit together."""
+"""The Trainer, which validates its arguments and puts the parts of a fit together."""
 
 import logging
 import os
@@ -15,22 +15,23 @@ from headrace.distributed.world import current_world
 from headrace.errors import HeadraceError, whole_number
 from headrace.metrics import Metrics
 from headrace.models.features import declared_features
-from headrace.models.scoring import in_mode, needs_every_rank
+from headrace.models.scoring import check_finite_weights, in_mode, needs_every_rank
 from headrace.runtime.device import DeviceLike, device_scope
 from headrace.runtime.launch import join_ranks
 from headrace.tasks.family import Task
 from headrace.tasks.hyperparameters import Choices, Hyperparameters, Optimization
+from headrace.tasks.registry import family_of
 from headrace.training.batches import EvaluationBatches, TrainingBatches, fits_on_every_rank
 from headrace.training.checkpoints import Checkpoint, Checkpoints
-from headrace.training.choosing import layout_for, task_for
 from headrace.training.fit_state import FitState, resumed_plan
 from headrace.training.identity import check_identity, identity_of
 from headrace.training.logs import reporting, summary_writer
-from headrace.training.loop import Loop
+from headrace.training.loop import CheckpointSchedule, Loop, Timings
+from headrace.training.parallel.parallelism import Parallelism
+from headrace.training.parallel.replicated import Replicated
+from headrace.training.parallel.sharding import Sharded, shard, sharded_embedding
 from headrace.training.randomness import seed_of, seeded
-from headrace.training.saving_times import SavingTimes
 from headrace.training.step import TrainStep
-from headrace.training.timings import Timings
 
 _log = logging.getLogger(__name__)
 
@@ -54,6 +55,14 @@ class Trainer:
         checkpoint_steps: Save after every so many steps. By default, as often as costs little time.
         log_dir: Where to write logs for TensorBoard.
         shard_tables: Divide a ranking model's tables among the ranks, with TorchRec.
+
+    >>> import pyarrow as pa
+    >>> import headrace as hr
+    >>> clicks = hr.Dataset(pa.table({"shop": [1, 2] * 100, "click": [0, 1] * 100}))
+    >>> columns = (["shop"] >> hr.ops.Categorify()) + (["click"] >> hr.ops.AddTags(["target"]))
+    >>> rows = hr.Workflow(columns).fit_transform(clicks)
+    >>> hr.Trainer(hr.models.DLRM(rows.schema), epochs=3).fit(rows, valid=rows)["auc"]
+    1.0
     """
 
     def __init__(
@@ -96,11 +105,11 @@ class Trainer:
 
         self.device, self.evaluation = join_ranks(device), evaluation
         with device_scope(self.device):
-            self._layout = layout_for(model, self.device, shard_tables=bool(shard_tables))
-        self.model = self._layout.model
-        task_for(self.model, self.device, evaluation)  # It refuses an unfit `evaluation` now.
+            self._parallelism = _parallelism_for(model, self.device, shard_tables=bool(shard_tables))
+        self.model = self._parallelism.model
+        self._task(evaluation)  # It refuses an unfit `evaluation` now.
         self.history: list[Metrics] = []
-        """For each check of the last fit: `epoch`, the training loss, and any validation metrics."""
+        """For each validation of the last fit: `epoch`, the training loss, and any validation metrics."""
         self.timings = Timings()
         """Where the time of the last fit went."""
 
@@ -111,7 +120,7 @@ class Trainer:
         the latest steps. With `resume`, the fit goes on from the checkpoint in `checkpoint_dir`, if any.
         """
         with device_scope(self.device), ExitStack() as stack:
-            task = task_for(self.model, self.device, self.evaluation)
+            task = self._task(self.evaluation)
             checkpoints = None if self.checkpoint_dir is None else Checkpoints(self.checkpoint_dir)
             checkpoint = self._checkpoint_to_resume(checkpoints, resume)
             train = self._examples(task, train, "the training data")
@@ -123,11 +132,15 @@ class Trainer:
     def evaluate(self, dataset: Dataset, *, evaluation: object = None) -> Metrics:
         """The metrics over all rows, the same on every rank. `evaluation` replaces the Trainer's own."""
         with device_scope(self.device), in_mode(self.model, training=False), torch.no_grad():
-            task = task_for(self.model, self.device, self.evaluation if evaluation is None else evaluation)
+            task = self._task(self.evaluation if evaluation is None else evaluation)
             dataset = self._examples(task, dataset, "the data")
-            self._agree()
+            self._synchronise_model()
+            on_every_rank(partial(check_finite_weights, self.model))
             with EvaluationBatches.opened(task, dataset, repeatedly=False) as held_out:
                 return held_out.measure()
+
+    def _task(self, evaluation: object) -> Task:
+        return family_of(self.model).task(self.model, self.device, evaluation)
 
     def _loop(
         self,
@@ -140,16 +153,16 @@ class Trainer:
     ) -> Loop:
         identity = {} if checkpoints is None else identity_of(self.model, task, train, valid, self._seed)
         if checkpoint is None:
-            plan = self._fresh_plan(task, train, validated=valid is not None)
-            cache = plan.epochs > 1 and fits_on_every_rank(train)
+            hyperparameters = self._fresh_hyperparameters(task, train, validated=valid is not None)
+            cache = hyperparameters.epochs > 1 and fits_on_every_rank(train)
         else:
             check_identity(checkpoint, identity)
-            plan, cache = (
+            hyperparameters, cache = (
                 resumed_plan(checkpoint, self._choices),
                 bool(checkpoint.state["loader"].get("cache")),
             )
-        self._agree()
-        batches = TrainingBatches(train, plan, self._seed, cache=cache)
+        self._synchronise_model()
+        batches = TrainingBatches(train, hyperparameters, self._seed, cache=cache)
         stack.enter_context(batches.loader)
         held_out = (
             None
@@ -157,15 +170,22 @@ class Trainer:
             else stack.enter_context(EvaluationBatches.opened(task, valid, repeatedly=True))
         )
         stack.enter_context(in_mode(self.model, training=True))
-        stack.enter_context(self._layout.fitting(plan))
+        stack.enter_context(self._parallelism.fitting(hyperparameters))
         if not (
-            self._layout.dense_parameters() or self._layout.table_state() or needs_every_rank(self.model)
+            self._parallelism.dense_parameters()
+            or self._parallelism.table_state()
+            or needs_every_rank(self.model)
         ):
             raise HeadraceError(
                 f"{type(self.model).__name__} has no parameter to train. Unfreeze at least one."
             )
 
-        state = FitState(plan, self._layout, TrainStep(task, self._layout, plan, self.device), batches.loader)
+        state = FitState(
+            hyperparameters,
+            self._parallelism,
+            TrainStep(task, self._parallelism, hyperparameters, self.device),
+            batches.loader,
+        )
         if checkpoint is None:
             task.prepare(train)
         else:
@@ -180,8 +200,10 @@ class Trainer:
             save = partial(state.save, checkpoints, identity)
         stack.enter_context(seeded(seed_of(self._seed, rank, steps), self.device))
         report = stack.enter_context(reporting(task, self._log_dir, steps))
-        saving_times = SavingTimes(self._checkpoint_steps)
-        return Loop(task, state, batches, train.num_rows, held_out, self._seed, report, save, saving_times)
+        checkpoint_schedule = CheckpointSchedule(self._checkpoint_steps)
+        return Loop(
+            task, state, batches, train.num_rows, held_out, self._seed, report, save, checkpoint_schedule
+        )
 
     def _checkpoint_to_resume(self, checkpoints: Checkpoints | None, resume: bool) -> Checkpoint | None:
         check_same_on_every_rank(
@@ -200,10 +222,10 @@ class Trainer:
             )
         return latest if resume else None
 
-    def _fresh_plan(self, task: Task, train: Dataset, *, validated: bool) -> Hyperparameters:
-        own = self._choices.over(task.plan(train, self._choices, validated=validated))
+    def _fresh_hyperparameters(self, task: Task, train: Dataset, *, validated: bool) -> Hyperparameters:
+        own = self._choices.over(task.default_hyperparameters(train, self._choices, validated=validated))
         # The defaults follow the free memory, which differs among the ranks.
-        return min(on_every_rank(lambda: own), key=lambda plan: plan.batch_size)
+        return min(on_every_rank(lambda: own), key=lambda hyperparameters: hyperparameters.batch_size)
 
     def _examples(self, task: Task, dataset: Dataset, where: str) -> Dataset:
         if not isinstance(dataset, Dataset):
@@ -216,9 +238,23 @@ class Trainer:
             raise HeadraceError(f"There are no rows in {where}. Give data with at least one.")
         return task.select(dataset.with_device(self.device), where)
 
-    def _agree(self) -> None:
+    def _synchronise_model(self) -> None:
         """The ranks may have drawn different first weights, or different rows when their models grew."""
         shapes = [(name, weight.shape) for name, weight in self.model.named_parameters()]
         features = declared_features(self.model)
         check_same_on_every_rank("models", lambda: (shapes, features and features.to_json()))
-        self._layout.agree()
+        self._parallelism.broadcast_weights()
+
+
+def _parallelism_for(model: nn.Module, device: torch.device, *, shard_tables: bool) -> Parallelism:
+    """Shard or replicate the model, and move it to `device`."""
+    if shard_tables:
+        shard(model, device)
+    if (embedding := sharded_embedding(model)) is not None:
+        return Sharded(model, embedding)
+    if any(weight.is_meta for weight in model.parameters()):
+        raise HeadraceError(
+            "The model has weights on the meta device, which hold no values. For a table made with "
+            "table_device='meta', pass shard_tables=True."
+        )
+    return Replicated(model, device)

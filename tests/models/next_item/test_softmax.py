@@ -7,7 +7,7 @@ from torch.nn.functional import cross_entropy, normalize
 
 from headrace.models import NextItemHead
 from headrace.models.next_item import softmax
-from headrace.models.next_item.item_head import ItemKeys
+from headrace.models.next_item.heads import ItemKeys
 from headrace.models.next_item.items import ItemVectors
 from tests.models.next_item.sessions import (
     MISS,

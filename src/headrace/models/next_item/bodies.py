@@ -1,4 +1,4 @@
-"""Choosing the body, and running those that take padded sequences."""
+"""The body of a NextItem, its sequence encoder: choosing one, and running those that need padding."""
 
 import copy
 from collections.abc import Mapping

@@ -14,7 +14,10 @@ _USUAL_FIRST_ID = 3
 
 @dataclass(frozen=True)
 class Roles:
-    """`events` have a value for each item of a session, and `context` one for the whole session."""
+    """The columns that a NextItem reads, by their role.
+
+    `events` have a value for each item of a session, and `context` one for the whole session.
+    """
 
     item: ColumnSchema
     events: Schema

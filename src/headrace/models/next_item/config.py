@@ -45,6 +45,8 @@ class NextItemHead:
 
 @dataclass(frozen=True)
 class LabelHead:
+    """A head that predicts `column`, one value for each session. `weight` is its share of the loss."""
+
     column: str
     _: KW_ONLY
     weight: float = 1.0
@@ -67,7 +69,10 @@ _HEADS: dict[str, type[Head]] = {"item": NextItemHead, "binary": BinaryHead, "re
 
 @dataclass(frozen=True)
 class NextItemConfig:
-    """`body` is a name, a Hugging Face configuration as a dict, or None for a user's own module."""
+    """NextItem's arguments.
+
+    `body` is a name, a Hugging Face configuration as a dict, or None for a user's own module.
+    """
 
     item: str
     width: int

@@ -1,14 +1,135 @@
-"""One vector for each item, which serves both as input and as output."""
+"""The items' vectors, which serve both as input and as output, and the table of their features."""
 
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from torch import Tensor, nn
 
-from headrace.models.next_item.features import FeatureEncoder, IdVectors
-from headrace.models.next_item.item_table import ItemTable, blank_rows
-from headrace.schema import Schema
+from headrace.dataset import Dataset
+from headrace.errors import HeadraceError
+from headrace.models.next_item.columns import check_grown, features_of, first_item
+from headrace.models.next_item.encoders import FeatureEncoder, IdVectors
+from headrace.schema import ColumnSchema, Schema, Tags, with_compounds
 
 # Lists of ids take a vector for each element, so a large catalogue is encoded a part at a time.
 _ITEMS_AT_ONCE = 65536
+
+
+@dataclass(frozen=True)
+class ItemTable:
+    """Features of items, as tensors that have a row for each item id.
+
+    The lists of `schema` have a fixed length, to which those of ids are padded.
+    """
+
+    schema: Schema
+    columns: list[Tensor]
+
+    @classmethod
+    def blank(cls, schema: Schema, items: int) -> "ItemTable":
+        return cls(schema, [blank_rows(column, items) for column in schema])
+
+    @classmethod
+    def read(cls, dataset: Dataset, item: ColumnSchema) -> "ItemTable":
+        if not isinstance(dataset, Dataset):
+            raise HeadraceError(
+                f"item_table must be a Dataset, not a {type(dataset).__name__}. "
+                "Pass workflow.transform(hr.Dataset(items))."
+            )
+        key = _key(dataset.schema, item)
+        features = features_of(dataset.schema.excluding_by_name(key))
+        if not features:
+            raise HeadraceError(
+                "item_table has no column tagged 'categorical', 'continuous' or 'embedding' beside its ids. "
+                "Encode its features with ops.Categorify or ops.Normalize."
+            )
+        rows = dataset.to_arrow()
+        rows = rows.filter(pc.greater_equal(rows[key], first_item(item)))
+        ids = _checked_ids(rows[key], item)
+        schema = Schema(_with_fixed_length(column, rows[column.name]) for column in features)
+        table = cls.blank(schema, item.cardinality or 0)
+        for column, tensor in zip(schema, table.columns, strict=True):
+            _fill(tensor, ids, rows[column.name].combine_chunks(), column)
+        return table
+
+    def arranged_like(self, old: Schema) -> "ItemTable":
+        """As the successor of a table with these columns."""
+        if set(old.names) != set(self.schema.names):
+            raise HeadraceError(
+                f"The model was built with the item features {old.names}, but item_table has "
+                f"{self.schema.names}. Give it the same ones, or build a new model."
+            )
+        check_grown(old, self.schema, "item_table")
+        for column in old.excluding_by_tag(Tags.CATEGORICAL):
+            if column.fixed_length != self.schema[column.name].fixed_length:
+                raise HeadraceError(f"The vectors of {column.name!r} in item_table must keep their length.")
+        return ItemTable(
+            self.schema.select(old.names), [self.columns[self.schema.names.index(name)] for name in old.names]
+        )
+
+
+def blank_rows(column: ColumnSchema, items: int) -> Tensor:
+    """What items that the table does not list hold."""
+    shape = (items, column.dtype.list_size) if column.is_list else (items,)
+    if Tags.CATEGORICAL in column.tags:
+        return torch.zeros(shape, dtype=torch.int32)
+    return torch.full(shape, math.nan)
+
+
+def _key(schema: Schema, item: ColumnSchema) -> str:
+    tagged = [column.name for column in schema if Tags.ITEM_ID in with_compounds(column.tags)]
+    names = [item.name] if item.name in schema else tagged
+    if len(names) != 1 or not pa.types.is_integer(schema[names[0]].dtype):
+        raise HeadraceError(
+            f"item_table needs one column of encoded item ids, named {item.name!r} or tagged 'item_id'. "
+            "Encode it with the vocabulary of the events."
+        )
+    if schema[names[0]].cardinality not in (None, item.cardinality):
+        raise HeadraceError(
+            f"{names[0]!r} has {schema[names[0]].cardinality} ids in item_table, but the sessions have "
+            f"{item.cardinality}. Encode both with one vocabulary."
+        )
+    return names[0]
+
+
+def _checked_ids(column: pa.ChunkedArray, item: ColumnSchema) -> Tensor:
+    ids = torch.from_numpy(column.to_numpy().astype(np.int64))
+    if len(ids) == 0 or int(ids.max()) >= (item.cardinality or 0):
+        raise HeadraceError(
+            f"The ids in item_table are not those of {item.name!r}. Encode both with one vocabulary."
+        )
+    if (counts := ids.bincount()).max() > 1:
+        raise HeadraceError(f"item_table has several rows for item id {int(counts.argmax())}. Keep one.")
+    return ids
+
+
+def _with_fixed_length(column: ColumnSchema, values: pa.ChunkedArray) -> ColumnSchema:
+    if not column.is_list:
+        return column
+    shortest, longest = (each.as_py() or 0 for each in pc.min_max(pc.list_value_length(values)).values())
+    if Tags.CATEGORICAL not in column.tags and shortest != longest:
+        raise HeadraceError(
+            f"The vectors of {column.name!r} in item_table have from {shortest} to {longest} numbers. "
+            "Give them one length, or a null for an item that has none."
+        )
+    return replace(column, dtype=pa.list_(column.value_dtype, max(1, longest)), properties={})
+
+
+def _fill(tensor: Tensor, ids: Tensor, values: pa.Array, column: ColumnSchema) -> None:
+    places: tuple[Tensor, ...] = (ids,)
+    if column.is_list:
+        lengths = torch.tensor(pc.list_value_length(values).fill_null(0).to_numpy()).long()
+        values, rows = values.flatten(), torch.repeat_interleave(lengths)
+        places = (ids[rows], torch.arange(len(rows)) - (lengths.cumsum(0) - lengths)[rows])
+    if Tags.CATEGORICAL in column.tags:
+        values = values.cast(pa.int32()).fill_null(0)
+    else:
+        values = values.cast(pa.float32(), safe=False).fill_null(math.nan)
+    tensor[places] = torch.tensor(values.to_numpy())
 
 
 class ItemVectors(nn.Module):

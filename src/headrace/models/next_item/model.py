@@ -6,7 +6,7 @@ sessions -> objective: tokens -> inputs -> body -> states -+-> scores of all ite
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Self
 
@@ -21,15 +21,13 @@ from headrace.loader import Batch
 from headrace.models.next_item.bodies import build_body, described_body
 from headrace.models.next_item.columns import Roles, check_grown, checked_schema, first_item
 from headrace.models.next_item.config import Head, LabelHead, NextItemConfig, checked_heads, heads_from_json
-from headrace.models.next_item.inputs import Inputs
-from headrace.models.next_item.item_head import ItemKeys
-from headrace.models.next_item.item_table import ItemTable
-from headrace.models.next_item.items import ItemVectors
-from headrace.models.next_item.label_heads import LabelHeads
-from headrace.models.next_item.objectives import Questions, objective_of
-from headrace.models.next_item.ordering import Product, Scores
+from headrace.models.next_item.encoders import TokenEncoder
+from headrace.models.next_item.heads import ItemKeys, LabelHeads
+from headrace.models.next_item.items import ItemTable, ItemVectors
+from headrace.models.next_item.objectives import TrainingTargets, objective_of
 from headrace.models.next_item.packing import PackedSessions, Tokens
-from headrace.models.scoring import in_mode
+from headrace.models.next_item.top_k import DotProducts, ItemScores
+from headrace.models.scoring import evaluation_mode
 from headrace.schema import ColumnSchema, Schema
 
 
@@ -39,7 +37,7 @@ class NextItem(nn.Module):
     Args:
         schema: Lists tagged "categorical" or "continuous" describe events, and flat columns the session.
         item: The list of item ids. By default the one tagged "item_id", or the only categorical list.
-        width: The length of every vector.
+        width: The embedding dimension, which is also that of the body's states.
         max_length: The most events that the body sees at once.
         body: "transformer", "gru", "gpt2", "bert", "xlnet", a Hugging Face configuration, or a module.
         layers: The depth of a body that is given by name.
@@ -51,6 +49,15 @@ class NextItem(nn.Module):
         merge: How features are joined: "concat", followed by a linear layer, or "sum".
         item_table: A row of encoded features for each item id. The model keeps a copy.
         exclude_seen: Whether ranks and recommendations leave out what a session already has, unless told.
+
+    >>> import pyarrow as pa
+    >>> import headrace as hr
+    >>> sessions = hr.Dataset(pa.table({"items": [["tent", "stove"], ["stove", "gas"]]}), device="cpu")
+    >>> encoded = hr.Workflow(["items"] >> hr.ops.Categorify()).fit_transform(sessions)
+    >>> with hr.Loader(encoded, batch_size=2) as loader:
+    ...     ids, scores = NextItem(encoded.schema, width=8).top_k(next(iter(loader)), k=3)
+    >>> ids.shape
+    torch.Size([2, 3])
     """
 
     popularity: Tensor
@@ -96,7 +103,7 @@ class NextItem(nn.Module):
         cardinality = roles.item.cardinality or 0
         table = None if item_table is None else ItemTable.read(item_table, roles.item)
         self.items = ItemVectors(cardinality, config.width, merge, table)
-        self.inputs = Inputs(roles, config)
+        self.inputs = TokenEncoder(roles, config)
         self.body = build_body(config, body)
         self.label_heads = LabelHeads(config) if self.labels else None
         self.detector = nn.Linear(config.width, 1) if objective == "replaced" else None
@@ -126,15 +133,15 @@ class NextItem(nn.Module):
     def losses(self, batch: Batch) -> Tensor:
         """The summed loss of each of `head_names`. In evaluation mode nothing is drawn at random."""
         sessions, catalogue = PackedSessions(batch, self.item), self._catalogue()
-        questions = self._objective.for_training(sessions, at_random=self.training)
-        states = questions.of_asked(self._states(sessions, questions.tokens, questions.hidden))
+        targets = self._objective.for_training(sessions, at_random=self.training)
+        states = targets.of_asked(self._states(sessions, targets.tokens, targets.hidden))
         sampled = self.training and catalogue.is_sampled
-        losses = [catalogue.loss(states, sessions.ids[questions.events], sampled=sampled)]
+        losses = [catalogue.loss(states, sessions.ids[targets.events], sampled=sampled)]
         if self.label_heads is not None:
             losses += self.label_heads.losses(self._summaries(sessions, drop_last=False), batch)
         if self.detector is not None:
             guesses = catalogue.guesses(states, at_random=self.training)
-            losses.append(self._detection_loss(self.detector, sessions, questions, guesses))
+            losses.append(self._detection_loss(self.detector, sessions, targets, guesses))
         return torch.stack(losses)
 
     def target_ranks(
@@ -227,7 +234,7 @@ class NextItem(nn.Module):
 
     def _scores(
         self, sessions: PackedSessions, drop_last: bool, exclude_seen: bool | None, by_popularity: bool
-    ) -> Scores:
+    ) -> ItemScores:
         shown = (sessions.lengths - int(drop_last)).clamp(min=0)
         seen = shown if (self.exclude_seen if exclude_seen is None else exclude_seen) else None
         product = None
@@ -237,15 +244,15 @@ class NextItem(nn.Module):
             known = pad(is_trained[sessions.ids].cumsum(0), (1, 0))
             is_unknown = known[stops] == known[stops - shown.clamp(max=self._objective.events_shown)]
             queries = catalogue.queries(self._summaries(sessions, drop_last=drop_last))
-            product = Product(queries, catalogue.keys(), is_trained, is_unknown)
-        return Scores(sessions, self.popularity, self.first_item, product, seen)
+            product = DotProducts(queries, catalogue.keys(), is_trained, is_unknown)
+        return ItemScores(sessions, self.popularity, self.first_item, product, seen)
 
     def _detection_loss(
-        self, detector: nn.Module, sessions: PackedSessions, questions: Questions, guesses: Tensor
+        self, detector: nn.Module, sessions: PackedSessions, targets: TrainingTargets, guesses: Tensor
     ) -> Tensor:
         """Put the model's own guesses in place of the hidden items, and have it tell which are wrong."""
-        tokens = questions.tokens
-        shown = sessions.ids.scatter(0, questions.events, guesses)[tokens.events]
+        tokens = targets.tokens
+        shown = sessions.ids.scatter(0, targets.events, guesses)[tokens.events]
         # No event shows its other features, since those of a replaced one would not match its item.
         bare = replace(tokens, events=torch.full_like(tokens.events, sessions.size))
         states = self.body(self.inputs(self.items(shown), sessions, bare, None), tokens)
@@ -255,6 +262,9 @@ class NextItem(nn.Module):
 
     @contextmanager
     def _predicting(self) -> Iterator[None]:
-        mode = in_mode(self, training=False) if self.training else nullcontext()
-        with mode, torch.no_grad(), torch.autocast(self.popularity.device.type, enabled=False):
+        with (
+            evaluation_mode(self),
+            torch.no_grad(),
+            torch.autocast(self.popularity.device.type, enabled=False),
+        ):
             yield

@@ -1,4 +1,4 @@
-"""What each objective shows the body, and which events it asks for."""
+"""The training objectives: which tokens the body reads, which are masked, and which events are targets."""
 
 import math
 from dataclasses import dataclass
@@ -8,16 +8,17 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from headrace.models.next_item.config import NextItemConfig
-from headrace.models.next_item.packing import PackedSessions, Tokens, pack, places_of_true, whole
+from headrace.models.next_item.packing import PackedSessions, Tokens, pack, places_of_true, unsegmented
 
 _NEVER_SEEN = 2**62
 
 
 @dataclass(frozen=True)
-class Questions:
-    """The states of the tokens `asked` (None for all) must each tell the item of one of `events`.
+class TrainingTargets:
+    """The tokens that the body reads in a training step, and the events whose items it must predict.
 
-    An event that has no known item counts for nothing.
+    The state of each token in `asked` (None for all) predicts one of `events`. An event that has no known
+    item counts for nothing.
     """
 
     tokens: Tokens
@@ -30,7 +31,7 @@ class Questions:
 
 
 class Causal:
-    """Each event but a session's last predicts the next."""
+    """The causal objective: each event but a session's last predicts the next."""
 
     def __init__(self, config: NextItemConfig, first_item: int) -> None:
         self.config, self.first_item = config, first_item
@@ -40,14 +41,14 @@ class Causal:
     def count(self, sessions: PackedSessions) -> Tensor:
         return (sessions.ids >= self.first_item).index_fill_(0, sessions.offsets, False).sum()
 
-    def for_training(self, sessions: PackedSessions, *, at_random: bool) -> Questions:
+    def for_training(self, sessions: PackedSessions, *, at_random: bool) -> TrainingTargets:
         if self.config.body == "transformer":
             # Its attention slides, so every target is predicted from as many events as in prediction.
-            tokens, none = whole(sessions, self.config.max_length), sessions.size
+            tokens, none = unsegmented(sessions, self.config.max_length), sessions.size
             not_first = pad(tokens.events, (0, 1), value=none).index_fill_(0, sessions.offsets, none)
-            return Questions(tokens, None, None, not_first[1:])
+            return TrainingTargets(tokens, None, None, not_first[1:])
         tokens = pack(sessions, self.config.max_length, drop_last=True)
-        return Questions(tokens, None, None, tokens.events + 1)
+        return TrainingTargets(tokens, None, None, tokens.events + 1)
 
     def for_prediction(self, sessions: PackedSessions, *, drop_last: bool) -> tuple[Tokens, Tensor | None]:
         """The tokens and those that are hidden. The state of a row's last token predicts what follows."""
@@ -64,20 +65,20 @@ class Masked(Causal):
     def count(self, sessions: PackedSessions) -> Tensor:
         return self._quotas(sessions).sum()
 
-    def for_training(self, sessions: PackedSessions, *, at_random: bool) -> Questions:
+    def for_training(self, sessions: PackedSessions, *, at_random: bool) -> TrainingTargets:
         tokens = pack(sessions, self.config.max_length)
         turns = self._turns(sessions, tokens, at_random)
-        most = math.ceil(self.config.mask_probability * sessions.size) + sessions.rows
-        asked = places_of_true(turns > 0, max(1, min(most, len(tokens))))
+        limit = math.ceil(self.config.mask_probability * sessions.size) + sessions.rows
+        asked = places_of_true(turns > 0, max(1, min(limit, len(tokens))))
         events = pad(tokens.events, (0, 1), value=sessions.size)[asked]
-        return self._questions(tokens, turns, asked.clamp(max=len(tokens) - 1), events)
+        return self._targets(tokens, turns, asked.clamp(max=len(tokens) - 1), events)
 
     def for_prediction(self, sessions: PackedSessions, *, drop_last: bool) -> tuple[Tokens, Tensor | None]:
         tokens = pack(sessions, self.config.max_length, drop_last=drop_last, add_slot=True, latest=True)
         return tokens, tokens.is_final
 
-    def _questions(self, tokens: Tokens, turns: Tensor, asked: Tensor, events: Tensor) -> Questions:
-        return Questions(tokens, turns > 0, asked, events)
+    def _targets(self, tokens: Tokens, turns: Tensor, asked: Tensor, events: Tensor) -> TrainingTargets:
+        return TrainingTargets(tokens, turns > 0, asked, events)
 
     def _quotas(self, sessions: PackedSessions) -> Tensor:
         known = sessions.totals(sessions.ids >= self.first_item)
@@ -104,8 +105,8 @@ class Permutation(Masked):
         tokens, _ = super().for_prediction(sessions, drop_last=drop_last)
         return _two_streams(tokens, tokens.is_final.long())
 
-    def _questions(self, tokens: Tokens, turns: Tensor, asked: Tensor, events: Tensor) -> Questions:
-        return Questions(*_two_streams(tokens, turns), 2 * asked + 1, events)
+    def _targets(self, tokens: Tokens, turns: Tensor, asked: Tensor, events: Tensor) -> TrainingTargets:
+        return TrainingTargets(*_two_streams(tokens, turns), 2 * asked + 1, events)
 
 
 def objective_of(config: NextItemConfig, first_item: int) -> Causal:

@@ -3,7 +3,7 @@
     lists     [a b c] [] [d e f g h]        with a limit of 3
     tokens     a b c | d e | f g h | . . .  segments, cut from each session's end, and then dead tokens
 
-A body that limits its own sight needs no cuts: `whole` makes each session one segment.
+A body with sliding-window attention needs no cuts: `unsegmented` makes each session one segment.
 Every shape follows from the number of values and rows, so the host never waits for the device.
 """
 
@@ -121,7 +121,7 @@ class Tokens:
         return Tokens(index, events, rows, first, 2 * self.ends, *sizes, order)
 
 
-def whole(sessions: PackedSessions, limit: int) -> Tokens:
+def unsegmented(sessions: PackedSessions, limit: int) -> Tokens:
     """A token for each event, and a segment for each session, however long."""
     ends, block = sessions.offsets[1:], block_size(limit)
     index, rows = _numbered(sessions.size, block, ends)

@@ -28,7 +28,7 @@ def rows_at_once(items: int, device: torch.device) -> int:
 
 @dataclass(frozen=True)
 class Sample:
-    """Sorted `ids` that stand for the whole catalogue, after a first one that stands for nothing.
+    """The negatives of a sampled softmax: sorted `ids`, after a first one that stands for nothing.
 
     Dividing an item's term by how often it is expected (the logQ correction) makes the sum of a softmax an
     unbiased estimate of the full one. `log_weights` does so when added to the logits.
@@ -60,7 +60,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class Targets:
-    """Each row's column, and whether the row counts. `smoothing` is the share spread over all items."""
+    """The targets of a softmax: each row's column, whether the row counts, and the label smoothing."""
 
     columns: Tensor
     counted: Tensor
@@ -103,7 +103,7 @@ class _CrossEntropy(torch.autograd.Function):
             _aligned(keys, dtype, 0),
             _aligned(log_weights, dtype, LEFT_OUT),
         )
-        picked, chances, of_queries, of_keys = [], [], [], None
+        picked, probabilities, of_queries, of_keys = [], [], [], None
         step = rows_at_once(len(keys), keys.device)
         for start in range(0, len(queries), step):
             rows = slice(start, start + step)
@@ -113,10 +113,10 @@ class _CrossEntropy(torch.autograd.Function):
             picked.append(logits.gather(1, columns[rows]))
             errors = logits.softmax(1)
             del logits
-            chances.append(errors.gather(1, columns[rows]))
+            probabilities.append(errors.gather(1, columns[rows]))
             if learns:
                 if own_logits is None:
-                    errors.scatter_(1, columns[rows], chances[-1] - (1 - smoothing))
+                    errors.scatter_(1, columns[rows], probabilities[-1] - (1 - smoothing))
                 else:
                     errors.scatter_(1, columns[rows], 0)
                 of_queries.append(errors @ table)
@@ -127,15 +127,17 @@ class _CrossEntropy(torch.autograd.Function):
         # Smoothing needs only the mean of a row's logits, which is the logit of the mean key.
         shares = log_weights.softmax(0)
         mean_key, all_queries = shares @ keys, queries.sum(0)
-        chance = _joined(chances).to(keys.dtype)
+        probability = _joined(probabilities).to(keys.dtype)
         if of_keys is not None:
             context.save_for_backward(
                 torch.sub(_joined(of_queries), mean_key, alpha=smoothing).mul_(counted),
                 of_keys[: len(keys)].addr_(shares, all_queries, alpha=-smoothing),
-                None if own_logits is None else ((chance - (1 - smoothing)) * counted).squeeze(1),
+                None if own_logits is None else ((probability - (1 - smoothing)) * counted).squeeze(1),
             )
         gains = (
-            chance.clamp_(min=torch.finfo(chance.dtype).tiny).log_().sub_(_joined(picked), alpha=smoothing)
+            probability.clamp_(min=torch.finfo(probability.dtype).tiny)
+            .log_()
+            .sub_(_joined(picked), alpha=smoothing)
         )
         return gains.mul_(counted).sum().add_(all_queries @ mean_key, alpha=smoothing).neg_()
 

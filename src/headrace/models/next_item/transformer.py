@@ -5,6 +5,7 @@ block or the next one on either side, so one fused attention call over those win
 """
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -15,12 +16,14 @@ from torch.nn.functional import pad, scaled_dot_product_attention, silu
 from headrace.errors import HeadraceError
 from headrace.models.layers import working_dtype
 from headrace.models.next_item.config import NextItemConfig
-from headrace.models.next_item.features import INITIAL_STD, IdVectors
+from headrace.models.next_item.encoders import INITIAL_STD, IdVectors
 from headrace.models.next_item.packing import Tokens, block_size
 from headrace.models.next_item.softmax import LEFT_OUT
+from headrace.models.scoring import SharedContext
 
 # cuDNN's kernel is left out: it builds a plan for each new shape, and the number of blocks varies.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_kernel_choice = SharedContext()
 _SHIFTED_TOKENS = 3
 
 
@@ -32,8 +35,8 @@ class _Windows:
     mask: Tensor
 
 
-class _Sight(nn.Module):
-    """What each token sees, and how much less for its distance (ALiBi)."""
+class _AttentionMask(nn.Module):
+    """Builds the attention mask, with a penalty that grows with distance (ALiBi)."""
 
     steps: Tensor
     penalties: Tensor
@@ -135,7 +138,7 @@ class Transformer(nn.Module):
     def __init__(self, config: NextItemConfig) -> None:
         super().__init__()
         check_heads_divide_width(config)
-        self.sight = _Sight(config)
+        self.sight = _AttentionMask(config)
         # A distance does not tell before from after, so a token that sees both needs a position too.
         self.positions = None if self.sight.causal else IdVectors(config.max_length, config.width)
         self.dropout = nn.Dropout(config.dropout)
@@ -150,7 +153,7 @@ class Transformer(nn.Module):
         if self.shift is not None:
             states = self.shift(states, tokens)
         windows = self.sight(tokens, working_dtype(states))
-        with sdpa_kernel(_KERNELS):
+        with _attention_kernels(states.device):
             for layer in self.layers:
                 states = layer(states, windows)
         return states
@@ -162,6 +165,15 @@ def check_heads_divide_width(config: NextItemConfig) -> None:
             f"width={config.width} cannot be split among attention_heads={config.attention_heads}. "
             "Make the width a multiple of it."
         )
+
+
+def _attention_kernels(device: torch.device) -> AbstractContextManager[object]:
+    """PyTorch keeps the choice of kernels for the whole process, and not for each thread."""
+    if device.type != "cuda":
+        return nullcontext()
+    if torch.compiler.is_compiling():
+        return sdpa_kernel(_KERNELS)
+    return _kernel_choice.hold(None, lambda: sdpa_kernel(_KERNELS))
 
 
 def _linear(inputs: int, outputs: int) -> nn.Linear:

@@ -1,8 +1,8 @@
 """What DLRM and DCN share: all but the way in which the columns' vectors interact.
 
-    ids     -> one vector per column --+-> interaction -> top layers -+-> logit
-    numbers -> bottom layers ----------+                              |
-    both    -> one weight per id, one curve per number ---------------+
+    categorical -> one embedding per column --+-> interaction -> top layers -+-> logit
+    continuous  -> bottom layers -------------+                              |
+    both        -> one weight per id, one curve per continuous feature ------+
 
 The last line is a logistic regression. It learns from few rows, and the rest adds the interactions that more
 rows can show. A plain model, as published, lacks it.
@@ -17,10 +17,9 @@ from torch import Tensor, nn
 
 from headrace.errors import HeadraceError, whole_number
 from headrace.loader import Batch
-from headrace.models.continuous import PiecewiseLinear, Unchanged
 from headrace.models.embeddings import FusedEmbedding, Pooling, TableShape
 from headrace.models.features import grown_features, tagged_features
-from headrace.models.layers import WidenedLinear, layer_sizes, perceptron
+from headrace.models.layers import PiecewiseLinear, Unchanged, WidenedLinear, layer_sizes, perceptron
 from headrace.runtime.device import DeviceLike, resolve_device
 from headrace.schema import Schema, Tags
 
@@ -93,12 +92,12 @@ class RankingModel(nn.Module):
     def forward(self, batch: Batch) -> Tensor:
         bottom, terms = None, []
         if self.encoding is not None:
-            numbers = self.encoding(batch)
-            bottom = self.bottom(numbers)
+            continuous = self.encoding(batch)
+            bottom = self.bottom(continuous)
             if not self.config.plain:
-                terms.append(self.curves(numbers))
+                terms.append(self.curves(continuous))
         if self.embedding is None:
-            rows = numbers.new_empty(batch.num_rows, 0, self.config.width)
+            rows = continuous.new_empty(batch.num_rows, 0, self.config.width)
         else:
             rows = self.dropout(self.embedding(batch))
         return torch.cat([*terms, *self._interact(bottom, rows)], dim=1).sum(1)

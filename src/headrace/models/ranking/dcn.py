@@ -16,6 +16,8 @@ from headrace.schema import Schema
 
 @dataclass(frozen=True)
 class DCNConfig(RankingConfig):
+    """DCN's arguments, as they are saved."""
+
     cross_layers: int
     cross_rank: int
 
@@ -28,7 +30,7 @@ class DCNConfig(RankingConfig):
 
 
 class DCN(RankingModel):
-    """Maps a Batch to one logit per row, from the columns tagged "categorical" and "continuous".
+    """A DCN-v2. It maps a Batch to one logit per row, from the columns tagged "categorical" and "continuous".
 
     Args:
         cross_layers: Each one raises the degree of the interactions by one.

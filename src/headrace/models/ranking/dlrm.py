@@ -13,17 +13,24 @@ from headrace.schema import Schema
 
 
 class DLRM(RankingModel):
-    """Maps a Batch to one logit per row, from the columns tagged "categorical" and "continuous".
+    """A DLRM. It maps a Batch to one logit per row, from the columns tagged "categorical" and "continuous".
 
     Args:
         schema: A fitted workflow's `output_schema`. Continuous columns should be standardised.
-        width: The length of each column's vector.
+        width: The embedding dimension.
         bottom_layers: Sizes of the hidden layers that turn the continuous columns into one vector.
         top_layers: Sizes of the hidden layers after the dot products.
         dropout: For the ids' vectors and the top layers.
         pooling: How the vectors of a list of ids become one.
-        plain: Build the published model: no regression beside it, and numbers read as they are.
+        plain: Build the published model: no regression beside it, and continuous features as they are.
         table_device: Where the table is made. "meta" leaves that to `Trainer(shard_tables=True)`.
+
+    >>> import pyarrow as pa
+    >>> import torch
+    >>> import headrace as hr
+    >>> schema = hr.Schema([hr.ColumnSchema("shop", pa.int32(), {"categorical"}, cardinality=10)])
+    >>> DLRM(schema)(hr.Batch({"shop": torch.tensor([3, 4, 5])})).shape
+    torch.Size([3])
     """
 
     def __init__(

@@ -10,8 +10,9 @@ from headrace.tasks.hyperparameters import Hyperparameters
 
 
 class Parallelism(Protocol):
-    """It trains the tables. The loop sums, clips and applies the gradients of all other parameters.
+    """How a model is laid out over the ranks, and how its embedding tables are trained there.
 
+    The training step all-reduces, clips and applies the gradients of all other parameters.
     A table's gradient is that of the loss summed over the targets of all ranks, and not of its mean. An id's
     step then depends on the evidence about that id, and not on how many other rows share the batch.
     Every rank calls each method, in the same order.
@@ -21,7 +22,7 @@ class Parallelism(Protocol):
     def model(self) -> nn.Module:
         """The module to run, on this rank's device."""
 
-    def fitting(self, plan: Hyperparameters) -> AbstractContextManager[None]:
+    def fitting(self, hyperparameters: Hyperparameters) -> AbstractContextManager[None]:
         """Held during a fit, which starts with a fresh optimiser for the tables."""
 
     def dense_parameters(self) -> dict[str, nn.Parameter]:
@@ -32,7 +33,7 @@ class Parallelism(Protocol):
     def step_tables(self) -> None:
         """Apply and drop the tables' gradients, unless the backward pass has done so."""
 
-    def agree(self) -> None:
+    def broadcast_weights(self) -> None:
         """Give all ranks rank 0's values of the weights and buffers of which each has a copy."""
 
     def weights(self) -> dict[str, Tensor]:

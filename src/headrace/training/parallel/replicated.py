@@ -1,4 +1,4 @@
-"""The layout in which every rank has the whole model, and ranks exchange the rows that a step touches."""
+"""Data parallelism: every rank has the whole model, and ranks exchange the table rows that a step touches."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -9,11 +9,14 @@ from torch import Tensor, nn
 from headrace.distributed.collectives import all_gather, broadcast, is_alone
 from headrace.models.embeddings import FusedEmbedding
 from headrace.tasks.hyperparameters import Hyperparameters
-from headrace.training.row_adagrad import RowAdagrad
+from headrace.training.optimisers import RowAdagrad
 
 
 class Replicated:
-    """Its tables are those of the ranking models, and any embedding with `sparse=True`."""
+    """The Parallelism of a model that is whole on every rank.
+
+    Its tables are those of the ranking models, and any embedding with `sparse=True`.
+    """
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self.model = model.to(device)
@@ -21,7 +24,7 @@ class Replicated:
         self._tables: dict[str, tuple[nn.Parameter, RowAdagrad]] = {}
 
     @contextmanager
-    def fitting(self, plan: Hyperparameters) -> Iterator[None]:
+    def fitting(self, hyperparameters: Hyperparameters) -> Iterator[None]:
         modules = list(self.model.modules())
         switched = [
             each.table for each in modules if isinstance(each, FusedEmbedding) and not each.table.sparse
@@ -56,11 +59,11 @@ class Replicated:
         for table, optimizer in self._tables.values():
             rows, gradient_rows = _take_gradient(table)
             if not is_alone():
-                rows, gradient_rows = _summed_over_ranks(rows, gradient_rows)
+                rows, gradient_rows = _all_reduce_rows(rows, gradient_rows)
             if len(rows):
                 optimizer.step(rows, gradient_rows)
 
-    def agree(self) -> None:
+    def broadcast_weights(self) -> None:
         broadcast(self.weights().values())
 
     def weights(self) -> dict[str, Tensor]:
@@ -89,7 +92,7 @@ def _take_gradient(table: nn.Parameter) -> tuple[Tensor, Tensor]:
     return gradient._indices()[0], gradient._values()
 
 
-def _summed_over_ranks(rows: Tensor, gradient_rows: Tensor) -> tuple[Tensor, Tensor]:
+def _all_reduce_rows(rows: Tensor, gradient_rows: Tensor) -> tuple[Tensor, Tensor]:
     """Each row once. NCCL takes no sparse tensors, so ids and rows travel as dense ones.
 
     A GPU adds what falls on one row in no fixed order. No rank sends a row twice, and the ranks' parts are

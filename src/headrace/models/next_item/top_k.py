@@ -18,8 +18,8 @@ _UNTRAINED = -1000.0
 
 
 @dataclass(frozen=True)
-class Product:
-    """A model's scores are `queries @ keys.T`.
+class DotProducts:
+    """A model's scores in factored form: they are `queries @ keys.T`.
 
     Attributes:
         is_trained: For each id, whether its key means anything.
@@ -33,7 +33,7 @@ class Product:
 
 
 @dataclass(frozen=True)
-class Scores:
+class ItemScores:
     """Every item's score for each of some sessions.
 
     Attributes:
@@ -44,7 +44,7 @@ class Scores:
     sessions: PackedSessions
     popularity: Tensor
     first_item: int
-    product: Product | None
+    product: DotProducts | None
     seen: Tensor | None
 
     def ranks(self, targets: Tensor) -> Tensor:
@@ -58,6 +58,7 @@ class Scores:
         return ranks
 
     def top(self, k: int) -> tuple[Tensor, Tensor]:
+        """A NaN score counts as the best, so that the caller sees it."""
         shape = (self.sessions.rows, min(k, len(self.popularity) - self.first_item))
         ids, best = self.popularity.new_empty(shape), self.popularity.new_empty(shape, dtype=torch.float32)
         for rows, scores in self._blocks(self._popularity_without_ties):

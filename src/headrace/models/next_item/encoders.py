@@ -1,15 +1,17 @@
-"""A vector for each of an event's, a session's or an item's features."""
+"""Encoders that turn the features of an event, a session or an item into vectors, and merge them."""
 
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from headrace.errors import HeadraceError
 from headrace.loader import Batch, Ragged
-from headrace.models.continuous import PiecewiseLinear
-from headrace.models.layers import WidenedLinear
-from headrace.models.next_item.columns import vector_length
+from headrace.models.layers import PiecewiseLinear, WidenedLinear
+from headrace.models.next_item.columns import Roles, vector_length
+from headrace.models.next_item.config import NextItemConfig
+from headrace.models.next_item.packing import PackedSessions, Tokens
 from headrace.schema import ColumnSchema, Schema, Tags
 
 INITIAL_STD = 0.02
@@ -47,7 +49,7 @@ class IdVectors(nn.Module):
         return sums[:, :-1] / sums[:, -1:].clamp(min=1)
 
 
-class _NumberVectors(nn.Module):
+class _ContinuousVectors(nn.Module):
     def __init__(self, column: ColumnSchema, width: int) -> None:
         super().__init__()
         self.name = column.name
@@ -115,4 +117,37 @@ def _encoder(column: ColumnSchema, width: int, per_event: bool) -> nn.Module:
     if Tags.CATEGORICAL in column.tags:
         return IdVectors(column.cardinality or 0, width)
     length = vector_length(column, per_event=per_event)
-    return _NumberVectors(column, width) if length is None else _PretrainedVectors(column.name, length, width)
+    return (
+        _ContinuousVectors(column, width)
+        if length is None
+        else _PretrainedVectors(column.name, length, width)
+    )
+
+
+class TokenEncoder(nn.Module):
+    """Merges an item's vector with its event's features, and adds the session's context."""
+
+    def __init__(self, roles: Roles, config: NextItemConfig) -> None:
+        super().__init__()
+        width, merge = config.width, config.merge
+        self.events = FeatureEncoder(roles.events, width, merge, per_event=True, others=1)
+        self.context = FeatureEncoder(roles.context, width, merge, per_event=False) if roles.context else None
+        if config.objective != "causal":
+            self.mask = nn.Parameter(torch.empty(width).normal_(std=INITIAL_STD))
+
+    def forward(
+        self, items: Tensor, sessions: PackedSessions, tokens: Tokens, hidden: Tensor | None
+    ) -> Tensor:
+        """A `hidden` token shows nothing of its event: any of its features could give the item away."""
+        vectors: Tensor = self.events(lambda name: sessions.values(name, tokens.events), [items])
+        if hidden is not None:
+            vectors = torch.where(hidden.unsqueeze(1), self.mask, vectors)
+        if self.context is not None:
+            context = pad(self.context(sessions.batch.__getitem__), (0, 0, 0, 1))
+            vectors = vectors + context.index_select(0, tokens.rows)
+        return vectors
+
+    def grow(self, roles: Roles) -> None:
+        self.events.grow(roles.events)
+        if self.context is not None:
+            self.context.grow(roles.context)

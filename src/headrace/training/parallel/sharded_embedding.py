@@ -1,7 +1,8 @@
-"""One TorchRec table for each column. Nothing else in training calls TorchRec.
+"""The module that takes a FusedEmbedding's place in a sharded model, with one TorchRec table for each column.
 
-FBGEMM's row-wise Adagrad sums the mean of a row's squared gradients, where ours sums their total. Multiplying
-the gradients by the root of the row's length, and dividing the learning rate by it, makes the two the same.
+Nothing else in training calls TorchRec. FBGEMM's row-wise Adagrad sums the mean of a row's squared gradients,
+where ours sums their total. Multiplying the gradients by the root of the row's length, and dividing the
+learning rate by it, makes the two the same.
 """
 
 import math
@@ -11,30 +12,113 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from headrace.errors import HeadraceError
-from headrace.models.embeddings import TableShape
-from headrace.training.row_adagrad import INITIAL_SQUARES
+from headrace.loader import Batch
+from headrace.models.embeddings import PADDING_ID, Pooling, TableShape, as_ragged
+from headrace.training.optimisers import INITIAL_SQUARES
 
 # FBGEMM takes only rows whose length is a multiple of this. The numbers that fill them up stay zero.
 _ROW_MULTIPLE = 4
 
 
+def run_name(table: str, column: str) -> str:
+    """The name of a column's rows of the tensor `table`."""
+    return f"{table}/{column}"
+
+
+class ShardedEmbedding(nn.Module):
+    """Looks up ids as a FusedEmbedding does, in tables that are divided among the ranks.
+
+    It has no parameters, and its `state_dict` holds this rank's columns as `table.weight/<column>`.
+    TorchRec's module is not a child. It stays on its device, and its state is not made of plain tensors.
+    """
+
+    is_collective = True
+
+    def __init__(self, shape: TableShape, pooling: Pooling, device: torch.device, *, learns: bool) -> None:
+        super().__init__()
+        self._learns = learns
+        self.shape, self.pooling, self.device = shape, pooling, device
+        self.owners = place_columns(shape, dist.get_world_size())
+        self.tables = ShardedTables(shape, self.owners, device)
+
+    def forward(self, batch: Batch) -> Tensor:
+        rows, flat_count = batch.num_rows, len(self.shape.flat)
+        ids = [batch.stack(self.shape.flat).T.flatten().long()]
+        lengths = [torch.ones(flat_count, rows, dtype=torch.int32, device=self.device)]
+        for name in self.shape.lists:
+            lists = as_ragged(batch[name])
+            counted = lists.values != PADDING_ID
+            ids.append(lists.values[counted].long())
+            lengths.append(pad(counted.cumsum(0), (1, 0))[lists.offsets].diff().int().unsqueeze(0))
+        counts, all_lengths = [rows] * flat_count + [len(part) for part in ids[1:]], torch.cat(lengths)
+        learns = self._learns and torch.is_grad_enabled()
+        with torch.autocast(self.device.type, enabled=False), torch.set_grad_enabled(learns):
+            sums = self.tables.sums(torch.cat(ids), all_lengths.flatten(), counts, rows)
+        if self.shape.lists and self.pooling == "mean":
+            return sums / all_lengths.T.clamp(min=1).unsqueeze(2)
+        return sums
+
+    @torch.no_grad()
+    def grow(self, shape: TableShape) -> None:
+        """A collective. Columns stay on their ranks."""
+        self.shape.check_grows_to(shape)
+        if shape == self.shape:
+            return
+        grown = ShardedTables(shape, self.owners, self.device)
+        for name, old in self.tables.rows.items():
+            shape.initialise(grown.rows[name])[: len(old)] = old
+        self.shape, self.tables = shape, grown
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        for name, rows in self.tables.rows.items():
+            destination[run_name(f"{prefix}table.weight", name)] = rows
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        """Takes this rank's columns from its own state, or from that of a model that is not sharded."""
+        table = f"{prefix}table.weight"
+        whole, shape = state_dict.get(table), (sum(self.shape.sizes), self.shape.row_length)
+        if whole is not None and whole.shape != shape:
+            error_msgs.append(f"size mismatch for {table}: {list(whole.shape)} and not {list(shape)}.")
+            return
+        for name, rows in self.tables.rows.items():
+            run = self.shape.runs[name]
+            saved = state_dict.get(run_name(table, name)) if whole is None else whole[run.start : run.stop]
+            if saved is None:
+                missing_keys.append(run_name(table, name))
+            else:
+                rows.copy_(saved)
+
+
 def place_columns(shape: TableShape, ranks: int) -> dict[str, int]:
     """Each column's rank. Ranks get about equally many, to share the lookups, and then equally many rows."""
-    most_columns = math.ceil(len(shape.sizes) / ranks)
+    max_columns = math.ceil(len(shape.sizes) / ranks)
     sizes_on: list[list[int]] = [[] for _ in range(ranks)]
     owners = {}
     for name, run in sorted(shape.runs.items(), key=lambda column: -len(column[1])):
-        with_room = [rank for rank in range(ranks) if len(sizes_on[rank]) < most_columns]
+        with_room = [rank for rank in range(ranks) if len(sizes_on[rank]) < max_columns]
         owners[name] = min(with_room, key=lambda rank: sum(sizes_on[rank]))
         sizes_on[owners[name]].append(len(run))
     return owners
 
 
 class ShardedTables:
-    """Building it and looking up are collectives. The backward pass of a lookup updates the rows."""
+    """TorchRec's tables and their fused optimiser. The backward pass of a lookup updates the rows.
+
+    Building it and looking up are collectives.
+    """
 
     rows: dict[str, Tensor]
     """For each of this rank's columns, a live view of [ids, row length]."""
@@ -108,7 +192,7 @@ def _distributed_bags(
     sharder = _torchrec("distributed.embeddingbag").EmbeddingBagCollectionSharder(
         fused_params={"optimizer": adagrad, "learning_rate": 0.0, "eps": 0.0}
     )
-    plan = planning.construct_module_sharding_plan(
+    hyperparameters = planning.construct_module_sharding_plan(
         bags,
         {table: planning.table_wise(rank, compute_kernel="fused") for table, rank in ranks.items()},
         sharder=sharder,
@@ -117,7 +201,7 @@ def _distributed_bags(
     return _torchrec("distributed.model_parallel").DistributedModelParallel(
         bags,
         device=device,
-        plan=_torchrec("distributed.types").ShardingPlan({"": plan}),
+        hyperparameters=_torchrec("distributed.types").ShardingPlan({"": hyperparameters}),
         sharders=[sharder],
         init_data_parallel=False,
     )

@@ -2,8 +2,8 @@ import pytest
 
 from headrace.recipes.features import frequency_threshold
 from headrace.recipes.ranking.features import most_ids_per_column
-from headrace.tasks.hyperparameters import Choices, steps_with_checks
-from headrace.tasks.ranking import default_plan
+from headrace.tasks.hyperparameters import Choices, validation_steps
+from headrace.tasks.ranking import default_hyperparameters
 
 
 @pytest.mark.parametrize(
@@ -11,22 +11,25 @@ from headrace.tasks.ranking import default_plan
     [(1, 30, 16, 2), (10**4, 30, 128, 2), (10**6, 30, 1024, 6), (10**8, 1, 16384, 15), (10**9, 1, 32768, 15)],
 )
 def test_defaults_follow_the_rows_as_documented(rows, epochs, batch_size, threshold):
-    plan = default_plan(rows, Choices(), validated=True, rows_that_fit=2**20)
+    plan = default_hyperparameters(rows, Choices(), validated=True, rows_that_fit=2**20)
     assert (plan.epochs, plan.batch_size, frequency_threshold(rows)) == (epochs, batch_size, threshold)
 
 
 def test_memory_bounds_the_default_batch_but_not_a_chosen_one():
-    assert default_plan(10**9, Choices(), validated=True, rows_that_fit=512).batch_size == 512
-    assert default_plan(10**9, Choices(batch_size=4096), validated=True, rows_that_fit=512).batch_size == 4096
+    assert default_hyperparameters(10**9, Choices(), validated=True, rows_that_fit=512).batch_size == 512
+    assert (
+        default_hyperparameters(10**9, Choices(batch_size=4096), validated=True, rows_that_fit=512).batch_size
+        == 4096
+    )
 
 
 def test_few_epochs_when_nothing_would_stop_them():
-    assert default_plan(1000, Choices(), validated=False, rows_that_fit=512).epochs == 2
+    assert default_hyperparameters(1000, Choices(), validated=False, rows_that_fit=512).epochs == 2
 
 
 @pytest.mark.parametrize(("steps", "checks"), [(1, {1}), (63, {31, 63}), (1000, {250, 500, 750, 1000})])
-def test_every_epoch_ends_with_a_check(steps, checks):
-    assert steps_with_checks(steps, 4) == checks
+def test_every_epoch_ends_with_a_check(steps, validations):
+    assert validation_steps(steps, 4) == validations
 
 
 @pytest.mark.parametrize("budget", [10**8, 10**9, 10**11])

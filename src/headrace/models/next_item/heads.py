@@ -1,12 +1,13 @@
-"""How states and items are compared, and the loss of the next-item head."""
+"""The output heads: scores and a loss for the next item, and predictions of a session's labels."""
 
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
-from torch.nn.functional import rms_norm
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits, mse_loss, rms_norm
 
-from headrace.models.next_item.config import NextItemHead
+from headrace.loader import Batch
+from headrace.models.next_item.config import BinaryHead, NextItemConfig, NextItemHead
 from headrace.models.next_item.items import ItemVectors
 from headrace.models.next_item.softmax import LEFT_OUT, Sample, Targets, cross_entropy
 
@@ -17,7 +18,7 @@ _TINY = 1e-12
 
 @dataclass(frozen=True)
 class ItemKeys:
-    """An item's score is the dot product of a state's query and the item's key."""
+    """The next-item head. An item's score is the dot product of a state's query and the item's key."""
 
     head: NextItemHead
     items: ItemVectors
@@ -74,3 +75,29 @@ class ItemKeys:
     def _directions(self, vectors: Tensor) -> Tensor:
         """For cosines, of squared length `width`. That takes one kernel, where `normalize` takes many."""
         return rms_norm(vectors, [vectors.shape[1]], eps=_TINY) if self.head.cosine else vectors
+
+
+class LabelHeads(nn.Module):
+    """One linear layer that predicts every BinaryHead's and RegressionHead's label from a session's state."""
+
+    def __init__(self, config: NextItemConfig) -> None:
+        super().__init__()
+        self.heads = config.label_heads
+        self.output = nn.Linear(config.width, len(self.heads))
+
+    def counts(self, batch: Batch) -> list[Tensor]:
+        return [(~batch[head.column].isnan()).sum() for head in self.heads]
+
+    def losses(self, summaries: Tensor, batch: Batch) -> list[Tensor]:
+        losses = []
+        for head, outputs in zip(self.heads, self.output(summaries).float().T, strict=True):
+            labels = batch[head.column].float()
+            loss = binary_cross_entropy_with_logits if isinstance(head, BinaryHead) else mse_loss
+            losses.append((loss(outputs, labels.nan_to_num(), reduction="none") * ~labels.isnan()).sum())
+        return losses
+
+    def predictions(self, summaries: Tensor) -> dict[str, Tensor]:
+        return {
+            head.column: outputs.sigmoid() if isinstance(head, BinaryHead) else outputs.contiguous()
+            for head, outputs in zip(self.heads, self.output(summaries).T, strict=True)
+        }
