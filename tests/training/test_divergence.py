@@ -59,7 +59,7 @@ def test_finite_weights_that_overflow_are_refused_until_they_are_replaced(case, 
     model, data = case
     healthy = copy.deepcopy(model.state_dict())
     with pytest.raises(hr.HeadraceError, match="Lower learning_rate"):
-        hr.Trainer(model, epochs=1, batch_size=ROWS, learning_rate=1e30, device=device).fit(data)
+        hr.Trainer(model, epochs=1, batch_size=ROWS, learning_rate=1e20, device=device).fit(data)
     assert all(weight.isfinite().all() for weight in model.parameters())
     with pytest.raises(hr.HeadraceError, match="last fit diverged"):
         check_finite_weights(model)

@@ -27,8 +27,8 @@ def test_few_epochs_when_nothing_would_stop_them():
     assert default_hyperparameters(1000, Choices(), validated=False, rows_that_fit=512).epochs == 2
 
 
-@pytest.mark.parametrize(("steps", "checks"), [(1, {1}), (63, {31, 63}), (1000, {250, 500, 750, 1000})])
-def test_every_epoch_ends_with_a_check(steps, validations):
+@pytest.mark.parametrize(("steps", "validations"), [(1, {1}), (63, {31, 63}), (1000, {250, 500, 750, 1000})])
+def test_every_epoch_ends_with_a_validation(steps, validations):
     assert validation_steps(steps, 4) == validations
 
 

@@ -1,0 +1,163 @@
+"""What every registered family of models must do. A new family adds its models to CASES."""
+
+import copy
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import headrace as hr
+from headrace import ops
+from headrace.models.embeddings import FusedEmbedding
+from headrace.tasks.registry import families, family_of, family_saved_as, register
+
+ROWS = 256
+
+
+def clicks():
+    shop = np.random.default_rng(0).integers(8, size=ROWS)
+    outputs = (["shop"] >> ops.Categorify()) + (["click"] >> ops.AddTags(["target"]))
+    return pa.table({"shop": shop, "click": shop % 2}), outputs
+
+
+def sessions():
+    starts = np.random.default_rng(0).integers(30, size=(ROWS, 1))
+    return pa.table({"item": ((starts + np.arange(4)) % 30).tolist()}), ["item"] >> ops.Categorify()
+
+
+class ShopWeights(nn.Module):
+    def __init__(self, schema):
+        super().__init__()
+        self.weights = nn.Parameter(torch.zeros(schema["shop"].cardinality))
+
+    def forward(self, batch):
+        return self.weights[batch["shop"].long()]
+
+
+CASES = {
+    "DLRM": ("ranking", clicks, lambda schema: hr.models.DLRM(schema, width=4, dropout=0.2)),
+    "DCN": ("ranking", clicks, lambda schema: hr.models.DCN(schema, width=4, cross_rank=3)),
+    "NextItem": ("next-item", sessions, lambda schema: hr.models.NextItem(schema, width=16, max_length=4)),
+    "ShopWeights": ("custom", clicks, ShopWeights),
+}
+
+
+class Trained:
+    def __init__(self, name, device):
+        self.family_name, data, build = CASES[name]
+        self.frame, outputs = data()
+        self.workflow = hr.Workflow(outputs)
+        self.rows = self.workflow.fit_transform(hr.Dataset(self.frame, device=device))
+        torch.manual_seed(0)
+        self.model = build(self.rows.schema)
+        self.family = family_of(self.model)
+        self.trainer = hr.Trainer(self.model, epochs=3, batch_size=32, learning_rate=0.02, device=device)
+        self.before = self.trainer.evaluate(self.rows)
+        self.after = self.trainer.fit(self.rows, valid=self.rows)
+        self.task = self.family.task(self.model, device, None)
+        self.recommender = hr.Recommender(self.workflow, self.model)
+
+
+@pytest.fixture(scope="module", params=CASES)
+def trained(request, device):
+    return Trained(request.param, device)
+
+
+def test_every_family_and_saved_class_has_a_case():
+    assert {family.name for family in families()} == {family for family, _, _ in CASES.values()}
+    assert {each.__name__ for family in families() for each in family.saved_classes.values()} <= CASES.keys()
+
+
+def test_training_improves_the_familys_own_criterion(trained):
+    assert trained.family.name == trained.family_name
+    assert trained.task.criterion.prefers(trained.after, trained.before)
+    assert trained.trainer.evaluate(trained.rows) == pytest.approx(trained.after, rel=1e-4)
+
+
+def test_losses_and_counts_add_up_over_batches(trained):
+    def totals(batch_size):
+        with hr.Loader(trained.rows, batch_size) as loader, torch.no_grad():
+            return sum(torch.stack([task.losses(each), task.target_counts(each)]) for each in loader)
+
+    task = trained.task
+    trained.model.eval()
+    whole, in_parts = totals(ROWS), totals(100)
+    trained.model.train()
+    assert whole.shape == (2, len(task.head_weights))
+    torch.testing.assert_close(whole, in_parts, rtol=1e-4, atol=1e-4)
+
+
+def test_a_rows_prediction_does_not_depend_on_the_other_rows(trained):
+    whole = trained.recommender.predict(trained.frame)
+    assert whole.num_rows == ROWS
+    (alone,) = trained.recommender.predict(trained.frame.slice(7, 1)).to_pylist()
+    for name, value in whole.to_pylist()[7].items():
+        assert alone[name] == pytest.approx(value, abs=1e-4)
+    assert trained.recommender.predict(trained.frame.slice(0, 0)).schema == whole.schema
+
+
+def test_predicting_changes_nothing_in_the_model(trained):
+    before = copy.deepcopy(trained.model.state_dict())
+    assert trained.recommender.predict(trained.frame) == trained.recommender.predict(trained.frame)
+    torch.testing.assert_close(trained.model.state_dict(), before, rtol=0, atol=0)
+    assert trained.model.training
+
+
+def test_default_options_equal_the_same_ones_spelt_out(trained):
+    defaults = trained.family.score_options(trained.model, None, None)
+    assert (
+        trained.family.score_options(trained.model, defaults.top_k or None, defaults.exclude_seen) == defaults
+    )
+    with pytest.raises(hr.HeadraceError, match="top_k"):
+        trained.recommender.predict(trained.frame, top_k=0)
+
+
+def test_a_model_is_saved_whole_or_refused(trained, device, tmp_path):
+    if not trained.family.saved_classes:
+        with pytest.raises(hr.HeadraceError, match="state_dict yourself"):
+            trained.recommender.save(tmp_path / "run")
+        return
+    assert family_saved_as(trained.family.saved_name(trained.model)) is trained.family
+    trained.recommender.save(tmp_path / "run")
+    loaded = hr.Recommender.load(tmp_path / "run", device=device)
+    assert trained.family.saved_arguments(loaded.model) == trained.family.saved_arguments(trained.model)
+    assert loaded.predict(trained.frame) == trained.recommender.predict(trained.frame)
+
+
+def test_a_subclass_predicts_alike_but_is_neither_saved_nor_captured(trained, tmp_path):
+    model = copy.deepcopy(trained.model)
+    model.__class__ = type("Mine", (type(model),), {})
+    assert family_of(model) is trained.family
+    assert not trained.family.can_capture(model)
+    recommender = hr.Recommender(trained.workflow, model)
+    assert recommender.predict(trained.frame) == trained.recommender.predict(trained.frame)
+    with pytest.raises(hr.HeadraceError, match="Mine is not one of Headrace's models"):
+        recommender.save(tmp_path / "run")
+
+
+def test_wrappers_do_not_hide_the_family(trained):
+    parallel = DistributedDataParallel.__new__(DistributedDataParallel)  # Its constructor needs ranks.
+    nn.Module.__init__(parallel)
+    parallel.module = torch.compile(trained.model, backend="eager")
+    assert family_of(parallel) is family_of(parallel.module) is trained.family
+    assert trained.family.known_arguments(parallel) == trained.family.known_arguments(trained.model)
+
+
+def test_a_family_that_can_shard_has_a_fused_table(trained):
+    has_table = isinstance(getattr(trained.model, "embedding", None), FusedEmbedding)
+    assert trained.family.can_shard == has_table
+    if not has_table:
+        with pytest.raises(hr.HeadraceError, match="shard_tables"):
+            hr.Trainer(trained.model, shard_tables=True)
+
+
+@pytest.mark.parametrize("shared", ["name", "base_class", "saved_classes"])
+def test_a_family_cannot_take_anothers_place(shared):
+    own = {"name": "other", "base_class": ShopWeights, "saved_classes": {}}
+    del own[shared]
+    with pytest.raises(hr.HeadraceError, match="registered family 'ranking'"):
+        register(replace(family_saved_as("DLRM"), **own))
