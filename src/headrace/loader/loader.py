@@ -6,6 +6,7 @@ prefetcher reads them, one shuffle window at a time.
 
 from __future__ import annotations
 
+import logging
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -18,6 +19,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from headrace.dataset import Dataset, lazy_table_of
+from headrace.distributed.meeting import agree_on_smallest, calling_package, can_meet
 from headrace.distributed.world import current_world
 from headrace.errors import HeadraceError, whole_number
 from headrace.io.source import Span
@@ -42,6 +44,9 @@ from headrace.table import Table
 _FASTEST_PREFETCH = {"cpu": PrefetchPlan(ahead=2), "cuda": PrefetchPlan(ahead=2, together=4)}
 _CORES_FOR_ONE_WINDOW = 2
 _VALUES_IN_CACHE = 1 << 22
+_ALONE = "For a Loader that only one rank uses, or that has a rank's own data, pass rank=0, world_size=1."
+
+_log = logging.getLogger(__name__)
 
 
 class Loader(IterableDataset[Batch]):
@@ -67,7 +72,7 @@ class Loader(IterableDataset[Batch]):
         columns: The columns to load. By default, all.
         device: By default, the dataset's.
         rank, world_size: By default, those of the process group or of torchrun.
-        memory_limit: By default, the dataset's. It may shrink the window, so give all ranks the same.
+        memory_limit: By default, the dataset's. It may shrink the window, and ranks use the smallest.
         shuffle_window: About how many rows are mixed at a time. By default 2^20, or fewer for heavy rows.
         cache: Keep this rank's rows on the device, and shuffle all of them in each epoch.
         transforms: Functions from Batch to Batch, such as `Pad` and `Lookup`.
@@ -118,6 +123,8 @@ class Loader(IterableDataset[Batch]):
             window = default_window(self._source, self._names, self._batch_size, limit)
         else:
             window = self._measure(whole_number("shuffle_window", shuffle_window, minimum=1))
+        self._given_window = None if shuffle_window is None else window.rows
+        self._program = calling_package()
         self._stats = LoaderStats()
         self._passes: weakref.WeakSet[Generator[Batch, None, None]] = weakref.WeakSet()
         self._start = self._position = Position()
@@ -228,6 +235,35 @@ class Loader(IterableDataset[Batch]):
         if self._cache:
             self._cache.tables.clear()
 
+    def _agree_with_ranks(self, epoch: int, phases: Sequence[Phase]) -> None:
+        """Refuse whatever would make the ranks divide the rows differently, and settle on one window."""
+        steps_done = sum(phase.steps_done for phase in phases)
+        facts: dict[str, Any] = {
+            "the number of rows": self._source.num_rows,
+            "the data's fingerprint": self._settings.data,
+            "batch_size": self._batch_size,
+            "shuffle": self._shuffle,
+            "drop_last": self._drop_last,
+            "the number of steps resumed from": steps_done,
+            "the resumed (world size, batch size, steps)": phases,
+        }
+        if self._shuffle:
+            facts |= {"seed": self._seed, "the epoch": epoch, "cache": self._cache is not None}
+            # Within an epoch, another window would put other rows at the positions that are left.
+            facts["shuffle_window"] = self._window.rows if steps_done else self._given_window
+        rows = agree_on_smallest("Loaders", facts, self._window.rows, program=self._program, alone=_ALONE)
+        if not self._shuffle or rows == self._window.rows:
+            return
+        window = self._measure(rows)
+        if rows > self._window.rows and window.memory_needed() > self._budget.smallest:
+            _log.warning(
+                "The other ranks began this pass earlier, with a shuffle window of %d rows. To follow them, "
+                "this rank exceeds its memory_limit. Give every rank shuffle_window=%d to keep within it.",
+                *(rows, self._window.rows),
+            )
+            self._budget = budget_for(self._device, None)
+        self._use_window(window)
+
     def _end_passes(self) -> None:
         for batches in list(self._passes):
             batches.close()
@@ -244,6 +280,8 @@ class Loader(IterableDataset[Batch]):
         stats, clock = self._stats, time.perf_counter()
         rank, world_size = self._place()
         epoch, phases = self._start.epoch, self._start.continued_by(world_size, self._batch_size)
+        if world_size > 1 and can_meet() and (rank, world_size) == _place_among_ranks(None, None):
+            self._agree_with_ranks(epoch, phases)
         schedule, (order, pieces) = self._schedule(phases), self._plan(rank, epoch, phases)
         steps, first_step = schedule.steps, phases[-1].steps_done
         beginning, next_epoch = Position(epoch), Position(epoch + 1)
