@@ -1,0 +1,54 @@
+"""Recall@k and NDCG@k of top-k lists, for users who each have any number of right items (targets).
+
+Recall@k is hits over targets. NDCG@k has gains of 1, and an ideal of min(k, targets) hits. Each is a mean
+over the users who have a target.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from headrace.loader import Ragged
+from headrace.metrics import Metrics
+
+_NAMES = ("recall", "ndcg", "precision", "hr")
+
+
+def user_metrics(ids: Tensor, targets: Ragged, first_item: int, ks: Sequence[int]) -> Tensor:
+    """For each row of the lists `ids`: 1 if it has a target, and then its metrics. They can be summed.
+
+    A repeated target counts once. A target below `first_item` stands for one unknown item, and is a miss.
+
+    >>> targets = Ragged(torch.tensor([7, 7, 2]), torch.tensor([0, 3]))
+    >>> totals = user_metrics(torch.tensor([[7, 4]]), targets, first_item=3, ks=[2]).sum(0)
+    >>> mean_metrics(totals, ks=[2])["recall@2"]
+    0.5
+    """
+    rows = torch.repeat_interleave(targets.lengths, output_size=len(targets.values))
+    is_known = targets.values >= first_item
+    pairs = ((rows << 32) + targets.values)[is_known].unique()
+    counts = torch.cat([pairs >> 32, rows[~is_known]]).bincount(minlength=len(ids)).double()
+    listed = (torch.arange(len(ids), device=ids.device).unsqueeze(1) << 32) + ids
+    hits = torch.isin(listed, pairs).double()
+    discounts = 1 / torch.arange(2, max(ks) + 2, dtype=torch.float64, device=ids.device).log2()
+    divisors, columns = counts.clamp(min=1), [(counts > 0).double()]
+    for k in ks:
+        found = hits[:, :k]
+        ideal = discounts.cumsum(0)[divisors.clamp(max=k).long() - 1]
+        total, gain = found.sum(1), found @ discounts[: found.shape[1]]
+        columns += [total / divisors, gain / ideal, total / k, total.clamp(max=1)]
+    return torch.stack(columns, dim=1)
+
+
+def mean_metrics(totals: Tensor, ks: Sequence[int]) -> Metrics:
+    """From the sum of `user_metrics` over all users, whose number is `rows`."""
+    users, *sums = totals.tolist()
+    names = [f"{name}@{k}" for k in ks for name in _NAMES]
+    means = {name: total / users if users else math.nan for name, total in zip(names, sums, strict=True)}
+    return {"rows": round(users)} | means
+
+
+def no_totals(ks: Sequence[int], device: torch.device) -> Tensor:
+    return torch.zeros(1 + len(_NAMES) * len(ks), dtype=torch.float64, device=device)

@@ -1,0 +1,1 @@
+"""Models that recommend items from a user's history."""
