@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import headrace as hr
 from headrace import ops
 from headrace.execution.summary_buffer import SummaryBuffer
+from headrace.workflow.workflow import fitted_graph_of
 from tests.tables import INTEGERS, random_table
 
 
@@ -178,3 +179,20 @@ def test_embedding_sizes_follow_merlins_rule():
         assert ops.get_embedding_sizes(hr.Workflow(graph).fit(table)) == expected
     with pytest.raises(hr.HeadraceError, match="not fitted"):
         ops.get_embedding_sizes(hr.Workflow(flat))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "values", "expected"),
+    [
+        ({}, "aaabbc", 1 / 6),
+        ({}, "aaabb", 0),
+        ({"freq_threshold": 2}, "aaabbc", 3 / 6),
+        ({"max_size": 4}, "aaabbc", 1),
+        ({"vocabs": {"x": ["a"]}}, "abc", 0),
+    ],
+)
+def test_the_expected_unseen_rate_is_that_of_leaving_one_row_out(device, arguments, values, expected):
+    workflow = hr.Workflow(["x"] >> ops.Categorify(**arguments))
+    workflow.fit(hr.Dataset(pa.table({"x": list(values)}), device=device))
+    (step,) = fitted_graph_of(workflow).plan_for(workflow.input_schema).steps
+    assert step.op.expected_unseen_rate(step.state) == pytest.approx(expected)

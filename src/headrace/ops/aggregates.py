@@ -7,7 +7,11 @@ import torch
 from torch import Tensor
 
 from headrace.errors import HeadraceError
+from headrace.ops.base import Op
 from headrace.ops.conversion import numbers_of, refuse_wrapping, zero_where_missing
+from headrace.ops.non_finite import (
+    warn_of_non_finite,
+)
 from headrace.schema import ColumnSchema, Tags
 from headrace.table import Column, Lists, Numbers
 from headrace.table.dtypes import is_numeric, is_opaque, storage_dtype
@@ -76,8 +80,14 @@ def aggregate(groups: Groups, arranged: Column, aggregation: str, name: str) -> 
     return spread_of(aggregation, groups.add_up(deviations.square_()), counts)
 
 
+def warn_of_overflow(op: Op, name: str, aggregation: str, given: pa.DataType, result: Column) -> None:
+    """Warn if arithmetic on floats of the type `given` gave an infinity or NaN."""
+    if aggregation in _ARITHMETIC and pa.types.is_floating(given):
+        warn_of_non_finite(op, name, result)
+
+
 def sum_of(groups: Groups, numbers: Numbers, name: str) -> Numbers:
-    """Exact in int64, or in float64. That of no values is 0."""
+    """Each group's sum, exact in int64 or else in float64. The sum of no values is 0."""
     present = numbers.present()
     if numbers.values.is_floating_point():
         return Numbers(pa.float64(), groups.add_up(zero_where_missing(numbers.as_float64(), present)))

@@ -53,12 +53,21 @@ class Binding(NamedTuple):
     """Whether the rows are the very ones that the workflow is fitted on."""
 
 
+class Producer(NamedTuple):
+    """The op that computed a column, with its state. Both are None for a column of the input."""
+
+    op: Op | None = None
+    state: Any = None
+
+
 class Op(Applicable, ABC):
     """A transformation of columns. A subclass needs only `describe` and `apply`."""
 
     keeps_values: ClassVar[bool] = False
     """Whether each output is its input of the same name, with only the schema changed."""
     binding = Binding()
+    _producer = Producer()
+    """What computed the unit's first column. Ops in between that keep the values do not count."""
 
     @abstractmethod
     def describe(self, inputs: Schema, state: Any) -> Schema:
@@ -191,8 +200,9 @@ class RowNumbers(Op):
         return {ROW_NUMBER: Numbers(pa.int64(), torch.arange(inputs.num_rows, device=inputs.device))}
 
 
-def bound(op: AnyOp, binding: Binding) -> AnyOp:
+def bound(op: AnyOp, binding: Binding, producer: Producer) -> AnyOp:
     """A copy of the op for one unit of a plan."""
     copied = copy.copy(op)
     copied._settle("binding", binding)
+    copied._settle("_producer", producer)
     return copied

@@ -3,10 +3,11 @@
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from headrace.errors import HeadraceError, unknown_column, whole_number
@@ -23,6 +24,7 @@ from headrace.ops.counts import (
     merged,
     rows_of,
 )
+from headrace.ops.given_keys import check_precision
 from headrace.ops.given_vocabularies import adopted, listed_vocabulary, vocabs_in
 from headrace.ops.ids import ids_of_tuples, ids_of_values, values_of_ids
 from headrace.ops.mixins.fusion import Fusable
@@ -234,6 +236,32 @@ class Categorify(
     def decode(self, state: Vocabulary, ids: NDArray[np.int64]) -> list[Any]:
         return values_of_ids(state, self.id_layout(state), ids, self._name)
 
+    def expected_unseen_rate(self, state: Vocabulary) -> float:
+        """The share of fresh values, drawn like the fitted ones, that will have no id of their own.
+
+        It is the Good-Turing estimate: the share of fitted values that would have none, had they been left
+        out of the fit. It is 0 for a vocabulary without counts, and 1 if the counts are lost or on disk.
+        """
+        if not state.is_in_memory:
+            return 1.0
+        counts, threshold = state.entries.tensor("count"), self._setting("freq_threshold")
+        if self._given is not None or (len(state) and not counts.any()):
+            return 0.0
+        is_full = 0 < self._setting("max_size") <= self._own_ids(state)
+        if is_full or (self.single_table and threshold > 1) or not len(state):
+            return 1.0
+        pruned = (
+            0 if state.waiting is None else int(pc.sum(cast(pa.Table, state.waiting)["count"]).as_py() or 0)
+        )
+        least = int(counts.min())
+        marginal = least * int((counts == least).sum()) if pruned or least <= max(1, threshold) else 0
+        return (pruned + marginal) / (pruned + int(counts.sum()))
+
+    def _own_ids(self, state: Vocabulary) -> int:
+        """The column's cardinality, without the ids of other columns in a single table."""
+        layout = self.id_layout(state)
+        return (IdLayout.standard(layout.buckets) if self.single_table else layout).cardinality(len(state))
+
     def save_state(self, state: Vocabulary) -> pa.Table:
         return state.to_arrow()
 
@@ -322,6 +350,8 @@ class Categorify(
                         f"Column {column.name!r} is {column.dtype}, but its vocabulary was fitted on "
                         f"{fitted}. Read it with Dataset(..., dtypes={{{column.name!r}: '{fitted}'}})."
                     )
+                if self.vocabs and self._name in self.vocabs:
+                    check_precision(column, self.vocabs[self._name]["value"], "Categorify's vocabs")
             elif not self._encodes_tuples and key_type(column.value_dtype) != key_type(typed[0].value_dtype):
                 raise HeadraceError(
                     f"Columns {typed[0].name!r} ({typed[0].dtype}) and {column.name!r} ({column.dtype}) "

@@ -1,5 +1,7 @@
 """Conversions of numbers between types, which are exact or else refused, and masks for their nulls."""
 
+import math
+
 import pyarrow as pa
 import torch
 from torch import Tensor
@@ -73,7 +75,7 @@ def _refuse(wrong: Tensor, present: Tensor | None, refusal: str) -> None:
 def exact_in(dtype: pa.DataType, value: float) -> bool:
     """Whether a column of numbers can hold `value` without changing its type."""
     if pa.types.is_floating(dtype):
-        return True
+        return not torch.finfo(storage_dtype(dtype) or torch.float64).max < abs(value) < math.inf
     if pa.types.is_boolean(dtype):
         return value in (0, 1)
     if not pa.types.is_integer(dtype):

@@ -10,15 +10,17 @@ import torch
 from torch import Tensor
 
 from headrace.errors import HeadraceError
-from headrace.ops.base import Op
 from headrace.ops.conversion import converted, numbers_of
+from headrace.ops.mixins.user_code import RunsUserCode
 from headrace.ops.summaries import Summary, SummaryOp
 from headrace.schema import Schema, as_dtype
 from headrace.table import Column, Flat, Lists, Numbers, Table
 from headrace.table.dtypes import is_numeric, is_time
 
 
-class _OnTensors(Op):
+class _OnTensors(RunsUserCode):
+    """What TensorOp and FittedTensorOp share."""
+
     dtype: ClassVar[Any] = "float32"
     """The type of the result."""
 
@@ -37,6 +39,11 @@ class _OnTensors(Op):
         return as_dtype(self.dtype, f"{type(self).__name__}'s dtype")
 
     def _mapped(self, inputs: Table, function: Callable[[Tensor], Tensor]) -> dict[str, Column]:
+        outputs = self._mapped_once(inputs, function)
+        self._warn_if_chunk_matters(inputs, lambda rows: self._mapped_once(rows, function))
+        return outputs
+
+    def _mapped_once(self, inputs: Table, function: Callable[[Tensor], Tensor]) -> dict[str, Column]:
         ((name, column),) = inputs.columns.items()
         culprit = f"{type(self).__name__}.transform"
 

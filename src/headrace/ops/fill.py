@@ -13,6 +13,9 @@ from headrace.ops.arguments import plain_number
 from headrace.ops.conversion import as_stored, exact_in
 from headrace.ops.mixins.fusion import Fusable
 from headrace.ops.mixins.ids import KeepsIds
+from headrace.ops.non_finite import (
+    cannot_fit,
+)
 from headrace.ops.summaries import CountingOp, Summary
 from headrace.schema import ColumnSchema, Schema
 from headrace.table import Column, Flat, Numbers, Strings, Table
@@ -93,9 +96,7 @@ class FillMedian(CountingOp, KeepsIds):
         if state is None or (median := self.findings(state)["median"]) is None:
             return _filled_schema(column, self.add_binary_cols)
         if not math.isfinite(median):
-            raise HeadraceError(
-                f"The median of column {column.name!r} is {median}. Bound it with Clip first."
-            )
+            raise cannot_fit(self, column.name)
         return FillMissing(median, self.add_binary_cols).describe(inputs, None)
 
     def apply(self, inputs: Table, state: Summary) -> dict[str, Column]:

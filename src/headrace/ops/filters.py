@@ -16,8 +16,9 @@ from headrace.ops.calculation import calculate, result_type
 from headrace.ops.conversion import numbers_of, zero_where_missing
 from headrace.ops.expressions import Expression
 from headrace.ops.functions import as_pandas
+from headrace.ops.mixins.user_code import RunsUserCode
 from headrace.schema import Schema
-from headrace.table import Column, Opaque, Table
+from headrace.table import Column, Numbers, Opaque, Table
 from headrace.table.ordering import present_rows
 
 
@@ -45,7 +46,7 @@ class Dropna(_Dropping):
 
 
 @dataclass(frozen=True, eq=False)
-class Filter(_Dropping):
+class Filter(_Dropping, RunsUserCode):
     """Keep the rows where an expression, such as `hr.col("length") >= 2`, is true and not null.
 
     `f` may also be a function, which runs on the host. It gets some rows as a pandas frame, and returns
@@ -80,7 +81,18 @@ class Filter(_Dropping):
         if isinstance(self.f, Expression):
             keep = numbers_of(calculate(self.f, inputs))
             return zero_where_missing(keep.values, keep.valid)
-        frame = as_pandas(inputs.select(self.binding.columns))
+        own = inputs.select(self.binding.columns)
+        keep = self._called(own)
+        self._warn_if_chunk_matters(
+            own,
+            lambda rows: {"keep": Numbers(pa.bool_(), self._called(rows))},
+            getattr(self.f, "__name__", None),
+        )
+        return keep
+
+    def _called(self, inputs: Table) -> Tensor:
+        assert callable(self.f)
+        frame = as_pandas(inputs)
         # A function need not cope with a frame without rows.
         flags = _kept(frame, self.f(frame.copy())) if inputs.num_rows else np.zeros(0, bool)
         return upload(flags, inputs.device)

@@ -12,10 +12,11 @@ import pyarrow as pa
 from headrace.errors import HeadraceError
 from headrace.io.frames import arrow_to_pandas
 from headrace.ops.arguments import columns_in, names_in, properties_in
-from headrace.ops.base import JointOp, Op, Unit
+from headrace.ops.base import JointOp, Unit
 from headrace.ops.calculation import calculate, result_type
 from headrace.ops.expressions import Expression
 from headrace.ops.graph import Columns, Node, op_for
+from headrace.ops.mixins.user_code import RunsUserCode
 from headrace.schema import ColumnSchema, Schema, as_dtype, is_list_type
 from headrace.table import Column, Table
 from headrace.table.arrow import from_arrow
@@ -65,12 +66,13 @@ class Derive(JointOp):
 
 
 @dataclass(frozen=True, eq=False)
-class LambdaOp(Op):
+class LambdaOp(RunsUserCode):
     """Apply a function to each column, on the host. An expression in Derive is much faster.
 
     Args:
         f: It gets some rows of one column as a pandas Series, and if it takes two arguments also the
-            frame of all the op's columns. It returns a value for each row.
+            frame of all the op's columns. It returns a value for each row, and must treat each row on its
+            own: there is a warning if its result is found to depend on the chunk.
         dependency: More columns for that frame.
         label: A name for the op.
         dtype: The type of the result. By default, the one that `f` gives on made-up rows.
@@ -116,6 +118,11 @@ class LambdaOp(Op):
         return outputs
 
     def apply(self, inputs: Table, state: None) -> dict[str, Column]:
+        outputs = self._computed(inputs)
+        self._warn_if_chunk_matters(inputs, self._computed, self.label or getattr(self.f, "__name__", None))
+        return outputs
+
+    def _computed(self, inputs: Table) -> dict[str, Column]:
         frame, outputs = as_pandas(inputs), {}
         for column in vars(self)["_outputs"]:
             array = self._call(frame, column.name) if inputs.num_rows else pa.array([], column.dtype)

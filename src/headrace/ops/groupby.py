@@ -16,6 +16,7 @@ from headrace.ops.aggregates import (
     stored_as,
     sum_of,
     sum_type,
+    warn_of_overflow,
 )
 from headrace.ops.arguments import by_column, names_in, one_of
 from headrace.ops.base import KeyedOp, Unit
@@ -93,8 +94,14 @@ class Groupby(KeyedOp, ReadsIds):
         return Schema([*(inputs[name] for name in self.keys() if name in own), *aggregates])
 
     def apply(self, inputs: Table, state: None) -> dict[str, Column]:
-        if isinstance(inputs, KeyInParts):
-            return self._of_large_key(inputs)
+        outputs = self._of_large_key(inputs) if isinstance(inputs, KeyInParts) else self._of_keys(inputs)
+        dtypes = dict(zip(self.binding.columns, self.binding.dtypes, strict=True))
+        for name, column, how in self._outputs():
+            if name in outputs:
+                warn_of_overflow(self, name, how, dtypes[column], outputs[name])
+        return outputs
+
+    def _of_keys(self, inputs: Table) -> dict[str, Column]:
         groups = self._groups(inputs)
         ends = self._ends(groups)
 

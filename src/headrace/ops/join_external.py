@@ -15,6 +15,8 @@ from headrace.kernels.gather import offsets_from_lengths, range_positions
 from headrace.ops.arguments import names_in, one_of
 from headrace.ops.base import RowOp, Unit
 from headrace.ops.by_key import require_comparable
+from headrace.ops.conversion import both
+from headrace.ops.given_keys import check_precision, differ_only_in_unit, in_unit_of
 from headrace.ops.mixins.ids import ReadsIds
 from headrace.runtime.device import CPU
 from headrace.runtime.prepared import Prepared
@@ -93,9 +95,16 @@ class JoinExternal(RowOp, ReadsIds):
         return output if output in self.binding.columns else None
 
     def describe(self, inputs: Schema, state: None) -> Schema:
+        rescaled = {}
         for name, external in zip(self.on, self._external_keys, strict=True):
             self._require_readable(inputs[name], lists=False)
-            require_comparable(inputs[name], self.df_ext[external].type, "JoinExternal's table has")
+            keys = self.df_ext[external]
+            if not differ_only_in_unit(inputs[name].dtype, keys.type):
+                require_comparable(inputs[name], keys.type, "JoinExternal's table has")
+                check_precision(inputs[name], keys, "JoinExternal's table")
+            else:
+                rescaled[name] = keys.type
+        self._settle("_rescaled", rescaled)
         if clashes := [name for name in self._added.names if name in inputs]:
             raise HeadraceError(
                 f"JoinExternal's table and its input both have a column {clashes[0]!r}. "
@@ -133,7 +142,12 @@ class JoinExternal(RowOp, ReadsIds):
         return Schema(column for column in schema if column.name not in shared)
 
     def _groups(self, inputs: Table) -> Tensor:
-        return self._side(inputs.device).keys.find([inputs[name] for name in self.on]).add_(1)
+        keys, exact = {name: inputs[name] for name in self.on}, None
+        for name, dtype in vars(self)["_rescaled"].items():
+            keys[name], fits = in_unit_of(dtype, keys[name])
+            exact = both(exact, fits)
+        groups = self._side(inputs.device).keys.find(list(keys.values())).add_(1)
+        return groups if exact is None else groups.masked_fill_(~exact, 0)
 
     def _read_table(self) -> pa.Table:
         given = self.df_ext

@@ -9,7 +9,7 @@ import torch
 
 from headrace.errors import HeadraceError
 from headrace.execution.large_table import LargeTable
-from headrace.ops.aggregates import aggregate_schema, spread_of, stored_as, sum_of, sum_type
+from headrace.ops.aggregates import aggregate_schema, spread_of, stored_as, sum_of, sum_type, warn_of_overflow
 from headrace.ops.arguments import columns_in, names_in, one_of
 from headrace.ops.base import Unit
 from headrace.ops.by_key import ByKeyOp
@@ -123,9 +123,10 @@ class JoinGroupby(ByKeyOp):
         if "count" in self.stats:
             refusal = f"A key of {self._name('count')!r} has over 2^31 rows. Leave out the stat 'count'."
             columns[self._name("count")] = converted(numbers_of(summary["rows"]), pa.int32(), refusal)
-        columns |= {
-            self._name(column, stat): _statistic(summary, column, stat) for column, stat in self._measures()
-        }
+        for column, stat in self._measures():
+            name, given = self._name(column, stat), numbers_of(summary[f"first {column}"]).dtype
+            columns[name] = _statistic(summary, column, stat)
+            warn_of_overflow(self, name, stat, given, columns[name])
         return RowIndex(self._summary_keys(summary)), {
             name: _after_null(each) for name, each in columns.items()
         }

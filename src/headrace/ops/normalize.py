@@ -1,18 +1,25 @@
 """Standardising a column by its mean and standard deviation."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
 import torch
 from torch import Tensor
 
-from headrace.errors import HeadraceError
 from headrace.ops.arguments import float_type
 from headrace.ops.mixins.fusion import Fusable
 from headrace.ops.mixins.partial_fit import Extendable
+from headrace.ops.non_finite import (
+    cannot_fit,
+    may_hold_infinity,
+    may_overflow,
+    warn_of_non_finite,
+)
+from headrace.ops.numeric import LogOp
 from headrace.runtime.device import CPU
 from headrace.schema import Schema
 from headrace.table import Column, Flat, Numbers, Table
@@ -82,16 +89,16 @@ class Normalize(Extendable[Moments], Fusable):
     def finish(self, summary: Table, inputs: Schema) -> Moments:
         count, mean, squares = torch.cat([summary.tensor(name) for name in _SUMMARY]).tolist()
         if not math.isfinite(mean + squares):
-            raise HeadraceError(
-                f"Normalize found an infinite value in column {inputs.names[0]!r}. Bound it with Clip first; "
-                "before LogOp, Clip(min_value=0) does that."
-            )
+            raise cannot_fit(self, inputs.names[0])
         return Moments(int(count), mean, math.sqrt(squares / (count - 1)) if count > 1 else 0.0)
 
     def extend(self, state: Moments, summary: Table, inputs: Schema) -> Moments:
         parts = [[state.count], [state.mean], [state.std**2 * max(state.count - 1, 0)]]
         earlier = _as_table(*torch.tensor(parts, dtype=torch.float64, device=summary.device))
         return self.finish(self.merge(Table.concat([earlier, summary])), inputs)
+
+    def fusion_key(self, state: Moments) -> Hashable:
+        return self._may_overflow
 
     def fused_state(self, states: Sequence[Moments]) -> _FusedMoments:
         return _FusedMoments(states)
@@ -102,7 +109,17 @@ class Normalize(Extendable[Moments], Fusable):
             values = state.standardised(numbers.as_float64())
             return Numbers(self.out_dtype, values.to(storage_dtype(self.out_dtype)), numbers.valid)
 
-        return {name: column.map_values(standardise) for name, column in inputs.columns.items()}
+        ((name, column),) = inputs.columns.items()
+        result = column.map_values(standardise)
+        if self._may_overflow and may_hold_infinity(result):
+            warn_of_non_finite(self, name, result, column)
+        return {name: result}
+
+    @cached_property
+    def _may_overflow(self) -> bool:
+        # Logarithms are small, and LogOp itself warns of those that are not finite.
+        is_small = isinstance(self._producer.op, LogOp) and self.out_dtype != pa.float16()
+        return not is_small and may_overflow(self.binding.dtypes[0], self.out_dtype)
 
     def save_state(self, state: Moments) -> pa.Table:
         return pa.Table.from_pylist([asdict(state)])

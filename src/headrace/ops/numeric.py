@@ -1,7 +1,9 @@
 """Arithmetic on single values. Nulls and NaN pass through, and lists are changed by element."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import cached_property
 
 import pyarrow as pa
 import torch
@@ -10,6 +12,11 @@ from headrace.errors import HeadraceError
 from headrace.ops.arguments import plain_number
 from headrace.ops.conversion import as_stored, exact_in, integer_range
 from headrace.ops.mixins.fusion import Fusable
+from headrace.ops.non_finite import (
+    may_hold_infinity,
+    stored_numbers,
+    warn_of_non_finite,
+)
 from headrace.schema import Schema
 from headrace.table import Column, Flat, Numbers, Table
 from headrace.table.keys import SIGN_BIT
@@ -39,11 +46,7 @@ class Clip(Fusable):
         return {name: column.map_values(self._clip) for name, column in inputs.columns.items()}
 
     def _bounds(self, dtype: pa.DataType | None = None) -> tuple[float, float]:
-        lowest, highest = (
-            integer_range(dtype)
-            if dtype is not None and pa.types.is_integer(dtype)
-            else (-math.inf, math.inf)
-        )
+        lowest, highest = _range_of(dtype)
         return (
             lowest if self.min_value is None else max(self.min_value, lowest),
             highest if self.max_value is None else min(self.max_value, highest),
@@ -65,15 +68,35 @@ class Clip(Fusable):
 
 @dataclass(frozen=True)
 class LogOp(Fusable):
-    """ln(x + 1) as float32. Clip first if values can be -1 or less."""
+    """ln(x + 1) as float32. Clip first if values can be -1 or less, which give a warning."""
 
     def describe(self, inputs: Schema, state: None) -> Schema:
         (column,) = inputs
         self._require_numbers(column)
         return Schema([column.as_continuous(pa.float32())])
 
+    def fusion_key(self, state: None) -> Hashable:
+        return self._is_always_finite
+
     def apply(self, inputs: Table, state: None) -> dict[str, Column]:
-        return {name: column.map_values(_log) for name, column in inputs.columns.items()}
+        ((name, column),) = inputs.columns.items()
+        result = column.map_values(_log)
+        if not self._is_always_finite and (
+            may_hold_infinity(result) or (stored_numbers(column).values < -1).any()
+        ):
+            warn_of_non_finite(self, name, result, column)
+        return {name: result}
+
+    @cached_property
+    def _is_always_finite(self) -> bool:
+        """Whether the type and an earlier Clip rule out bad input, so that no chunk needs a check."""
+        (dtype,), earlier = self.binding.dtypes, self._producer.op
+        lowest, highest = earlier._bounds(dtype) if isinstance(earlier, Clip) else _range_of(dtype)
+        return lowest > -1 and highest < math.inf
+
+
+def _range_of(dtype: pa.DataType | None) -> tuple[float, float]:
+    return integer_range(dtype) if dtype is not None and pa.types.is_integer(dtype) else (-math.inf, math.inf)
 
 
 def _log(numbers: Flat) -> Flat:

@@ -7,9 +7,14 @@ from typing import Any
 import pyarrow as pa
 import torch
 
-from headrace.errors import HeadraceError
 from headrace.ops.arguments import float_type
 from headrace.ops.conversion import as_stored, converted, exact_in, numbers_of
+from headrace.ops.non_finite import (
+    cannot_fit,
+    may_hold_infinity,
+    may_overflow,
+    warn_of_non_finite,
+)
 from headrace.ops.summaries import RangeOp, Summary, table_of
 from headrace.schema import Schema
 from headrace.table import Column, Flat, Numbers, Table
@@ -30,11 +35,10 @@ class NormalizeMinMax(RangeOp):
     def describe(self, inputs: Schema, state: Summary | None) -> Schema:
         (column,) = inputs
         self._require_numbers(column)
-        if state is not None and not all(map(math.isfinite, self._bounds(state))):
-            raise HeadraceError(
-                f"NormalizeMinMax found an infinite value in column {column.name!r}. "
-                "Bound it with Clip first."
-            )
+        if state is not None:
+            lowest, highest = self._bounds(state)
+            if not math.isfinite(highest - lowest):
+                raise cannot_fit(self, column.name)
         return Schema([column.as_continuous(self.out_dtype)])
 
     def apply(self, inputs: Table, state: Summary) -> dict[str, Column]:
@@ -50,7 +54,11 @@ class NormalizeMinMax(RangeOp):
             )
             return Numbers(self.out_dtype, values.to(storage_dtype(self.out_dtype)), numbers.valid)
 
-        return {name: column.map_values(scale) for name, column in inputs.columns.items()}
+        ((name, column),) = inputs.columns.items()
+        result = column.map_values(scale)
+        if may_overflow(self.binding.dtypes[0], self.out_dtype) and may_hold_infinity(result):
+            warn_of_non_finite(self, name, result, column)
+        return {name: result}
 
     def _bounds(self, state: Summary) -> tuple[float, float]:
         found = self.findings(state)
@@ -58,7 +66,7 @@ class NormalizeMinMax(RangeOp):
 
 
 def _distance(numbers: Numbers, origin: float) -> torch.Tensor:
-    """Large integers that lie close together would be rounded to the same float before the subtraction."""
+    """`numbers - origin` as floats. Integers are subtracted first, since floats would round large ones."""
     rough = numbers.as_float64() - float(origin)
     if numbers.values.dtype != torch.int64 or not exact_in(numbers.dtype, origin):
         return rough

@@ -17,11 +17,15 @@ from headrace.ops.base import ROW_NUMBER, NumberedOp, Unit
 from headrace.ops.by_key import ByKeyOp
 from headrace.ops.conversion import numbers_of, zero_where_missing
 from headrace.ops.graph import Columns, Node
+from headrace.ops.non_finite import (
+    cannot_fit,
+)
 from headrace.ops.summaries import Summary, table_of
 from headrace.runtime.device import CPU
 from headrace.runtime.tuning import STATISTICS_TUNING, ignores_tuning
 from headrace.schema import ColumnSchema, Schema, Tags
 from headrace.table import Column, Numbers, Table
+from headrace.table.dtypes import storage_dtype
 from headrace.table.groups import Groups
 from headrace.table.keys import buckets
 from headrace.table.lookup import RowIndex
@@ -97,6 +101,8 @@ class TargetEncoding(ByKeyOp, NumberedOp):
 
     def describe(self, inputs: Schema, state: Summary | None) -> Schema:
         self._check_inputs(inputs, state)
+        if state is not None and self.binding.on_fitted_rows:
+            self._check_means(state)
         return Schema(
             ColumnSchema(name, self.out_dtype, frozenset({Tags.CONTINUOUS})) for name in self._names()
         )
@@ -153,6 +159,12 @@ class TargetEncoding(ByKeyOp, NumberedOp):
     @property
     def _uses_folds(self) -> bool:
         return self.binding.on_fitted_rows and self.kfold > 1
+
+    def _check_means(self, state: Summary) -> None:
+        largest = torch.finfo(storage_dtype(self.out_dtype) or torch.float64).max
+        for target in self.binding.others:
+            if not abs(self.findings(state)[f"mean of {target}"]) <= largest:
+                raise cannot_fit(self, target)
 
     def _folds(self, inputs: Table) -> Numbers:
         rows = inputs.tensor(ROW_NUMBER)

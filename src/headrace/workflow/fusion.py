@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import torch
 
+from headrace.ops.base import Op
 from headrace.ops.mixins.fusion import Fusable
 from headrace.schema import Schema
 from headrace.table import Column, Table
@@ -22,10 +23,10 @@ from headrace.workflow.plan import Group, Plan, Step, Value, steps_behind, value
 MAX_FUSED_ROWS = 1 << 10
 
 
-class _Call(NamedTuple):
+class _FusedCall(NamedTuple):
     """One `apply`. Each input and output is a stack, by the name under which the op knows it."""
 
-    step: Step
+    op: Op
     state: Any
     inputs: dict[str, Group]
     outputs: dict[str, Group]
@@ -73,10 +74,10 @@ class FusedPlan:
                     stacks[stack] = concat([single(value).expanded() for value in stack])
             return stacks[stack]
 
-        for step, state, inputs, outputs in self._calls:
+        for op, state, inputs, outputs in self._calls:
             columns = {name: stacked(stack) for name, stack in inputs.items()}
             length = rows * max(map(len, outputs.values()))
-            results = step.op.apply(Table(columns, length, device), state)
+            results = op.apply(Table(columns, length, device), state)
             stacks |= {stack: results[name] for name, stack in outputs.items()}
 
         converted: dict[int, pa.Array] = {}
@@ -105,14 +106,14 @@ def _fusion_group(step: Step) -> Hashable:
 
 def _call(
     steps: Sequence[Step], made: Mapping[Step | None, list[Value]], in_use: Mapping[Value, None]
-) -> _Call:
+) -> _FusedCall:
     first = steps[0]
     if len(steps) == 1:
         inputs: dict[str, Group] = {name: (value,) for name, value in inputs_in_use(first, in_use).items()}
-        return _Call(first, first.state, inputs, {value.name: (value,) for value in made[first]})
+        return _FusedCall(first.op, first.state, inputs, {value.name: (value,) for value in made[first]})
     assert isinstance(first.op, Fusable)
-    return _Call(
-        first,
+    return _FusedCall(
+        first.op.fused(tuple(step.inputs[0].name for step in steps)),
         first.op.fused_state([step.state for step in steps]),
         {first.inputs[0].name: tuple(step.inputs[0] for step in steps)},
         {made[first][0].name: tuple(made[step][0] for step in steps)},

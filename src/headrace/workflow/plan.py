@@ -12,10 +12,22 @@ from functools import cached_property
 from typing import Any
 
 from headrace.errors import HeadraceError, unknown_column
-from headrace.ops.base import ROW_NUMBER, Binding, FittedOp, KeyedOp, NumberedOp, Op, RowNumbers, Unit, bound
+from headrace.ops.base import (
+    ROW_NUMBER,
+    Binding,
+    FittedOp,
+    KeyedOp,
+    NumberedOp,
+    Op,
+    Producer,
+    RowNumbers,
+    Unit,
+    bound,
+)
 from headrace.ops.graph import Apply, Choice, Drop, Join, Node, Select, Tagged, in_order
 from headrace.ops.mixins.given_state import MayBeGiven
 from headrace.ops.mixins.ids import KeepsIds, ReadsIds
+from headrace.ops.mixins.user_code import RunsUserCode
 from headrace.schema import ColumnSchema, Schema, Tags
 from headrace.table.keys import key_type
 
@@ -184,7 +196,11 @@ class Plan:
         for number, unit in enumerate(unit for unit in units if unit):
             inputs = tuple(available[name] for name in unit)
             dtypes = tuple(value.schema.value_dtype for value in inputs)
-            unit_op = bound(op, Binding(unit, dtypes, other_names, number, len(units), self._on_fitted_rows))
+            binding = Binding(unit, dtypes, other_names, number, len(units), self._on_fitted_rows)
+            earlier = inputs[0].origin.step
+            unit_op = bound(op, binding, Producer(earlier.op, earlier.state) if earlier else Producer())
+            if isinstance(unit_op, RunsUserCode):
+                unit_op.share_probe_of(node)
             inputs = tuple(_by_name([inputs, others]).values()) if others else inputs
             state = self._states.get((place, unit))
             if state is None and isinstance(unit_op, MayBeGiven) and (place, unit) not in self._pending:

@@ -7,4 +7,5 @@
 - `partial_fit.Extendable`: `partial_fit` can add data to its state.
 - `revision.Revised`: its rule has been corrected, and saved workflows keep the one that they had.
 - `spilling.Spillable`: its statistics may be larger than memory.
+- `user_code.RunsUserCode`: it calls a user's function, which must treat each row on its own.
 """
