@@ -297,7 +297,7 @@ TABLE_CASES = {
         },
     ),
     "low cardinality": Case(
-        (["x", "y"] >> ops.Categorify()) + "z" >> ops.DropLowCardinality(5) >> ops.ReduceDtypeSize(),
+        (["x", "y"] >> ops.Categorify()) + "z" >> ops.DropLowCardinality() >> ops.ReduceDtypeSize(),
         {"x": [1, 1], "y": [1, 2], "z": [0, 0]},
         {"y": [3, 4], "z": [0, 0]},
     ),

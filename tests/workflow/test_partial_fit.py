@@ -133,7 +133,7 @@ def test_given_vocabularies_stay_as_they_are():
             "infinite value|cannot hold",
         ),
         (
-            (["x"] >> ops.Categorify() >> ops.DropLowCardinality(6) >> ops.JoinGroupby()) + "x",
+            (["x"] >> ops.Categorify() >> ops.DropLowCardinality(5) >> ops.JoinGroupby()) + "x",
             [3],
             "JoinGroupby of 'x', which the earlier data never reached",
         ),

@@ -18,7 +18,7 @@ from headrace.table.dtypes import is_numeric, is_opaque, storage_dtype
 from headrace.table.groups import Groups
 
 SELECTING = ("list", "first", "last", "min", "max")
-"""Those that give some of the column's own values."""
+"""The aggregations that give some of the column's own values."""
 _COUNTING = ("count", "nunique")
 _ARITHMETIC = ("sum", "mean", "median", "std", "var")
 AGGREGATIONS = SELECTING + _COUNTING + _ARITHMETIC

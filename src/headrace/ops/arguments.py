@@ -16,7 +16,7 @@ Setting = TypeVar("Setting")
 
 
 def names_in(argument: str, given: object, *, required: bool = False) -> tuple[str, ...]:
-    """One text or several, each once."""
+    """One name or several, as a tuple without repeats."""
     several = isinstance(given, list | tuple | set | frozenset)
     names: list[Any] = [] if given is None else list(given) if several else [given]  # type: ignore[call-overload]
     if not all(isinstance(name, str) for name in names) or (required and not names):
@@ -25,7 +25,7 @@ def names_in(argument: str, given: object, *, required: bool = False) -> tuple[s
 
 
 def columns_in(argument: str, given: Any, *, required: bool = False) -> Node | tuple[str, ...]:
-    """Names, or a part of the graph."""
+    """An argument that gives columns: their names, or a node of the graph."""
     if any(isinstance(item, Node) for item in (given if isinstance(given, list | tuple) else [given])):
         return as_node(given)
     return names_in(argument, given, required=required)

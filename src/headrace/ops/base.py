@@ -121,8 +121,6 @@ class FittedOp(Op, Generic[State]):
     how the rows are cut into chunks. A state that is an Arrow table needs no code to be saved and loaded.
     """
 
-    can_spill: ClassVar[bool] = False
-
     @abstractmethod
     def summarise(self, inputs: Table) -> Table:
         """The statistics of one chunk, which may be empty."""

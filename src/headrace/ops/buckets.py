@@ -1,4 +1,4 @@
-"""Ids that need no fitting: by boundaries, or by a hash."""
+"""Ops that give ids without a fit: by boundaries, or by a hash."""
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
@@ -33,7 +33,13 @@ _CROSS_BUCKETS = (1 << 63) - 1
 
 @dataclass(frozen=True)
 class Bucketize(Op):
-    """The number of `boundaries` that are at most x: a list, or a dict of them by column. NaN gives null."""
+    """The number of `boundaries` that are at most x: a list, or a dict of them by column. NaN gives null.
+
+    >>> from headrace import Workflow
+    >>> rows = pa.table({"age": [17, 18, 70]})
+    >>> Workflow(["age"] >> Bucketize([18, 65])).transform(rows).to_pydict()
+    {'age': [0, 1, 2]}
+    """
 
     boundaries: Sequence[float] | Mapping[str, Sequence[float]]
 
@@ -84,7 +90,13 @@ def _count_at_most(boundaries: Sequence[float], values: Flat) -> Flat:
 
 @dataclass(frozen=True)
 class HashBucket(Fusable, ReadsIds):
-    """Hash each value to an id below `num_buckets`, a number or a dict by column. Nulls get one too."""
+    """Hash each value to an id below `num_buckets`, a number or a dict by column. Nulls get one too.
+
+    >>> from headrace import Workflow
+    >>> rows = pa.table({"item": [5, 100, 5]})
+    >>> Workflow(["item"] >> HashBucket(1000)).transform(rows).to_pydict()
+    {'item': [566, 626, 566]}
+    """
 
     num_buckets: int | Mapping[str, int]
 
@@ -153,7 +165,7 @@ class HashedCross(ReadsIds):
 
 
 def crossed_words(columns: Sequence[Column]) -> Tensor:
-    """One word for each row of several columns."""
+    """One 64-bit hash for each row of several columns."""
     words, *later = (numbers_of(column.map_values(_words)).values for column in columns)
     for each in later:
         words = buckets(Keys(words), _CROSS_BUCKETS) ^ each

@@ -1,4 +1,4 @@
-"""Turning values into consecutive ids."""
+"""Categorify, which turns values into consecutive ids."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -71,6 +71,11 @@ class Categorify(
         start_index: Only for Workflow.from_merlin: the argument that NVTabular had before 23.06.
 
     The first three may also be dicts by column.
+
+    >>> from headrace import Workflow
+    >>> rows = pa.table({"item": ["b", "a", "b", None]})
+    >>> Workflow(["item"] >> Categorify(freq_threshold=2)).fit_transform(rows).to_pydict()
+    {'item': [3, 2, 3, 1]}
     """
 
     freq_threshold: int | Mapping[str, int] = 0
@@ -247,7 +252,7 @@ class Categorify(
         counts, threshold = state.entries.tensor("count"), self._setting("freq_threshold")
         if self._given is not None or (len(state) and not counts.any()):
             return 0.0
-        is_full = 0 < self._setting("max_size") <= self._own_ids(state)
+        is_full = 0 < self._setting("max_size") <= self.own_ids(state)
         if is_full or (self.single_table and threshold > 1) or not len(state):
             return 1.0
         pruned = (
@@ -257,7 +262,7 @@ class Categorify(
         marginal = least * int((counts == least).sum()) if pruned or least <= max(1, threshold) else 0
         return (pruned + marginal) / (pruned + int(counts.sum()))
 
-    def _own_ids(self, state: Vocabulary) -> int:
+    def own_ids(self, state: Vocabulary) -> int:
         """The column's cardinality, without the ids of other columns in a single table."""
         layout = self.id_layout(state)
         return (IdLayout.standard(layout.buckets) if self.single_table else layout).cardinality(len(state))
@@ -294,7 +299,7 @@ class Categorify(
     _layout = id_layout
 
     def _setting(self, argument: str) -> int:
-        """A group is named by its members joined with `name_sep`, or by any one of them."""
+        """An argument's value for this unit. A dict names a group by its joined name, or by any member."""
         given = getattr(self, argument)
         if isinstance(given, dict):
             given = next((given[name] for name in (self._name, *self.binding.columns) if name in given), None)

@@ -33,7 +33,7 @@ def rows_of(counts: Table, rows: Tensor) -> Table:
 
 
 def count_values(column: Column) -> Table:
-    """Keys may repeat and counts may be 0, until they are `merged`."""
+    """The counts of a column's values. Keys may repeat and counts may be 0, until they are `merged`."""
     values, counts = column.weighted_values()
     keys, present = as_keys(values, key_type(values.dtype))[0], values.present()
     if counts is None:
@@ -44,7 +44,7 @@ def count_values(column: Column) -> Table:
 
 
 def count_tuples(columns: Sequence[Column]) -> Table:
-    """A tuple of nothing but nulls does not count."""
+    """The merged counts of the columns' tuples. A tuple of nothing but nulls does not count."""
     present = any_present(columns)
     ones = torch.ones(len(columns[0]), dtype=torch.int64, device=columns[0].device)
     return merged(counts_table(columns, ones if present is None else present.long()))

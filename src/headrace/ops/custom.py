@@ -70,18 +70,40 @@ class _OnTensors(RunsUserCode):
 
 
 class TensorOp(_OnTensors):
-    """Subclass it as a frozen dataclass of plain arguments, and write `transform`."""
+    """The base class of your own op on numbers. Subclass it as a frozen dataclass, and write `transform`.
+
+    >>> from headrace import Workflow
+    >>> class Half(TensorOp):
+    ...     def transform(self, values):
+    ...         return values / 2
+    >>> Workflow(["x"] >> Half()).transform(pa.table({"x": [1, None, 4]})).to_pydict()
+    {'x': [0.5, None, 2.0]}
+    """
 
     @abstractmethod
     def transform(self, values: Tensor) -> Tensor:
-        """A result for each of some values of one column. They are never null, NaN or none at all."""
+        """A result for each of some values of one column. There is at least one, and none is null."""
 
     def apply(self, inputs: Table, state: None) -> dict[str, Column]:
         return self._mapped(inputs, self.transform)
 
 
 class FittedTensorOp(_OnTensors, SummaryOp):
-    """A TensorOp with statistics for each column: numbers or vectors, by name."""
+    """The base class of your own op with statistics for each column, which are named numbers or vectors.
+
+    >>> from headrace import Workflow
+    >>> class ShareOfTotal(FittedTensorOp):
+    ...     def measure(self, values):
+    ...         return {"total": values.sum()}
+    ...
+    ...     def combine(self, parts):
+    ...         return {"total": parts["total"].sum()}
+    ...
+    ...     def transform(self, values, statistics):
+    ...         return values / statistics["total"]
+    >>> Workflow(["x"] >> ShareOfTotal()).fit_transform(pa.table({"x": [1, 3]})).to_pydict()
+    {'x': [0.25, 0.75]}
+    """
 
     @abstractmethod
     def measure(self, values: Tensor) -> dict[str, Tensor]:
@@ -140,7 +162,7 @@ class FittedTensorOp(_OnTensors, SummaryOp):
 
 
 def _present_values(flat: Flat) -> tuple[Tensor, Tensor | None]:
-    """A copy, so that an op may change it in place."""
+    """A copy of the values that are not null, which an op may change in place, and where they are."""
     values, present = numbers_of(flat).values, flat.present()
     return values.clone() if present is None else values[present], present
 

@@ -1,4 +1,4 @@
-"""Merlin's rule of thumb for the width of an embedding."""
+"""Merlin's rule of thumb for the embedding dimension of a categorical column."""
 
 from typing import Any
 
@@ -9,9 +9,13 @@ Sizes = dict[str, tuple[int, int]]
 
 
 def get_embedding_sizes(source: Any) -> Sizes | tuple[Sizes, Sizes]:
-    """(cardinality, width) for each categorical column of a fitted Workflow, a Dataset or a Schema.
+    """The cardinality and embedding dimension of each categorical column of a Workflow, Dataset or Schema.
 
     As in NVTabular, lists of varying length make it a pair of dicts, with those columns in the second.
+
+    >>> import pyarrow as pa
+    >>> get_embedding_sizes(Schema([ColumnSchema("item", pa.int32(), {Tags.CATEGORICAL}, cardinality=1000)]))
+    {'item': (1000, 77)}
     """
     schema = getattr(source, "output_schema", None) or getattr(source, "schema", source)
     if not isinstance(schema, Schema):

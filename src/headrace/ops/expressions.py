@@ -19,7 +19,11 @@ Operand: TypeAlias = "Expression | Literal | date"
 
 
 def col(name: str) -> Expression:
-    """A column, for use in `ops.Filter` and `ops.Derive`."""
+    """A column, for use in `ops.Filter` and `ops.Derive`.
+
+    >>> (col("price") * 2 > 5).columns
+    ('price',)
+    """
     if not isinstance(name, str):
         raise HeadraceError(f"hr.col needs a column's name, not {name!r}.")
     return Expression("col", (), name)
@@ -39,7 +43,10 @@ def _method(name: str) -> Callable[[Expression], Expression]:
 
 @dataclass(frozen=True, eq=False)
 class Expression:
-    """`operation` on `operands`. `setting` is a column's name, a cast's type or the values of `is_in`."""
+    """A node of an expression tree: an `operation` on `operands`.
+
+    `setting` is a column's name, a cast's type or the values of `is_in`.
+    """
 
     operation: str
     operands: tuple[Expression | Literal, ...] = ()
@@ -119,7 +126,7 @@ class Expression:
 
 
 def _literal(value: object) -> Literal:
-    """A time becomes ISO text, which is read in the type of the column that it meets."""
+    """A constant as JSON holds it. A time becomes ISO text, which is later read in its column's type."""
     if isinstance(value, bool | np.bool_):
         return bool(value)
     if isinstance(value, Integral) and -(2**63) <= int(value) < 2**64:

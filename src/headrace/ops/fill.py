@@ -1,4 +1,4 @@
-"""Filling in nulls and NaN."""
+"""Ops that fill in nulls and NaN."""
 
 import math
 from collections.abc import Callable, Hashable
@@ -29,6 +29,11 @@ class FillMissing(Fusable, KeepsIds):
     """Replace nulls and NaN with `fill_val`. `add_binary_cols` adds `<column>_filled` to say where.
 
     Integers stay integers unless `fill_val` is one they cannot hold.
+
+    >>> from headrace import Workflow
+    >>> rows = pa.table({"age": [30, None]})
+    >>> Workflow(["age"] >> FillMissing(-1, add_binary_cols=True)).transform(rows).to_pydict()
+    {'age': [30, -1], 'age_filled': [False, True]}
     """
 
     fill_val: float | str = 0

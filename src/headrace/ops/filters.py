@@ -1,4 +1,4 @@
-"""Dropping rows."""
+"""Ops that drop rows."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,6 +23,8 @@ from headrace.table.ordering import present_rows
 
 
 class _Dropping(RowOp):
+    """An op that keeps the rows for which `repeats` is true."""
+
     def describe(self, inputs: Schema, state: None) -> Schema:
         return inputs.select(self.binding.columns)
 
@@ -51,6 +53,11 @@ class Filter(_Dropping, RunsUserCode):
 
     `f` may also be a function, which runs on the host. It gets some rows as a pandas frame, and returns
     those to keep or a boolean for each.
+
+    >>> from headrace import Workflow, col
+    >>> rows = pa.table({"x": [1, None, 3]})
+    >>> Workflow(["x"] >> Filter(col("x") > 1)).transform(rows).to_pydict()
+    {'x': [3]}
     """
 
     f: Expression | Callable[[Any], Any]

@@ -1,4 +1,4 @@
-"""Columns computed by the caller's own expressions and functions."""
+"""Ops that compute columns from the user's expressions and functions."""
 
 import inspect
 import warnings
@@ -25,7 +25,13 @@ from headrace.table.dtypes import is_bytes, is_opaque, is_time
 
 @dataclass(frozen=True, eq=False, init=False)
 class Derive(JointOp):
-    """New columns from expressions, by keyword or in a dict: `Derive(area=hr.col("w") * hr.col("h"))`."""
+    """New columns from expressions, by keyword or in a dict: `Derive(area=hr.col("w") * hr.col("h"))`.
+
+    >>> from headrace import Workflow, col
+    >>> rows = pa.table({"w": [2, 3], "h": [4, None]})
+    >>> Workflow(["w", "h"] >> Derive(area=col("w") * col("h"))).transform(rows).to_pydict()
+    {'area': [8, None]}
+    """
 
     columns: Mapping[str, Expression]
 
@@ -77,6 +83,11 @@ class LambdaOp(RunsUserCode):
         label: A name for the op.
         dtype: The type of the result. By default, the one that `f` gives on made-up rows.
         tags, properties: Added to the result.
+
+    >>> from headrace import Workflow
+    >>> rows = pa.table({"name": ["Mug", "CUP"]})
+    >>> Workflow(["name"] >> LambdaOp(lambda names: names.str.lower())).transform(rows).to_pydict()
+    {'name': ['mug', 'cup']}
     """
 
     f: Callable[..., Any]
@@ -156,7 +167,7 @@ class LambdaOp(RunsUserCode):
         return array
 
     def _cast(self, array: pa.Array, dtype: pa.DataType) -> pa.Array | None:
-        """A type that was only guessed may not turn numbers into text or booleans, or text into numbers."""
+        """The array in `dtype`, or None. An inferred type may not change the kind, as text to numbers."""
         found, wanted = (_column_of(each).value_dtype for each in (array.type, dtype))
         alike = all(is_kind(found) == is_kind(wanted) for is_kind in (is_bytes, is_time, pa.types.is_boolean))
         try:

@@ -39,7 +39,7 @@ def listed_vocabulary(name: str, values: pa.Table) -> Vocabulary:
 
 
 def imported_vocabulary(name: str, found: Categories) -> Vocabulary:
-    """With the layout that its file shows. `adopted` checks that against the op."""
+    """Merlin's vocabulary with the layout that its file shows. `adopted` checks that against the op."""
     if any(is_opaque(column.type) or is_list_type(column.type) for column in _decoded(found.values)):
         raise HeadraceError(f"Merlin's vocabulary {name!r} is not of numbers, text or times. Fit it afresh.")
     layout = None if found.first_id is None else IdLayout.standard(found.first_id - 2)

@@ -49,6 +49,11 @@ class Groupby(KeyedOp, ReadsIds):
             or "var"; a list of those; or a dict of either by column. All but the first three skip nulls.
         name_sep: What joins a column's name to the aggregation's.
         ascending: False reverses the lists. As in NVTabular, "first" is still the lowest by `sort_cols`.
+
+    >>> from headrace import Workflow
+    >>> rows = pa.table({"user": [1, 2, 1], "time": [9, 5, 3], "item": ["a", "b", "c"]})
+    >>> Workflow(["user", "item"] >> Groupby("user", sort_cols="time")).transform(rows).to_pydict()
+    {'user': [1, 2], 'item_list': [['c', 'a'], ['b']]}
     """
 
     groupby_cols: str | Sequence[str]

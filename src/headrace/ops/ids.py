@@ -1,4 +1,4 @@
-"""From values to their ids in a vocabulary, and back."""
+"""Encoding values as their ids in a vocabulary, and decoding the ids."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -20,6 +20,8 @@ from headrace.table.keys import as_keys, buckets, hash_keys, key_type
 
 
 class Searchable(Protocol):
+    """A vocabulary, or several that are fused."""
+
     dtypes: list[pa.DataType]
 
     def index(self, device: torch.device) -> Finder: ...
@@ -63,7 +65,7 @@ def values_of_ids(vocabulary: Vocabulary, layout: IdLayout, ids: NDArray[np.int6
 
 
 def _as_fitted(column: Column, dtype: pa.DataType) -> Column:
-    """So that an unseen tuple's bucket is the same whether its numbers come as integers or as floats."""
+    """The column in its fitted type, so that an unseen tuple has one bucket as integers and as floats."""
 
     def convert(values: Flat) -> Flat:
         if not isinstance(values, Numbers) or pa.null() in (dtype, values.dtype):

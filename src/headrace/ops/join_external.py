@@ -1,4 +1,4 @@
-"""Joining the rows to a table that fits in memory."""
+"""JoinExternal, which joins the rows to a table that fits in memory."""
 
 import json
 from collections.abc import Sequence
@@ -57,6 +57,12 @@ class JoinExternal(RowOp, ReadsIds):
         on_ext: The key's columns in the table, if they have other names.
         columns_ext: The columns to take from the table. By default, all.
         drop_duplicates_ext: Keep only the first of rows that are equal in all of those columns.
+
+    >>> from headrace import Workflow
+    >>> rows = pa.table({"item": [7, 8]})
+    >>> graph = ["item"] >> JoinExternal(pa.table({"item": [7], "price": [2.5]}), on="item")
+    >>> Workflow(graph).transform(rows).to_pydict()
+    {'item': [7, 8], 'price': [2.5, None]}
     """
 
     df_ext: Any

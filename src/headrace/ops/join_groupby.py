@@ -1,4 +1,4 @@
-"""Fitted statistics of each key, joined back to the rows."""
+"""JoinGroupby, which joins fitted statistics of each key back to the rows."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -33,6 +33,11 @@ class JoinGroupby(ByKeyOp):
 
     `stats` are some of "count", "sum", "mean", "std", "var", "min" and "max". `cont_cols` are names or a
     part of the graph, and only the fit reads them.
+
+    >>> from headrace import Workflow
+    >>> rows = pa.table({"shop": ["a", "b", "a"], "price": [1, 5, 2]})
+    >>> Workflow(["shop"] >> JoinGroupby("price", ["mean"])).fit_transform(rows).to_pydict()
+    {'shop_price_mean': [1.5, 5.0, 1.5]}
     """
 
     cont_cols: "Columns | None" = None

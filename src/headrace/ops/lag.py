@@ -1,4 +1,4 @@
-"""Differences between the rows of one key."""
+"""DifferenceLag, which gives differences between the rows of one key."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,6 +26,11 @@ class DifferenceLag(KeyedOp, ReadsIds):
     Rows count in the dataset's order, and keep it. A negative shift looks ahead, and a list gives several
     columns. The result is null where there is no such row or no key. Integers give int64, and
     timestamps durations.
+
+    >>> from headrace import Workflow
+    >>> rows = pa.table({"user": [1, 2, 1], "time": [3, 5, 9]})
+    >>> Workflow(["time"] >> DifferenceLag("user")).transform(rows).to_pydict()
+    {'time_difference_lag_1': [None, None, 6]}
     """
 
     partition_cols: str | Sequence[str]

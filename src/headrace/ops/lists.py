@@ -1,4 +1,4 @@
-"""Cutting and padding lists."""
+"""ListSlice, which cuts and pads lists."""
 
 from dataclasses import KW_ONLY, dataclass, replace
 
@@ -26,6 +26,11 @@ class ListSlice(Op):
 
     `pad` fills each list with `pad_value`, on `pad_side`, to the most that the slice can hold.
     A null list stays null.
+
+    >>> from headrace import Workflow
+    >>> rows = pa.table({"items": [[1, 2, 3], [4]]})
+    >>> Workflow(["items"] >> ListSlice(-2, pad=True)).transform(rows).to_pydict()
+    {'items': [[2, 3], [4, 0]]}
     """
 
     start: int

@@ -7,12 +7,17 @@ from typing import Any, ClassVar
 from headrace.errors import HeadraceError, unknown_column, whole_number
 from headrace.ops.arguments import names_in, properties_in
 from headrace.ops.base import Op, Unit
+from headrace.ops.buckets import Bucketize, HashBucket, HashedCross
+from headrace.ops.categorify import Categorify
 from headrace.ops.mixins.fusion import Fusable
+from headrace.ops.mixins.revision import Revised
 from headrace.schema import ColumnSchema, Schema, Tags, with_compounds
 from headrace.table import Column, Table
 
 
 class _SchemaOp(Fusable):
+    """An op whose outputs are its inputs."""
+
     keeps_values = True
 
     def apply(self, inputs: Table, state: None) -> dict[str, Column]:
@@ -20,7 +25,7 @@ class _SchemaOp(Fusable):
 
 
 class _Annotation(_SchemaOp):
-    """Adds `own_tags`, and the `tags` and `properties` that a subclass has as arguments."""
+    """An op that adds `own_tags`, and the `tags` and `properties` that a subclass has as arguments."""
 
     own_tags: ClassVar[Sequence[str]] = ()
 
@@ -58,36 +63,56 @@ class AddProperties(_Annotation):
 
 @dataclass(frozen=True)
 class _Tagging(_Annotation):
-    """`tags` are added besides the op's own."""
+    """An op that adds its `own_tags` and the user's `tags`."""
 
     tags: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
 class TagAsUserID(_Tagging):
+    """Tag columns as `user_id`, `user` and `id`, and with any further `tags`."""
+
     own_tags = (Tags.USER_ID,)
 
 
 @dataclass(frozen=True)
 class TagAsItemID(_Tagging):
+    """Tag columns as `item_id`, `item` and `id`, and with any further `tags`."""
+
     own_tags = (Tags.ITEM_ID,)
 
 
 @dataclass(frozen=True)
 class TagAsUserFeatures(_Tagging):
+    """Tag columns as `user`, and with any further `tags`."""
+
     own_tags = (Tags.USER,)
 
 
 @dataclass(frozen=True)
 class TagAsItemFeatures(_Tagging):
+    """Tag columns as `item`, and with any further `tags`."""
+
     own_tags = (Tags.ITEM,)
 
 
 @dataclass(frozen=True)
-class DropLowCardinality(_SchemaOp):
-    """Drop the categorical columns with fewer ids than this, reserved ones included."""
+class DropLowCardinality(_SchemaOp, Revised):
+    """Drop the categorical columns whose highest id is below `min_cardinality`, as NVTabular does.
+
+    By default that is a Categorify column with fewer than two values, since ids 0 to 2 are reserved.
+    As in NVTabular, HashBucket counts its buckets, and Bucketize and HashedCross columns always stay.
+
+    >>> import pyarrow as pa
+    >>> from headrace import Workflow
+    >>> rows = pa.table({"same": ["a", "a"], "varied": ["a", "b"]})
+    >>> Workflow(["same", "varied"] >> Categorify() >> DropLowCardinality()).fit_transform(rows).column_names
+    ['varied']
+    """
 
     min_cardinality: int = 4
+
+    revision = 2
 
     def __post_init__(self) -> None:
         argument = "DropLowCardinality's min_cardinality"
@@ -97,7 +122,16 @@ class DropLowCardinality(_SchemaOp):
         return Schema(column for column in inputs if not self._is_low(column))
 
     def _is_low(self, column: ColumnSchema) -> bool:
-        return column.cardinality is not None and column.cardinality < self.min_cardinality
+        op, state = self._producer
+        if column.cardinality is None:
+            return False
+        # Revision 1 compared the number of ids for every column.
+        if self.revision == 1 or isinstance(op, HashBucket):
+            return column.cardinality < self.min_cardinality
+        if isinstance(op, Bucketize | HashedCross):
+            return False
+        ids = op.own_ids(state) if isinstance(op, Categorify) else column.cardinality
+        return ids - 1 < self.min_cardinality
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Standardising a column by its mean and standard deviation."""
+"""Normalize, which standardises a column by its mean and standard deviation."""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -59,6 +59,11 @@ class Normalize(Extendable[Moments], Fusable):
     """(x - mean) / std with ddof=1, computed in float64. A constant column is only centred.
 
     Nulls and NaN are left out of the statistics, and stay as they are.
+
+    >>> from headrace import Workflow
+    >>> rows = pa.table({"price": [1, 3, None, 5]})
+    >>> Workflow(["price"] >> Normalize()).fit_transform(rows).to_pydict()
+    {'price': [-1.0, 0.0, None, 1.0]}
     """
 
     out_dtype: Any = "float32"

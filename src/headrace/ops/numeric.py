@@ -24,7 +24,13 @@ from headrace.table.keys import SIGN_BIT
 
 @dataclass(frozen=True)
 class Clip(Fusable):
-    """Keep values between two bounds. Integers stay integers unless a bound is one they cannot hold."""
+    """Keep values between two bounds. Integers stay integers unless a bound is one they cannot hold.
+
+    >>> from headrace import Workflow
+    >>> rows = pa.table({"x": [-5, 5, 50]})
+    >>> Workflow(["x"] >> Clip(0, 10)).transform(rows).to_pydict()
+    {'x': [0, 5, 10]}
+    """
 
     min_value: float | None = None
     max_value: float | None = None

@@ -25,7 +25,13 @@ _INTEGERS = (pa.int8(), pa.int16(), pa.int32(), pa.int64())
 
 @dataclass(frozen=True)
 class NormalizeMinMax(RangeOp):
-    """(x - min) / (max - min), not clamped. A constant column gives 0.5. Nulls and NaN stay as they are."""
+    """(x - min) / (max - min), not clamped. A constant column gives 0.5. Nulls and NaN stay as they are.
+
+    >>> from headrace import Workflow
+    >>> rows = pa.table({"price": [2, 3, 6]})
+    >>> Workflow(["price"] >> NormalizeMinMax()).fit_transform(rows).to_pydict()
+    {'price': [0.0, 0.25, 1.0]}
+    """
 
     out_dtype: Any = "float32"
 

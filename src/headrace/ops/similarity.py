@@ -1,4 +1,4 @@
-"""The similarity of two ids by their rows in sparse feature matrices."""
+"""ColumnSimilarity, which compares two ids by their rows in sparse feature matrices."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""A key's smoothed mean of a target."""
+"""TargetEncoding, which replaces a key by its smoothed mean of a target."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -61,6 +61,11 @@ class TargetEncoding(ByKeyOp, NumberedOp):
         out_col: Names for the outputs, in the order of the keys and then of the targets.
         out_dtype: A float type.
         name_sep: What joins the names of a key's columns.
+
+    >>> from headrace import Workflow
+    >>> rows = pa.table({"ad": ["a", "a", "b", "b"], "click": [1, 1, 0, 0]})
+    >>> Workflow(["ad"] >> TargetEncoding("click", kfold=1, p_smooth=2)).fit_transform(rows).to_pydict()
+    {'TE_ad_click': [0.75, 0.75, 0.25, 0.25]}
     """
 
     target: Columns

@@ -176,7 +176,7 @@ class Plan:
         return groups
 
     def _others(self, node: Apply[Op]) -> Group:
-        """A name means a column of the op's input, or else one of those that its rows began with."""
+        """What the op `also_reads`: from its input, or else from where its rows began."""
         wanted = node.op.also_reads()
         if isinstance(wanted, Node):
             return tuple(_by_name(self._groups[wanted]).values())

@@ -13,8 +13,6 @@ from headrace.table import Table
 class Spillable(FittedOp[State]):
     """A fitted op whose summary has a row for each key, so that it can be merged on disk, part by part."""
 
-    can_spill = True
-
     @abstractmethod
     def summary_keys(self, summary: Table) -> Unit:
         """The columns by which `merge` joins rows."""
