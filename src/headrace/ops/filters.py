@@ -89,13 +89,13 @@ class Filter(_Dropping, RunsUserCode):
             keep = numbers_of(calculate(self.f, inputs))
             return zero_where_missing(keep.values, keep.valid)
         own = inputs.select(self.binding.columns)
-        keep = self._called(own)
+        flags = self._called(own)
         self._warn_if_chunk_matters(
             own,
             lambda rows: {"keep": Numbers(pa.bool_(), self._called(rows))},
             getattr(self.f, "__name__", None),
         )
-        return keep
+        return flags
 
     def _called(self, inputs: Table) -> Tensor:
         assert callable(self.f)
