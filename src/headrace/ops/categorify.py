@@ -296,8 +296,6 @@ class Categorify(
         own = None if state is None else state.layout
         return own or IdLayout.standard(self._setting("num_buckets"))
 
-    _layout = id_layout
-
     def _setting(self, argument: str) -> int:
         """An argument's value for this unit. A dict names a group by its joined name, or by any member."""
         given = getattr(self, argument)
