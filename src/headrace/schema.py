@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
@@ -12,6 +13,8 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.errors import HeadraceError, unknown_column
+
+_DECIMAL_NAME = re.compile(r"decimal(32|64|128|256)?\((\d+), ?(\d+)\)")
 
 
 class Tags(StrEnum):
@@ -203,6 +206,10 @@ class Schema:
     def to_arrow(self) -> pa.Schema:
         return pa.schema([(column.name, column.dtype) for column in self])
 
+    def empty_table(self) -> pa.Table:
+        # pyarrow's own `empty_table` fails on lists of UUIDs.
+        return pa.Table.from_arrays([pa.nulls(0, column.dtype) for column in self], schema=self.to_arrow())
+
     def to_json(self) -> list[dict[str, Any]]:
         return [
             {
@@ -240,6 +247,10 @@ def as_dtype(dtype: object, argument: str) -> pa.DataType:
     try:
         if dtype is str or dtype == "str":
             return pa.string()
+        if isinstance(dtype, str) and dtype in ("uuid", str(pa.uuid())):
+            return pa.uuid()
+        if isinstance(dtype, str) and (found := _DECIMAL_NAME.fullmatch(dtype)):
+            return getattr(pa, f"decimal{found[1] or 128}")(int(found[2]), int(found[3]))
         if isinstance(dtype, type | np.dtype) or dtype in ("int", "float"):
             return pa.from_numpy_dtype(np.dtype(dtype))
         return pa.type_for_alias(str(dtype).removeprefix("torch."))

@@ -9,8 +9,11 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
+from fractions import Fraction
 from functools import reduce
 from typing import Any, NamedTuple
+from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
@@ -23,7 +26,7 @@ from headrace.schema import Schema
 from headrace.table import Coded, Column, Flat, Table
 from headrace.table.arrow import flat_from_arrow
 from headrace.table.concat import concat_flat
-from headrace.table.dtypes import is_bytes, is_numeric, is_time
+from headrace.table.dtypes import is_bytes, is_decimal, is_fixed_bytes, is_numeric, is_time, is_uuid
 from headrace.table.keys import as_keys, key_type
 from headrace.table.lookup import RowIndex
 from headrace.table.ordering import ordered_words
@@ -143,14 +146,14 @@ def _plain(value: Any) -> Any:
     if isinstance(value, pa.Scalar) and not (is_time(value.type) and value.is_valid):
         value = value.as_py()
     value = value.item() if isinstance(value, np.generic) else value
-    if isinstance(value, float) and math.isnan(value):
+    if isinstance(value, float | Decimal) and math.isnan(value):
         raise HeadraceError("filters cannot compare with NaN. Use ops.Dropna or ops.Filter for that.")
     return value
 
 
 def _test(term: Term, dtype: pa.DataType) -> _Test:
     column, operation, value = term
-    if not (is_numeric(dtype) or is_bytes(dtype) or is_time(dtype)):
+    if not (is_numeric(dtype) or is_bytes(dtype) or is_time(dtype) or is_fixed_bytes(dtype)):
         raise HeadraceError(f"filters cannot use column {column!r}, which is {dtype}. Use ops.Filter.")
     values = value if operation.endswith("in") else [value]
     null_passes = operation.endswith("in") and any(each is None for each in values) == (operation == "in")
@@ -158,7 +161,10 @@ def _test(term: Term, dtype: pa.DataType) -> _Test:
     operation = {"=": "in", "==": "in", "!=": "not in"}.get(operation, operation)
     try:
         if pa.types.is_integer(dtype):
-            operation, values = _among_integers(operation, values, np.iinfo(str(key_type(dtype))))
+            limits = np.iinfo(str(key_type(dtype)))
+            operation, values = _among_integers(operation, values, limits.min, limits.max)
+        elif is_decimal(dtype):
+            operation, values = _among_decimals(operation, values, key_type(dtype))
         return _Test(column, operation, _constants(values, key_type(dtype)), null_passes)
     except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
         raise HeadraceError(
@@ -167,21 +173,34 @@ def _test(term: Term, dtype: pa.DataType) -> _Test:
         ) from error
 
 
-def _among_integers(operation: str, values: list[Any], limits: Any) -> tuple[str, list[int]]:
+def _among_integers(operation: str, values: list[Any], lowest: int, highest: int) -> tuple[str, list[int]]:
     """The same test with constants that the column's type holds."""
-    if not all(isinstance(value, int | float) for value in values):
+    if not all(isinstance(value, int | float | Decimal | Fraction) for value in values):
         raise TypeError("it needs numbers")
     if operation not in _ORDERINGS:
-        return operation, [int(each) for each in values if limits.min <= each <= limits.max and each % 1 == 0]
+        return operation, [int(each) for each in values if lowest <= each <= highest and each % 1 == 0]
     (value,) = values
-    if not limits.min <= value <= limits.max:
-        return "<=" if _ORDERINGS[operation](0, value) else ">", [limits.max]
+    if not lowest <= value <= highest:
+        return "<=" if _ORDERINGS[operation](0, value) else ">", [highest]
     return operation, [math.ceil(value) if operation in ("<", ">=") else math.floor(value)]
 
 
+def _among_decimals(operation: str, values: list[Any], dtype: pa.DataType) -> tuple[str, list[Decimal]]:
+    """Likewise, in units of the last digit. A float stands for its shortest text, as 19.99 does."""
+    unit, highest = Fraction(10) ** -dtype.scale, 10**dtype.precision - 1
+    units = [each if each in (math.inf, -math.inf) else Fraction(str(each)) / unit for each in values]
+    operation, units = _among_integers(operation, units, -highest, highest)
+    return operation, [Decimal(f"{each}e{-dtype.scale}") for each in units]
+
+
 def _constants(values: list[Any], dtype: pa.DataType) -> pa.Array:
-    if pa.types.is_integer(dtype) or not values:
+    if is_uuid(dtype):
+        ids = [UUID(bytes=each) if isinstance(each, bytes) else UUID(str(each)) for each in values]
+        return pa.array([each.bytes for each in ids], dtype.storage_type).cast(dtype)
+    if pa.types.is_integer(dtype) or is_decimal(dtype) or not values:
         return pa.array(values, dtype)
+    if pa.types.is_floating(dtype):
+        values = [float(each) if isinstance(each, Decimal) else each for each in values]
     given = pa.array(values)
     # A time may be given as text. Any other cast between kinds would hide a mistake.
     kinds = (is_time, is_bytes) if is_time(dtype) else (is_bytes,) if is_bytes(dtype) else (is_numeric,)

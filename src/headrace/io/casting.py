@@ -8,7 +8,8 @@ import pyarrow.compute as pc
 
 from headrace.errors import HeadraceError, unknown_column
 from headrace.schema import ColumnSchema, Schema
-from headrace.table.dtypes import is_text
+from headrace.table.casts import CAST_ERRORS, cast_array
+from headrace.table.dtypes import is_decimal, is_text
 
 
 def cast_column(array: pa.ChunkedArray, column: ColumnSchema, origin: str) -> pa.ChunkedArray:
@@ -18,9 +19,9 @@ def cast_column(array: pa.ChunkedArray, column: ColumnSchema, origin: str) -> pa
         return (
             booleans_of(array)
             if column.dtype == pa.bool_() and is_text(array.type)
-            else array.cast(column.dtype)
+            else cast_array(array, column.dtype)
         )
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
+    except CAST_ERRORS as error:
         raise HeadraceError(
             f"Column {column.name!r} of {origin} cannot be read as {column.dtype}: {error}. "
             "Give it a type that holds all its values in `dtypes`."
@@ -78,7 +79,10 @@ def _common_type(left: pa.DataType, right: pa.DataType) -> pa.DataType | None:
         return right
     if pa.types.is_floating(left) and pa.types.is_floating(right):
         return left if left.bit_width > right.bit_width else right
-    if pa.types.is_integer(left) and pa.types.is_integer(right):
+    kinds = (pa.types.is_integer, is_decimal, pa.types.is_timestamp)
+    if any(is_kind(left) and is_kind(right) for is_kind in kinds):
+        if getattr(left, "tz", None) != getattr(right, "tz", None):
+            return None
         both = [pa.schema([("", left)]), pa.schema([("", right)])]
         return pa.unify_schemas(both, promote_options="permissive").field(0).type
     left_column, right_column = ColumnSchema("", left), ColumnSchema("", right)

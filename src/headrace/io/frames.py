@@ -19,7 +19,7 @@ from headrace.io.source import ReadPath, Source, Span
 from headrace.runtime.threads import on_all_cores
 from headrace.schema import Schema, is_list_type
 from headrace.table import Table
-from headrace.table.dtypes import bytes_per_value
+from headrace.table.dtypes import bytes_per_value, is_fixed_bytes, is_uuid
 
 _SEGMENT_ROWS = 1 << 17
 
@@ -36,16 +36,31 @@ def frame_to_arrow(frame: Any, names: Sequence[str] | None = None) -> pa.Table:
     if len(wanted := [name for name in present if name in chosen]) < len(present):
         frame = frame[wanted] if is_frame_of("pandas", frame) else frame.select(wanted)
     if is_frame_of("polars", frame):
-        return frame.to_arrow()
+        return _from_polars(frame)
     if not is_frame_of("pandas", frame):
         return pa.table(frame)
     try:
         return pa.Table.from_pandas(frame, preserve_index=False).replace_schema_metadata()
     except (pa.ArrowException, ValueError, OverflowError) as error:
-        cause = "; ".join(map(str, error.args))
-        raise HeadraceError(
-            f"The frame cannot be read: {cause}. Give each column one name and type."
-        ) from error
+        raise _unreadable_frame(error) from error
+
+
+def _from_polars(frame: Any) -> pa.Table:
+    """Polars keeps UUIDs as Python objects, and would give Arrow their addresses."""
+    table, objects = frame.to_arrow(), sys.modules["polars"].Object
+    for place, field in enumerate(table.schema if pa.binary(8) in table.schema.types else ()):
+        if frame.schema[field.name] == objects:
+            try:
+                table = table.set_column(place, field.name, pa.array(frame[field.name].to_list()))
+            except (pa.ArrowException, OverflowError) as error:
+                error.args += (f"its column {field.name!r} holds Python objects",)
+                raise _unreadable_frame(error) from error
+    return table
+
+
+def _unreadable_frame(error: Exception) -> HeadraceError:
+    cause = "; ".join(map(str, error.args))
+    return HeadraceError(f"The frame cannot be read: {cause}. Give each column one name and type.")
 
 
 def column_names(frame: Any) -> list[str]:
@@ -78,7 +93,9 @@ def arrow_to_pandas(table: pa.Table) -> Any:
         if pa.types.is_integer(column.type) and column.null_count:
             nullable = pandas.api.types.pandas_dtype(str(column.type).replace("u", "U").replace("int", "Int"))
             frame[name] = nullable.__from_arrow__(column)
-        elif is_list_type(column.type) and pc.list_flatten(column).null_count:
+        elif is_list_type(column.type) and (
+            is_uuid(column.type.value_type) or pc.list_flatten(column).null_count
+        ):
             frame[name] = pandas.Series(column.to_pylist(), dtype=object)
     return frame
 
@@ -112,7 +129,7 @@ class FrameSource(Source):
         def size(column: pa.ChunkedArray) -> int:
             if pa.types.is_primitive(column.type):
                 return len(column) * bytes_per_value(column.type)
-            return int(column.nbytes + 4 * len(column))
+            return int(column.nbytes + (8 if is_fixed_bytes(column.type) else 4) * len(column))
 
         table = self._table.select(names)
         return [sum(map(size, table.slice(_first_row(span), span.rows).columns)) for span in spans]

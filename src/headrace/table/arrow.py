@@ -12,7 +12,17 @@ from torch import Tensor
 from headrace.kernels.buffers import numpy_dtype, upload
 from headrace.schema import is_list_type
 from headrace.table.column import Coded, Column, Flat, Lists, Numbers, Opaque, Strings
-from headrace.table.dtypes import is_bytes, is_opaque, is_text, is_time, storage_dtype
+from headrace.table.dtypes import (
+    is_bytes,
+    is_decimal,
+    is_fixed_bytes,
+    is_opaque,
+    is_text,
+    is_time,
+    is_uuid,
+    storage_dtype,
+    stored_width,
+)
 
 
 def from_arrow(array: pa.Array | pa.ChunkedArray, device: torch.device) -> Column:
@@ -31,7 +41,8 @@ def flat_from_arrow(array: pa.Array, device: torch.device) -> Flat:
     if is_bytes(array.type):
         return _strings(array, device)
     storage = storage_dtype(array.type)
-    assert storage is not None
+    if storage is None:
+        return _fixed_bytes(array, device)
     if pa.types.is_null(array.type):
         values = np.zeros(len(array), np.int8)
     elif pa.types.is_boolean(array.type):
@@ -59,6 +70,8 @@ def _to_arrow(column: Column) -> pa.Array:
         return pa.Array.from_buffers(pa.large_list(elements.type), len(column), buffers, children=[elements])
     if isinstance(column, Strings):
         strings = column.trimmed()
+        if is_fixed_bytes(column.dtype):
+            return _fixed_bytes_to_arrow(strings)
         dtype = pa.large_string() if is_text(column.dtype) else pa.large_binary()
         buffers = [_bitmap(strings.valid), _buffer(strings.offsets), _buffer(strings.data)]
         return pa.Array.from_buffers(dtype, len(column), buffers)
@@ -113,6 +126,40 @@ def _strings(array: pa.Array, device: torch.device) -> Strings:
     data = upload(_items(data_buffer, np.dtype("u1"), first, last - first), device)
     wide_offsets = upload(offsets, device).long()
     return Strings(dtype, data, wide_offsets - first if first else wide_offsets, _valid(array, device))
+
+
+def _fixed_bytes(array: pa.Array, device: torch.device) -> Strings:
+    dtype, width = array.type, stored_width(array.type)
+    array = array.cast(_stored_type(dtype))
+    data = _items(array.buffers()[1], np.dtype("u1"), array.offset * width, len(array) * width)
+    if is_decimal(dtype):
+        # With the high byte first and the sign bit flipped, bytes sort as the numbers do.
+        data = _reversed(data, width)
+        data[::width] ^= 0x80
+    offsets = torch.arange(len(array) + 1, device=device) * width
+    return Strings(dtype, upload(data, device), offsets, _valid(array, device))
+
+
+def _fixed_bytes_to_arrow(strings: Strings) -> pa.Array:
+    dtype, width, data = strings.dtype, stored_width(strings.dtype), strings.data.cpu().numpy()
+    assert len(data) == len(strings) * width
+    if is_decimal(dtype):
+        data = _reversed(data, width)
+        data[width - 1 :: width] ^= 0x80
+    buffers = [_bitmap(strings.valid), pa.py_buffer(data)]
+    return pa.Array.from_buffers(_stored_type(dtype), len(strings), buffers).cast(dtype)
+
+
+def _stored_type(dtype: pa.DataType) -> pa.DataType:
+    if is_decimal(dtype) and dtype.byte_width < stored_width(dtype):
+        return pa.decimal128(dtype.precision, dtype.scale)
+    return dtype.storage_type if is_uuid(dtype) else dtype
+
+
+def _reversed(data: NDArray[np.uint8], width: int) -> NDArray[np.uint8]:
+    """A copy with the bytes of each value in the opposite order."""
+    words = data.view(">u8").reshape(-1, width // 8)[:, ::-1]
+    return words.astype("<u8", order="C").reshape(-1).view(np.uint8)
 
 
 def _with_offsets(array: pa.Array) -> pa.Array:

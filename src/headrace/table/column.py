@@ -114,7 +114,8 @@ class Numbers(Flat):
 class Strings(Flat):
     """A column of text or bytes. Row i is `data[offsets[i]:offsets[i + 1]]`.
 
-    Offsets are int64 and need not start at 0.
+    Offsets are int64 and need not start at 0. Decimals and UUIDs are held so too, in bytes that compare and
+    sort as their values do. All their rows, even the null ones, have the same length.
     """
 
     dtype: pa.DataType

@@ -24,6 +24,8 @@ _STORAGE = {
 _STORAGE_BY_ID = {dtype.id: storage for dtype, storage in _STORAGE.items()}
 _TEXT = {pa.string().id, pa.large_string().id, pa.string_view().id}
 _BINARY = {pa.binary().id, pa.large_binary().id, pa.binary_view().id}
+_DECIMAL = {pa.decimal32(1).id, pa.decimal64(1).id, pa.decimal128(1).id, pa.decimal256(1).id}
+_SPARK_VECTOR_FIELDS = ["type", "size", "indices", "values"]
 
 
 def is_time(dtype: pa.DataType) -> bool:
@@ -44,8 +46,32 @@ def is_text(dtype: pa.DataType) -> bool:
 
 
 def is_bytes(dtype: pa.DataType) -> bool:
-    """Text or binary: what a `Strings` column holds."""
+    """Text or binary of any length."""
     return dtype.id in _TEXT or dtype.id in _BINARY
+
+
+def is_decimal(dtype: pa.DataType) -> bool:
+    return dtype.id in _DECIMAL
+
+
+def is_uuid(dtype: pa.DataType) -> bool:
+    return isinstance(dtype, pa.UuidType)
+
+
+def is_fixed_bytes(dtype: pa.DataType) -> bool:
+    """Decimals, UUIDs and binary of a fixed length, which a `Strings` column holds too."""
+    # In pyarrow, a decimal type is a fixed-size binary type.
+    return isinstance(dtype, pa.FixedSizeBinaryType | pa.UuidType) and dtype.byte_width > 0
+
+
+def is_spark_vector(dtype: pa.DataType) -> bool:
+    """Whether it is the struct in which Spark ML stores dense and sparse vectors."""
+    return (
+        isinstance(dtype, pa.StructType)
+        and dtype.names == _SPARK_VECTOR_FIELDS
+        and pa.types.is_integer(dtype["type"].type)
+        and is_list_type(dtype["values"].type)
+    )
 
 
 def is_numeric(dtype: pa.DataType) -> bool:
@@ -54,12 +80,19 @@ def is_numeric(dtype: pa.DataType) -> bool:
 
 
 def is_opaque(dtype: pa.DataType) -> bool:
-    """Whether the column stays in Arrow, because it is no number, string or list of those."""
+    """Whether the column stays in Arrow, because it is no number, string, fixed bytes or list of those."""
     values = dtype.value_type if is_list_type(dtype) else dtype
-    return storage_dtype(values) is None and not is_bytes(values)
+    return storage_dtype(values) is None and not is_bytes(values) and not is_fixed_bytes(values)
 
 
 def bytes_per_value(dtype: pa.DataType) -> int:
     """The memory of one value, without the characters of a string."""
     storage = storage_dtype(dtype)
-    return 8 if storage is None else storage.itemsize
+    if storage is None:
+        return 8 + stored_width(dtype) if is_fixed_bytes(dtype) else 8
+    return storage.itemsize
+
+
+def stored_width(dtype: pa.DataType) -> int:
+    """The bytes of each value of a fixed-bytes column. Narrow decimals are widened to 128 bits."""
+    return int(max(dtype.byte_width, 16) if is_decimal(dtype) else dtype.byte_width)

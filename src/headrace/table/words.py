@@ -7,16 +7,14 @@ import torch
 from torch import Tensor
 
 from headrace.table.column import Coded, Column, Flat
-from headrace.table.keys import as_keys, hash_keys, key_type
-
-_ODD_MULTIPLIER = 0x2545F4914F6CDD1D
+from headrace.table.keys import ODD_MULTIPLIER, as_keys, hash_keys, key_type
 
 
 def key_words(columns: Sequence[Column], dtypes: Sequence[pa.DataType]) -> Tensor:
     """The words that the keys have in the types `dtypes`. Those of one column are its `hash_keys`."""
     words, *others = (_words(column, key_type(dtype)) for column, dtype in zip(columns, dtypes, strict=True))
     for other in others:
-        words = words * _ODD_MULTIPLIER + other
+        words = words * ODD_MULTIPLIER + other
     return words
 
 

@@ -11,7 +11,7 @@ from headrace.io.parquet.page_index import page_index
 from headrace.io.parquet.staging import UnsupportedPageError
 from headrace.kernels.cpu.primitives import Array
 from headrace.schema import ColumnSchema
-from headrace.table.dtypes import bytes_per_value, storage_dtype
+from headrace.table.dtypes import bytes_per_value, is_fixed_bytes, storage_dtype
 
 _OFFSET_BYTES = 8
 # Indexing a chunk's pages means reading it, which shorter text is not worth.
@@ -21,7 +21,7 @@ _LONG_TEXT_BYTES = 16 << 20
 def _rates(column: ColumnSchema) -> tuple[int, int, int]:
     """Bytes for each row, for each value, and for each byte of its inflated pages."""
     per_row = _OFFSET_BYTES if column.is_list else 0
-    if storage_dtype(column.value_dtype) is not None:
+    if storage_dtype(column.value_dtype) is not None or is_fixed_bytes(column.value_dtype):
         return per_row, max(bytes_per_value(column.value_dtype), 4), 0
     # A string's 4-byte length becomes an 8-byte offset, which at worst doubles its page.
     return per_row, 4, 2
