@@ -18,14 +18,26 @@ from headrace.kernels.buffers import upload
 from headrace.schema import ColumnSchema, Schema
 from headrace.table import Coded, Column, Table
 from headrace.table.arrow import flat_from_arrow, to_arrow
-from headrace.table.dtypes import is_text
+from headrace.table.casts import cast_array
+from headrace.table.dtypes import is_decimal, is_text, is_uuid
 from headrace.table.groups import Groups
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
+# Spark refuses a folder named `key=`, and itself writes empty text as null.
+_EMPTY = "__HEADRACE_EMPTY_TEXT__"
+_RESERVED = {_NULL: None, _EMPTY: ""}
 # With a leading zero or a plus, two texts could become one number.
 _INTEGER = re.compile(r"0|-?[1-9][0-9]*")
 _DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
-_KEY_TYPES = (pa.types.is_integer, pa.types.is_boolean, pa.types.is_date32, pa.types.is_timestamp, is_text)
+_KEY_TYPES = (
+    pa.types.is_integer,
+    pa.types.is_boolean,
+    pa.types.is_date32,
+    pa.types.is_timestamp,
+    is_text,
+    is_decimal,
+    is_uuid,
+)
 
 FolderKeys = dict[str, str | None]
 
@@ -37,7 +49,7 @@ def partition_keys(schema: Schema, partition_on: str | Sequence[str] | None) -> 
         if not any(is_kind(key.dtype) for is_kind in _KEY_TYPES):
             raise HeadraceError(
                 f"partition_on cannot use column {key.name!r}, which is {key.dtype}. "
-                "Use integers, booleans, text, dates or timestamps."
+                "Use integers, decimals, booleans, text, UUIDs, dates or timestamps."
             )
         if key.name[:1] in ("", ".", "_"):
             raise HeadraceError(f"Readers would skip the folders of partition_on={key.name!r}. Rename it.")
@@ -58,20 +70,25 @@ def split_by_folder(table: Table, keys: Schema) -> Iterator[tuple[str, Table]]:
 
 
 def _folder_names(key: ColumnSchema, values: Column) -> list[str]:
-    texts = to_arrow(values, key.dtype).cast(pa.string()).to_pylist()
-    if _NULL in texts:
-        raise HeadraceError(
-            f"Column {key.name!r} has the value {_NULL!r}, which as a folder means null. Replace it."
-        )
-    name = quote(key.name, safe="")
-    return [f"{name}={_NULL if text is None else quote(text, safe='')}" for text in texts]
+    texts = cast_array(to_arrow(values, key.dtype), pa.string()).to_pylist()
+    for reserved, meaning in ((_NULL, "null"), (_EMPTY, "empty text")):
+        if reserved in texts:
+            raise HeadraceError(
+                f"Column {key.name!r} has the value {reserved!r}, which as a folder means {meaning}. "
+                "Replace it."
+            )
+    name = _escaped(key.name)
+    return [f"{name}={_NULL if text is None else _escaped(text) or _EMPTY}" for text in texts]
+
+
+def _escaped(text: str) -> str:
+    """Only ASCII is percent-encoded, because Spark would take each byte of another letter for a letter."""
+    return re.sub(r"[\x00-\x7f]+", lambda run: quote(run[0], safe=""), text)
 
 
 def keys_in(folders: Sequence[str]) -> FolderKeys:
     pairs = (folder.partition("=") for folder in folders)
-    return {
-        unquote(name): None if text == _NULL else unquote(text) for name, sign, text in pairs if name and sign
-    }
+    return {unquote(name): _RESERVED.get(text, unquote(text)) for name, sign, text in pairs if name and sign}
 
 
 def key_table(
@@ -103,7 +120,7 @@ def _typed(name: str, values: list[str | None], dtype: pa.DataType | None) -> pa
                     return texts.cast(guess)
         return texts
     try:
-        return texts.cast(dtype)
+        return cast_array(texts, dtype)
     except pa.ArrowException as error:
         raise HeadraceError(
             f"The folders of the key {name!r} cannot be read as {dtype}: {error}. "

@@ -1,19 +1,26 @@
-"""Lists the data files that a path, a glob or a URL stands for."""
+"""Lists the committed data files that a path, a glob or a URL stands for.
+
+A file that is named in full is always read. Below a folder or a glob's first wildcard, hidden names are
+skipped, and within a table format only its log counts.
+"""
 
 import glob
 import re
 from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
 from headrace.dataset.hive import FolderKeys, keys_in
+from headrace.dataset.table_formats import is_delta_table
 from headrace.errors import HeadraceError
 from headrace.io.commit.destination import MARKER
+from headrace.io.delta import DeltaSnapshot, read_snapshot
 from headrace.io.files import unreadable
-from headrace.io.remote import AnyPath, StorageOptions, as_path
+from headrace.io.remote import AnyPath, RemotePath, StorageOptions, as_path, redacted
 
-# Spark and Merlin leave such files beside the data.
-_SIDE_FILE = re.compile(r"[._].*|schema\.pbtxt")
+# What Hadoop, Spark and Merlin leave beside the data. A hive key may begin with an underscore.
+_HIDDEN = re.compile(r"\..*|_[^=]*|.*(_\$folder\$|\._COPYING_)|schema\.pbtxt")
 
 
 class Listed(NamedTuple):
@@ -21,60 +28,157 @@ class Listed(NamedTuple):
 
     path: AnyPath
     keys: FolderKeys
+    table: DeltaSnapshot | None = None
+
+
+class EmptyTableError(HeadraceError):
+    """The data is a Delta table without files, which still has a schema."""
+
+    def __init__(self, entry: str, table: DeltaSnapshot) -> None:
+        super().__init__(f"The Delta table {entry} has no rows.")
+        self.schema = table.schema
+
+
+class _InTable(NamedTuple):
+    """A place within a Delta table, as the names that lead to it from the table's root."""
+
+    table: DeltaSnapshot
+    names: tuple[str, ...]
 
 
 def list_files(entries: Sequence[str], storage_options: StorageOptions) -> list[Listed]:
     listed: list[Listed] = []
-    checked: set[AnyPath] = set()
-    for entry in entries:
-        path = as_path(entry, storage_options)
+    lister = _Lister()
+    for given in entries:
+        path, entry = as_path(given, storage_options), redacted(given)
         try:
-            if path.parent not in checked:
-                checked.add(path.parent)
-                _refuse_unfinished(path.parent)
-            files, depth = _files_at(entry, path)
+            files = lister.files_at(entry, path)
+            place = lister.place_of(path) if not files and path.is_dir() else None
         except OSError as error:
             raise unreadable(entry, error) from error
-        if not files:
-            raise HeadraceError(f"There are no data files at {entry}. Check the path.")
-        listed += [Listed(file, keys_in(file.parts[depth:-1])) for file in files]
+        if place and not place.names:
+            if not listed and given == entries[-1]:
+                raise EmptyTableError(entry, place.table)
+        elif not files:
+            why = " It lies in a Delta table, whose log lists none there." if place else ""
+            raise HeadraceError(f"There are no data files at {entry}.{why} Check the path.")
+        listed += files
     return listed
 
 
-def _files_at(entry: str, path: AnyPath) -> tuple[list[AnyPath], int]:
-    """The files, and how many of the parts of their paths were given."""
-    if path.is_file():
-        return [path], len(path.parts)
-    if path.is_dir():
-        return list(_files_under(path)), len(path.parts)
-    if wild := [depth for depth, part in enumerate(path.parts) if glob.has_magic(part)]:
-        matches = sorted(_matches(path), key=_natural_order)
-        return list(dict.fromkeys(file for match in matches for file in _data_files(match))), wild[0]
-    if path.exists():
-        raise HeadraceError(
-            f"{entry} is not a regular file, and Headrace reads more than once. Save it first."
-        )
-    start = f", which starts from {Path.cwd()}" if isinstance(path, Path) else ""
-    raise HeadraceError(f"{entry} does not exist. Check the path{start}.")
+class _Lister:
+    """Lists the entries of one dataset. It reads each table's log once, so all see one version."""
+
+    def __init__(self) -> None:
+        self._finished: set[AnyPath] = set()
+        self._places: dict[AnyPath, _InTable | None] = {}
+
+    def files_at(self, entry: str, path: AnyPath) -> list[Listed]:
+        if path.parent not in self._finished:
+            self._finished.add(path.parent)
+            _refuse_unfinished(path.parent)
+        if path.is_file():
+            return [Listed(path, {})]
+        if path.is_dir():
+            return list(self._files_under(path, len(path.parts)))
+        if wild := [depth for depth, part in enumerate(path.parts) if glob.has_magic(part)]:
+            return list({each.path: each for each in self._files_matching(path, wild[0])}.values())
+        if path.exists():
+            raise HeadraceError(
+                f"{entry} is not a regular file, and Headrace reads more than once. Save it first."
+            )
+        start = f", which starts from {Path.cwd()}" if isinstance(path, Path) else ""
+        raise HeadraceError(f"{entry} does not exist. Check the path{start}.")
+
+    def place_of(self, folder: AnyPath, names: set[str] | None = None) -> _InTable | None:
+        """Where a folder lies in a Delta table, if it does. `names` are its entries, if they are known."""
+        folder = folder.resolve()
+        if folder not in self._places:
+            place = None
+            if is_delta_table(folder, names):
+                place = _InTable(read_snapshot(folder), ())
+            # A table has no data in its hidden folders, so what lies there is the user's own.
+            elif (
+                _has_parent(folder)
+                and not _is_hidden(folder.name)
+                and (above := self.place_of(folder.parent))
+            ):
+                place = _InTable(above.table, (*above.names, folder.name))
+            self._places[folder] = place
+        return self._places[folder]
+
+    def _files_under(self, folder: AnyPath, depth: int) -> Iterator[Listed]:
+        """`depth` is how many of the parts of each path were given."""
+        entries: list[AnyPath] = list(folder.iterdir())
+        if MARKER in (names := {path.name for path in entries}):
+            raise _unfinished(folder)
+        if place := self.place_of(folder, names):
+            start = "/".join((*place.names, ""))
+            found = (
+                _in_table(folder / name.removeprefix(start), place.table, name, depth)
+                for name in place.table.files
+                if name.startswith(start)
+            )
+            yield from sorted(found, key=lambda each: _natural_order(each.path))
+            return
+        for path in sorted(entries, key=_natural_order):
+            if not _is_hidden(path.name):
+                yield from self._files_under(path, depth) if path.is_dir() else [_plain(path, depth)]
+
+    def _files_matching(self, pattern: AnyPath, depth: int) -> Iterator[Listed]:
+        asked = [part for part in pattern.parts[depth:-1] if part.startswith(("_", "."))]
+        places: dict[AnyPath, _InTable | None] = {}
+
+        def place_of(folder: AnyPath) -> _InTable | None:
+            if folder not in places:
+                if len(folder.parts) > depth:
+                    place_of(
+                        folder.parent
+                    )  # On a store, one listing costs less than a probe for each format.
+                places[folder] = self.place_of(folder, {each.name for each in folder.iterdir()})
+            return places[folder]
+
+        for path in sorted(_matches(pattern), key=_natural_order):
+            hidden = filter(_is_hidden, path.parts[depth:-1])
+            if not all(any(fnmatchcase(name, part) for part in asked) for name in hidden):
+                continue
+            if path.name == MARKER:
+                raise _unfinished(path.parent)
+            if _is_hidden(path.name):
+                continue
+            if path.is_dir():
+                yield from self._files_under(path, depth)
+            elif (place := place_of(path.parent)) is None:
+                yield _plain(path, depth)
+            elif (name := "/".join((*place.names, path.name))) in place.table.files:
+                yield _in_table(path, place.table, name, depth)
+
+
+def _plain(file: AnyPath, depth: int) -> Listed:
+    return Listed(file, keys_in(file.parts[depth:-1]))
+
+
+def _in_table(file: AnyPath, table: DeltaSnapshot, name: str, depth: int) -> Listed:
+    """The log has the partition values. As elsewhere, a folder that was named gives no column."""
+    root = max(0, len(file.parts) - len(name.split("/")))
+    named = keys_in(file.parts[root:depth])
+    values = {key: value for key, value in table.files[name].items() if key not in named}
+    return Listed(file, keys_in(file.parts[depth:root]) | values, table)
+
+
+def _is_hidden(name: str) -> bool:
+    return _HIDDEN.fullmatch(name) is not None
+
+
+def _has_parent(folder: AnyPath) -> bool:
+    """Above a bucket there are only other buckets."""
+    return bool(folder.parent.name) if isinstance(folder, RemotePath) else folder.parent != folder
 
 
 def _matches(pattern: AnyPath) -> Sequence[AnyPath]:
     if isinstance(pattern, Path):
         return list(map(Path, glob.glob(str(pattern), recursive=True)))  # noqa: PTH207
     return pattern.matches()
-
-
-def _files_under(folder: AnyPath) -> Iterator[AnyPath]:
-    entries: list[AnyPath] = list(folder.iterdir())
-    for path in sorted(entries, key=_natural_order):
-        yield from _data_files(path)
-
-
-def _data_files(path: AnyPath) -> Iterator[AnyPath]:
-    if path.name == MARKER:
-        raise _unfinished(path.parent)
-    if not _SIDE_FILE.fullmatch(path.name):
-        yield from _files_under(path) if path.is_dir() else [path]
 
 
 def _refuse_unfinished(folder: AnyPath) -> None:
@@ -99,5 +203,5 @@ def _unfinished(folder: AnyPath) -> HeadraceError:
 
 def _natural_order(path: AnyPath) -> list[tuple[int, str]]:
     """Puts day_2 before day_10."""
-    parts = re.split(r"([0-9]+)", str(path))
+    parts = re.split(r"([0-9]+)", str(path) if isinstance(path, Path) else path.key)
     return [(int(part) if index % 2 else 0, part) for index, part in enumerate(parts)]

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from headrace.dataset.filters import Alternatives, RowFilter, columns_in
 from headrace.dataset.hive import WithKeys, key_table
-from headrace.dataset.listing import Listed, list_files
+from headrace.dataset.listing import EmptyTableError, Listed, list_files
 from headrace.errors import HeadraceError
 from headrace.execution.executor import Executor
 from headrace.io.files import InputFile
@@ -20,9 +20,9 @@ from headrace.io.fingerprint_v1 import read_options_text
 from headrace.io.frames import FrameSource, frame_to_arrow, is_frame
 from headrace.io.parquet import ParquetSource
 from headrace.io.parquet.footer import FooterReader
-from headrace.io.parquet.spec import MAGIC
-from headrace.io.remote import AnyPath, RemotePath, StorageOptions
-from headrace.io.source import Source
+from headrace.io.parquet.spec import ENCRYPTED_MAGIC, MAGIC
+from headrace.io.remote import AnyPath, RemotePath, StorageOptions, redacted
+from headrace.io.source import Source, frame_indexes
 from headrace.io.text.csv import CsvSource
 from headrace.io.text.json_lines import JsonLinesSource
 from headrace.io.text.opening import open_text
@@ -54,28 +54,31 @@ class Opened(NamedTuple):
     """A source and where it came from.
 
     `filters` are those that the choice of files has not settled. `paths` includes the files ruled out.
+    `hidden` is as in `Source`.
     """
 
     source: Source
     filters: Alternatives
     paths: list[AnyPath]
     lineage: Lineage
+    hidden: frozenset[str]
 
 
 def open_source(source: Any, options: ReadOptions) -> Opened:
     if is_frame(source):
         options.executor.check_reads_frames()
         options.text.refuse_for("a frame")
-        table = frame_to_arrow(source)
-        lineage = Lineage((partial(table_digest, table), options.description))
-        return Opened(FrameSource(table, options.dtypes), options.filters, [], lineage)
+        return _open_frame(frame_to_arrow(source), options)
     entries = source if isinstance(source, list | tuple) else [source]
     if not entries or not all(isinstance(entry, str | os.PathLike) for entry in entries):
         raise HeadraceError(
-            f"A Dataset cannot be made from {type(source).__name__} {str(source)[:60]}. "
+            f"A Dataset cannot be made from {type(source).__name__} {redacted(source)[:60]}. "
             "Give a file, folder or glob, a list of those, or an Arrow, pandas or Polars frame."
         )
-    listed = list_files(list(map(os.fspath, entries)), options.storage_options)
+    try:
+        listed = list_files(list(map(os.fspath, entries)), options.storage_options)
+    except EmptyTableError as empty:
+        return _open_frame(empty.schema.empty_table(), replace(options, storage_options=None))
     paths = [each.path if isinstance(each.path, RemotePath) else each.path.absolute() for each in listed]
     # Credentials change between runs, and say nothing about the data.
     options = replace(options, storage_options=None)
@@ -83,9 +86,15 @@ def open_source(source: Any, options: ReadOptions) -> Opened:
         files, opened, filters = _open_hive(listed, options)
     else:
         files = _input_files(listed)
-        opened, filters = _open_files(files, options), options.filters
+        opened, filters = _open_files(files, listed, options), options.filters
     lineage = Lineage((partial(_versions, files), opened.fingerprint, options.description))
-    return Opened(opened, filters, paths, lineage)
+    return Opened(opened, filters, paths, lineage, opened.hidden)
+
+
+def _open_frame(table: pa.Table, options: ReadOptions) -> Opened:
+    source = FrameSource(table, options.dtypes)
+    lineage = Lineage((partial(table_digest, table), options.description))
+    return Opened(source, options.filters, [], lineage, frame_indexes(source.schema))
 
 
 def _input_files(listed: Sequence[Listed]) -> list[InputFile]:
@@ -100,18 +109,21 @@ def _versions(files: Sequence[InputFile]) -> str | None:
 
 
 def _open_files(
-    files: Sequence[InputFile], options: ReadOptions
+    files: Sequence[InputFile], listed: Sequence[Listed], options: ReadOptions
 ) -> CsvSource | JsonLinesSource | ParquetSource:
     parquet = [file for file in files if _is_parquet(file)]
     if not parquet:
-        return options.executor.call(
+        text: CsvSource | JsonLinesSource = options.executor.call(
             "Surveying text", partial(open_text, files, options.text, options.dtypes)
         )
+        text.hidden |= frame_indexes(text.schema)
+        return text
     if len(parquet) < len(files):
         other = next(file for file in files if file not in parquet)
         raise HeadraceError(f"{parquet[0]} is Parquet but {other} is not. Pick one kind with a glob.")
     options.text.refuse_for(f"the Parquet file {files[0]}")
-    return ParquetSource(files, options.dtypes)
+    declared = {file: each.table.stored for file, each in zip(files, listed, strict=True) if each.table}
+    return ParquetSource(files, options.dtypes, declared)
 
 
 def _open_hive(
@@ -119,12 +131,16 @@ def _open_hive(
 ) -> tuple[list[InputFile], Source, Alternatives]:
     """Of the files that the filters rule out, only the first may be opened, for its schema."""
     first = InputFile.at(listed[0].path)
-    layout = FooterReader().open(first).layout if _is_parquet(first) else None
-    stored, described = (layout.schema, layout.described or Schema()) if layout else (Schema(), Schema())
+    stored, described = Schema(), Schema()
+    if table := listed[0].table:
+        stored, described = table.stored, table.schema
+    elif _is_parquet(first):
+        layout = FooterReader().open(first).layout
+        stored, described = layout.schema, layout.described or Schema()
     dtypes = {column.name: column.dtype for column in (*described, *stored)} | dict(options.dtypes)
     # Some writers keep the keys in the files too. The folders then serve only to rule files out.
     unused = set(stored.names) - set(columns_in(options.filters))
-    keys = key_table(listed, dtypes, unused)
+    keys = key_table([(each.path, each.keys) for each in listed], dtypes, unused)
 
     chosen = [True] * len(listed)
     if options.filters and keys.num_columns:
@@ -133,14 +149,15 @@ def _open_hive(
             RowFilter(on_keys, Schema.from_arrow(keys.schema)).keeps(Table.from_arrow(keys, CPU)).tolist()
         )
     numbers = list(compress(range(len(listed)), chosen)) or [0]
-    files = _input_files([listed[number] for number in numbers])
+    kept = [listed[number] for number in numbers]
+    files = _input_files(kept)
     own_types = {
         name: each for name, each in options.dtypes.items() if name in stored or name not in listed[0].keys
     }
-    inner = _open_files(files, replace(options, dtypes=own_types))
+    inner = _open_files(files, kept, replace(options, dtypes=own_types))
     # Only now is it known which keys text files hold too.
     if (held := {name: each for name, each in options.dtypes.items() if name in inner.schema}) != own_types:
-        inner = _open_files(files, replace(options, dtypes=held))
+        inner = _open_files(files, kept, replace(options, dtypes=held))
 
     added = Schema(
         replace(described[key.name], dtype=key.type)
@@ -157,10 +174,13 @@ def _open_hive(
         if set(described.names) == set(source.schema.names):
             source.schema = source.schema.select(described.names)
     is_settled = all(name in added for name in columns_in(options.filters))
-    return files, source if any(chosen) else RowRange(source, range(0)), [] if is_settled else options.filters
+    source = source if any(chosen) else RowRange(source, range(0))
+    source.hidden = inner.hidden
+    return files, source, [] if is_settled else options.filters
 
 
 def _is_parquet(file: InputFile) -> bool:
     if file.path.suffix.lower() in _PARQUET_SUFFIXES:
         return True
-    return all(file.read(at, len(MAGIC)).tobytes() == MAGIC for at in (0, max(file.size - len(MAGIC), 0)))
+    ends = (file.read(at, len(MAGIC)).tobytes() for at in (0, max(file.size - len(MAGIC), 0)))
+    return all(end in (MAGIC, ENCRYPTED_MAGIC) for end in ends)

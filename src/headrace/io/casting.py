@@ -30,7 +30,7 @@ def cast_column(array: pa.ChunkedArray, column: ColumnSchema, origin: str) -> pa
 
 def booleans_of(text: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
     """From 0 and 1, true and false, or yes and no, in any case. Other text raises ArrowInvalid."""
-    text = pc.ascii_lower(text)
+    text = pc.utf8_lower(text)  # pyarrow 27's ascii_lower garbles a slice.
     for word, short in (("^(yes|y|t)$", "1"), ("^(no|n|f)$", "0")):
         text = pc.replace_substring_regex(text, word, short)
     return text.cast(pa.bool_())

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.errors import HeadraceError
-from headrace.io.remote import AnyPath, RemotePath
+from headrace.io.remote import AnyPath, RemotePath, without_secrets
 from headrace.runtime.scratch import Scratch
 
 ReadInto = Callable[[int, NDArray[np.uint8]], None]
@@ -133,7 +133,7 @@ class _RemoteFile(InputFile):
 
     @contextmanager
     def for_arrow(self) -> Iterator[Any]:
-        with self.open(), self.path.open("rb", _READ_AHEAD_BYTES) as stream:
+        with self.open(), without_secrets(), self.path.open("rb", _READ_AHEAD_BYTES) as stream:
             yield stream
 
     def _read_into(self, offset: int, target: NDArray[np.uint8]) -> None:

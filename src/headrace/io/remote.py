@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import re
+import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -13,13 +15,32 @@ from headrace.errors import HeadraceError
 
 # What the file systems call the part of a file's description that changes with its bytes.
 _VERSIONS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "created")
+_URL = re.compile(r"(?<![\w+])(?P<scheme>[A-Za-z][\w+]*)://(?P<rest>[^\s\"<>]+?)(?=[.,:;')]*(?:[\s\"<>]|$))")
+_WEB = ("http", "https")
 
 
-@dataclass(frozen=True)
+def redacted(text: object) -> str:
+    """A path, URL or message with the password and the query of each URL hidden, to be shown or saved.
+
+    >>> redacted("https://me:secret@host/day.parquet?X-Amz-Signature=abc")
+    'https://***@host/day.parquet?***'
+    """
+
+    def hide(url: re.Match[str]) -> str:
+        # Elsewhere a question mark may be a wildcard, and a name before an @ is a user or a container.
+        is_web = url["scheme"].lower() in _WEB
+        rest = re.sub(r"\?.+" if is_web else r"\?[\w.-]+=[^/]*(&.*)?$", "?***", url["rest"])
+        return f"{url['scheme']}://" + re.sub(r"^[^/]*@" if is_web else r"^[^/:]*:[^/]*@", "***@", rest)
+
+    return _URL.sub(hide, str(text))
+
+
+@dataclass(frozen=True, repr=False)
 class RemotePath:
     """A file or folder in an fsspec file system.
 
-    `listed` is its entry in the listing that it came from. Nothing else is cached.
+    `listed` is its entry in the listing that it came from. Nothing else is cached. As text it is
+    `redacted`, so that no message or record can hold its secrets.
     """
 
     system: Any
@@ -27,14 +48,17 @@ class RemotePath:
     listed: Mapping[str, Any] | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
-        return str(self.system.unstrip_protocol(self.key))
+        return redacted(self.system.unstrip_protocol(self.key))
+
+    def __repr__(self) -> str:
+        return f"RemotePath({str(self)!r})"
 
     def __truediv__(self, name: str) -> RemotePath:
         return RemotePath(self.system, f"{self.key}/{name}") if name else self
 
     @property
     def name(self) -> str:
-        return self.key.rpartition("/")[2]
+        return self._path.rpartition("/")[2]
 
     @property
     def suffix(self) -> str:
@@ -42,11 +66,11 @@ class RemotePath:
 
     @property
     def parts(self) -> tuple[str, ...]:
-        return tuple(self.key.split("/"))
+        return tuple(self._path.split("/"))
 
     @property
     def parent(self) -> RemotePath:
-        return RemotePath(self.system, self.key.rpartition("/")[0])
+        return RemotePath(self.system, self._path.rpartition("/")[0])
 
     def resolve(self) -> RemotePath:
         return self
@@ -116,6 +140,11 @@ class RemotePath:
             self._ask("rmdir")
 
     @property
+    def _path(self) -> str:
+        """The key without a web address's query, which may hold slashes and dots."""
+        return self.key.partition("?")[0] if self.key.partition("://")[0] in _WEB else self.key
+
+    @property
     def _has_folders(self) -> bool:
         # The asynchronous file systems are the object stores, where these calls make and remove buckets.
         return not self.system.async_impl
@@ -149,10 +178,11 @@ def as_path(given: str | os.PathLike[str], storage_options: StorageOptions) -> A
     from fsspec.implementations.local import LocalFileSystem
 
     try:
-        system, key = url_to_fs(text, **(storage_options or {}))
+        with without_secrets():
+            system, key = url_to_fs(text, **(storage_options or {}))
     except (ImportError, ValueError, TypeError, OSError) as error:
         raise HeadraceError(
-            f"{text} cannot be opened: {error}. Check the URL and storage_options, "
+            f"{redacted(text)} cannot be opened: {error}. Check the URL and storage_options, "
             "and that its fsspec package, such as s3fs or gcsfs, is installed."
         ) from error
     return Path(key) if isinstance(system, LocalFileSystem) else RemotePath(system, key.rstrip("/"))
@@ -180,8 +210,22 @@ def size_of(path: AnyPath) -> int:
 def as_os_errors() -> Iterator[None]:
     """Raise OSError in place of a file system's own exceptions, such as those for missing credentials."""
     try:
-        yield
+        with without_secrets():
+            yield
     except (OSError, MemoryError):
         raise
     except Exception as error:
         raise OSError(f"{type(error).__name__}: {error}") from error
+
+
+@contextmanager
+def without_secrets() -> Iterator[None]:
+    """Replace an error that quotes a URL's secrets, itself or in a cause that a traceback would print."""
+    try:
+        yield
+    except Exception as error:
+        printed = "".join(traceback.format_exception(error, limit=0))
+        if redacted(printed) == printed:
+            raise
+        kinds = (FileNotFoundError, FileExistsError, PermissionError)
+        raise next((kind for kind in kinds if isinstance(error, kind)), OSError)(redacted(error)) from None

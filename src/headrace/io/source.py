@@ -1,5 +1,6 @@
 """The Source interface, through which Headrace reads rows from files, frames and other sources."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +11,16 @@ import torch
 
 from headrace.schema import Schema
 from headrace.table import Table
+
+_FRAME_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
+
+
+def frame_indexes(schema: Schema) -> frozenset[str]:
+    """The columns in which pandas or Dask saved an unnamed index.
+
+    They are known by name, because other tools drop pandas' metadata and keep the column.
+    """
+    return frozenset(filter(_FRAME_INDEX.fullmatch, schema.names))
 
 
 class Span(NamedTuple):
@@ -48,6 +59,8 @@ class Source(ABC):
     """The rows of each segment. No segment is empty."""
     is_columnar = False
     """Whether reading its columns a few at a time costs no more than reading them together."""
+    hidden: frozenset[str] = frozenset()
+    """The columns that only number a frame's rows. A Dataset has them only if they are asked for by name."""
 
     @abstractmethod
     def read(self, spans: Sequence[Span], names: Sequence[str], device: torch.device) -> Table:

@@ -1,6 +1,8 @@
 """Reads and validates Parquet footers: pyarrow reads the schema, and compiled code the column chunks."""
 
+import base64
 import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -22,6 +24,7 @@ from headrace.schema import Schema
 
 METADATA_KEY = b"headrace"
 FORMAT_VERSION = 1
+ENCRYPTED = "it is encrypted"
 
 _CHUNK_FIELDS = {
     "encodings": thrift.path(4, 1, 3, 2),
@@ -32,6 +35,7 @@ _CHUNK_FIELDS = {
     "at": thrift.path(4, 1, 3, 9),
     "dictionary_at": thrift.path(4, 1, 3, 11),
     "other_file": thrift.path(4, 1, 1),
+    "encryption": thrift.path(4, 1, 8),
 }
 CHUNK = record(*_CHUNK_FIELDS)
 
@@ -52,6 +56,10 @@ class ParquetLayout:
     columns: dict[str, ColumnLeaves]
     described: Schema | None
     """What Headrace's own metadata says, which includes the keys of hive folders."""
+    int96: frozenset[str]
+    """The columns that hold times in the old form that Spark writes, which has no unit."""
+    int96_unit: str | None
+    """The unit that their writer had, if it is known. Otherwise `schema` has them in microseconds."""
 
     @property
     def is_ours(self) -> bool:
@@ -77,6 +85,14 @@ def damaged(file: InputFile, column: str | None, fault: str) -> HeadraceError:
     return HeadraceError(f"{file} is damaged{place}: {fault}. Restore it, or leave it out of the dataset.")
 
 
+def encrypted(file: InputFile, column: str | None = None) -> HeadraceError:
+    what, instead = (file, "") if column is None else (f"Column {column!r} of {file}", ", or leave it out")
+    return HeadraceError(
+        f"{what} is encrypted, and Headrace takes no keys. "
+        f"Write a decrypted copy with the tool that made it{instead}."
+    )
+
+
 def footer_metadata(schema: Schema) -> dict[bytes, bytes]:
     """What Headrace adds to the footers it writes. Some readers fail on a side file."""
     return {METADATA_KEY: json.dumps({"format": FORMAT_VERSION, "schema": schema.to_json()}).encode()}
@@ -85,6 +101,8 @@ def footer_metadata(schema: Schema) -> dict[bytes, bytes]:
 def read_footer_bytes(file: InputFile) -> Bytes:
     """The footer, its length and the closing magic."""
     tail = file.read(max(file.size - _TAIL, 0), _TAIL).tobytes()
+    if tail.endswith(spec.ENCRYPTED_MAGIC):
+        raise encrypted(file)
     if not tail.endswith(spec.MAGIC) or file.size < _TAIL + len(spec.MAGIC):
         raise damaged(file, None, "it does not end as a Parquet file does, so it may be cut short")
     length = int.from_bytes(tail[:4], "little") + _TAIL
@@ -110,7 +128,7 @@ class FooterReader:
 
     def _describe(self, file: InputFile, footer: Bytes, parquet: Any) -> ParquetFile:
         with _footer_errors(file):
-            metadata, layout = parquet.metadata, self._layout(file, parquet)
+            metadata, layout = parquet.metadata, self._layout(file, footer, parquet)
             group_rows = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
         # Some old writers leave the file's own count at 0.
         if min(group_rows, default=0) < 0 or metadata.num_rows not in (0, sum(group_rows)):
@@ -118,25 +136,50 @@ class FooterReader:
         chunks = _read_chunks(file, footer, len(group_rows), metadata.num_columns)
         return ParquetFile(file, layout, group_rows, chunks, _obstacles(file, layout, chunks, group_rows))
 
-    def _layout(self, file: InputFile, parquet: Any) -> ParquetLayout:
+    def _layout(self, file: InputFile, footer: Bytes, parquet: Any) -> ParquetLayout:
         stored, arrow = parquet.metadata.schema, parquet.schema_arrow
         for known_stored, known_arrow, layout in self._known[-4:]:
-            if arrow.equals(known_arrow, check_metadata=True) and stored.equals(known_stored):
+            is_same = arrow.equals(known_arrow, check_metadata=True) and stored.equals(known_stored)
+            if is_same and layout.int96_unit == _written_unit(parquet, layout.int96):
                 return layout
-        described = _described(file, arrow)
-        layout = ParquetLayout(
-            _schema(file, arrow, described or Schema()), place_columns(stored, arrow), described
+        described, columns = _described(file, arrow), place_columns(stored, arrow)
+        int96 = frozenset(
+            name
+            for name, leaves in columns.items()
+            if leaves.leaf is None
+            and any(stored.column(at).physical_type == "INT96" for at in leaves.indices)
         )
+        written = _written_unit(parquet, int96)
+        typed = _open_footer(footer, "ns").schema_arrow if written == "ns" else arrow
+        schema = _schema(file, typed, described or Schema())
+        layout = ParquetLayout(schema, columns, described, int96, written)
         self._known.append((stored, arrow, layout))
         return layout
 
 
 def _load(file: InputFile) -> tuple[Bytes, Any]:
-    footer, parquet = read_footer_bytes(file), pq.ParquetReader()
+    footer = read_footer_bytes(file)
     _check_limits(file, footer)
     with _footer_errors(file):
-        parquet.open(pa.BufferReader(pa.py_buffer(footer)), arrow_extensions_enabled=True)
-    return footer, parquet
+        # Nanoseconds reach only from 1677 to 2262, and warehouses mark open ends with the years 1 and 9999.
+        return footer, _open_footer(footer, "us")
+
+
+def _open_footer(footer: Bytes, int96_unit: str) -> Any:
+    parquet, stored = pq.ParquetReader(), pa.BufferReader(pa.py_buffer(footer))
+    parquet.open(stored, arrow_extensions_enabled=True, coerce_int96_timestamp_unit=int96_unit)
+    return parquet
+
+
+def _written_unit(parquet: Any, names: frozenset[str]) -> str | None:
+    """The unit in which the file's writer held all these INT96 columns, if that is known."""
+    metadata = (parquet.metadata.metadata if names else None) or {}
+    if b"ARROW:schema" not in metadata:
+        return "us" if any(key.startswith(b"org.apache.spark.") for key in metadata) else None
+    written = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(metadata[b"ARROW:schema"])))
+    types = " ".join(str(each.type) for each in written if each.name in names)
+    units = set(re.findall(r"timestamp\[(\w+)", types))
+    return "us" if "ns" not in units else "ns" if units == {"ns"} else None
 
 
 def _check_limits(file: InputFile, footer: Bytes) -> None:
@@ -216,6 +259,9 @@ def _obstacles(
     misplaced = outside.any(0).tolist()
     too_few, too_many = (chunks["slots"] < rows).any(0).tolist(), (chunks["slots"] > rows).any(0).tolist()
     elsewhere = (chunks["other_file"].max(0, initial=thrift.MISSING) > thrift.MISSING).tolist()
+    is_encrypted = (all_chunks["encryption"] > thrift.MISSING).any(0).tolist()
+    if is_encrypted and all(is_encrypted):
+        raise encrypted(file)
     encodings = (np.bitwise_or.reduce(chunks["encodings"], 0) & _NOT_OUR_ENCODINGS).tolist()
     codec = chunks["codec"]
     is_ours = (codec == spec.UNCOMPRESSED) | (codec == spec.SNAPPY) | (codec == spec.ZSTD)
@@ -224,7 +270,11 @@ def _obstacles(
     obstacles = {}
     for name, placement in layout.columns.items():
         index = placement.indices.start
-        if placement.leaf is None:
+        if any(is_encrypted[index : placement.indices.stop]):
+            obstacles[name] = ENCRYPTED
+        elif name in layout.int96:
+            obstacles[name] = "it holds INT96 times"
+        elif placement.leaf is None:
             obstacles[name] = f"its type, {layout.schema[name].dtype}, is not one that the kernels decode"
         elif elsewhere[index]:
             obstacles[name] = "its pages are in another file"

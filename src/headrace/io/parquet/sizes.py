@@ -1,6 +1,5 @@
 """How much memory spans of a file take once they are decoded, judged from its metadata."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -10,7 +9,7 @@ from headrace.io.parquet.footer import ParquetFile
 from headrace.io.parquet.page_index import page_index
 from headrace.io.parquet.staging import UnsupportedPageError
 from headrace.kernels.cpu.primitives import Array
-from headrace.schema import ColumnSchema
+from headrace.schema import ColumnSchema, Schema
 from headrace.table.dtypes import bytes_per_value, is_fixed_bytes, storage_dtype
 
 _OFFSET_BYTES = 8
@@ -30,11 +29,14 @@ def _rates(column: ColumnSchema) -> tuple[int, int, int]:
 class SizeModel:
     """Estimates the decoded size of some columns, in files of one layout."""
 
-    def __init__(self, parquet: ParquetFile, names: Sequence[str]) -> None:
+    def __init__(self, parquet: ParquetFile, columns: Schema) -> None:
         self._per_row = 0
         self._per_slot, self._per_byte = np.zeros((2, parquet.chunks.shape[1]))
         self._uneven: dict[str, tuple[int, int, int, int]] = {}
-        for name in names:
+        for column in columns:
+            if (name := column.name) not in parquet.layout.schema:
+                self._per_row += sum(_rates(column)[:2])
+                continue
             per_row, per_slot, per_byte = _rates(parquet.layout.schema[name])
             placement = parquet.layout.columns[name]
             self._per_row += per_row

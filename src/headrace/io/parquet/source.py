@@ -1,16 +1,19 @@
 """Parquet files as a source. The kernels decode the columns that they cover, and pyarrow the others."""
 
 import hashlib
+import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from functools import cache
 from itertools import groupby
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import torch
 
+from headrace.errors import HeadraceError
 from headrace.io.casting import cast_column, common_schema
 from headrace.io.files import InputFile
 from headrace.io.merlin.schema import described_by, schema_file_of
@@ -18,20 +21,23 @@ from headrace.io.parquet import spec
 from headrace.io.parquet.decoder import GroupSpan, decode_columns
 from headrace.io.parquet.footer import (
     ARROW_ERRORS,
+    ENCRYPTED,
     FooterReader,
     ParquetFile,
     ParquetLayout,
     damaged,
+    encrypted,
     read_footer_bytes,
 )
 from headrace.io.parquet.sizes import SizeModel
 from headrace.io.parquet.staging import UnsupportedPageError
-from headrace.io.source import ReadPath, Source, Span
+from headrace.io.source import ReadPath, Source, Span, frame_indexes
 from headrace.kernels.cpu.primitives import Array
 from headrace.kernels.inflate import has_nvcomp
 from headrace.runtime.threads import on_all_cores, spread, spread_on
-from headrace.schema import Schema
+from headrace.schema import ColumnSchema, Schema
 from headrace.table import Column, Table
+from headrace.table.dtypes import is_text
 
 _FINGERPRINT_SAMPLES, _SAMPLE_BYTES = 16, 4096
 # A few columns at a time stay in the processor's cache from the read to the last step of decoding.
@@ -41,14 +47,26 @@ _BUFFER_BYTES = 1 << 20
 
 
 class ParquetSource(Source):
-    """The rows of some Parquet files with the same columns. Each row group is a segment."""
+    """The rows of some Parquet files with the same columns. Each row group is a segment.
+
+    `declared` has the columns of those files that a table's log describes. What a file lacks is null.
+    """
 
     is_columnar = True
 
-    def __init__(self, files: Sequence[InputFile], dtypes: Mapping[str, pa.DataType]) -> None:
+    def __init__(
+        self,
+        files: Sequence[InputFile],
+        dtypes: Mapping[str, pa.DataType],
+        declared: Mapping[InputFile, Schema] | None = None,
+    ) -> None:
         self.files = list(files)
         self._parquets = FooterReader().open_all(files)
-        self.schema = common_schema(_schemas(self._parquets), dtypes)
+        schemas = _with_all_indexes(_schemas(self._parquets, declared or {}))
+        self.schema = common_schema(schemas, dtypes)
+        # Headrace writes an index only if it was asked to.
+        if not all(each.layout.is_ours for each in self._parquets):
+            self.hidden = frame_indexes(self.schema)
         self._casts = {
             layout: self._casts_from(layout) for layout in {each.layout for each in self._parquets}
         }
@@ -78,7 +96,7 @@ class ParquetSource(Source):
         wholes: dict[ParquetFile, Array] = {}
         for parquet in dict.fromkeys(span.parquet for span in located):
             if parquet.layout not in models:
-                models[parquet.layout] = SizeModel(parquet, names)
+                models[parquet.layout] = SizeModel(parquet, self.schema.select(names))
             wholes[parquet] = models[parquet.layout].of_groups(parquet)
         return [
             models[span.parquet.layout].of_span(span, wholes[span.parquet][span.group]) for span in located
@@ -112,10 +130,13 @@ class ParquetSource(Source):
         return GroupSpan(*self._groups[span.segment], span.start, span.stop)
 
     def _casts_from(self, layout: ParquetLayout) -> dict[str, str]:
+        stored = {column.name: column.dtype for column in layout.schema}
         return {
-            column.name: f"it is cast from {column.dtype} to {self.schema[column.name].dtype}"
-            for column in layout.schema
-            if column.dtype != self.schema[column.name].dtype
+            each.name: f"it is cast from {stored[each.name]} to {each.dtype}"
+            if each.name in stored
+            else "it is absent"
+            for each in self.schema
+            if stored.get(each.name) != each.dtype
         }
 
     def _obstacles(self, parquet: ParquetFile) -> dict[str, str]:
@@ -149,40 +170,108 @@ class ParquetSource(Source):
         return Table({name: columns[name] for name in names}, rows, device)
 
 
-def _schemas(parquets: Sequence[ParquetFile]) -> list[tuple[str, Schema]]:
+def _schemas(
+    parquets: Sequence[ParquetFile], declared: Mapping[InputFile, Schema]
+) -> list[tuple[str, Schema]]:
     """Each distinct schema, after the first file that has it. Merlin keeps tags beside its files."""
-    beside = cache(schema_file_of)
-    firsts: dict[tuple[ParquetLayout, Path | None], InputFile] = {}
+    beside, schemas = cache(schema_file_of), {}
     for each in parquets:
-        firsts.setdefault(
-            (each.layout, None if each.layout.is_ours else beside(each.file.path.parent)), each.file
-        )
-    return [(str(file), described_by(side, layout.schema)) for (layout, side), file in firsts.items()]
+        table = declared.get(each.file)
+        side = None if each.layout.is_ours or table is not None else beside(each.file.path.parent)
+        if (key := (each.layout, side, id(table))) not in schemas:
+            own = each.layout.schema
+            schemas[key] = (
+                str(each.file),
+                described_by(side, own) if table is None else _as_declared(each, table),
+            )
+    return list(schemas.values())
+
+
+def _as_declared(parquet: ParquetFile, table: Schema) -> Schema:
+    """The table's columns, in the file's own types where a cast would gain nothing."""
+    own = parquet.layout.schema
+    absent = {name.casefold(): name for name in table.names if name not in own}
+    for name in own.names:
+        if name.casefold() in absent:
+            raise HeadraceError(
+                f"{parquet.file} has a column {name!r}, which its table calls {absent[name.casefold()]!r}. "
+                "Export the table as Parquet with the tool that wrote it."
+            )
+
+    def is_alike(stored: ColumnSchema, wanted: ColumnSchema) -> bool:
+        left, right = stored.value_dtype, wanted.value_dtype
+        return stored.is_list == wanted.is_list and (left == right or (is_text(left) and is_text(right)))
+
+    return Schema(
+        own[each.name] if each.name in own and is_alike(own[each.name], each) else each for each in table
+    )
+
+
+def _with_all_indexes(schemas: list[tuple[str, Schema]]) -> list[tuple[str, Schema]]:
+    """pandas saves no index that merely counts from 0, so only some files of a dataset may have one."""
+    names = sorted({name for _, schema in schemas for name in frame_indexes(schema)})
+    return [
+        (origin, Schema([*schema, *(ColumnSchema(name, pa.null()) for name in names if name not in schema)]))
+        for origin, schema in schemas
+    ]
 
 
 def _read_with_arrow(span: GroupSpan, schema: Schema) -> pa.Table:
     """The columns of `schema` in its types, read by pyarrow because the kernels do not cover them."""
-    file = span.parquet.file
-    name, arrays = None, []
+    file, layout = span.parquet.file, span.parquet.layout
+    name, arrays = None, {}
     try:
-        with (
-            file.for_arrow() as stored,
-            pq.ParquetFile(
-                stored, page_checksum_verification=True, pre_buffer=False, buffer_size=_BUFFER_BYTES
-            ) as parquet,
-        ):
-            for name in schema.names:
-                arrays.append(_read_column(parquet, span, name))
+        with file.for_arrow() as stored, ExitStack() as readers:
+
+            @cache
+            def reader(int96_unit: str) -> pq.ParquetFile:
+                return readers.enter_context(
+                    pq.ParquetFile(
+                        stored,
+                        page_checksum_verification=True,
+                        pre_buffer=False,
+                        buffer_size=_BUFFER_BYTES,
+                        coerce_int96_timestamp_unit=int96_unit,
+                    )
+                )
+
+            for column in schema:
+                if span.parquet.obstacles.get(name := column.name) == ENCRYPTED:
+                    raise encrypted(file, name)
+                if name not in layout.schema:
+                    arrays[name] = pa.chunked_array([pa.nulls(span.stop - span.start, column.dtype)])
+                    continue
+                arrays[name] = _read_column(reader(layout.int96_unit or "us"), span, name)
+                if (
+                    name in layout.int96
+                    and not layout.int96_unit
+                    and pa.types.is_timestamp(arrays[name].type)
+                ):
+                    arrays[name] = _int96_times(
+                        arrays[name], _read_column(reader("ns"), span, name), column, file
+                    )
     except MemoryError:
         raise
     except ARROW_ERRORS as error:
         raise damaged(file, name, f"pyarrow cannot read it ({str(error).strip()})") from error
-    return pa.table(
-        {
-            column.name: cast_column(array, column, str(file))
-            for column, array in zip(schema, arrays, strict=True)
-        }
-    )
+    return pa.table({column.name: cast_column(arrays[column.name], column, str(file)) for column in schema})
+
+
+def _int96_times(
+    micros: pa.ChunkedArray, nanos: pa.ChunkedArray, column: ColumnSchema, file: InputFile
+) -> pa.ChunkedArray:
+    """The right one of two readings: microseconds may drop digits, and nanoseconds may wrap around."""
+    if getattr(column.dtype, "unit", None) == "ns":
+        cast_column(micros, column, str(file))  # It refuses the times that wrapped.
+        return nanos
+    # The product wraps just as the nanoseconds did.
+    if pc.any(pc.not_equal(pc.multiply(micros.cast(pa.int64()), 1000), nanos.cast(pa.int64()))).as_py():
+        warnings.warn(
+            f"Column {column.name!r} has nanoseconds, and its INT96 times are read in microseconds. "
+            f"To keep them, use Dataset(..., dtypes={{{column.name!r}: 'timestamp[ns]'}}).",
+            stacklevel=1,
+        )
+    return micros
 
 
 def _read_column(parquet: pq.ParquetFile, span: GroupSpan, name: str) -> pa.ChunkedArray:

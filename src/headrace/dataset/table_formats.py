@@ -1,0 +1,56 @@
+"""Recognises the folders of table formats, in which a log and not the listing says which files count."""
+
+import re
+from collections.abc import Collection
+from contextlib import suppress
+
+from headrace.errors import HeadraceError
+from headrace.io.delta import DELTA_LOG
+from headrace.io.remote import AnyPath
+
+# For each format: a folder at its root, and if that name is a common one, a file in the folder.
+_SIGNS = {
+    "an Apache Iceberg table": ("metadata", r".*\.metadata\.json(\.gz)?"),
+    "an Apache Hudi table": (".hoodie", None),
+    "an Apache Paimon table": ("schema", r"schema-\d+"),
+    "a Lance table": ("_versions", r".*\.manifest"),
+    "the output of Spark Structured Streaming (_spark_metadata)": ("_spark_metadata", None),
+}
+# These formats are known by the names of their own folders and files.
+_OWN_NAMES = {
+    "a Hive ACID table": re.compile(r"((delete_)?delta_\d{7}_\d{7}(_\d+)?|base_\d{7})(_v\d+)?"),
+    "a DuckLake table": re.compile(r"ducklake-[0-9a-f-]{36}(-delete)?\.parquet"),
+}
+
+
+def is_delta_table(folder: AnyPath, names: Collection[str] | None) -> bool:
+    """Refuses the root of any other table format. `names` are the folder's entries, if they are known."""
+
+    def has(name: str) -> bool:
+        # Permission to read some data need not extend to the folders above it.
+        with suppress(PermissionError):
+            return (names is None or name in names) and (folder / name).is_dir()
+        return False
+
+    # Delta's UniForm tables carry the metadata of Iceberg or Hudi too.
+    if has(DELTA_LOG):
+        return True
+    for kind, (name, pattern) in _SIGNS.items():
+        with suppress(PermissionError):
+            if has(name) and (
+                pattern is None or any(re.fullmatch(pattern, each.name) for each in (folder / name).iterdir())
+            ):
+                raise _unread(folder, kind)
+    for kind, own_name in _OWN_NAMES.items():
+        if own_name.fullmatch(folder.name):
+            raise _unread(folder.parent, kind)
+        if any(map(own_name.fullmatch, names or ())):
+            raise _unread(folder, kind)
+    return False
+
+
+def _unread(folder: AnyPath, kind: str) -> HeadraceError:
+    return HeadraceError(
+        f"{folder} is {kind}, which Headrace does not read: its files may hold deleted or uncommitted rows. "
+        "Export it as plain Parquet or as a Delta table with the tool that wrote it."
+    )
