@@ -67,3 +67,16 @@ def write_files(folder, sizes, **options):
         )
         start += size
     return folder
+
+
+SPARK_VECTOR = pa.struct(
+    {"type": pa.int8(), "size": pa.int32(), "indices": pa.list_(pa.int32()), "values": pa.list_(pa.float64())}
+)
+
+
+def dense(*values):
+    return {"type": 1, "values": list(values)}
+
+
+def sparse(size, values):
+    return {"type": 0, "size": size, "indices": list(values), "values": list(values.values())}

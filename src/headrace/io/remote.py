@@ -29,7 +29,7 @@ def redacted(text: object) -> str:
     def hide(url: re.Match[str]) -> str:
         # Elsewhere a question mark may be a wildcard, and a name before an @ is a user or a container.
         is_web = url["scheme"].lower() in _WEB
-        rest = re.sub(r"\?.+" if is_web else r"\?[\w.-]+=[^/]*(&.*)?$", "?***", url["rest"])
+        rest = re.sub(r"\?.+" if is_web else r"\?[\w.-]+=.*", "?***", url["rest"])
         return f"{url['scheme']}://" + re.sub(r"^[^/]*@" if is_web else r"^[^/:]*:[^/]*@", "***@", rest)
 
     return _URL.sub(hide, str(text))
