@@ -13,7 +13,7 @@ from headrace.errors import HeadraceError
 from headrace.schema import ColumnSchema
 from headrace.table.arrow import from_arrow, to_arrow
 from headrace.table.casts import CAST_ERRORS, MAX_EXACT_FLOAT, cast_array
-from headrace.table.column import Column
+from headrace.table.column import Column, Numbers, Strings
 from headrace.table.dtypes import is_decimal, is_spark_vector
 
 
@@ -29,6 +29,14 @@ def number_schema(column: ColumnSchema) -> ColumnSchema:
 def as_numbers(column: Column, name: str, device: torch.device) -> Column:
     """A column of decimals or vectors as numbers. The conversion runs on the host."""
     return from_arrow(array_as_numbers(to_arrow(column), name), device)
+
+
+def quantities_of(column: Column, name: str) -> Numbers:
+    """A flat column of numbers or decimals, as numbers with one value for each row."""
+    values = column.expanded()
+    numbers = as_numbers(values, name, values.device) if isinstance(values, Strings) else values
+    assert isinstance(numbers, Numbers)
+    return numbers
 
 
 def array_as_numbers(array: pa.Array | pa.ChunkedArray, name: str) -> pa.Array | pa.ChunkedArray:
