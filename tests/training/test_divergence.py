@@ -94,3 +94,64 @@ def test_top_k_does_not_hide_nan(sessions, device, damaged, exclude_seen):
     batch = hr.Batch({"item": torch.tensor([[3, 4], [5, 6]], device=device)})
     _, scores = model.top_k(batch, 2, exclude_seen=exclude_seen)
     assert scores.isnan().any(1).all()
+
+
+def unscaled(device, bad, row):
+    values = np.random.default_rng(0).normal(size=ROWS).tolist()
+    values[row] = bad
+    table = pa.table({"fine": np.ones(ROWS), "amount": values, "y": np.arange(ROWS) % 2})
+    outputs = (["fine", "amount"] >> ops.AddTags(["continuous"])) + (["y"] >> ops.AddTags(["target"]))
+    return hr.Workflow(outputs).fit_transform(hr.Dataset(table, device=device))
+
+
+class Linear(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(2, 1)
+
+    def forward(self, batch):
+        return super().forward(batch.stack(["fine", "amount"]).float())
+
+
+@pytest.mark.parametrize("bad", [math.inf, -math.inf, 1e300])
+@pytest.mark.parametrize("kind", ["plain DCN", "own module"])
+def test_a_value_that_overflows_is_blamed_on_its_column(device, kind, bad):
+    data = unscaled(device, bad, row=40)
+    torch.manual_seed(0)
+    model = Linear() if kind == "own module" else hr.models.DCN(data.schema, plain=True)
+    with pytest.raises(hr.HeadraceError, match=r"'amount' of the training data.*--ignore") as caught:
+        hr.Trainer(model, epochs=1, device=device).fit(data)
+    assert "learning_rate" not in str(caught.value)
+    assert "'fine'" not in str(caught.value)
+
+
+def test_held_out_data_is_blamed_when_the_value_is_there(device):
+    data = unscaled(device, math.inf, row=60)
+    model = hr.models.DCN(data.schema, plain=True)
+    with pytest.raises(hr.HeadraceError, match="'amount' of the data holds inf"):
+        hr.Trainer(model, device=device).evaluate(data)
+    with pytest.raises(hr.HeadraceError, match="'amount' of the validation data holds inf"):
+        hr.Trainer(model, device=device).fit(data.slice(0, 48), valid=data.slice(48))
+
+
+def test_missing_values_are_blamed_only_if_the_model_cannot_take_them(device):
+    data = unscaled(device, None, row=3)
+    with pytest.raises(hr.HeadraceError, match=r"Missing values in 'amount' of .*FillMissing"):
+        hr.Trainer(Linear(), device=device).fit(data)
+    with pytest.raises(hr.HeadraceError, match=r"by step \d+\. Lower learning_rate"):
+        hr.Trainer(hr.models.DLRM(data.schema), learning_rate=1e20, device=device).fit(data)
+
+
+def test_an_infinite_label_of_a_regression_head_is_named(device):
+    raw = hr.Dataset(pa.table({"item": [[1, 2], [2, 3]], "spent": [1.0, math.inf]}), device=device)
+    data = hr.Workflow((["item"] >> ops.Categorify()) + "spent").fit_transform(raw)
+    heads = [hr.models.NextItemHead(), hr.models.RegressionHead("spent")]
+    with pytest.raises(hr.HeadraceError, match="'spent' of the training data holds inf"):
+        hr.Trainer(hr.models.NextItem(data.schema, width=8, heads=heads), epochs=1, device=device).fit(data)
+
+
+@pytest.mark.parametrize("bad", [math.inf, -math.inf, 1e300, 1e30])
+def test_an_item_vector_that_overflows_is_refused_at_once(bad):
+    items = hr.Dataset(pa.table({"item": [3, 4, 5], "picture": [[0.0, 1.0], [bad, 0.0], None]}), device="cpu")
+    table = hr.Workflow((["picture"] >> ops.AddTags(["embedding"])) + "item").fit_transform(items)
+    with pytest.raises(hr.HeadraceError, match=r"'picture' of the item table .* 1 of its items.*--ignore"):
+        hr.models.NextItem(schema_of(), width=8, item_table=table)

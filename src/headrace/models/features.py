@@ -1,10 +1,19 @@
 """Which columns a model reads, and whether a dataset can supply them."""
 
+import warnings
+from collections.abc import Callable, Iterable
+
 import pyarrow as pa
 from torch import nn
 
 from headrace.errors import HeadraceError
-from headrace.schema import ColumnSchema, Schema, Tags
+from headrace.schema import ColumnSchema, Schema, Tags, with_compounds
+from headrace.table.dtypes import is_numeric
+
+MAX_MAGNITUDE = 1e15
+"""A larger value soon overflows float32, in which the square of 2e19 is infinite."""
+
+_NAMES_SHOWN = 20
 
 
 def tagged_features(schema: Schema) -> Schema:
@@ -26,6 +35,37 @@ def tagged_features(schema: Schema) -> Schema:
     for column in features:
         _check_feature(column)
     return features
+
+
+def warn_of_unread(
+    reader: str, unread: Iterable[ColumnSchema], fix: Callable[[ColumnSchema], str], *, stacklevel: int
+) -> None:
+    """Name the columns that a model was offered and does not read, each with the `fix` that makes it a feature.
+
+    Targets and session ids are tagged as something else, and need no mention.
+    """
+    by_fix: dict[str, list[str]] = {}
+    for column in unread:
+        if not with_compounds(column.tags) & {Tags.TARGET, Tags.SESSION_ID}:
+            by_fix.setdefault(fix(column), []).append(repr(column.name))
+    sentences = []
+    for advice, names in by_fix.items():
+        more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
+        sentences.append(f"{reader} does not read {', '.join(names[:_NAMES_SHOWN])}{more}: {advice}.")
+    if sentences:
+        sentences.append(
+            "If that is intended, leave them out with schema.excluding_by_name or Dataset.select."
+        )
+        warnings.warn(" ".join(sentences), stacklevel=stacklevel + 1)
+
+
+def fix_for_untagged(column: ColumnSchema) -> str:
+    """How a column without a feature's tag becomes a feature."""
+    if pa.types.is_temporal(column.value_dtype):
+        return "to use a time, compute a number from it and pass that through ops.Normalize"
+    if is_numeric(column.value_dtype):
+        return "to use an untagged number, pass it through ops.Normalize, or ops.Categorify if it is an id"
+    return "to use an untagged column, pass it through ops.Categorify"
 
 
 def declared_features(model: nn.Module) -> Schema | None:

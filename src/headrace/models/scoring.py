@@ -15,12 +15,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from headrace.errors import HeadraceError
 from headrace.loader import Batch
-from headrace.runtime.memory import budget_for
-from headrace.runtime.threads import parallel_chunks
-
-# A CPU is fastest on what fits its cache, and a GPU on few launches.
-_SCORING_ROWS = {"cpu": 2048, "cuda": 65536}
-_MIN_ROWS = 16
 
 _diverged: WeakKeyDictionary[nn.Module, list[tuple[int, int]]] = WeakKeyDictionary()
 
@@ -168,16 +162,3 @@ def _without_training(model: nn.Module) -> Iterator[None]:
             model.train()
             for module in set(model.modules()) - training:
                 module.training = False
-
-
-def rows_that_fit(columns: int, device: torch.device, memory_limit: int | None) -> int:
-    """A power of two of rows whose activations take at most about a quarter of the budget."""
-    bytes_per_row = 8 * columns * (columns + 32)  # Every pair of columns interacts.
-    rows = budget_for(device, memory_limit).device // (4 * bytes_per_row)
-    return 1 << (max(rows, _MIN_ROWS).bit_length() - 1)
-
-
-def scoring_rows(columns: int, device: torch.device, memory_limit: int | None) -> int:
-    """The rows to score at once in each of the threads that work on a dataset."""
-    share = rows_that_fit(columns, device, memory_limit) // parallel_chunks(device)
-    return max(_MIN_ROWS, min(_SCORING_ROWS[device.type], share))

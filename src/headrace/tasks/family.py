@@ -136,6 +136,8 @@ class Family:
         load_weights: Fills a rebuilt model from tensors that are views of a file. If the last argument is
             true, the table is about to be sharded, and stays a view so that no rank reads all of it.
         untrained_ids: For each column whose vocabulary may hold ids that training never saw, a mask of them.
+        held_data: By description, the tensors of a model that are the user's data, and so not learnt.
+        takes_missing_values: Whether the models read NaN in a continuous feature as a missing value.
         can_capture: Whether a training step of the model can be replayed as a CUDA graph.
         can_shard: Whether the models have an `embedding` (a FusedEmbedding or None) to divide among ranks.
         export_formats: The formats that the models can be exported to.
@@ -151,6 +153,8 @@ class Family:
     rebuild: Callable[[Any, Schema, Mapping[str, Any]], nn.Module] = _from_saved
     load_weights: Callable[[Any, Mapping[str, Tensor], bool], None] = _copy_weights
     untrained_ids: Callable[[Any], Mapping[str, Tensor]] = lambda model: {}
+    held_data: Callable[[Any], Mapping[str, Tensor]] = lambda model: {}
+    takes_missing_values: bool = False
     can_capture: Callable[[Any], bool] = lambda model: False
     can_shard: bool = False
     export_formats: tuple[str, ...] = ()

@@ -285,6 +285,10 @@ NEXT_ITEM = Family(
     saved_classes={"NextItem": NextItem},
     # The catalogue has an id for every item, also for those that no training event has.
     untrained_ids=lambda model: {_bare(model).item: _bare(model).popularity == 0},
+    held_data=lambda model: {
+        f"the item table's {name!r}": each for name, each in _bare(model).items.columns().items()
+    },
+    takes_missing_values=True,
     # A replay runs no Python, so it would skip whatever a subclass or a wrapper adds.
     can_capture=lambda model: type(model) is NextItem and model.is_capturable,
 )

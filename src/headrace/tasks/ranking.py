@@ -23,8 +23,10 @@ from headrace.metrics.binary import binary_metrics
 from headrace.models import DCN, DLRM
 from headrace.models.features import check_supplies, declared_features
 from headrace.models.ranking.base import TABLE, RankingModel
-from headrace.models.scoring import logits_of, needs_every_rank, rows_that_fit, scoring_rows
+from headrace.models.scoring import logits_of, needs_every_rank, unwrapped
 from headrace.ops.conversion import both, numbers_of
+from headrace.runtime.memory import budget_for, format_size
+from headrace.runtime.threads import parallel_chunks
 from headrace.schema import ColumnSchema, Schema, Tags
 from headrace.table import Column, Numbers, Table
 from headrace.table.dtypes import is_numeric
@@ -45,6 +47,13 @@ _DECAY_EPOCHS, _MIN_DECAY_STEPS = 5, 300
 _SCORE = "score"
 # The calls of a batch compete for the GIL with those that prepare the next chunks.
 _MAX_ROWS_ON_GPU = 1 << 18
+# A CPU is fastest on what fits its cache, and a GPU on few launches.
+_SCORING_ROWS = {"cpu": 2048, "cuda": 65536}
+
+# A dense weight, its gradient, AdamW's two moments, the best copy, and the temporaries of a step.
+_COPIES_OF_DENSE, _COPIES_OF_TABLE = 7, 2
+# Less than this is small beside PyTorch itself, so it is never a reason to refuse.
+_NEGLIGIBLE_BYTES = 256 << 20
 
 
 class BinaryTask:
@@ -74,7 +83,7 @@ class BinaryTask:
     def default_hyperparameters(
         self, train: Dataset, choices: Choices, *, validated: bool
     ) -> Hyperparameters:
-        limit = rows_that_fit(len(train.schema), train.device, train.memory_limit)
+        limit = _rows_that_fit(_row_bytes(self._model, train.schema), train.device, train.memory_limit)
         return default_hyperparameters(train.num_rows, choices, validated=validated, rows_that_fit=limit)
 
     def prepare(self, train: Dataset) -> None:
@@ -88,7 +97,7 @@ class BinaryTask:
         return binary_cross_entropy_with_logits(logits, _labels(batch).float(), reduction="sum").view(1)
 
     def evaluation_rows(self, dataset: Dataset) -> int:
-        return scoring_rows(len(dataset.schema), dataset.device, dataset.memory_limit)
+        return _scoring_rows(_row_bytes(self._model, dataset.schema), dataset.device, dataset.memory_limit)
 
     def measure(self, batches: Iterable[Batch], rows: int) -> Metrics:
         def scored() -> Iterator[tuple[Tensor, Tensor]]:
@@ -106,13 +115,13 @@ class Probabilities:
     """A Scorer that gives each row the probability that its label is 1, as `score`."""
 
     def __init__(self, model: nn.Module, features: Schema) -> None:
-        self._model, self._feature_count = model, len(features)
+        self._model, self._row_bytes = model, _row_bytes(model, features)
         self.schema = Schema([ColumnSchema(_SCORE, pa.float32())])
 
     def batch_rows(self, device: torch.device, memory_limit: int | None) -> int:
         if device.type == "cuda":
-            return min(_MAX_ROWS_ON_GPU, rows_that_fit(self._feature_count, device, memory_limit))
-        return scoring_rows(self._feature_count, device, memory_limit)
+            return min(_MAX_ROWS_ON_GPU, _rows_that_fit(self._row_bytes, device, memory_limit))
+        return _scoring_rows(self._row_bytes, device, memory_limit)
 
     def score(self, batch: Batch) -> tuple[Tensor, ...]:
         return (logits_of(self._model, batch).sigmoid(),)
@@ -137,6 +146,65 @@ def default_hyperparameters(
         table_learning_rate=min(0.3, 0.01 * math.pow(rows, 0.25)),
         weight_decay=1 / (learning_rate * decay_steps),
     )
+
+
+def check_fits_budget(
+    model_class: type[RankingModel],
+    features: Schema,
+    budget: int,
+    *,
+    batch_size: int | None,
+    counts_table: bool,
+) -> None:
+    """Refuse a model of the default size that could not be trained in `budget` bytes, before it is built.
+
+    DLRM's first top layer has a weight for each pair of categorical features, so it grows as their square.
+    `batch_size` is this rank's, if the user chose one.
+    """
+
+    def needs(model_class: type[RankingModel], rows: int) -> int:
+        with torch.device("meta"):
+            model = model_class.from_saved(features, {})
+        weights = {name: each.nbytes for name, each in model.named_parameters()}
+        table = _COPIES_OF_TABLE * weights.pop(TABLE, 0) * counts_table
+        return _COPIES_OF_DENSE * sum(weights.values()) + table + rows * model.activation_bytes()
+
+    allowed, rows = max(budget, _NEGLIGIBLE_BYTES), batch_size or _MIN_BATCH_SIZE
+    if (needed := needs(model_class, rows)) <= allowed:
+        return
+    ways = ["raise memory_limit (--memory-limit)", "leave some columns out (--ignore)"]
+    if needs(model_class, _MIN_BATCH_SIZE) <= allowed:
+        ways.insert(0, "leave out batch_size (--batch-size)")
+    elif needs(DCN, rows) <= allowed:
+        ways.insert(0, "use model='dcn' (--model dcn), which does not pair the columns")
+    raise HeadraceError(
+        f"Training a {model_class.__name__} on {len(features.excluding_by_tag(Tags.TARGET)):,} features in "
+        f"batches of {rows:,} rows needs about {format_size(needed)}, and the memory budget is "
+        f"{format_size(budget)}. Either {', or '.join(ways)}."
+    )
+
+
+def _row_bytes(model: nn.Module, columns: Schema) -> int:
+    """The activations of one row. Of a user's own module, assume that every pair of columns interacts."""
+    model = unwrapped(model)
+    return (
+        model.activation_bytes()
+        if isinstance(model, RankingModel)
+        else 8 * len(columns) * (len(columns) + 32)
+    )
+
+
+def _rows_that_fit(row_bytes: int, device: torch.device, memory_limit: int | None) -> int:
+    """A power of two of rows whose activations take at most about a quarter of the budget."""
+    rows = budget_for(device, memory_limit).device // (4 * row_bytes)
+    return 1 << (max(rows, _MIN_BATCH_SIZE).bit_length() - 1)
+
+
+def _scoring_rows(row_bytes: int, device: torch.device, memory_limit: int | None) -> int:
+    """The rows to score at once in each of the threads that work on a dataset."""
+    share = _rows_that_fit(row_bytes, device, memory_limit) // parallel_chunks(device)
+    min_rows = min(_MIN_BATCH_SIZE, max(1, _NEGLIGIBLE_BYTES // (parallel_chunks(device) * row_bytes)))
+    return max(min_rows, min(_SCORING_ROWS[device.type], share))
 
 
 def _labels(batch: Batch) -> Tensor:
@@ -218,6 +286,7 @@ RANKING = Family(
     saved_classes={"DLRM": DLRM, "DCN": DCN},
     rebuild=_rebuild,
     load_weights=_load_weights,
+    takes_missing_values=True,
     # A replay runs no Python, so it would skip whatever a subclass or a wrapper adds.
     can_capture=lambda model: type(model) in (DLRM, DCN) and model.is_capturable,
     can_shard=True,

@@ -96,6 +96,7 @@ class Loop:
     report: LogValidation
     save: Callable[[], None] | None
     checkpoint_schedule: CheckpointSchedule
+    advice_on_divergence: Callable[[], str]
     timings: Timings = field(default_factory=Timings)
 
     def __post_init__(self) -> None:
@@ -209,8 +210,7 @@ class Loop:
         if not math.isfinite(value):
             mark_diverged(self.state.layout.model)
             raise HeadraceError(
-                f"{what} by step {self.state.progress.steps:,}. Lower learning_rate (--learning-rate), "
-                "and check that the continuous columns are standardised."
+                f"{what} by step {self.state.progress.steps:,}. {self.advice_on_divergence()}"
             )
 
     def _validations_since_best(self) -> int:

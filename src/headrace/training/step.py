@@ -5,6 +5,8 @@ The backward pass gets it times the first head's count, which is the scale that 
 divides that out again.
 """
 
+from itertools import compress
+
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import get_total_norm
@@ -98,17 +100,33 @@ class TrainStep:
         self._losses += losses.detach()
 
     def _take_dense_gradients(self) -> dict[str, Tensor]:
-        """Summed over the ranks."""
-        gradients, alone = {}, is_alone()
+        """Summed over the ranks. A parameter that no rank used has none, so AdamW does not decay it."""
+        gradients = {}
         for name, weight in self._dense.items():
             if (gradient := weight.grad) is not None:
                 gradients[name] = gradient.to_dense() if gradient.is_sparse else gradient
                 weight.grad = None
-            elif not alone:  # Another rank may have one.
-                gradients[name] = torch.zeros_like(weight)
-        if not alone:
-            all_reduce_in_place(list(gradients.values()))
-        return gradients
+        return gradients if is_alone() or not self._dense else self._all_reduce(gradients)
+
+    def _all_reduce(self, own: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The number of ranks that used each parameter travels with the gradients, in no further collective.
+
+        Only a rank that left a parameter unused has to wait for the device, to read those numbers.
+        """
+        gradients = {
+            name: own[name] if name in own else torch.zeros_like(each) for name, each in self._dense.items()
+        }
+        last = next(reversed(gradients.values()))
+        uses_all = len(own) == len(gradients)
+        users = (
+            last.new_ones(len(gradients))
+            if uses_all
+            else last.new_tensor([name in own for name in gradients])
+        )
+        all_reduce_in_place([*gradients.values(), users])
+        if uses_all:
+            return gradients
+        return dict(compress(gradients.items(), users.tolist()))
 
 
 def _is_capturable(model: nn.Module) -> bool:

@@ -1,6 +1,7 @@
 """The Trainer, which validates its arguments and puts the parts of a fit together."""
 
 import logging
+import math
 import os
 from contextlib import ExitStack
 from functools import partial
@@ -14,15 +15,17 @@ from headrace.distributed.ranks import check_same_on_every_rank, on_every_rank
 from headrace.distributed.world import current_world
 from headrace.errors import HeadraceError, whole_number
 from headrace.metrics import Metrics
-from headrace.models.features import declared_features
+from headrace.metrics.top_k import Evaluation
 from headrace.models.scoring import check_finite_weights, in_mode, needs_every_rank
 from headrace.runtime.device import DeviceLike, device_scope
 from headrace.runtime.launch import join_ranks
 from headrace.tasks.family import Task
 from headrace.tasks.hyperparameters import Choices, Hyperparameters, Optimization
 from headrace.tasks.registry import family_of
+from headrace.training.agreement import model_facts
 from headrace.training.batches import EvaluationBatches, TrainingBatches, fits_on_every_rank
 from headrace.training.checkpoints import Checkpoint, Checkpoints
+from headrace.training.divergence import advice_on_divergence
 from headrace.training.fit_state import FitState, resumed_plan
 from headrace.training.identity import check_identity, identity_of
 from headrace.training.logs import reporting, summary_writer
@@ -104,6 +107,7 @@ class Trainer:
             summary_writer()
 
         self.device, self.evaluation = join_ranks(device), evaluation
+        check_same_on_every_rank("Trainer settings", lambda: {"shard_tables": bool(shard_tables)})
         with device_scope(self.device):
             self._parallelism = _parallelism_for(model, self.device, shard_tables=bool(shard_tables))
         self.model = self._parallelism.model
@@ -120,6 +124,16 @@ class Trainer:
         the latest steps. With `resume`, the fit goes on from the checkpoint in `checkpoint_dir`, if any.
         """
         with device_scope(self.device), ExitStack() as stack:
+            self._check_ranks_agree(
+                "fit",
+                self.evaluation,
+                valid="left out" if valid is None else "given",
+                resume=bool(resume),
+                seed=self._seed,
+                checkpoint_dir="left out" if self.checkpoint_dir is None else "given",
+                checkpoint_steps=self._checkpoint_steps,
+                **self._choices.given(),
+            )
             task = self._task(self.evaluation)
             checkpoints = None if self.checkpoint_dir is None else Checkpoints(self.checkpoint_dir)
             checkpoint = self._checkpoint_to_resume(checkpoints, resume)
@@ -132,12 +146,27 @@ class Trainer:
     def evaluate(self, dataset: Dataset, *, evaluation: object = None) -> Metrics:
         """The metrics over all rows, the same on every rank. `evaluation` replaces the Trainer's own."""
         with device_scope(self.device), in_mode(self.model, training=False), torch.no_grad():
-            task = self._task(self.evaluation if evaluation is None else evaluation)
+            evaluation = self.evaluation if evaluation is None else evaluation
+            self._check_ranks_agree("evaluate", evaluation)
+            task = self._task(evaluation)
             dataset = self._examples(task, dataset, "the data")
-            self._synchronise_model()
+            self._parallelism.broadcast_weights()
             on_every_rank(partial(check_finite_weights, self.model))
             with EvaluationBatches.opened(task, dataset, repeatedly=False) as held_out:
-                return held_out.measure()
+                metrics = held_out.measure()
+            if math.isnan(metrics[task.criterion.name]):
+                advice = advice_on_divergence(self.model, {"the data": dataset})
+                raise HeadraceError(f"The model's {task.criterion.name} is not a number. {advice}")
+            return metrics
+
+    def _check_ranks_agree(self, call: str, evaluation: object, **settings: object) -> None:
+        """Their memory budgets may differ, and so may their first weights. The datasets are compared apart."""
+        # An evaluation that is spelt out may equal the default.
+        shown = repr(Evaluation() if evaluation is None else evaluation)
+        check_same_on_every_rank(
+            "Trainer settings", lambda: {"the call": call, "evaluation": shown, **settings}
+        )
+        check_same_on_every_rank("models", partial(model_facts, self.model))
 
     def _task(self, evaluation: object) -> Task:
         return family_of(self.model).task(self.model, self.device, evaluation)
@@ -157,11 +186,10 @@ class Trainer:
             cache = hyperparameters.epochs > 1 and fits_on_every_rank(train)
         else:
             check_identity(checkpoint, identity)
-            hyperparameters, cache = (
-                resumed_plan(checkpoint, self._choices),
-                bool(checkpoint.state["loader"].get("cache")),
-            )
-        self._synchronise_model()
+            hyperparameters = resumed_plan(checkpoint, self._choices)
+            cache = bool(checkpoint.state["loader"].get("cache"))
+        # The ranks may have drawn different first weights, or different rows when their models grew.
+        self._parallelism.broadcast_weights()
         batches = TrainingBatches(train, hyperparameters, self._seed, cache=cache)
         stack.enter_context(batches.loader)
         held_out = (
@@ -180,12 +208,8 @@ class Trainer:
                 f"{type(self.model).__name__} has no parameter to train. Unfreeze at least one."
             )
 
-        state = FitState(
-            hyperparameters,
-            self._parallelism,
-            TrainStep(task, self._parallelism, hyperparameters, self.device),
-            batches.loader,
-        )
+        step = TrainStep(task, self._parallelism, hyperparameters, self.device)
+        state = FitState(hyperparameters, self._parallelism, step, batches.loader)
         if checkpoint is None:
             task.prepare(train)
         else:
@@ -200,16 +224,14 @@ class Trainer:
             save = partial(state.save, checkpoints, identity)
         stack.enter_context(seeded(seed_of(self._seed, rank, steps), self.device))
         report = stack.enter_context(reporting(task, self._log_dir, steps))
-        checkpoint_schedule = CheckpointSchedule(self._checkpoint_steps)
+        schedule = CheckpointSchedule(self._checkpoint_steps)
+        datasets = {"the training data": train} | ({} if valid is None else {"the validation data": valid})
+        advise = partial(advice_on_divergence, self.model, datasets)
         return Loop(
-            task, state, batches, train.num_rows, held_out, self._seed, report, save, checkpoint_schedule
+            task, state, batches, train.num_rows, held_out, self._seed, report, save, schedule, advise
         )
 
     def _checkpoint_to_resume(self, checkpoints: Checkpoints | None, resume: bool) -> Checkpoint | None:
-        check_same_on_every_rank(
-            "Trainer settings",
-            lambda: (self._choices, self._seed, resume, checkpoints is None, self._checkpoint_steps),
-        )
         if checkpoints is None:
             if resume:
                 raise HeadraceError("resume=True needs a checkpoint. Give the Trainer its checkpoint_dir.")
@@ -237,13 +259,6 @@ class Trainer:
         if dataset.num_rows == 0:
             raise HeadraceError(f"There are no rows in {where}. Give data with at least one.")
         return task.select(dataset.with_device(self.device), where)
-
-    def _synchronise_model(self) -> None:
-        """The ranks may have drawn different first weights, or different rows when their models grew."""
-        shapes = [(name, weight.shape) for name, weight in self.model.named_parameters()]
-        features = declared_features(self.model)
-        check_same_on_every_rank("models", lambda: (shapes, features and features.to_json()))
-        self._parallelism.broadcast_weights()
 
 
 def _parallelism_for(model: nn.Module, device: torch.device, *, shard_tables: bool) -> Parallelism:

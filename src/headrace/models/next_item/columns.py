@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from headrace.errors import HeadraceError
+from headrace.models.features import fix_for_untagged
 from headrace.schema import ColumnSchema, Schema, Tags, is_list_type, with_compounds
 
 _FEATURE_TAGS: set[str] = {Tags.CATEGORICAL, Tags.CONTINUOUS, Tags.EMBEDDING}
@@ -56,6 +57,17 @@ def features_of(schema: Schema) -> Schema:
     for column in features:
         _check_values(column)
     return features
+
+
+def fix_for_unread(column: ColumnSchema) -> str:
+    """How a column that a NextItem leaves out becomes a feature."""
+    if column.tags & _FEATURE_TAGS:
+        return (
+            "an aggregate of a session's items may give the answer away, so it needs ops.AddTags(['context'])"
+        )
+    if column.is_list and pa.types.is_floating(column.value_dtype):
+        return "to use an untagged list of numbers, pass it through ops.Normalize, or ops.AddTags(['embedding']) if it is one vector"
+    return fix_for_untagged(column)
 
 
 def first_item(column: ColumnSchema) -> int:

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from headrace.dataset import Dataset
 from headrace.errors import HeadraceError
-from headrace.models.next_item.columns import check_grown, features_of, first_item
+from headrace.models.features import MAX_MAGNITUDE, warn_of_unread
+from headrace.models.next_item.columns import check_grown, features_of, first_item, fix_for_unread
 from headrace.models.next_item.encoders import FeatureEncoder, IdVectors
 from headrace.schema import ColumnSchema, Schema, Tags, with_compounds
 
@@ -47,6 +48,8 @@ class ItemTable:
                 "item_table has no column tagged 'categorical', 'continuous' or 'embedding' beside its ids. "
                 "Encode its features with ops.Categorify or ops.Normalize."
             )
+        unread = dataset.schema.excluding_by_name([key, *features.names])
+        warn_of_unread("The item table's encoder", unread, fix_for_unread, stacklevel=3)
         rows = dataset.to_arrow()
         rows = rows.filter(pc.greater_equal(rows[key], first_item(item)))
         ids = _checked_ids(rows[key], item)
@@ -54,6 +57,8 @@ class ItemTable:
         table = cls.blank(schema, item.cardinality or 0)
         for column, tensor in zip(schema, table.columns, strict=True):
             _fill(tensor, ids, rows[column.name].combine_chunks(), column)
+            if column.is_list and Tags.CATEGORICAL not in column.tags:
+                _check_magnitudes(column.name, tensor)
         return table
 
     def arranged_like(self, old: Schema) -> "ItemTable":
@@ -107,6 +112,15 @@ def _checked_ids(column: pa.ChunkedArray, item: ColumnSchema) -> Tensor:
     return ids
 
 
+def _check_magnitudes(name: str, vectors: Tensor) -> None:
+    """Every item is in every softmax, so one such vector would make every loss NaN."""
+    if items := int(((vectors > MAX_MAGNITUDE) | (vectors < -MAX_MAGNITUDE)).any(1).sum()):
+        raise HeadraceError(
+            f"The column {name!r} of the item table holds infinity, or a number beyond {MAX_MAGNITUDE:g}, for "
+            f"{items:,} of its items. Mend those vectors, make them null, or leave the column out (--ignore)."
+        )
+
+
 def _with_fixed_length(column: ColumnSchema, values: pa.ChunkedArray) -> ColumnSchema:
     if not column.is_list:
         return column
@@ -147,7 +161,7 @@ class ItemVectors(nn.Module):
     def forward(self, ids: Tensor) -> Tensor:
         vectors: Tensor = self.ids(ids)
         if self.features is not None:
-            columns = self._columns()
+            columns = self.columns()
             vectors = vectors + self.features(lambda name: columns[name].index_select(0, ids))
         return vectors
 
@@ -166,7 +180,7 @@ class ItemVectors(nn.Module):
         if table is None:
             columns = [
                 torch.cat([old, blank_rows(column, cardinality - len(old)).to(old.device)])
-                for column, old in zip(self.table_schema, self._columns().values(), strict=True)
+                for column, old in zip(self.table_schema, self.columns().values(), strict=True)
             ]
             table = ItemTable(self.table_schema, columns)
         self.features.grow(table.schema)
@@ -177,5 +191,5 @@ class ItemVectors(nn.Module):
         for index, column in enumerate(table.columns):
             self.register_buffer(f"column_{index}", column.to(self.ids.weight.device))
 
-    def _columns(self) -> dict[str, Tensor]:
+    def columns(self) -> dict[str, Tensor]:
         return {name: self.get_buffer(f"column_{at}") for at, name in enumerate(self.table_schema.names)}

@@ -18,8 +18,9 @@ from torch.nn.functional import binary_cross_entropy_with_logits, pad
 from headrace.dataset import Dataset
 from headrace.errors import HeadraceError, whole_number
 from headrace.loader import Batch
+from headrace.models.features import warn_of_unread
 from headrace.models.next_item.bodies import build_body, described_body
-from headrace.models.next_item.columns import Roles, check_grown, checked_schema, first_item
+from headrace.models.next_item.columns import Roles, check_grown, checked_schema, first_item, fix_for_unread
 from headrace.models.next_item.config import Head, LabelHead, NextItemConfig, checked_heads, heads_from_json
 from headrace.models.next_item.encoders import TokenEncoder
 from headrace.models.next_item.heads import ItemKeys, LabelHeads
@@ -85,6 +86,8 @@ class NextItem(nn.Module):
         self.labels = [head.column for head in heads if isinstance(head, LabelHead)]
         roles = Roles.of(schema, item, self.labels)
         self.schema, self.item, self.first_item = roles.schema, roles.item.name, first_item(roles.item)
+        unread = schema.excluding_by_name([*self.schema.names, *self.labels])
+        warn_of_unread(type(self).__name__, unread, fix_for_unread, stacklevel=2)
         self.config = config = NextItemConfig(
             self.item,
             width,

@@ -12,16 +12,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Self, get_args
 
+import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
 from headrace.errors import HeadraceError, whole_number
 from headrace.loader import Batch
 from headrace.models.embeddings import FusedEmbedding, Pooling, TableShape
-from headrace.models.features import grown_features, tagged_features
+from headrace.models.features import fix_for_untagged, grown_features, tagged_features, warn_of_unread
 from headrace.models.layers import PiecewiseLinear, Unchanged, WidenedLinear, layer_sizes, perceptron
 from headrace.runtime.device import DeviceLike, resolve_device
-from headrace.schema import Schema, Tags
+from headrace.schema import ColumnSchema, Schema, Tags
 
 TABLE = "embedding.table.weight"
 """The name of the embedding table in a ranking model's `state_dict`."""
@@ -67,6 +68,8 @@ class RankingModel(nn.Module):
     def __init__(self, schema: Schema, config: RankingConfig, table_device: DeviceLike) -> None:
         super().__init__()
         self.schema, self.config = tagged_features(schema), config
+        unread = schema.excluding_by_name(self.schema.names)
+        warn_of_unread(type(self).__name__, unread, _fix_for_unread, stacklevel=3)
         categorical, continuous = self.schema.tagged(Tags.CATEGORICAL), self.schema.tagged(Tags.CONTINUOUS)
         self.vector_count = len(categorical) + bool(continuous)
 
@@ -109,6 +112,12 @@ class RankingModel(nn.Module):
             self.embedding.grow(self._table_shape(features))
         self.schema = features
 
+    def activation_bytes(self) -> int:
+        """About how much memory each row of a batch takes in a training step."""
+        config, continuous = self.config, 0 if self.encoding is None else self.encoding.width
+        hidden = sum(config.bottom_layers) + sum(config.top_layers)
+        return 16 * (self.vector_count * config.width + hidden) + 24 * continuous + self._interaction_bytes()
+
     def saved_arguments(self) -> dict[str, Any]:
         """What `from_saved` needs besides the schema, as JSON."""
         return asdict(self.config)
@@ -121,8 +130,17 @@ class RankingModel(nn.Module):
         """Two terms of the logit: the top's output, and the sum of the weights in the table's `rows`."""
         raise NotImplementedError
 
+    def _interaction_bytes(self) -> int:
+        return 8 * self.vector_count**2  # Every pair of vectors interacts, unless a subclass knows better.
+
     def _table_shape(self, features: Schema) -> TableShape:
         # An id's weight lies in the same row as its vector, so that one lookup serves both.
         return TableShape.of(
             features.tagged(Tags.CATEGORICAL), self.config.width, has_weights=not self.config.plain
         )
+
+
+def _fix_for_unread(column: ColumnSchema) -> str:
+    if column.is_list and (Tags.EMBEDDING in column.tags or pa.types.is_floating(column.value_dtype)):
+        return "it takes no vectors, so give each element a column of its own and pass those through ops.Normalize"
+    return fix_for_untagged(column)

@@ -71,6 +71,9 @@ class DCN(RankingModel):
             crossed = layer(original, crossed)
         return self.top(crossed), weights.sum((1, 2)).unsqueeze(1)
 
+    def _interaction_bytes(self) -> int:
+        return 8 * (len(self.cross) + 1) * self.vector_count * self.config.width
+
 
 class _Cross(nn.Module):
     def __init__(self, size: int, rank: int) -> None:
