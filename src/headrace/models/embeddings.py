@@ -59,8 +59,9 @@ class TableShape:
                 )
 
     def initialise(self, rows: Tensor) -> Tensor:
-        rows.normal_(std=_INITIAL_STD)
-        rows[:, self.width :] = 0
+        if not rows.is_meta:  # Drawing on the meta device imports torch._dynamo, which takes a second.
+            rows.normal_(std=_INITIAL_STD)
+            rows[:, self.width :] = 0
         return rows
 
 

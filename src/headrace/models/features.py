@@ -40,7 +40,7 @@ def tagged_features(schema: Schema) -> Schema:
 def warn_of_unread(
     reader: str, unread: Iterable[ColumnSchema], fix: Callable[[ColumnSchema], str], *, stacklevel: int
 ) -> None:
-    """Name the columns that a model was offered and does not read, each with the `fix` that makes it a feature.
+    """Name the columns that a model was offered and does not read, each with the `fix` that would use it.
 
     Targets and session ids are tagged as something else, and need no mention.
     """

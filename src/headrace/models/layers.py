@@ -71,7 +71,7 @@ class PiecewiseLinear(nn.Module):
         super().__init__()
         self.names = columns.names
         self.width = len(columns) * (2 + _RAMPS)
-        centres = _LOWEST + _RAMP_LENGTH * (torch.arange(_RAMPS) + 0.5)
+        centres = torch.tensor([_LOWEST + _RAMP_LENGTH * (ramp + 0.5) for ramp in range(_RAMPS)])
         self.register_buffer("ramp_centres", centres, persistent=False)
 
     def forward(self, batch: Batch) -> Tensor:

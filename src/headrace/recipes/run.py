@@ -23,7 +23,7 @@ from headrace.io.commit.folders import check_writable
 from headrace.recipes.arguments import option
 from headrace.reporting.report import Report, can_report
 from headrace.reporting.results import log_line
-from headrace.training.timings import Timings
+from headrace.training.loop import Timings
 from headrace.workflow import Workflow
 
 Arguments = ParamSpec("Arguments")

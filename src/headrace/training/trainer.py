@@ -160,7 +160,7 @@ class Trainer:
             return metrics
 
     def _check_ranks_agree(self, call: str, evaluation: object, **settings: object) -> None:
-        """Their memory budgets may differ, and so may their first weights. The datasets are compared apart."""
+        """Their memory budgets and first weights may differ. Each dataset is compared where it is read."""
         # An evaluation that is spelt out may equal the default.
         shown = repr(Evaluation() if evaluation is None else evaluation)
         check_same_on_every_rank(

@@ -66,7 +66,10 @@ def fix_for_unread(column: ColumnSchema) -> str:
             "an aggregate of a session's items may give the answer away, so it needs ops.AddTags(['context'])"
         )
     if column.is_list and pa.types.is_floating(column.value_dtype):
-        return "to use an untagged list of numbers, pass it through ops.Normalize, or ops.AddTags(['embedding']) if it is one vector"
+        return (
+            "to use an untagged list of numbers, pass it through ops.Normalize, "
+            "or ops.AddTags(['embedding']) if it is one vector"
+        )
     return fix_for_untagged(column)
 
 

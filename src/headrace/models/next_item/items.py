@@ -116,8 +116,9 @@ def _check_magnitudes(name: str, vectors: Tensor) -> None:
     """Every item is in every softmax, so one such vector would make every loss NaN."""
     if items := int(((vectors > MAX_MAGNITUDE) | (vectors < -MAX_MAGNITUDE)).any(1).sum()):
         raise HeadraceError(
-            f"The column {name!r} of the item table holds infinity, or a number beyond {MAX_MAGNITUDE:g}, for "
-            f"{items:,} of its items. Mend those vectors, make them null, or leave the column out (--ignore)."
+            f"The column {name!r} of the item table holds infinity, or a number beyond {MAX_MAGNITUDE:g}, "
+            f"for {items:,} of its items. Mend those vectors, make them null, or leave the column out "
+            "(--ignore)."
         )
 
 

@@ -142,5 +142,5 @@ class RankingModel(nn.Module):
 
 def _fix_for_unread(column: ColumnSchema) -> str:
     if column.is_list and (Tags.EMBEDDING in column.tags or pa.types.is_floating(column.value_dtype)):
-        return "it takes no vectors, so give each element a column of its own and pass those through ops.Normalize"
+        return "it takes no vectors, so give each element its own column and pass those through ops.Normalize"
     return fix_for_untagged(column)

@@ -29,7 +29,7 @@ from headrace.reporting.results import log_line, log_table
 from headrace.runtime.device import CPU, DeviceLike
 from headrace.runtime.memory import budget_for
 from headrace.schema import Schema
-from headrace.tasks.next_item_defaults import Amount, default_arguments
+from headrace.tasks.next_item import Amount, default_arguments
 from headrace.training.randomness import seeded
 from headrace.training.trainer import Trainer
 

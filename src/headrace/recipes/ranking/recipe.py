@@ -24,7 +24,7 @@ from headrace.reporting.results import log_line, log_table
 from headrace.runtime.device import CPU, DeviceLike
 from headrace.runtime.memory import budget_for
 from headrace.schema import Schema
-from headrace.tasks.labels import count_positives
+from headrace.tasks.ranking import count_positives
 from headrace.training.randomness import seeded
 from headrace.training.trainer import Trainer
 from headrace.workflow import Workflow
