@@ -1,0 +1,58 @@
+"""The two steps of an exact top-k search that are no matrix product, on the CPU."""
+
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.extending import intrinsic
+
+from headrace.kernels.cpu.primitives import Array, compiled
+
+
+@compiled
+def block_maxima(out: Array, scores: Array, allowed: Array, block: int, lowest: Array) -> None:
+    """`out[query, b]` is the largest allowed score among the rows of block b, or else `lowest[0]`.
+
+    All three hold the bits of floats as signed integers, which any processor compares in wide registers.
+    """
+    shift, queries = 8 * scores.itemsize - 1, scores.shape[1]
+    magnitude, best = (1 << shift) - 1, np.empty(queries, scores.dtype)
+    for number in range(len(scores) // block):
+        best[:] = lowest[0] ^ magnitude
+        for row in range(number * block, (number + 1) * block):
+            if allowed[row]:
+                own = scores[row]
+                for query in range(queries):
+                    bits = own[query]
+                    best[query] = max(best[query], scores.dtype.type(bits ^ ((bits >> shift) & magnitude)))
+        for query in range(queries):
+            out[query, number] = best[query] ^ ((best[query] >> shift) & magnitude)
+
+
+@compiled
+def block_scores(out: Array, queries: Array, vectors: Array, blocks: Array, allowed: Array) -> None:
+    """`out[query, place, i]` is the query's score of item i of the block `blocks[query, place]`."""
+    size = out.shape[2]
+    for query in range(len(blocks)):
+        for place in range(blocks.shape[1]):
+            for offset in range(size):
+                item = blocks[query, place] * size + offset
+                out[query, place, offset] = _dot(queries[query], vectors[item]) if allowed[item] else -np.inf
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _add_in_any_order(_typing: Any, left: Any, right: Any) -> Any:
+    """A float32 sum that the compiler may regroup, and so vectorise. Every item is summed in the same way."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        return builder.fadd(*args, flags=("reassoc", "nsz"))
+
+    return types.float32(types.float32, types.float32), generate
+
+
+@compiled
+def _dot(left: Array, right: Array) -> Any:
+    total = np.float32(0)
+    for index in range(len(left)):
+        total = _add_in_any_order(total, left[index] * right[index])
+    return total
