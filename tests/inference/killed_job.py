@@ -1,11 +1,10 @@
-"""`headrace predict --resume`, killed again and again at random moments, or run to its end by ranks."""
+"""`headrace predict --resume`, killed again and again among its writes, or run to its end by ranks."""
 
 import os
 import random
 import signal
 import sys
-import threading
-import time
+from itertools import count
 
 from headrace.cli.app import app
 from headrace.dataset import incremental_writer
@@ -15,19 +14,24 @@ from headrace.tasks.ranking import Probabilities
 KILLS = 4
 
 
-def predict(arguments, seconds_to_live):
+def predict(arguments, flushes_to_live):
     score, rows = Probabilities.score, []
 
-    def score_slowly(scorer, batch):
-        if not rows and seconds_to_live:
-            threading.Timer(seconds_to_live, os.kill, [os.getpid(), signal.SIGKILL]).start()
+    flushes, flush = count(1), os.fsync
+
+    def flush_or_die(descriptor):
+        if next(flushes) == flushes_to_live:
+            os.kill(os.getpid(), signal.SIGKILL)
+        flush(descriptor)
+
+    def score_and_count(scorer, batch):
         rows.append(batch.num_rows)
-        time.sleep(batch.num_rows / 10_000 if seconds_to_live else 0)
         return score(scorer, batch)
 
-    Probabilities.score, Probabilities.batch_rows = score_slowly, lambda *_: 100
-    incremental_writer.CHECKPOINT_SECONDS, predictor._OUTPUT_SECONDS, predictor._TURN_BATCHES = 0.02, 0, 4
+    Probabilities.score, Probabilities.batch_rows = score_and_count, lambda *_: 100
+    incremental_writer.CHECKPOINT_SECONDS, predictor._OUTPUT_SECONDS, predictor._TURN_BATCHES = 0, 0, 4
     predictor._TURN_BATCHES_PER_CORE, predictor.CHUNK_ROWS = 0, 5000
+    os.fsync = flush_or_die
     app(["predict", *arguments, "--resume"], standalone_mode=False)
     print(f"Scored {sum(rows)} rows.\n", end="", flush=True)
 
@@ -38,10 +42,10 @@ def main(fate, *arguments):
         return
     moments = random.Random(0)
     for _ in range(KILLS):
-        seconds = moments.uniform(0.1, 0.6)
+        flushes = moments.randint(5, 9)
         # A fork spares each attempt the imports.
         if (child := os.fork()) == 0:
-            predict(arguments, seconds)
+            predict(arguments, flushes)
             os._exit(0)
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
 

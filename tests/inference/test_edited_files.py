@@ -76,13 +76,17 @@ def accepted_edits(file, load, use=lambda loaded: None):
 def test_the_workflow_of_the_first_release(tmp_path):
     folder = shutil.copytree(cases.RECOMMENDERS / "dlrm/workflow", tmp_path / "saved")
     rows = cases.events().slice(0, 9)
-    accepted_edits(folder / "workflow.json", lambda: hr.Workflow.load(folder), lambda each: each.transform(rows))
+    accepted_edits(
+        folder / "workflow.json", lambda: hr.Workflow.load(folder), lambda each: each.transform(rows)
+    )
 
 
 @pytest.mark.parametrize("name", ["dcn", "transformer_with_all"])
 def test_the_config_of_the_first_release(tmp_path, name):
     folder = shutil.copytree(cases.RECOMMENDERS / name, tmp_path / "saved")
-    accepted_edits(folder / "config.json", lambda: hr.Recommender.load(folder, device="cpu"), cases.predictions)
+    accepted_edits(
+        folder / "config.json", lambda: hr.Recommender.load(folder, device="cpu"), cases.predictions
+    )
 
 
 @pytest.mark.parametrize("name", ["config.json", "workflow/workflow.json"])
@@ -101,7 +105,9 @@ def test_the_state_of_a_checkpoint(tmp_path, monkeypatch, sample):
     data = test_checkpoints.features("cpu")
     monkeypatch.setattr(test_checkpoints, "features", lambda *_: data)
     monkeypatch.setattr("headrace.training.checkpoints.Checkpoints.save", lambda *_: None)
-    accepted_edits(next(tmp_path.glob("*/state.json")), lambda: test_checkpoints.fit(tmp_path, "cpu", resume=True))
+    accepted_edits(
+        next(tmp_path.glob("*/state.json")), lambda: test_checkpoints.fit(tmp_path, "cpu", resume=True)
+    )
 
 
 def test_the_record_of_a_job(tmp_path):

@@ -28,7 +28,9 @@ ROWS = pa.table({"item": ["a", "b", "c"]})
 def recommender(seed):
     """All have the same shapes, and each has its own ids and weights."""
     items = ["a", "b", "c", "abc"[seed], "abc"[seed]]
-    workflow = hr.Workflow(["item"] >> ops.Categorify()).fit(hr.Dataset(pa.table({"item": items}), device="cpu"))
+    workflow = hr.Workflow(["item"] >> ops.Categorify()).fit(
+        hr.Dataset(pa.table({"item": items}), device="cpu")
+    )
     model = hr.models.DLRM(workflow.output_schema, width=2, top_layers=[2])
     for weight in model.parameters():
         weight.data = torch.randn(weight.shape, generator=torch.Generator().manual_seed(seed))
@@ -108,7 +110,9 @@ def test_a_recommender_and_its_workflow_load_between_two_renames(run, monkeypatc
 def test_every_file_is_flushed_when_a_save_returns(tmp_path, monkeypatch):
     flushed, model = set(), recommender(0)
     monkeypatch.setattr(os, "fsync", lambda descriptor: flushed.add(os.fstat(descriptor).st_ino))
-    storage.save_recommender(tmp_path / "run", model.workflow, model.model, {}, overwrite=False, report="page")
+    storage.save_recommender(
+        tmp_path / "run", model.workflow, model.model, {}, overwrite=False, report="page"
+    )
     assert flushed == {path.stat().st_ino for path in (tmp_path, *tmp_path.rglob("*"))}
 
 
@@ -131,7 +135,8 @@ def test_a_checksum_covers_every_block_and_their_order(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "entry", ["config.json", "weights.safetensors", "workflow", "workflow/workflow.json", "workflow/state-0.parquet"]
+    "entry",
+    ["config.json", "weights.safetensors", "workflow", "workflow/workflow.json", "workflow/state-0.parquet"],
 )
 def test_a_part_of_another_save_is_refused(run, tmp_path, entry):
     recommender(1).save(other := tmp_path / "other")

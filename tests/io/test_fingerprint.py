@@ -23,6 +23,8 @@ STAGING = ".headrace-draft"
 @pytest.fixture
 def later_release(monkeypatch):
     """Renames the classes, and gives the ranking models the argument `gain`, which is by default 1."""
+    renamed = (hr.models.DLRM, hr.models.DCN, RankingConfig, DCNConfig, PredictOptions, TextOptions)
+    names = [kind.__name__ for kind in renamed]
 
     def change(gain):
         for kind in (hr.models.DLRM, hr.models.DCN):
@@ -35,11 +37,12 @@ def later_release(monkeypatch):
 
             monkeypatch.setattr(kind, "__init__", init)
             monkeypatch.setattr(kind, "saved_arguments", saved_arguments)
-        for kind in (hr.models.DLRM, hr.models.DCN, RankingConfig, DCNConfig, PredictOptions, TextOptions):
-            monkeypatch.setattr(kind, "__name__", "Renamed")
-            monkeypatch.setattr(kind, "__qualname__", "Renamed")
+        for kind in renamed:
+            kind.__name__ = kind.__qualname__ = "Renamed"
 
-    return change
+    yield change
+    for kind, name in zip(renamed, names, strict=True):
+        kind.__name__ = kind.__qualname__ = name
 
 
 @pytest.mark.parametrize("sample", ["checkpoint_v1", "checkpoint_v2"])
@@ -91,7 +94,10 @@ def test_finished_predictions_are_known_in_a_later_release(tmp_path, later_relea
 
 
 def test_a_changed_option_is_named(tmp_path):
-    out, job = shutil.copytree(cases.SAMPLES / "job_fingerprint", tmp_path / "out"), cases.JOB_CASES["dcn_frame"]
+    out, job = (
+        shutil.copytree(cases.SAMPLES / "job_fingerprint", tmp_path / "out"),
+        cases.JOB_CASES["dcn_frame"],
+    )
     with pytest.raises(hr.HeadraceError, match=r"the options changed.*keep was \[\], and is now \['time'\]"):
         job.recommender().predict_to_parquet(job.source(), out, keep=["time"], resume=True)
 
@@ -120,7 +126,9 @@ def test_a_new_text_option_counts_only_when_it_is_given():
     grown = make_dataclass("Grown", [("comment", str, field(default="#"))], bases=(TextOptions,), frozen=True)
     released = cases.read_json(cases.JOBS / "dlrm_parquet/input.json")[0]
     assert read_options_text({}, grown(), [], None) == released
-    assert read_options_text({}, grown(comment=";"), [], None) == released.replace("None)", "None, comment=';')", 1)
+    assert read_options_text({}, grown(comment=";"), [], None) == released.replace(
+        "None)", "None, comment=';')", 1
+    )
 
 
 def test_changes_are_found_at_any_depth():

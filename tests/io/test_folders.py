@@ -94,7 +94,9 @@ def test_a_kill_at_any_line_leaves_the_old_or_the_new_and_the_next_save_sweeps(o
 def test_other_programs_find_a_folder_at_the_path_at_every_moment(tmp_path):
     save(tmp_path / "out", "old")
     seen = set()
-    at_each_line(lambda: save(tmp_path / "out", "new"), lambda: seen.add(tuple(versions_in(tmp_path / "out"))))
+    at_each_line(
+        lambda: save(tmp_path / "out", "new"), lambda: seen.add(tuple(versions_in(tmp_path / "out")))
+    )
     assert seen == {("old",), ("new",)}
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
 
 from torch import Tensor
 
@@ -71,7 +70,7 @@ class FitState:
 
         def read() -> None:
             with checkpoint.reading_state():
-                self.progress = _saved_progress(checkpoint.state["progress"])
+                self.progress = _saved_progress(checkpoint, validated)
                 self.loader.load_state_dict(checkpoint.state["loader"])
             if validated and self.progress.history:
                 self.best_weights = room_for(self.layout.weights())
@@ -122,13 +121,14 @@ def _check_ranges(plan: Hyperparameters) -> None:
         raise ValueError("a number in its plan is out of range")
 
 
-def _saved_progress(saved: dict[str, Any]) -> Progress:
+def _saved_progress(checkpoint: Checkpoint, validated: bool) -> Progress:
+    saved, metric = checkpoint.state["progress"], checkpoint.state["fingerprint"]["stopping_metric"]
     check_type(saved, Progress, "progress")
     progress = Progress(**saved)
     if progress.steps < 0 or "steps" not in saved or len(progress.losses) != len(progress.targets):
         raise ValueError("its progress is not that of any fit")
-    if len({frozenset(metrics) for metrics in progress.history}) > 1 or {} in progress.history:
-        raise ValueError("the entries of its history lack metrics")
+    if validated and any(metric not in metrics for metrics in progress.history):
+        raise ValueError(f"an entry of its history lacks {metric!r}")
     return progress
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from headrace.errors import HeadraceError
 from headrace.io.commit.folders import flush
-from headrace.io.commit.records import check_type, parse_record, reading, record_bytes
+from headrace.io.commit.records import check_type, checksum_of, parse_record, reading, record_bytes
 from headrace.io.remote import AnyPath, size_of
 
 FORMAT_VERSION = 1
@@ -102,6 +102,8 @@ class StagingFolder:
                 manifest = Manifest(saved["start"], saved["stop"], self.checked_parts(saved["parts"]))
                 if self._name_of(manifest) != file.name:
                     raise ValueError("its rows are not those in its name")
+                if not manifest.parts and checksum_of(saved) is None:
+                    raise ValueError("it lists no parts")
         except HeadraceError as error:
             if data:  # An empty one is being written, or was about to be.
                 _log.warning("%s", error)
