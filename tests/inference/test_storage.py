@@ -219,3 +219,8 @@ def test_the_sample_with_checksums_gives_its_scores(device):
     found = hr.Recommender.load(sample, device=device)
     assert scores(found) == pytest.approx(found.metrics["scores"], abs=1e-4)
     assert "checksums" in json.loads((sample / "config.json").read_text())
+
+
+def test_the_sample_with_a_revised_op_follows_the_new_rule():
+    rows = pa.table({"constant": ["a", "a", "a"], "item": ["a", "b", "c"]})
+    assert hr.Workflow.load(SAMPLES / "workflow_v2").transform(rows).to_pydict() == {"item": [3, 4, 5]}

@@ -88,7 +88,8 @@ def another_fit(checkpoint: Checkpoint, difference: str) -> HeadraceError:
 
 def _marked(arguments: Mapping[str, Any], model: nn.Module) -> Fingerprint:
     config = getattr(model, "config", None)
-    defaults, parameters = _defaults_within(config), {}
+    defaults = field_defaults(config) if dataclasses.is_dataclass(config) else {}
+    parameters: dict[str, inspect.Parameter] = {}
     for base in reversed(type(model).__mro__):
         parameters |= inspect.signature(base.__init__).parameters  # type: ignore[misc]
     defaults |= {name: each.default for name, each in parameters.items() if each.default is not each.empty}
@@ -101,10 +102,6 @@ def _marked(arguments: Mapping[str, Any], model: nn.Module) -> Fingerprint:
         elif name not in parameters and name not in defaults and not _takes_any_keyword(model):
             marked[name] = Default(value)  # No caller can have chosen it.
     return marked
-
-
-def _defaults_within(config: object) -> dict[str, Any]:
-    return field_defaults(config) if dataclasses.is_dataclass(config) else {}
 
 
 def _are_dataclasses(parts: object) -> bool:

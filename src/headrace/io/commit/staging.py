@@ -78,11 +78,14 @@ class StagingFolder:
             if file.name.startswith(self.prefix) and file.suffix == ".json":
                 # A crash may have come after some of its parts were moved.
                 with suppress(FileNotFoundError):
-                    manifest = self._read(file)
-                    if manifest and all(
-                        size_of(self.folder / each.name) == each.size for each in manifest.parts
-                    ):
+                    if (manifest := self._read(file)) is None:
+                        continue
+                    if all(size_of(self.folder / part.name) == part.size for part in manifest.parts):
                         found.append(manifest)
+                    else:
+                        _log.warning(
+                            "A part is not of the size that %s states, so it is written again.", file
+                        )
         chosen: list[Manifest] = []
         for manifest in sorted(found, key=lambda each: (each.start, -each.stop)):
             if not chosen or manifest.start >= chosen[-1].stop:
