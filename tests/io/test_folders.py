@@ -240,3 +240,10 @@ def test_a_forked_child_leaves_the_save_to_its_parent(out, monkeypatch):
         assert ".out.headrace-lock" in beside(out)
         saving.commit()
     assert versions_in(out) == {"new"}
+
+
+def test_a_url_is_refused_without_its_signature():
+    for use in (committer, lambda path: read_whole(path, versions_in)):
+        with pytest.raises(hr.HeadraceError, match="is a URL") as refusal:
+            use("memory://models/out?signature=secret")
+        assert "secret" not in str(refusal.value)

@@ -34,7 +34,7 @@ from typing import TypeVar
 from headrace.errors import HeadraceError
 from headrace.io.commit.committer import Committer
 from headrace.io.commit.lock import POLL_SECONDS, Lease, Lock, wait_for_lock
-from headrace.io.remote import AnyPath
+from headrace.io.remote import AnyPath, redacted
 
 Result = TypeVar("Result")
 IsOurs = Callable[[Path], bool]
@@ -129,6 +129,7 @@ def read_whole(path: str | os.PathLike[str], read: Callable[[Path], Result]) -> 
 
     Nothing is written, so the folder may be read-only. `read` must deal with a folder that does not exist.
     """
+    _refuse_url(path)
     folder, result = _read_consistently(wanted := Path(path).expanduser(), read)
     if folder != wanted:
         _log.warning("A save into %s has not finished, so the version before it was read: %s", path, folder)
@@ -278,9 +279,13 @@ def _exchange(first: Path, second: Path) -> bool:
     return renameat2 is not None and renameat2(_AT_FDCWD, names[0], _AT_FDCWD, names[1], _EXCHANGE) == 0
 
 
-def _local(path: str | os.PathLike[str]) -> Path:
+def _refuse_url(path: str | os.PathLike[str]) -> None:
     if "://" in str(path):
-        raise HeadraceError(f"{path} is a URL. Give a folder on a mounted file system.")
+        raise HeadraceError(f"{redacted(str(path))} is a URL. Give a folder on a mounted file system.")
+
+
+def _local(path: str | os.PathLike[str]) -> Path:
+    _refuse_url(path)
     return Path(path).expanduser().resolve()
 
 
