@@ -17,7 +17,7 @@ import torch
 
 import headrace as hr
 from headrace import ops
-from headrace.ops import large_vocabulary, vocabulary
+from headrace.ops import vocabulary
 from tests.distributed.launching import torchrun
 from tests.tables import assert_same
 
@@ -123,8 +123,8 @@ def test_summaries_that_spill_but_merge_to_little_come_back_to_memory(device, mo
 
 
 def test_keys_that_share_a_word_are_told_apart(device, monkeypatch):
-    words = large_vocabulary.key_words
-    monkeypatch.setattr(large_vocabulary, "key_words", lambda *given: words(*given) % 3)
+    words = vocabulary.key_words
+    monkeypatch.setattr(vocabulary, "key_words", lambda *given: words(*given) % 3)
     workflow = hr.Workflow(GRAPHS["tuples"]).fit(hr.Dataset(LOGS, device=device, memory_limit="6MB"))
     assert_same(
         workflow.transform(LATER, device=device), hr.Workflow(GRAPHS["tuples"]).fit(LOGS).transform(LATER)
@@ -152,7 +152,7 @@ def test_a_fit_that_fails_leaves_no_files(device, monkeypatch, spill_root):
         assert any(spill_root.iterdir())
         raise ZeroDivisionError
 
-    monkeypatch.setattr(large_vocabulary, "key_words", fail)
+    monkeypatch.setattr(vocabulary, "key_words", fail)
     with pytest.raises(ZeroDivisionError) as failure:
         hr.Workflow(GRAPHS["plain"]).fit(limited(LOGS, device))
     assert failure.traceback
