@@ -8,14 +8,13 @@ from torch import Tensor
 
 from headrace.errors import HeadraceError
 from headrace.ops.base import Op
-from headrace.ops.conversion import numbers_of, refuse_wrapping, zero_where_missing
-from headrace.ops.non_finite import (
-    warn_of_non_finite,
-)
+from headrace.ops.conversion import refuse_wrapping, zero_where_missing
+from headrace.ops.non_finite import warn_of_non_finite
 from headrace.schema import ColumnSchema, Tags
 from headrace.table import Column, Lists, Numbers
 from headrace.table.dtypes import is_numeric, is_opaque, storage_dtype
 from headrace.table.groups import Groups
+from headrace.table.numbers import number_schema, quantities_of
 
 SELECTING = ("list", "first", "last", "min", "max")
 """The aggregations that give some of the column's own values."""
@@ -32,7 +31,7 @@ def aggregate_schema(column: ColumnSchema, aggregation: str, name: str) -> Colum
         return replace(column, name=name)
     if aggregation in _COUNTING:
         return ColumnSchema(name, pa.int32(), frozenset({Tags.CONTINUOUS}))
-    dtype = sum_type(column.dtype) if aggregation == "sum" else pa.float32()
+    dtype = sum_type(number_schema(column).dtype) if aggregation == "sum" else pa.float32()
     return ColumnSchema(name, dtype, column.tags & {Tags.TARGET} | {Tags.CONTINUOUS})
 
 
@@ -42,7 +41,7 @@ def sum_type(dtype: pa.DataType) -> pa.DataType:
 
 def _check_type(column: ColumnSchema, aggregation: str) -> None:
     if aggregation in _ARITHMETIC:
-        suits, needs = is_numeric(column.dtype), "numbers"
+        suits, needs = is_numeric(number_schema(column).dtype), "numbers"
     elif aggregation == "count":
         suits, needs = not is_opaque(column.dtype), "numbers, text, times or lists"
     else:
@@ -64,7 +63,7 @@ def aggregate(groups: Groups, arranged: Column, aggregation: str, name: str) -> 
     if aggregation in _COUNTING:
         counts = groups.count(arranged) if aggregation == "count" else groups.distinct_count(arranged)
         return Numbers(pa.int32(), counts.int())
-    numbers = numbers_of(arranged)
+    numbers = quantities_of(arranged, name)
     if aggregation == "sum":
         sums = sum_of(groups, numbers, name)
         return stored_as(sum_type(numbers.dtype), sums.values)

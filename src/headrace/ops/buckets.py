@@ -17,10 +17,11 @@ from headrace.errors import HeadraceError, whole_number
 from headrace.kernels.buffers import upload
 from headrace.kernels.hashing import Keys
 from headrace.ops.arguments import by_column, plain_number, require_each_column, setting_for
-from headrace.ops.base import Op, Unit
+from headrace.ops.base import Unit
 from headrace.ops.conversion import integer_range, numbers_of
 from headrace.ops.mixins.fusion import Fusable
 from headrace.ops.mixins.ids import ReadsIds
+from headrace.ops.mixins.numbers import ReadsNumbers
 from headrace.schema import ColumnSchema, Schema
 from headrace.table import Column, Flat, Numbers, Table
 from headrace.table.keys import SIGN_BIT, as_keys, buckets, hash_keys, key_type
@@ -32,7 +33,7 @@ _CROSS_BUCKETS = (1 << 63) - 1
 
 
 @dataclass(frozen=True)
-class Bucketize(Op):
+class Bucketize(ReadsNumbers):
     """The number of `boundaries` that are at most x: a list, or a dict of them by column. NaN gives null.
 
     >>> from headrace import Workflow

@@ -11,6 +11,7 @@ from headrace.errors import HeadraceError
 from headrace.execution.large_table import LargeTable
 from headrace.ops.base import Unit
 from headrace.ops.mixins.ids import ReadsIds
+from headrace.ops.mixins.numbers import ReadsNumbers
 from headrace.ops.mixins.partial_fit import too_large_to_extend
 from headrace.ops.mixins.spilling import Spillable
 from headrace.ops.summaries import Summary, SummaryOp, table_of
@@ -53,7 +54,7 @@ class LargeSummary(Summary):
         return Summary(rows.select(self.rows.column_names), self.findings)
 
 
-class ByKeyOp(SummaryOp, Spillable[Summary], ReadsIds):
+class ByKeyOp(SummaryOp, Spillable[Summary], ReadsIds, ReadsNumbers):
     """An op that fits statistics for each key, and joins them back to the rows.
 
     Each column is a key, and a nested list is one key of several columns. Null is a key too. The summary
@@ -94,6 +95,9 @@ class ByKeyOp(SummaryOp, Spillable[Summary], ReadsIds):
 
     def units(self, groups: Sequence[Unit]) -> list[Unit]:
         return list(groups)
+
+    def number_columns(self, own: Schema, others: Unit) -> Unit:
+        return others
 
     def _keys(self, inputs: Table) -> list[Column]:
         return [inputs[name] for name in self.binding.columns]

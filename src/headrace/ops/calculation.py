@@ -6,6 +6,7 @@ side. Integers are computed and compared exactly. A list is worked on by element
 
 import operator
 from collections.abc import Callable, Sequence
+from decimal import Decimal
 from typing import Any
 
 import pyarrow as pa
@@ -29,10 +30,20 @@ from headrace.schema import Schema, dtype_from_json
 from headrace.table import Column, Flat, Lists, Numbers, Opaque, Strings, Table
 from headrace.table.arrow import flat_from_arrow, to_arrow
 from headrace.table.calendar import PARTS, part_of
+from headrace.table.casts import cast_array, cast_or_null
 from headrace.table.concat import concat, concat_flat
-from headrace.table.dtypes import is_bytes, is_numeric, is_time, storage_dtype
+from headrace.table.dtypes import (
+    is_bytes,
+    is_decimal,
+    is_fixed_bytes,
+    is_numeric,
+    is_spark_vector,
+    is_time,
+    storage_dtype,
+)
 from headrace.table.keys import comparable, key_type
 from headrace.table.lookup import RowIndex
+from headrace.table.numbers import as_numbers
 from headrace.table.ordering import ordered_words, present_rows
 
 Binary = Callable[[Any, Any], Any]
@@ -49,7 +60,7 @@ _COMPARISONS: dict[str, Binary] = {
 
 def result_type(expression: Expression, inputs: Schema) -> pa.DataType:
     """Found by computing no rows, which also refuses operands of the wrong types."""
-    no_rows = Table.from_arrow(inputs.select(expression.columns).to_arrow().empty_table(), CPU)
+    no_rows = Table.from_arrow(inputs.select(expression.columns).empty_table(), CPU)
     result = calculate(expression, no_rows)
     return pa.list_(_type_of(result.elements)) if isinstance(result, Lists) else _type_of(result)
 
@@ -57,6 +68,8 @@ def result_type(expression: Expression, inputs: Schema) -> pa.DataType:
 def calculate(expression: Expression, table: Table) -> Column:
     if expression.operation == "col":
         column = table[expression.setting]
+        if isinstance(column, Opaque) and is_spark_vector(column.array.type):
+            column = as_numbers(column, expression.setting, table.device)
         if isinstance(column, Opaque):
             raise HeadraceError(
                 f"An expression cannot read column {expression.setting!r}, which is {column.array.type}."
@@ -90,6 +103,8 @@ def calculate(expression: Expression, table: Table) -> Column:
 
 
 def _on_values(expression: Expression, operands: Sequence[Flat]) -> Flat:
+    if any(is_fixed_bytes(each.dtype) for each in operands):
+        operands = _computable(expression, operands)
     operation, first = expression.operation, operands[0]
     if operation in _ARITHMETIC:
         return _arithmetic(expression, *operands)
@@ -113,12 +128,33 @@ def _on_values(expression: Expression, operands: Sequence[Flat]) -> Flat:
     return others[operation](expression, *operands)
 
 
+def _computable(expression: Expression, operands: Sequence[Flat]) -> Sequence[Flat]:
+    """Decimals and UUIDs stay exact where they meet their own type. Otherwise decimals become numbers."""
+    operation, dtypes = expression.operation, {each.dtype for each in operands} - {pa.null()}
+    kinds = set(map(key_type, dtypes)) if operation in _COMPARISONS else dtypes
+    if operation in (*_COMPARISONS, "is_in", "fill_null") and len(kinds) == 1:
+        return operands
+    if any(is_fixed_bytes(dtype) and not is_decimal(dtype) for dtype in dtypes):
+        raise _unfit(
+            expression, "a comparison within one type, which Dataset(..., dtypes=...) can set", *operands
+        )
+    name = expression.columns[0]
+    return [
+        numbers_of(as_numbers(each, name, each.device)) if is_decimal(each.dtype) else each
+        for each in operands
+    ]
+
+
 def _constant(expression: Expression, value: Any, beside: Flat) -> Flat:
     """The value in every row. It takes the type of a float or time beside it, so that they can be equal."""
     rows, device = len(beside), beside.device
-    if isinstance(value, str):
-        first_row = torch.zeros(rows, dtype=torch.int32, device=device)
-        return flat_from_arrow(_constants(expression, [value], beside), device).take(first_row)
+    if isinstance(value, str) or (is_decimal(beside.dtype) and expression.operation not in _ARITHMETIC):
+        constants = _constants(expression, [value], beside)
+        if len(constants):
+            return flat_from_arrow(constants, device).take(
+                torch.zeros(rows, dtype=torch.int32, device=device)
+            )
+        value = float(value) if isinstance(value, str) else value
     dtype = pa.uint64() if isinstance(value, int) and value >= 2**63 else pa.scalar(value).type
     is_arithmetic = expression.operation in _ARITHMETIC
     if not is_arithmetic and is_numeric(beside.dtype) and _holds(beside.dtype, value):
@@ -138,12 +174,16 @@ def _holds(dtype: pa.DataType, value: float) -> bool:
 
 def _constants(expression: Expression, values: Sequence[Literal], beside: Flat) -> pa.Array:
     try:
+        if is_decimal(beside.dtype):
+            # Those that the column cannot hold equal none of its values.
+            texts = pa.array([f"{Decimal(str(each)):f}" for each in values], pa.string())
+            return cast_or_null(texts, beside.dtype).drop_null()
         array = pa.array(values, beside.dtype if beside.dtype == pa.uint64() else None)
         adapts = (
             pa.types.is_floating(beside.dtype) if is_numeric(array.type) else not is_numeric(beside.dtype)
         )
-        return array.cast(beside.dtype) if adapts else array
-    except (pa.ArrowException, OverflowError, TypeError) as error:
+        return cast_array(array, beside.dtype) if adapts else array
+    except (pa.ArrowException, ArithmeticError, TypeError) as error:
         raise HeadraceError(
             f"The values in {expression} do not suit a column of {beside.dtype}: {error}."
         ) from error

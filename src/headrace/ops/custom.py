@@ -11,6 +11,7 @@ from torch import Tensor
 
 from headrace.errors import HeadraceError
 from headrace.ops.conversion import converted, numbers_of
+from headrace.ops.mixins.numbers import ReadsNumbers
 from headrace.ops.mixins.user_code import RunsUserCode
 from headrace.ops.summaries import Summary, SummaryOp
 from headrace.schema import Schema, as_dtype
@@ -18,7 +19,7 @@ from headrace.table import Column, Flat, Lists, Numbers, Table
 from headrace.table.dtypes import is_numeric, is_time
 
 
-class _OnTensors(RunsUserCode):
+class _OnTensors(RunsUserCode, ReadsNumbers):
     """What TensorOp and FittedTensorOp share."""
 
     dtype: ClassVar[Any] = "float32"

@@ -6,8 +6,10 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import date
+from decimal import Decimal
 from numbers import Integral, Real
 from typing import Any, TypeAlias
+from uuid import UUID
 
 import numpy as np
 
@@ -133,7 +135,10 @@ def _literal(value: object) -> Literal:
         return int(value)
     if isinstance(value, Real) and not math.isnan(value):
         return float(value)
-    if isinstance(value, str | date):
+    if isinstance(value, Decimal) and value.is_finite():
+        # As text, it is read exactly in the type of a decimal column.
+        return float(value) if Decimal(repr(float(value))) == value and abs(value) < 2**53 else f"{value:f}"
+    if isinstance(value, str | date | UUID):
         return value.isoformat() if isinstance(value, date) else str(value)
     raise HeadraceError(
         f"An expression cannot use {value!r}. Give a number, text, a date or another expression; "

@@ -13,9 +13,8 @@ from headrace.ops.arguments import plain_number
 from headrace.ops.conversion import as_stored, exact_in
 from headrace.ops.mixins.fusion import Fusable
 from headrace.ops.mixins.ids import KeepsIds
-from headrace.ops.non_finite import (
-    cannot_fit,
-)
+from headrace.ops.mixins.numbers import ReadsNumbers
+from headrace.ops.non_finite import cannot_fit
 from headrace.ops.summaries import CountingOp, Summary
 from headrace.schema import ColumnSchema, Schema
 from headrace.table import Column, Flat, Numbers, Strings, Table
@@ -25,7 +24,7 @@ from headrace.table.dtypes import is_numeric, is_text, storage_dtype
 
 
 @dataclass(frozen=True)
-class FillMissing(Fusable, KeepsIds):
+class FillMissing(Fusable, KeepsIds, ReadsNumbers):
     """Replace nulls and NaN with `fill_val`. `add_binary_cols` adds `<column>_filled` to say where.
 
     Integers stay integers unless `fill_val` is one they cannot hold.
@@ -87,7 +86,7 @@ class FillMissing(Fusable, KeepsIds):
 
 
 @dataclass(frozen=True)
-class FillMedian(CountingOp, KeepsIds):
+class FillMedian(CountingOp, KeepsIds, ReadsNumbers):
     """FillMissing with the exact median, which takes a count of every distinct value.
 
     A column that had no values when it was fitted keeps its nulls.

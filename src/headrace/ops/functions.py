@@ -20,7 +20,7 @@ from headrace.ops.mixins.user_code import RunsUserCode
 from headrace.schema import ColumnSchema, Schema, as_dtype, is_list_type
 from headrace.table import Column, Table
 from headrace.table.arrow import from_arrow
-from headrace.table.dtypes import is_bytes, is_opaque, is_time
+from headrace.table.dtypes import is_bytes, is_fixed_bytes, is_opaque, is_time
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -208,7 +208,7 @@ def _required_arguments(function: Callable[..., Any]) -> int:
 
 
 def _made_up(dtype: pa.DataType, rows: int = 2) -> pa.Array:
-    if is_opaque(dtype) or pa.types.is_null(dtype):
+    if is_opaque(dtype) or is_fixed_bytes(_column_of(dtype).value_dtype) or pa.types.is_null(dtype):
         return pa.nulls(rows, dtype)
     if is_list_type(dtype):
         return pa.FixedSizeListArray.from_arrays(_made_up(dtype.value_type, 2 * rows), 2)

@@ -27,6 +27,7 @@ from headrace.schema import Schema
 from headrace.table import Column, Numbers, Table
 from headrace.table.concat import concat
 from headrace.table.groups import Groups
+from headrace.table.numbers import quantities_of
 from headrace.table.ordering import sort_fields
 from headrace.table.parts import KeyInParts
 
@@ -193,7 +194,7 @@ def _totals_of(groups: Groups, arranged: Column, aggregation: str, name: str) ->
     counts = Numbers(pa.int64(), groups.count(arranged))
     if aggregation == "count":
         return (counts,)
-    numbers = numbers_of(arranged)
+    numbers = quantities_of(arranged, name)
     if aggregation == "sum":
         return (sum_of(groups, numbers, name),)
     present = numbers.present()
@@ -218,7 +219,7 @@ def _merged_totals(
         # A part whose infinities cancel has the sum NaN, which `sum_of` would skip.
         is_float = numbers.values.is_floating_point()
         total = parts.add_up(numbers.values) if is_float else sum_of(parts, numbers, name).values
-        return stored_as(sum_type(numbers_of(like).dtype), total)
+        return stored_as(sum_type(quantities_of(like, name).dtype), total)
     counts, count = numbers.values, parts.add_up(numbers.values)
     if aggregation == "count":
         refusal = f"A key of {name!r} has over 2^31 rows. Leave out the aggregation 'count'."

@@ -12,6 +12,7 @@ from headrace.ops.arguments import integer, names_in
 from headrace.ops.base import KeyedOp, Unit
 from headrace.ops.conversion import both, numbers_of, refuse_wrapping
 from headrace.ops.mixins.ids import ReadsIds
+from headrace.ops.mixins.numbers import ReadsNumbers
 from headrace.schema import ColumnSchema, Schema, Tags
 from headrace.table import Column, Numbers, Table
 from headrace.table.dtypes import is_numeric
@@ -20,7 +21,7 @@ from headrace.table.ordering import present_rows
 
 
 @dataclass(frozen=True)
-class DifferenceLag(KeyedOp, ReadsIds):
+class DifferenceLag(KeyedOp, ReadsIds, ReadsNumbers):
     """x minus the x of `shift` rows earlier with the same key, as `<column>_difference_lag_<shift>`.
 
     Rows count in the dataset's order, and keep it. A negative shift looks ahead, and a list gives several

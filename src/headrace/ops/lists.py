@@ -9,19 +9,21 @@ from torch import Tensor
 from headrace.errors import HeadraceError
 from headrace.kernels.gather import offsets_from_lengths, range_positions
 from headrace.ops.arguments import integer, one_of, plain_number
-from headrace.ops.base import Op
+from headrace.ops.base import Unit
 from headrace.ops.conversion import as_stored, exact_in
+from headrace.ops.mixins.numbers import ReadsNumbers
 from headrace.schema import ColumnSchema, Schema, Tags
 from headrace.table import Column, Flat, Lists, Numbers, Table
 from headrace.table.arrow import flat_from_arrow
+from headrace.table.casts import cast_or_null
 from headrace.table.concat import concat
-from headrace.table.dtypes import is_bytes, is_time, storage_dtype
+from headrace.table.dtypes import is_bytes, is_fixed_bytes, is_spark_vector, is_time, is_uuid, storage_dtype
 
 _MAX_ELEMENTS = 2**31 - 1
 
 
 @dataclass(frozen=True)
-class ListSlice(Op):
+class ListSlice(ReadsNumbers):
     """Python's `[start:end]` of each list. A lone n is the first n elements, and a lone -n the last n.
 
     `pad` fills each list with `pad_value`, on `pad_side`, to the most that the slice can hold.
@@ -52,6 +54,9 @@ class ListSlice(Op):
             raise HeadraceError(
                 f"ListSlice({self.start}, {self.end}) has no length to pad to. Give it a limit."
             )
+
+    def number_columns(self, own: Schema, others: Unit) -> Unit:
+        return tuple(column.name for column in own if is_spark_vector(column.dtype))
 
     def describe(self, inputs: Schema, state: None) -> Schema:
         (column,) = inputs
@@ -97,6 +102,8 @@ class ListSlice(Op):
             if isinstance(value, str)
             else exact_in(dtype, value) or (is_time(dtype) and value == 0)
         )
+        if is_fixed_bytes(dtype):
+            suits = self._fixed_padding(dtype).null_count == 0
         if not suits and not pa.types.is_null(dtype):
             raise HeadraceError(
                 f"ListSlice cannot pad column {column.name!r}, which is {column.dtype}, with {value!r}. "
@@ -122,10 +129,18 @@ class ListSlice(Op):
             offsets, concat([lists.elements, self._padding(lists.device)]).take(sources), lists.valid
         )
 
+    def _fixed_padding(self, dtype: pa.DataType) -> pa.Array:
+        """Null if the type does not hold `pad_value`. For UUIDs, 0 is the one of all zeros."""
+        return cast_or_null(
+            pa.array([bytes(16) if is_uuid(dtype) and self.pad_value == 0 else self.pad_value]), dtype
+        )
+
     def _padding(self, device: torch.device) -> Flat:
         (dtype,) = self.binding.dtypes
         if pa.types.is_null(dtype):
             return flat_from_arrow(pa.nulls(1), device)
+        if is_fixed_bytes(dtype):
+            return flat_from_arrow(self._fixed_padding(dtype), device)
         if isinstance(self.pad_value, str):
             return flat_from_arrow(pa.array([self.pad_value]), device)
         return Numbers(

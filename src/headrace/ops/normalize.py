@@ -12,13 +12,9 @@ from torch import Tensor
 
 from headrace.ops.arguments import float_type
 from headrace.ops.mixins.fusion import Fusable
+from headrace.ops.mixins.numbers import ReadsNumbers
 from headrace.ops.mixins.partial_fit import Extendable
-from headrace.ops.non_finite import (
-    cannot_fit,
-    may_hold_infinity,
-    may_overflow,
-    warn_of_non_finite,
-)
+from headrace.ops.non_finite import cannot_fit, may_hold_infinity, may_overflow, warn_of_non_finite
 from headrace.ops.numeric import LogOp
 from headrace.runtime.device import CPU
 from headrace.schema import Schema
@@ -55,7 +51,7 @@ class _FusedMoments:
 
 
 @dataclass(frozen=True)
-class Normalize(Extendable[Moments], Fusable):
+class Normalize(Extendable[Moments], Fusable, ReadsNumbers):
     """(x - mean) / std with ddof=1, computed in float64. A constant column is only centred.
 
     Nulls and NaN are left out of the statistics, and stay as they are.

@@ -12,18 +12,15 @@ from headrace.errors import HeadraceError
 from headrace.ops.arguments import plain_number
 from headrace.ops.conversion import as_stored, exact_in, integer_range
 from headrace.ops.mixins.fusion import Fusable
-from headrace.ops.non_finite import (
-    may_hold_infinity,
-    stored_numbers,
-    warn_of_non_finite,
-)
+from headrace.ops.mixins.numbers import ReadsNumbers
+from headrace.ops.non_finite import may_hold_infinity, stored_numbers, warn_of_non_finite
 from headrace.schema import Schema
 from headrace.table import Column, Flat, Numbers, Table
 from headrace.table.keys import SIGN_BIT
 
 
 @dataclass(frozen=True)
-class Clip(Fusable):
+class Clip(Fusable, ReadsNumbers):
     """Keep values between two bounds. Integers stay integers unless a bound is one they cannot hold.
 
     >>> from headrace import Workflow
@@ -73,7 +70,7 @@ class Clip(Fusable):
 
 
 @dataclass(frozen=True)
-class LogOp(Fusable):
+class LogOp(Fusable, ReadsNumbers):
     """ln(x + 1) as float32. Clip first if values can be -1 or less, which give a warning."""
 
     def describe(self, inputs: Schema, state: None) -> Schema:

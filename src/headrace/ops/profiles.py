@@ -12,8 +12,9 @@ from headrace.ops.conversion import numbers_of
 from headrace.ops.summaries import CountingOp, RangeOp, Summary, table_of
 from headrace.schema import Schema
 from headrace.table import Column, Lists, Numbers, Strings, Table
-from headrace.table.arrow import to_arrow
-from headrace.table.dtypes import is_numeric
+from headrace.table.arrow import from_arrow, to_arrow
+from headrace.table.casts import cast_array
+from headrace.table.dtypes import is_decimal, is_numeric
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,8 @@ class DataStats(CountingOp):
 
 
 def _sizes(values: Column) -> Numbers:
+    if isinstance(values, Strings) and is_decimal(values.dtype):
+        values = from_arrow(cast_array(to_arrow(values), pa.float64()), values.device)
     if isinstance(values, Strings):
         return Numbers(pa.int64(), values.offsets.diff())
     numbers = numbers_of(values)

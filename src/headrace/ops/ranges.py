@@ -9,12 +9,8 @@ import torch
 
 from headrace.ops.arguments import float_type
 from headrace.ops.conversion import as_stored, converted, exact_in, numbers_of
-from headrace.ops.non_finite import (
-    cannot_fit,
-    may_hold_infinity,
-    may_overflow,
-    warn_of_non_finite,
-)
+from headrace.ops.mixins.numbers import ReadsNumbers
+from headrace.ops.non_finite import cannot_fit, may_hold_infinity, may_overflow, warn_of_non_finite
 from headrace.ops.summaries import RangeOp, Summary, table_of
 from headrace.schema import Schema
 from headrace.table import Column, Flat, Numbers, Table
@@ -24,7 +20,7 @@ _INTEGERS = (pa.int8(), pa.int16(), pa.int32(), pa.int64())
 
 
 @dataclass(frozen=True)
-class NormalizeMinMax(RangeOp):
+class NormalizeMinMax(RangeOp, ReadsNumbers):
     """(x - min) / (max - min), not clamped. A constant column gives 0.5. Nulls and NaN stay as they are.
 
     >>> from headrace import Workflow

@@ -16,6 +16,7 @@ from headrace.ops.arguments import one_of
 from headrace.ops.base import Unit
 from headrace.ops.conversion import both, numbers_of, zero_where_missing
 from headrace.ops.mixins.ids import ReadsIds
+from headrace.ops.mixins.numbers import ReadsNumbers
 from headrace.runtime.prepared import Prepared
 from headrace.runtime.tuning import ignores_tuning
 from headrace.schema import ColumnSchema, Schema, Tags
@@ -36,7 +37,7 @@ class _Matrix(NamedTuple):
 
 @ignores_tuning("on_device")
 @dataclass(frozen=True, eq=False)
-class ColumnSimilarity(ReadsIds):
+class ColumnSimilarity(ReadsIds, ReadsNumbers):
     """For each pair `[a, b]` of id columns, the inner product of their feature rows, as `a_b_sim`.
 
     The features are SciPy sparse matrices or 2-D arrays with a row for each id, and are saved with the

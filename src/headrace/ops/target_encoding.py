@@ -17,9 +17,7 @@ from headrace.ops.base import ROW_NUMBER, NumberedOp, Unit
 from headrace.ops.by_key import ByKeyOp
 from headrace.ops.conversion import numbers_of, zero_where_missing
 from headrace.ops.graph import Columns, Node
-from headrace.ops.non_finite import (
-    cannot_fit,
-)
+from headrace.ops.non_finite import cannot_fit
 from headrace.ops.summaries import Summary, table_of
 from headrace.runtime.device import CPU
 from headrace.runtime.tuning import STATISTICS_TUNING, ignores_tuning

@@ -27,9 +27,11 @@ from headrace.ops.base import (
 from headrace.ops.graph import Apply, Choice, Drop, Join, Node, Select, Tagged, in_order
 from headrace.ops.mixins.given_state import MayBeGiven
 from headrace.ops.mixins.ids import KeepsIds, ReadsIds
+from headrace.ops.mixins.numbers import AsNumbers, ReadsNumbers
 from headrace.ops.mixins.user_code import RunsUserCode
 from headrace.schema import ColumnSchema, Schema, Tags
 from headrace.table.keys import key_type
+from headrace.table.numbers import number_schema
 
 StateKey = tuple[int, Unit]
 """A node's place in the graph, and the columns of one of its units."""
@@ -192,16 +194,25 @@ class Plan:
         if isinstance(op, NumberedOp):
             others += tuple(_outputs(Step((place, (ROW_NUMBER,)), RowNumbers(), ())))
         units = dict.fromkeys(op.units([tuple(value.name for value in group) for group in groups]))
+        converted = (
+            _as_numbers(place, node, [*available.values(), *others]) if isinstance(op, ReadsNumbers) else {}
+        )
         made = []
         for number, unit in enumerate(unit for unit in units if unit):
-            inputs = tuple(available[name] for name in unit)
+            inputs, extra = tuple(available[name] for name in unit), others
+            if converted and isinstance(op, ReadsNumbers):
+                names = op.number_columns(Schema(value.schema for value in inputs), other_names)
+                inputs, extra = (
+                    tuple(converted.get(each, each) if each.name in names else each for each in group)
+                    for group in (inputs, others)
+                )
             dtypes = tuple(value.schema.value_dtype for value in inputs)
             binding = Binding(unit, dtypes, other_names, number, len(units), self._on_fitted_rows)
             earlier = inputs[0].origin.step
             unit_op = bound(op, binding, Producer(earlier.op, earlier.state) if earlier else Producer())
             if isinstance(unit_op, RunsUserCode):
                 unit_op.share_probe_of(node)
-            inputs = tuple(_by_name([inputs, others]).values()) if others else inputs
+            inputs = tuple(_by_name([inputs, extra]).values()) if others else inputs
             state = self._states.get((place, unit))
             if state is None and isinstance(unit_op, MayBeGiven) and (place, unit) not in self._pending:
                 state = unit_op.given_state(self._imported)
@@ -217,6 +228,18 @@ class Plan:
         ]
         grouped = {value for group in kept for value in group}
         return kept + [(value,) for value in made if value not in grouped]
+
+
+def _as_numbers(place: int, node: Apply[Op], values: Iterable[Value]) -> dict[Value, Value]:
+    """Each column of decimals or vectors as numbers. The steps take the place before the node's own."""
+    steps = {
+        value: Step(
+            (place - 1, ("\0as numbers", value.name)), AsNumbers(), (value,), None, node.parent.rows_from
+        )
+        for value in values
+        if number_schema(value.schema) is not value.schema
+    }
+    return {value: _outputs(step)[0] for value, step in steps.items()}
 
 
 def _outputs(step: Step) -> list[Value]:

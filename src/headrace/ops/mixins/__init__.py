@@ -4,6 +4,7 @@
 - `given_state.MayBeGiven`: its state may come from an argument or from Merlin, without a fit.
 - `ids.ReadsIds` and `ids.KeepsIds`: it takes columns as ids or keys, or passes ids on.
 - `joint_finish.FinishedTogether`: the states of its columns depend on one another.
+- `numbers.ReadsNumbers`: it computes with its inputs, so decimals and vectors reach it as numbers.
 - `partial_fit.Extendable`: `partial_fit` can add data to its state.
 - `revision.Revised`: its rule has been corrected, and saved workflows keep the one that they had.
 - `spilling.Spillable`: its statistics may be larger than memory.
