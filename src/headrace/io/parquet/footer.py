@@ -259,7 +259,7 @@ def _obstacles(
     misplaced = outside.any(0).tolist()
     too_few, too_many = (chunks["slots"] < rows).any(0).tolist(), (chunks["slots"] > rows).any(0).tolist()
     elsewhere = (chunks["other_file"].max(0, initial=thrift.MISSING) > thrift.MISSING).tolist()
-    is_encrypted = (all_chunks["encryption"] > thrift.MISSING).any(0).tolist()
+    is_encrypted = (all_chunks["encryption"].max(0, initial=thrift.MISSING) > thrift.MISSING).tolist()
     if is_encrypted and all(is_encrypted):
         raise encrypted(file)
     encodings = (np.bitwise_or.reduce(chunks["encodings"], 0) & _NOT_OUR_ENCODINGS).tolist()
