@@ -20,7 +20,9 @@ from tests.tables import KERNEL_TYPES, assert_same, random_table
 @pytest.fixture
 def kernels_only(monkeypatch):
     """Fails the test if pyarrow decodes a column."""
-    monkeypatch.setattr(source, "read_with_arrow", lambda span, schema: pytest.fail(f"pyarrow read {schema}"))
+    monkeypatch.setattr(
+        source, "_read_with_arrow", lambda span, schema: pytest.fail(f"pyarrow read {schema}")
+    )
 
 
 def decoders(dataset):
