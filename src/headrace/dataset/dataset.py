@@ -19,7 +19,7 @@ from headrace.dataset.output import Output, destination_of, options_for, write_o
 from headrace.errors import HeadraceError, whole_number
 from headrace.execution.placement import Placement
 from headrace.io.frames import arrow_to_pandas
-from headrace.io.remote import StorageOptions
+from headrace.io.remote import StorageOptions, redacted
 from headrace.io.source import ReadPath
 from headrace.io.text.options import TextOptions
 from headrace.runtime.device import DeviceLike
@@ -57,6 +57,9 @@ class Dataset:
         >>> early.to_arrow().to_pylist()
         [{'user': 1, 'item': 'mug'}, {'user': 2, 'item': 'mug'}]
     """
+
+    _with_hidden: Schema | None = None
+    """The schema with the saved index of a frame, which is a column only for those who name it."""
 
     @takes_tuning(
         "Dataset",
@@ -96,6 +99,11 @@ class Dataset:
             change = RowFilter(opened.filters, table.schema).as_change()
             table = replace(table.select(change.deciding).change_rows(change), lineage=opened.lineage)
         self._table = table if columns is None else table.select(columns)
+        if columns is None and opened.hidden:
+            self._table, self._with_hidden = (
+                table.select(table.schema.excluding_by_name(opened.hidden).names),
+                table.schema,
+            )
 
     @property
     def schema(self) -> Schema:
@@ -121,7 +129,7 @@ class Dataset:
 
     def select(self, columns: Sequence[str]) -> Dataset:
         """Only these columns. The others are neither read nor computed."""
-        return self._with_table(self._table.select(columns))
+        return dataset_of(lazy_table_of(with_hidden(self)).select(columns))
 
     def slice(self, start: int, stop: int | None = None) -> Dataset:
         """The rows `[start:stop]`."""
@@ -147,7 +155,7 @@ class Dataset:
         schema = self.schema
         with self._table.scan() as scan:
             tables = list(scan.map("Reading", lambda table, _: table.to_arrow(schema)))
-        return pa.concat_tables(tables) if tables else schema.to_arrow().empty_table()
+        return pa.concat_tables(tables) if tables else schema.empty_table()
 
     def compute(self) -> Any:
         """All rows as a pandas frame."""
@@ -190,7 +198,7 @@ class Dataset:
         file_bytes = parse_size("file_size", file_size)
         file_count = None if output_files is None else whole_number("output_files", output_files, minimum=1)
         if not self.schema:
-            raise HeadraceError(f"There are no columns to write to {path}. Select at least one.")
+            raise HeadraceError(f"There are no columns to write to {redacted(path)}. Select at least one.")
         output = Output(
             self.schema, partition_keys(self.schema, partition_on), compression, file_bytes, file_count
         )
@@ -211,6 +219,12 @@ class Dataset:
 def lazy_table_of(dataset: Dataset) -> LazyTable:
     """What is behind a Dataset, for the rest of Headrace."""
     return dataset._table
+
+
+def with_hidden(dataset: Dataset) -> Dataset:
+    """The dataset with any saved index among its columns, for a reader that takes columns by name."""
+    schema = dataset._with_hidden
+    return dataset if schema is None else dataset_of(replace(dataset._table, schema=schema))
 
 
 def dataset_of(table: LazyTable) -> Dataset:

@@ -124,7 +124,7 @@ def _typed(name: str, values: list[str | None], dtype: pa.DataType | None) -> pa
     except pa.ArrowException as error:
         raise HeadraceError(
             f"The folders of the key {name!r} cannot be read as {dtype}: {error}. "
-            "Give it a type that holds all its values in `dtypes`."
+            "Give it a type that holds all its values in `dtypes` (--dtypes)."
         ) from error
 
 

@@ -116,8 +116,7 @@ class _Lister:
             start = "/".join((*place.names, ""))
             found = (
                 _in_table(folder / name.removeprefix(start), place.table, name, depth)
-                for name in place.table.files
-                if name.startswith(start)
+                for name in place.table.paths_from(start)
             )
             yield from sorted(found, key=lambda each: _natural_order(each.path))
             return

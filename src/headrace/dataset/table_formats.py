@@ -25,10 +25,11 @@ _OWN_NAMES = {
 
 def is_delta_table(folder: AnyPath, names: Collection[str] | None) -> bool:
     """Refuses the root of any other table format. `names` are the folder's entries, if they are known."""
+    # Permission to read data need not extend to the folders above it, and stores refuse in various ways.
+    denied = OSError if names is None else PermissionError
 
     def has(name: str) -> bool:
-        # Permission to read some data need not extend to the folders above it.
-        with suppress(PermissionError):
+        with suppress(denied):
             return (names is None or name in names) and (folder / name).is_dir()
         return False
 
@@ -36,7 +37,7 @@ def is_delta_table(folder: AnyPath, names: Collection[str] | None) -> bool:
     if has(DELTA_LOG):
         return True
     for kind, (name, pattern) in _SIGNS.items():
-        with suppress(PermissionError):
+        with suppress(denied):
             if has(name) and (
                 pattern is None or any(re.fullmatch(pattern, each.name) for each in (folder / name).iterdir())
             ):

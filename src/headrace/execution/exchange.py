@@ -116,7 +116,7 @@ def _in_memory(exchange: Exchange, provenance: Provenance, scan: Pass) -> InMemo
         return None
     with ThreadPool(device) as pool:
         if not parts:
-            no_rows = scan.schema.to_arrow().empty_table()
+            no_rows = scan.schema.empty_table()
             parts = list(pool.map(lambda rows: Table.from_arrow(rows, device), [no_rows], 1))
         # Two tasks, so that the parts are freed once their stream has copied them, and before the sort.
         (whole,) = pool.map(Table.concat, [parts], 1)

@@ -126,7 +126,11 @@ class Spilled(Store):
             large = mapped_files({block.file for block, _, _ in wanted if block.nbytes > _MAX_READ_BYTES})
             batches = [self._fetched(each, stored, large) for each in wanted]
         # The copy lets go of the files' pages, and gives the reader memory that it may write to.
-        copied = pa.Table.from_batches([pa.concat_batches(batches)]) if batches else stored.empty_table()
+        copied = (
+            pa.Table.from_batches([pa.concat_batches(batches)])
+            if batches
+            else Schema.from_arrow(stored).empty_table()
+        )
         del large, batches
         columns = Table.from_arrow(copied, device).columns
         return Table({name: self._as_declared(name, columns[name]) for name in names}, rows, device)

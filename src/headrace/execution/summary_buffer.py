@@ -78,7 +78,7 @@ class SummaryBuffer:
                 if until_spilled and self.spilled:
                     break
             if not scan.rows:
-                empty = scan.schema.select(names).to_arrow().empty_table()
+                empty = scan.schema.select(names).empty_table()
                 (found,) = scan.pool.map(
                     lambda rows: summarise(Table.from_arrow(rows, self._device)), [empty], 1
                 )

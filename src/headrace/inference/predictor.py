@@ -73,7 +73,9 @@ class Predictor:
                 return self._to_arrow(
                     self.predict_chunks([self.inputs.of_arrays(arrays, rows, self.device)], ranks)
                 )
-            table = self.inputs.rows(lazy_table_of(Dataset(pa.table(arrays), device=self.device)))
+            table = self.inputs.rows(
+                lazy_table_of(Dataset(pa.table(arrays), columns=list(arrays), device=self.device))
+            )
             with table.start_pass(range(table.num_rows), max_rows=CHUNK_ROWS) as scan:
                 chunks = scan.map("Scoring", self.inputs.of_chunk)
                 return self._to_arrow(self.predict_chunks(chunks, ranks, scan.pool))
@@ -106,7 +108,7 @@ class Predictor:
 
     def _to_arrow(self, chunks: Iterable[OutputChunk]) -> pa.Table:
         tables = [table.to_arrow(self.schema) for table, _ in chunks if table.num_rows]
-        return pa.concat_tables(tables) if tables else self.schema.to_arrow().empty_table()
+        return pa.concat_tables(tables) if tables else self.schema.empty_table()
 
 
 class _Call:

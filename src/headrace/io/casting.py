@@ -24,7 +24,7 @@ def cast_column(array: pa.ChunkedArray, column: ColumnSchema, origin: str) -> pa
     except CAST_ERRORS as error:
         raise HeadraceError(
             f"Column {column.name!r} of {origin} cannot be read as {column.dtype}: {error}. "
-            "Give it a type that holds all its values in `dtypes`."
+            "Give it a type that holds all its values in `dtypes` (--dtypes)."
         ) from error
 
 
@@ -60,7 +60,7 @@ def common_schema(schemas: Iterable[tuple[str, Schema]], dtypes: Mapping[str, pa
             if dtype is None:
                 raise HeadraceError(
                     f"Column {column.name!r} is {known.dtype} in {typed_by[column.name]} but {column.dtype} "
-                    f"in {origin}. Choose one type for it in `dtypes`."
+                    f"in {origin}. Choose one type for it in `dtypes` (--dtypes)."
                 )
             if dtype != known.dtype:
                 typed_by[column.name] = origin

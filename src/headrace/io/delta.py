@@ -5,6 +5,7 @@ The files themselves are then read as any Parquet files are.
 
 import json
 import tempfile
+from bisect import bisect_left, bisect_right
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -40,6 +41,18 @@ class DeltaSnapshot:
     def stored(self) -> Schema:
         """The columns that come from the files. An older file lacks those that were added since."""
         return self.schema.excluding_by_name(self.partition_columns)
+
+    def paths_from(self, start: str) -> list[str]:
+        """The paths that begin with `start`."""
+        low, high = (
+            find(self._paths, start, key=lambda path: path[: len(start)])
+            for find in (bisect_left, bisect_right)
+        )
+        return self._paths[low:high]
+
+    @cached_property
+    def _paths(self) -> list[str]:
+        return sorted(self.files)
 
 
 def read_snapshot(folder: AnyPath) -> DeltaSnapshot:

@@ -16,7 +16,8 @@ from headrace.loader.ragged import Ragged
 from headrace.runtime.threads import spread
 from headrace.schema import ColumnSchema, Schema, Tags
 from headrace.table import Coded, Column, Flat, Lists, Numbers, Table
-from headrace.table.dtypes import is_bytes, is_opaque, storage_dtype
+from headrace.table.dtypes import is_bytes, is_fixed_bytes, is_opaque, storage_dtype
+from headrace.table.numbers import as_numbers, number_schema
 
 
 class Batcher:
@@ -27,6 +28,8 @@ class Batcher:
     """
 
     def __init__(self, schema: Schema, *, is_brief: bool = False) -> None:
+        self._converted = {each.name for each in schema if number_schema(each) is not each}
+        schema = Schema(map(number_schema, schema))
         blocks: dict[Any, list[str]] = {}
         for column in schema:
             _check_type(column)
@@ -42,6 +45,7 @@ class Batcher:
 
     def batch(self, table: Table, rows: Tensor | None = None) -> Batch:
         """The int32 `rows`, or all. The batch shares no memory with the table."""
+        table = self._with_numbers(table) if self._converted else table
         if rows is None:
             rows = torch.arange(table.num_rows, dtype=torch.int32, device=table.device)
         blocks = [
@@ -62,7 +66,7 @@ class Batcher:
         lists: dict[str, Tensor | Ragged] = {}
 
         def fill(names: Sequence[str]) -> None:
-            table = read(names)
+            table = self._with_numbers(read(names)) if self._converted else read(names)
             for name in names:
                 if place := self._layout.places[name]:
                     gather_on_host(blocks[place[0]][place[1]], _values(name, table[name]), rows)
@@ -75,6 +79,11 @@ class Batcher:
 
     def empty(self, device: torch.device) -> Batch:
         return self.batch(Table.from_arrow(self._schema.to_arrow().empty_table(), device))
+
+    def _with_numbers(self, table: Table) -> Table:
+        names = self._converted.intersection(table.columns)
+        numbers = {name: as_numbers(table[name], name, table.device) for name in names}
+        return Table(table.columns | numbers, table.num_rows, table.device)
 
     def _storage_of(self, block: list[str]) -> torch.dtype:
         dtype = storage_dtype(self._schema[block[0]].dtype)
@@ -121,6 +130,11 @@ def _check_type(column: ColumnSchema) -> None:
     if is_bytes(column.value_dtype):
         raise HeadraceError(
             f"Column {column.name!r} is text, which a tensor cannot hold. "
+            "Apply ops.Categorify to it, or leave it out of `columns`."
+        )
+    if is_fixed_bytes(column.value_dtype):
+        raise HeadraceError(
+            f"Column {column.name!r} is {column.dtype}, which a tensor cannot hold. "
             "Apply ops.Categorify to it, or leave it out of `columns`."
         )
     if is_opaque(column.dtype):

@@ -9,6 +9,7 @@ from torch import nn
 from headrace.errors import HeadraceError
 from headrace.schema import ColumnSchema, Schema, Tags, with_compounds
 from headrace.table.dtypes import is_numeric
+from headrace.table.numbers import number_schema
 
 MAX_MAGNITUDE = 1e15
 """A larger value soon overflows float32, in which the square of 2e19 is infinite."""
@@ -23,7 +24,7 @@ def tagged_features(schema: Schema) -> Schema:
             f"A model is built from a Schema, not a {type(schema).__name__}. Pass workflow.output_schema."
         )
     features = Schema(
-        column
+        number_schema(column)
         for column in schema
         if column.tags & {Tags.CATEGORICAL, Tags.CONTINUOUS} and Tags.TARGET not in column.tags
     )
@@ -82,7 +83,7 @@ def check_supplies(schema: Schema, features: Schema, where: str) -> None:
                 f"The model reads {feature.name!r}, which is not in {where}. "
                 "Use the workflow that the model was built from."
             )
-        column = schema[feature.name]
+        column = number_schema(schema[feature.name])
         if column.is_list != feature.is_list or (
             Tags.CATEGORICAL in feature.tags and column.cardinality != feature.cardinality
         ):

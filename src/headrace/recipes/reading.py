@@ -29,7 +29,7 @@ from headrace.runtime.memory import parse_size
 from headrace.schema import ColumnSchema, Schema
 from headrace.table import Table
 from headrace.table.arrow import from_arrow, to_arrow
-from headrace.table.dtypes import is_numeric, is_text
+from headrace.table.dtypes import is_decimal, is_numeric, is_text
 
 Data = Any
 """A file, folder, glob or URL, a list of those, an Arrow, pandas or Polars frame, or a Dataset."""
@@ -214,7 +214,8 @@ def criteo_roles(schema: Schema, given: Mapping[str, Role], origin: str) -> dict
 
 def _differ(fitted: pa.DataType, found: pa.DataType) -> bool:
     # Ops take any number for another, whereas a cast would refuse 2.5 in a column fitted on integers.
-    return bool(fitted != found and fitted != pa.null() and not (is_numeric(fitted) and is_numeric(found)))
+    are_numbers = all(is_numeric(each) or is_decimal(each) for each in (fitted, found))
+    return bool(fitted != found and fitted != pa.null() and not are_numbers)
 
 
 def _criteo_layout(paths: list[str], encoding: str | None) -> tuple[list[str] | None, list[str]]:

@@ -11,7 +11,8 @@ import pyarrow.compute as pc
 from headrace.errors import HeadraceError, unknown_column
 from headrace.recipes.arguments import option
 from headrace.schema import ColumnSchema, Schema
-from headrace.table.dtypes import is_bytes
+from headrace.table.casts import cast_array
+from headrace.table.dtypes import is_bytes, is_decimal, is_fixed_bytes
 
 # Integers with no more distinct values are better learnt one by one, whether they are codes or counts.
 _FEW_VALUES = 32
@@ -81,15 +82,24 @@ def check_has_features(roles: Sequence[ColumnRole]) -> None:
 
 def _can_play(column: ColumnSchema, role: Role) -> bool:
     if role == Role.CONTINUOUS:
-        return _is_number(column.dtype) or pa.types.is_null(column.dtype)
+        return _is_number(column.dtype) or is_decimal(column.dtype) or pa.types.is_null(column.dtype)
     if role == Role.CATEGORICAL:
         dtype = column.value_dtype
-        return _is_number(dtype) or is_bytes(dtype) or pa.types.is_null(dtype)
+        return _is_number(dtype) or is_bytes(dtype) or is_fixed_bytes(dtype) or pa.types.is_null(dtype)
     return True
 
 
 def _infer(column: ColumnSchema, values: pa.ChunkedArray) -> tuple[Role, str]:
     dtype = column.value_dtype
+    if is_decimal(dtype):
+        # Warehouses keep both prices and ids as decimals, so they are judged as the numbers that they hold.
+        values = values if column.is_list else cast_array(values, pa.float64())
+        is_huge = not column.is_list and (pc.max(pc.abs(values)).as_py() or 0) >= _LARGEST_QUANTITY
+        if is_huge:
+            return Role.CATEGORICAL, "too large for a quantity"
+        dtype = pa.float64() if dtype.scale > 0 else pa.int64()
+    elif is_fixed_bytes(dtype):
+        return Role.CATEGORICAL, "ids"
     if column.is_list and (is_bytes(dtype) or pa.types.is_integer(dtype)):
         return Role.CATEGORICAL, "lists of ids"
     if pa.types.is_null(dtype):
@@ -114,9 +124,9 @@ def _infer(column: ColumnSchema, values: pa.ChunkedArray) -> tuple[Role, str]:
 
 def _why_text(values: pa.ChunkedArray) -> str:
     """One stray word makes text of a column of prices, and its owner should hear of it."""
-    is_decimal = pc.match_substring_regex(values, r"^-?\d+[.,]\d+$")
+    has_point = pc.match_substring_regex(values, r"^-?\d+[.,]\d+$")
     others = values.filter(pc.invert(pc.match_substring_regex(values, r"^-?\d+([.,]\d+)?$")))
-    if 0 < len(others) < (pc.sum(is_decimal).as_py() or 0):
+    if 0 < len(others) < (pc.sum(has_point).as_py() or 0):
         return f"decimals, but also text such as {others[0].as_py()!r:.30}"
     return "text"
 

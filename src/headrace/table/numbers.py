@@ -55,7 +55,8 @@ def array_as_numbers(array: pa.Array | pa.ChunkedArray, name: str) -> pa.Array |
         if is_decimal(column.value_dtype):
             fix = (
                 "If it holds ids, give it as it is to Categorify or --categorical. "
-                f"To round it, read it with Dataset(..., dtypes={{{name!r}: 'float64'}})."
+                f"To round it, read it with Dataset(..., dtypes={{{name!r}: 'float64'}}) "
+                f"or --dtypes {name}=float64."
             )
         raise HeadraceError(f"Column {name!r} cannot be used as {converted.dtype}: {error}. {fix}") from error
     return numbers

@@ -24,12 +24,13 @@ from headrace.models import DCN, DLRM
 from headrace.models.features import check_supplies, declared_features
 from headrace.models.ranking.base import TABLE, RankingModel
 from headrace.models.scoring import logits_of, needs_every_rank, unwrapped
-from headrace.ops.conversion import both, numbers_of
+from headrace.ops.conversion import both
 from headrace.runtime.memory import budget_for, format_size
 from headrace.runtime.threads import parallel_chunks
 from headrace.schema import ColumnSchema, Schema, Tags
 from headrace.table import Column, Numbers, Table
-from headrace.table.dtypes import is_numeric
+from headrace.table.dtypes import is_decimal, is_numeric
+from headrace.table.numbers import quantities_of
 from headrace.tasks.family import Criterion, Family, ScoreOptions
 from headrace.tasks.hyperparameters import Choices, Hyperparameters
 from headrace.workflow import Workflow
@@ -238,7 +239,7 @@ def count_positives(dataset: Dataset, label: str, where: str, first_row: int = 0
         )
 
     def count(table: Table, start: int) -> int:
-        numbers = numbers_of(table[label])
+        numbers = quantities_of(table[label], label)
         is_one = numbers.values == 1
         is_fine = both(is_one | (numbers.values == 0), numbers.valid)
         assert is_fine is not None
@@ -248,7 +249,7 @@ def count_positives(dataset: Dataset, label: str, where: str, first_row: int = 0
             raise refusal(found, first_row + start + row)
         return int(is_one.sum())
 
-    if not is_numeric(dtype):
+    if not is_numeric(dtype) and not is_decimal(dtype):
         raise HeadraceError(
             f"The label {label!r} must be 0 or 1 (or false or true), but in {where} its type is {dtype}. "
             f"Name a binary column as the label, or read yes and no with dtypes={{{label!r}: 'bool'}}."

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pyarrow as pa
 
 from headrace.dataset import Dataset, dataset_of, lazy_table_of
+from headrace.dataset.dataset import with_hidden
 from headrace.schema import ColumnSchema, Schema
 from headrace.table import Table
 from headrace.table.arrow import from_arrow, to_arrow
@@ -13,6 +14,7 @@ from headrace.table.dtypes import is_text
 
 
 def dataset_as_fitted(dataset: Dataset, fitted: Schema | None) -> Dataset:
+    dataset = with_hidden(dataset)
     types = {
         each.name: dtype for each in dataset.schema if (dtype := _text_type(each.name, each.dtype, fitted))
     }

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from headrace.dataset import Dataset, dataset_of, lazy_table_of
+from headrace.dataset.dataset import with_hidden
 from headrace.errors import HeadraceError, unknown_column
 from headrace.io.frames import arrow_to_pandas, frame_like, frame_to_arrow, is_frame
 from headrace.io.small_frames import arrays_of, frame_of
@@ -181,7 +182,7 @@ def fitted_graph_of(workflow: Workflow) -> FittedGraph:
 
 
 def _as_dataset(data: object) -> Dataset:
-    return data if isinstance(data, Dataset) else Dataset(_checked_frame(data))
+    return with_hidden(data if isinstance(data, Dataset) else Dataset(_checked_frame(data)))
 
 
 def _checked_frame(data: object) -> Any:

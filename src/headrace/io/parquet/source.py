@@ -268,7 +268,8 @@ def _int96_times(
     if pc.any(pc.not_equal(pc.multiply(micros.cast(pa.int64()), 1000), nanos.cast(pa.int64()))).as_py():
         warnings.warn(
             f"Column {column.name!r} has nanoseconds, and its INT96 times are read in microseconds. "
-            f"To keep them, use Dataset(..., dtypes={{{column.name!r}: 'timestamp[ns]'}}).",
+            f"To keep them, use Dataset(..., dtypes={{{column.name!r}: 'timestamp[ns]'}}) "
+            f"or --dtypes '{column.name}=timestamp[ns]'.",
             stacklevel=1,
         )
     return micros

@@ -7,6 +7,7 @@ import pyarrow as pa
 from headrace.errors import HeadraceError
 from headrace.models.features import fix_for_untagged
 from headrace.schema import ColumnSchema, Schema, Tags, is_list_type, with_compounds
+from headrace.table.numbers import number_schema
 
 _FEATURE_TAGS: set[str] = {Tags.CATEGORICAL, Tags.CONTINUOUS, Tags.EMBEDDING}
 # After padding, null and one id for unseen values.
@@ -26,7 +27,8 @@ class Roles:
 
     @classmethod
     def of(cls, schema: Schema, item: str | None, labels: list[str]) -> "Roles":
-        items = _item_column(checked_schema(schema), item)
+        schema = checked_schema(schema)
+        items = _item_column(schema, item)
         for label in labels:
             _check_label(schema[label])
         events, context = [], []
@@ -49,7 +51,7 @@ def checked_schema(schema: object) -> Schema:
         raise HeadraceError(
             f"A model is built from a Schema, not a {type(schema).__name__}. Pass workflow.output_schema."
         )
-    return schema
+    return Schema(map(number_schema, schema))
 
 
 def features_of(schema: Schema) -> Schema:
@@ -93,7 +95,7 @@ def vector_length(column: ColumnSchema, *, per_event: bool) -> int | None:
 
 def check_grown(old: Schema, new: Schema, where: str) -> None:
     for column in old:
-        if column.name not in new or new[column.name].is_list != column.is_list:
+        if column.name not in new or number_schema(new[column.name]).is_list != column.is_list:
             raise HeadraceError(
                 f"The model reads {column.name!r} as {column.dtype}, but {where} has no such column. "
                 "Use the workflow that the model was built from."

@@ -19,7 +19,9 @@ from headrace.recipes.reading import Data, Reader
 from headrace.recipes.roles import ColumnRole, Role, assign_roles
 from headrace.runtime.device import CPU
 from headrace.schema import ColumnSchema, Schema, Tags, is_list_type
-from headrace.table.dtypes import is_text
+from headrace.table.casts import cast_array
+from headrace.table.dtypes import is_spark_vector, is_text, is_uuid
+from headrace.table.numbers import array_as_numbers
 from headrace.workflow import Workflow
 
 _log = logging.getLogger(__name__)
@@ -59,7 +61,12 @@ class RawItemTable:
         if item in multi_valued or dataset.schema[item].is_list:
             raise HeadraceError(f"{item!r} is the key of {origin}, so each row must have one value of it.")
         rows = dataset.to_arrow()
-        counts = pc.value_counts(rows[item].drop_null())
+        for place, field in enumerate(rows.schema):
+            if is_spark_vector(field.type):
+                rows = rows.set_column(place, field.name, array_as_numbers(rows[field.name], field.name))
+        # Arrow cannot count UUIDs.
+        keys = cast_array(rows[item], pa.string()) if is_uuid(rows[item].type) else rows[item]
+        counts = pc.value_counts(keys.drop_null())
         if len(repeated := counts.filter(pc.greater(counts.field("counts"), 1))):
             raise HeadraceError(
                 f"{origin} has several rows for the item {repeated[0]['values'].as_py()!r}. Give each item "

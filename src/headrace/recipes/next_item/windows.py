@@ -10,10 +10,10 @@ from torch import Tensor
 
 from headrace.dataset import Dataset, lazy_table_of
 from headrace.errors import HeadraceError
-from headrace.ops.conversion import numbers_of
 from headrace.recipes.next_item.sessions import Sessions
 from headrace.schema import ColumnSchema
 from headrace.table import Lists, Table
+from headrace.table.numbers import number_schema, quantities_of
 
 _DAY = 86_400
 _SECONDS = {"s": 1, "min": 60, "h": 3600, "d": _DAY, "w": 7 * _DAY}
@@ -30,6 +30,7 @@ class Clock:
 
     @classmethod
     def of(cls, column: ColumnSchema, length: str) -> "Clock":
+        column = number_schema(column)
         dtype = column.value_dtype
         if pa.types.is_integer(dtype) or pa.types.is_floating(dtype):
             is_whole = pa.types.is_integer(dtype)
@@ -78,7 +79,9 @@ class Clock:
 
     def _numbers(self, sessions: Table) -> Tensor:
         times = sessions[self.column.name]
-        firsts = numbers_of(times.elements.take(times.offsets[:-1]) if isinstance(times, Lists) else times)
+        firsts = quantities_of(
+            times.elements.take(times.offsets[:-1]) if isinstance(times, Lists) else times, self.column.name
+        )
         if (present := firsts.present()) is not None and not present.all():
             raise HeadraceError(f"Some sessions have no {self.column.name!r}. Drop them with ops.Dropna.")
         starts = firsts.values.double() if firsts.values.is_floating_point() else firsts.values.long()
