@@ -48,7 +48,7 @@ def warn_of_unread(
     by_fix: dict[str, list[str]] = {}
     for column in unread:
         if not with_compounds(column.tags) & {Tags.TARGET, Tags.SESSION_ID}:
-            by_fix.setdefault(fix(column), []).append(repr(column.name))
+            by_fix.setdefault(fix(number_schema(column)), []).append(repr(column.name))
     sentences = []
     for advice, names in by_fix.items():
         more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""

@@ -1,9 +1,10 @@
 """The family of NextItem: its losses and exact ranking metrics, its top-k output, and its defaults."""
 
 import math
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
@@ -25,7 +26,7 @@ from headrace.models.catalogue import Catalogue
 from headrace.models.features import check_supplies
 from headrace.models.scoring import unwrapped
 from headrace.ops.conversion import numbers_of
-from headrace.runtime.memory import budget_for
+from headrace.runtime.memory import budget_for, format_size
 from headrace.runtime.threads import parallel_chunks
 from headrace.schema import ColumnSchema, Schema
 from headrace.table import Coded, Column, Lists, Numbers, Table
@@ -61,6 +62,11 @@ _AVERAGED_EPOCHS, _AVERAGED_SHARE = 3, 0.12
 _PATIENCE, _PATIENT_STEPS = 5, 200
 
 
+class _EventCounts(NamedTuple):
+    by_id: Tensor
+    in_longest_session: int
+
+
 class NextItemTask:
     """Trains on the sum of the heads' losses, and measures by the rank of each session's last item."""
 
@@ -72,7 +78,7 @@ class NextItemTask:
             raise HeadraceError(f"evaluation must be an hr.Evaluation, not {evaluation!r}.")
         model = _bare(model)
         self._model, self._device, self._evaluation = model, device, evaluation
-        self._counted: tuple[Dataset, Tensor] | None = None
+        self._counted: tuple[Dataset, _EventCounts] | None = None
         self.head_weights = model.head_weights
         k = min(evaluation.ks, key=lambda k: abs(k - 10))
         self.criterion = Criterion(f"ndcg@{k}", higher_is_better=True)
@@ -95,17 +101,24 @@ class NextItemTask:
     def default_hyperparameters(
         self, train: Dataset, choices: Choices, *, validated: bool
     ) -> Hyperparameters:
-        counts = self._counts(train)
+        counts, longest = self._counts(train)
         amount = Amount(train.num_rows, int(counts.sum()), len(counts))
         if amount.events == 0:
             raise HeadraceError(f"Every list of {self._model.item!r} in the training data is empty.")
         budget = budget_for(self._device, train.memory_limit).device
+        if longest > (limit := max_step_events(budget)) and longest * _BYTES_PER_STEP_EVENT > budget:
+            warnings.warn(
+                f"A session has {longest:,} events, and a step takes a session whole, so it may exceed the "
+                f"memory budget of {format_size(budget)}. Keep each session's latest events with "
+                f"ops.ListSlice(-{limit}), or use hr.train_next_item, which cuts long sessions into pieces.",
+                stacklevel=5,
+            )
         return default_hyperparameters(amount, choices, self._device, budget, validated=validated)
 
     def prepare(self, train: Dataset) -> None:
         """Counts add up over fits, since the model still knows the items that only earlier data had."""
         first = self._model.first_item
-        self._model.popularity[first:] += self._counts(train)[first:].to(self._device)
+        self._model.popularity[first:] += self._counts(train).by_id[first:].to(self._device)
 
     def target_counts(self, batch: Batch) -> Tensor:
         return self._model.target_counts(batch)
@@ -125,9 +138,9 @@ class NextItemTask:
             counts += rank_counts(ranks, ks)
         return metrics_of(all_reduce(counts), ks)
 
-    def _counts(self, train: Dataset) -> Tensor:
+    def _counts(self, train: Dataset) -> _EventCounts:
         if self._counted is None or self._counted[0] is not train:
-            self._counted = train, _events_by_id(train, self._model.item, len(self._model.popularity))
+            self._counted = train, _count_events(train, self._model.item, len(self._model.popularity))
         return self._counted[1]
 
 
@@ -173,24 +186,33 @@ def evaluation_rows(model: NextItem, device: torch.device, memory_limit: int | N
     return min(_MAX_ROWS[device.type], 1 << (max(rows, 16).bit_length() - 1))
 
 
-def _events_by_id(sessions: Dataset, item: str, cardinality: int) -> Tensor:
+def max_step_events(budget: int) -> int:
+    """The most events that a training step should take in `budget` bytes."""
+    return max(_MIN_STEP_EVENTS, min(_MAX_STEP_EVENTS, budget // _BYTES_PER_STEP_EVENT))
+
+
+def _count_events(sessions: Dataset, item: str, cardinality: int) -> _EventCounts:
     """On the CPU. Each rank counts its share of the rows."""
 
-    def count(table: Table, first_row: int) -> list[NDArray[np.int64]]:
+    def count(table: Table, first_row: int) -> tuple[NDArray[np.int64], NDArray[np.int64], int]:
         lists = table[item]
         assert isinstance(lists, Lists)
-        ids = numbers_of(lists.elements).values
-        return [each.long().cpu().numpy() for each in ids.unique(return_counts=True)]
+        ids, counts = numbers_of(lists.elements).values.unique(return_counts=True)
+        longest = int(lists.offsets.diff().max()) if table.num_rows else 0
+        return ids.long().cpu().numpy(), counts.cpu().numpy(), longest
 
-    def own_share() -> NDArray[np.int64]:
+    def own_share() -> tuple[NDArray[np.int64], int]:
         share, totals = current_world().share_of(sessions.num_rows), np.zeros(cardinality, np.int64)
+        longest = 0
         with lazy_table_of(sessions.select([item]).slice(share.start, share.stop)).scan() as scan:
-            for ids, counts in scan.map("Counting items", count):
+            for ids, counts, length in scan.map("Counting items", count):
                 totals[ids] += counts
+                longest = max(longest, length)
         totals[0] = 0  # Padding.
-        return totals
+        return totals, longest
 
-    return torch.from_numpy(np.sum(on_every_rank(own_share), axis=0))
+    totals, lengths = zip(*on_every_rank(own_share), strict=True)
+    return _EventCounts(torch.from_numpy(np.sum(totals, axis=0)), max(lengths))
 
 
 @dataclass(frozen=True)
@@ -228,8 +250,7 @@ def default_hyperparameters(
         _affordable_epochs(events, device), _MAX_EPOCHS if validated else _MAX_EPOCHS_UNVALIDATED
     )
     # The square root shares growth between larger batches and more steps.
-    step_events = min(_MAX_STEP_EVENTS, budget // _BYTES_PER_STEP_EVENT)
-    step_events = max(_MIN_STEP_EVENTS, min(step_events, round(5 * math.sqrt(events))))
+    step_events = max(_MIN_STEP_EVENTS, min(max_step_events(budget), round(5 * math.sqrt(events))))
     batch_size = choices.batch_size or 2 ** max(0, round(math.log2(step_events * amount.sessions / events)))
     steps = math.ceil(amount.sessions / batch_size)
     averaged_steps = min(_AVERAGED_EPOCHS, _AVERAGED_SHARE * epochs) * steps

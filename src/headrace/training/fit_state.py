@@ -42,27 +42,29 @@ class Progress:
 class FitState:
     """Everything that changes during a fit, and so all that a checkpoint holds."""
 
-    plan: Hyperparameters
-    layout: Parallelism
+    hyperparameters: Hyperparameters
+    parallelism: Parallelism
     step: TrainStep
     loader: Loader
     progress: Progress = field(default_factory=Progress)
     best_weights: dict[str, Tensor] = field(default_factory=dict)
 
     def keep_weights_as_best(self) -> None:
-        weights = self.layout.weights()
+        weights = self.parallelism.weights()
         self.best_weights = self.best_weights or room_for(weights)
         copy_into(self.best_weights, weights)
 
     def save(self, checkpoints: Checkpoints, identity: Fingerprint) -> None:
         state = {
             "fingerprint": to_json(identity),
-            "plan": asdict(self.plan),
+            "plan": asdict(self.hyperparameters),
             "loader": self.loader.state_dict(),
             "progress": asdict(self.progress),
         }
         groups = self._groups()
-        checkpoints.save(state, groups | {name: self.layout.whole(groups[name]) for name in _sharded(groups)})
+        checkpoints.save(
+            state, groups | {name: self.parallelism.whole(groups[name]) for name in _sharded(groups)}
+        )
 
     def load(self, checkpoint: Checkpoint, *, validated: bool) -> None:
         """The model is changed only once all of the checkpoint is known to suit it."""
@@ -73,10 +75,10 @@ class FitState:
                 self.progress = _saved_progress(checkpoint, validated)
                 self.loader.load_state_dict(checkpoint.state["loader"])
             if validated and self.progress.history:
-                self.best_weights = room_for(self.layout.weights())
+                self.best_weights = room_for(self.parallelism.weights())
             for name, live in self._groups().items():
                 whole = checkpoint.tensors(name)
-                saved[name] = self.layout.own_part(whole) if name in _SHARDED_GROUPS else whole
+                saved[name] = self.parallelism.own_part(whole) if name in _SHARDED_GROUPS else whole
                 check_shapes(checkpoint, saved[name], live)
 
         on_every_rank(read)
@@ -85,38 +87,44 @@ class FitState:
 
     def _groups(self) -> dict[str, dict[str, Tensor]]:
         groups = {
-            "weights": self.layout.weights(),
-            "tables": self.layout.table_state(),
+            "weights": self.parallelism.weights(),
+            "tables": self.parallelism.table_state(),
             "adamw": self.step.adamw.state(),
             "average": self.step.average.state,
         }
         return groups | ({"best": self.best_weights} if self.best_weights else {})
 
 
-def resumed_plan(checkpoint: Checkpoint, choices: Choices) -> Hyperparameters:
+def resumed_hyperparameters(checkpoint: Checkpoint, choices: Choices) -> Hyperparameters:
     """What the user leaves open stays as it was, since the defaults depend on the free memory."""
     with checkpoint.reading_state():
         check_type(checkpoint.state["plan"], Hyperparameters, "plan")
         saved = Hyperparameters(**checkpoint.state["plan"])
         _check_ranges(saved)
-    plan = choices.over(replace(saved, betas=(saved.betas[0], saved.betas[1])))
-    if bool(plan.average_decay) != bool(saved.average_decay):
+    hyperparameters = choices.over(replace(saved, betas=(saved.betas[0], saved.betas[1])))
+    if bool(hyperparameters.average_decay) != bool(saved.average_decay):
         raise another_fit(
-            checkpoint, f"average_decay was {saved.average_decay}, and is now {plan.average_decay}"
+            checkpoint, f"average_decay was {saved.average_decay}, and is now {hyperparameters.average_decay}"
         )
-    return plan
+    return hyperparameters
 
 
-def _check_ranges(plan: Hyperparameters) -> None:
-    counts = (plan.epochs, plan.batch_size, plan.accumulation, plan.patience, plan.most_checks_per_epoch)
-    amounts = (
-        plan.learning_rate,
-        plan.table_learning_rate,
-        plan.weight_decay,
-        plan.warmup_steps,
-        plan.clip_norm,
+def _check_ranges(hyperparameters: Hyperparameters) -> None:
+    counts = (
+        hyperparameters.epochs,
+        hyperparameters.batch_size,
+        hyperparameters.accumulation,
+        hyperparameters.patience,
+        hyperparameters.most_checks_per_epoch,
     )
-    shares = (*plan.betas, plan.average_decay)
+    amounts = (
+        hyperparameters.learning_rate,
+        hyperparameters.table_learning_rate,
+        hyperparameters.weight_decay,
+        hyperparameters.warmup_steps,
+        hyperparameters.clip_norm,
+    )
+    shares = (*hyperparameters.betas, hyperparameters.average_decay)
     if min(counts) < 1 or min(amounts) < 0 or not all(0 <= share < 1 for share in shares):
         raise ValueError("a number in its plan is out of range")
 

@@ -108,7 +108,7 @@ class Loop:
     def run(self) -> Metrics:
         """Leave the model with the weights to keep, and give their metrics."""
         state, timings, began = self.state, self.timings, time.perf_counter()
-        while state.loader.epoch < state.plan.epochs and not self._is_out_of_patience():
+        while state.loader.epoch < state.hyperparameters.epochs and not self._is_out_of_patience():
             self._run_epoch(state.loader.epoch)
         if self._saved_steps != state.progress.steps:
             self._save()
@@ -118,7 +118,7 @@ class Loop:
 
         history, trained = state.progress.history, f"train_{self.task.loss_name}"
         if state.best_weights:
-            copy_into(state.layout.weights(), state.best_weights)
+            copy_into(state.parallelism.weights(), state.best_weights)
             best = history[best_validation(history, self.task.criterion)]
             metrics = {name: value for name, value in best.items() if name not in ("epoch", trained)}
         else:
@@ -129,7 +129,7 @@ class Loop:
 
     def _run_epoch(self, epoch: int) -> None:
         steps = self.batches.steps_per_epoch
-        validations = validation_steps(steps, self.state.plan.most_checks_per_epoch)
+        validations = validation_steps(steps, self.state.hyperparameters.most_checks_per_epoch)
         with progress(f"Epoch {epoch + 1}", self.rows) as advance:
             shown = 0
             for number, batches in self.batches.rest_of_epoch():
@@ -163,7 +163,7 @@ class Loop:
             done.history.append(entry)
         else:
             with state.step.average.in_place_of_weights():
-                with in_mode(state.layout.model, training=False), torch.no_grad():
+                with in_mode(state.parallelism.model, training=False), torch.no_grad():
                     entry |= self.held_out.measure()
                 self._refuse_unless_finite(entry[self.task.criterion.name])
                 done.history.append(entry)
@@ -186,7 +186,7 @@ class Loop:
         """Wait for the steps so far, and give their mean loss since the last validation."""
         done = self.state.progress
         # Batch norm keeps statistics of each rank's own rows.
-        broadcast(self.state.layout.model.buffers())
+        broadcast(self.state.parallelism.model.buffers())
         done.add(*self.state.step.take_totals())
         loss = done.mean_loss(self.task.head_weights)
         self._refuse_unless_finite(loss)
@@ -194,7 +194,7 @@ class Loop:
 
     def _check_weights(self) -> None:
         """A step's loss comes before its update, so no loss shows what the latest update did."""
-        model, batch = self.state.layout.model, self._last_batch
+        model, batch = self.state.parallelism.model, self._last_batch
         magnitude = max(on_every_rank(lambda: largest_weight(model)[1]))
         self._refuse_unless_finite(magnitude, "The weights stopped being finite numbers")
         if magnitude > _SUSPICIOUS_WEIGHT and batch is not None:
@@ -208,7 +208,7 @@ class Loop:
         self, value: float, what: str = "The loss stopped being a finite number"
     ) -> None:
         if not math.isfinite(value):
-            mark_diverged(self.state.layout.model)
+            mark_diverged(self.state.parallelism.model)
             raise HeadraceError(
                 f"{what} by step {self.state.progress.steps:,}. {self.advice_on_divergence()}"
             )
@@ -218,4 +218,7 @@ class Loop:
         return len(history) - 1 - best_validation(history, self.task.criterion)
 
     def _is_out_of_patience(self) -> bool:
-        return self.held_out is not None and self._validations_since_best() >= self.state.plan.patience
+        return (
+            self.held_out is not None
+            and self._validations_since_best() >= self.state.hyperparameters.patience
+        )

@@ -26,7 +26,7 @@ from headrace.training.agreement import model_facts
 from headrace.training.batches import EvaluationBatches, TrainingBatches, fits_on_every_rank
 from headrace.training.checkpoints import Checkpoint, Checkpoints
 from headrace.training.divergence import advice_on_divergence
-from headrace.training.fit_state import FitState, resumed_plan
+from headrace.training.fit_state import FitState, resumed_hyperparameters
 from headrace.training.identity import check_identity, identity_of
 from headrace.training.logs import reporting, summary_writer
 from headrace.training.loop import CheckpointSchedule, Loop, Timings
@@ -186,7 +186,7 @@ class Trainer:
             cache = hyperparameters.epochs > 1 and fits_on_every_rank(train)
         else:
             check_identity(checkpoint, identity)
-            hyperparameters = resumed_plan(checkpoint, self._choices)
+            hyperparameters = resumed_hyperparameters(checkpoint, self._choices)
             cache = bool(checkpoint.state["loader"].get("cache"))
         # The ranks may have drawn different first weights, or different rows when their models grew.
         self._parallelism.broadcast_weights()
