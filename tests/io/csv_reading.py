@@ -1,11 +1,26 @@
-"""Writing small CSV files and reading them back, for the tests of the CSV reader."""
+"""Writing small text files and reading them back, for the tests of the text readers."""
 
+import re
+
+import pytest
+
+import headrace as hr
 from headrace.io.files import InputFile
 from headrace.io.source import Span
 from headrace.io.text.csv import CsvSource
 from headrace.io.text.csv.survey import BLOCK_BYTES
 from headrace.io.text.options import TextOptions
 from headrace.runtime.threads import ThreadPool
+
+
+def opened(folder, content, device="cpu", **options):
+    """A Dataset over the file `logs`, written from text or bytes."""
+    (folder / "logs").write_bytes(content.encode() if isinstance(content, str) else content)
+    return hr.Dataset(folder / "logs", device=device, **options)
+
+
+def refused(message):
+    return pytest.raises(hr.HeadraceError, match=re.escape(message))
 
 
 def source_at(*paths, dtypes=None, block_bytes=BLOCK_BYTES, **options):

@@ -147,7 +147,7 @@ def test_read_paths_say_what_runs(tmp_path, device, monkeypatch):
     converted = ReadPath("pyarrow", "text is converted to double on the host")
     assert source.read_paths(["a", "b", "c"], device) == {"a": kernel, "b": kernel, "c": converted}
     with monkeypatch.context() as patch:
-        patch.delattr(decoding, "_split_by_arrow")
+        patch.delattr(decoding, "split_by_arrow")
         patch.delattr(decoding, "cast_text")
         table = source.read(whole_spans(source), ["a", "b"], device)
     assert {column.device for column in table.columns.values()} == {device}

@@ -3,7 +3,6 @@
 import lzma
 import os
 import random
-import re
 
 import pyarrow as pa
 import pytest
@@ -13,11 +12,7 @@ from headrace.errors import HeadraceError
 from headrace.io.source import Span
 from headrace.io.text import limits
 from headrace.kernels.fields import PADDING, Wanted, line_starts, split_fields
-from tests.io.csv_reading import read, source_of
-
-
-def refused(message):
-    return pytest.raises(HeadraceError, match=re.escape(message))
+from tests.io.csv_reading import read, refused, source_of
 
 
 @pytest.mark.parametrize("block_bytes", [2, 7, 1000])
@@ -59,7 +54,7 @@ def test_utf8_is_judged_as_python_judges_it(tmp_path):
         ("", {}, "0.csv is empty"),
         (lzma.compress(b"a,b\n1,2\n"), {}, "0.csv is compressed with xz"),
         ("a,b\n1,2\n".encode("utf-16-le"), {}, "0.csv, line 1, column 1: there is a NUL byte"),
-        ('[{"a": 1},\n{"a": 2}]', {}, "0.csv is one JSON array"),
+        ('// Orders\n{"a": 1}\n', {}, "0.csv is JSON under a comment"),
         ("a,b\r1,2\r", {}, "0.csv, line 1, column 2: a carriage return"),
         ("name\nSmith, Ann\nLee, Bo\n", {}, "title above its header, give skip_lines"),
         ("a,b\n1,x,y\n2,x,y\n", {}, "line 2 has 3 fields, not 2"),
@@ -72,7 +67,9 @@ def test_utf8_is_judged_as_python_judges_it(tmp_path):
         ("a,b\n1,2\n", {"names": ["a", "b"]}, "line 1 is a header"),
         ("1,2\n", {"names": ["a", "a"]}, "names has 'a' twice"),
         ("1,2\n", {"names": "ab"}, "names must be a list"),
-        ("a,b\n", {"sep": "::"}, "sep='::' cannot separate fields"),
+        ("a,b\n", {"sep": ":a"}, "sep=':a' cannot separate fields"),
+        ("a,b\n", {"quote": "''"}, "quote=\"''\" cannot be used"),
+        ("a,b\n", {"escape": ","}, "escape=',' cannot be used"),
         ("user,b\n", {"dtypes": {"usr": pa.int8()}}, "There is no column 'usr' in"),
         ("a,b\n", {"dtypes": {"a": pa.list_(pa.int8())}}, "cannot be read from CSV"),
     ],

@@ -4,7 +4,6 @@ import bz2
 import gc
 import gzip
 import json
-import re
 from datetime import UTC, date, datetime
 
 import pyarrow as pa
@@ -12,6 +11,7 @@ import pytest
 
 import headrace as hr
 from headrace.dataset import lazy_table_of
+from tests.io.csv_reading import opened, refused
 
 ROWS = [
     {"user": 1, "city": "Zürich", "price": 1234.5, "land": "NA", "day": date(2024, 2, 13)},
@@ -36,15 +36,6 @@ WAYS = {
     "macintosh": PLAIN.replace("\n", "\r").encode(),
     "mysql": PLAIN.replace("\n,,", "\n\\N,\\N,").replace("2024-03-01", "2024/3/1").encode(),
 }
-
-
-def opened(folder, content, device="cpu", **options):
-    (folder / "logs").write_bytes(content.encode() if isinstance(content, str) else content)
-    return hr.Dataset(folder / "logs", device=device, **options)
-
-
-def refused(message):
-    return pytest.raises(hr.HeadraceError, match=re.escape(message))
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -133,13 +124,13 @@ def test_values_worked_by_hand(tmp_path, text, options, expected):
         ("a;b\n0,5;1.234\n", "line 2, column 'b': '1.234' and the other values do not settle"),
         ("a;b\n1;13/01/2024\n1;01/13/2024\n", "do not settle whether the day"),
         ("a;b\n1;é\n".encode() + b"2;\xff\n", "logs, line 3, column 'b': the text is not valid UTF-8"),
-        (b"a;b\n1;x\n2;\x81\n", "logs, line 3: the text is not valid windows-1252"),
+        (b"a;b\n1;x\n2;\x81\n", "logs is not UTF-8, and does not look like Windows-1252"),
         (gzip.compress(b"Title\n\na;b\n1;2\n3\n"), "logs, line 5 has 1 field, not 2"),
         (gzip.compress(PLAIN.encode() * 99)[:-20], "logs is damaged or cut short"),
         ('{"a": 1}\n\n{"a": 2,}\n{"a": 3}\n', "logs, line 3: "),
-        ('{"a": 1}\n{"a": "x"}\n', "logs, line 2: Column(/a) changed from number to string"),
+        ('{"a": 1}\n{"a": [2]}\n', "logs, line 2, column 'a': no one type holds this value"),
         ('{"a": 1}\n{"a": 2', "logs, line 2"),
-        (f'{{"a": -1}}\n{{"a": {2**63}}}', "No one type holds the column's long numbers"),
+        (f'{{"a": [-1, {2**63}]}}', "logs, line 1, column 'a': no one type holds this value"),
     ],
     ids=range(10),
 )

@@ -1,6 +1,7 @@
 """The flags that say how to read text files, which every command that reads data has."""
 
 import inspect
+import re
 from collections.abc import Callable
 from functools import wraps
 from typing import Annotated, Any
@@ -8,6 +9,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from headrace.cli.options import listed
+from headrace.errors import HeadraceError
 
 TextFlags = dict[str, Any]
 """Arguments for Dataset."""
@@ -22,15 +24,23 @@ def _flags(
         str | None, _option(metavar="A,B", help="The columns of files without a header.")
     ] = None,
     sep: Annotated[
-        str | None, _option(metavar="CHAR", help="What separates fields, such as ';' or tab.")
+        str | None, _option(metavar="TEXT", help="What separates fields, such as ';', '::' or tab.")
     ] = None,
     encoding: Annotated[str | None, _option(metavar="NAME", help="Such as shift_jis.")] = None,
     skip_lines: Annotated[int | None, _option(min=0, metavar="N", help="The lines above the header.")] = None,
     decimal: Annotated[str | None, _option(metavar=".|,", help="The decimal mark.")] = None,
     day_first: Annotated[bool | None, _option("--day-first/--month-first", help="In 01/02/2024.")] = None,
     null_words: Annotated[str | None, _option(metavar="A,B", help="What is null among text.")] = None,
+    quote: Annotated[str | None, _option(metavar="CHAR|none", help="What encloses a field.")] = None,
+    escape: Annotated[
+        str | None,
+        _option(metavar="CHAR|none", help="What comes before a quote inside a field, such as '\\'."),
+    ] = None,
+    dtypes: Annotated[
+        list[str] | None, _option(metavar="A=TYPE,B=TYPE", help="Types for columns, such as zip=string.")
+    ] = None,
 ) -> TextFlags:
-    return {
+    flags: TextFlags = {
         "names": None if names is None else listed(names),
         "sep": "\t" if sep in ("tab", r"\t") else sep,
         "encoding": encoding,
@@ -38,7 +48,18 @@ def _flags(
         "decimal": decimal,
         "day_first": day_first,
         "null_words": None if null_words is None else listed(null_words),
+        "quote": "" if quote == "none" else quote,
+        "escape": "" if escape == "none" else escape,
     }
+    return flags | {"dtypes": _types(",".join(dtypes))} if dtypes else flags
+
+
+def _types(pairs: str) -> dict[str, str]:
+    """A column's name may hold commas and equals signs, but no type's name does."""
+    pair = r"(.+?)=([^,=]+)(?:,|$)"
+    if re.sub(pair, "", pairs):
+        raise HeadraceError(f"--dtypes takes pairs such as zip=string,price=float32, not {pairs!r}.")
+    return {name.strip(): dtype.strip() for name, dtype in re.findall(pair, pairs)}
 
 
 def with_text_flags(command: Callable[..., None]) -> Callable[..., None]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -22,6 +23,7 @@ from headrace.io.frames import arrow_to_pandas
 from headrace.io.remote import StorageOptions, redacted
 from headrace.io.source import ReadPath
 from headrace.io.text.options import TextOptions
+from headrace.io.text.source import log_warnings
 from headrace.runtime.device import DeviceLike
 from headrace.runtime.memory import parse_size
 from headrace.runtime.tuning import takes_tuning
@@ -37,12 +39,14 @@ class Dataset:
         filters: The rows to read, in pyarrow's form, such as `[("day", "<", 7)]`.
         dtypes: Types by column, in place of those stored or inferred.
         names: Column names for text files that have no header.
-        sep: Their separator. This and the next four are by default found from the files.
+        sep: What separates fields, such as "::". This and the next four are by default found from the files.
         encoding: That of text files, by a name that Python knows.
         skip_lines: How many lines come before the header, or before the first row if there is none.
         decimal: "." or ",". The other may then group digits.
         day_first: Whether 01/02/2024 is in February.
         null_words: What is null among text. By default NULL, N/A and the like, but not NA or None.
+        quote: The character that encloses a field, or "" if none does. By default the double quote.
+        escape: The character that comes before a quote inside a field, such as Spark's backslash.
         device: Where the work runs. By default this rank's GPU if there is one, else the CPU.
         memory_limit: A cap on host and on device memory, such as "2GB". By default, a share of what is free.
         client: A Dask client, whose workers do the work. Each applies `device` and `memory_limit` itself.
@@ -80,6 +84,8 @@ class Dataset:
         decimal: str | None = None,
         day_first: bool | None = None,
         null_words: Sequence[str] | None = None,
+        quote: str | None = None,
+        escape: str | None = None,
         device: DeviceLike = None,
         memory_limit: int | str | None = None,
         client: Any = None,
@@ -88,7 +94,7 @@ class Dataset:
         limit = None if memory_limit is None else parse_size("memory_limit", memory_limit)
         placement = Placement(device, limit, client)
         types = {name: as_dtype(dtype, f"dtypes[{name!r}]") for name, dtype in (dtypes or {}).items()}
-        text = TextOptions(names, sep, encoding, skip_lines, decimal, day_first, null_words)
+        text = TextOptions(names, sep, encoding, skip_lines, decimal, day_first, null_words, quote, escape)
         options = ReadOptions(types, text, parse_filters(filters), storage_options, placement.executor())
         opened = open_source(source, options)
         origin = LazySource.of(opened.source)
@@ -98,12 +104,14 @@ class Dataset:
         if opened.filters:
             change = RowFilter(opened.filters, table.schema).as_change()
             table = replace(table.select(change.deciding).change_rows(change), lineage=opened.lineage)
+        table = table.noting(partial(dict, {"filters": options.filters, **asdict(text)}))
         self._table = table if columns is None else table.select(columns)
         if columns is None and opened.hidden:
             self._table, self._with_hidden = (
                 table.select(table.schema.excluding_by_name(opened.hidden).names),
                 table.schema,
             )
+        log_warnings(opened.source, self.schema.names)
 
     @property
     def schema(self) -> Schema:

@@ -1,5 +1,6 @@
 """Converting a column's text to values of its type, with pyarrow. Every reader ends here, so all agree."""
 
+import shlex
 from collections.abc import Callable
 
 import pyarrow as pa
@@ -36,17 +37,22 @@ def _refuse_doubt(text: pa.Array, column: TextColumn, place_of: Callable[[int], 
     """Only as values are read, so that a column which nobody uses needs no answer."""
     if column.decimal is None and is_numeric(column.dtype):
         pattern, question = "[.,]", "whether the decimal mark is a comma or a point"
-        answers = "decimal=',' or decimal='.' (--decimal)"
+        argument, answers = "decimal", "decimal=',' (--decimal ,) or decimal='.' (--decimal .)"
     elif column.day_first is None and pa.types.is_temporal(column.dtype):
         pattern, question = r"^\s*\d\d?[-/.]", "whether the day or the month comes first"
-        answers = "day_first=True or False (--day-first, --month-first)"
+        argument, answers = "day_first", "day_first=True (--day-first) or day_first=False (--month-first)"
     else:
         return
     if (row := pc.index(pc.match_substring_regex(text, pattern), True).as_py()) >= 0:
+        place = f"{place_of(row)}, column {column.name!r}"
+        fix = (
+            f"They contradict each other, so no {argument} fits all. Correct them"
+            if column.contradicts_itself
+            else f"Give {answers}"
+        )
         raise HeadraceError(
-            f"{place_of(row)}, column {column.name!r}: {text[row].as_py()!r} and the other values "
-            f"do not settle {question}. Give {answers}, "
-            f"or keep the text with dtypes={{{column.name!r}: 'string'}}."
+            f"{place}: {text[row].as_py()!r} and the other values do not settle {question}. "
+            f"{fix}, or {as_text_advice(column.name)}."
         )
 
 
@@ -99,11 +105,24 @@ def _first_misfit(text: pa.Array, column: TextColumn) -> int:
 
 def misfit(place: str, column: TextColumn, value: str) -> HeadraceError:
     """The error for a value that its column's type cannot hold."""
-    shown = value if len(value) <= _CHARACTERS_SHOWN else value[:_CHARACTERS_SHOWN] + "..."
     return HeadraceError(
-        f"{place}, column {column.name!r}: {shown!r} does not fit the type {column.dtype}. "
-        "Correct the value, or give the column a type that holds it in dtypes, such as 'string'."
+        f"{place}, column {column.name!r}: {shortened(value)!r} does not fit the type {column.dtype}. "
+        f"Correct the value, or give the column a type that holds it, "
+        f"such as {dtypes_advice(column.name, 'string')}."
     )
+
+
+def shortened(value: str) -> str:
+    return value if len(value) <= _CHARACTERS_SHOWN else value[:_CHARACTERS_SHOWN] + "..."
+
+
+def dtypes_advice(name: str, dtype: str) -> str:
+    """The argument and the flag that give a column a type."""
+    return f"dtypes={{{name!r}: {dtype!r}}} (--dtypes {shlex.quote(f'{name}={dtype}')})"
+
+
+def as_text_advice(name: str) -> str:
+    return f"keep the text with {dtypes_advice(name, 'string')}"
 
 
 def _with_decimal_points(text: pa.Array, mark: str) -> pa.Array:

@@ -1,17 +1,22 @@
 """Opening text files, however they are compressed and encoded, as a CSV or a JSON Lines source."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import pyarrow as pa
 
 from headrace.errors import HeadraceError
 from headrace.io.files import InputFile
 from headrace.io.text.csv import CsvSource
-from headrace.io.text.json_lines import JsonLinesSource, is_json_lines
+from headrace.io.text.json_lines import JsonLinesSource, is_json
 from headrace.io.text.options import TextOptions
-from headrace.io.text.unpacking import NotUtf8Error, Unpacker
+from headrace.io.text.settings import TextSettings
+from headrace.io.text.source import TextWarning
+from headrace.io.text.unpacking import WESTERN, NotUtf8Error, Unpacker
 from headrace.runtime.scratch import Scratch
 from headrace.runtime.threads import on_all_cores
+
+_JSON_OPTIONS = ("encoding", "decimal", "day_first", "null_words")
 
 
 def open_text(
@@ -19,20 +24,42 @@ def open_text(
     options: TextOptions,
     dtypes: Mapping[str, pa.DataType],
     scratch: Scratch | None,
+    remembered: Mapping[str, Any] | None = None,
 ) -> CsvSource | JsonLinesSource:
-    unpacker = Unpacker(scratch)
+    """Survey the files. `remembered` is the `settings()` of the source that a model was trained on."""
+    settings = TextSettings.from_json(remembered)
+    unpacker = Unpacker(scratch, settings.encoding)
     files = on_all_cores(lambda file: unpacker.plain(file, options.encoding), files)
-    filled = [file for file in files if file.size]
-    are_json = on_all_cores(is_json_lines, filled)
-    if any(are_json):
-        if not all(are_json):
-            json, other = (filled[are_json.index(each)] for each in (True, False))
-            raise HeadraceError(f"{json} is JSON Lines but {other} is not. Pick one kind with a glob.")
-        options.refuse_for(f"the JSON Lines file {filled[0]}", allowed=["encoding"])
-        return JsonLinesSource(files, dtypes)
     try:
-        return CsvSource(files, options, dtypes)
+        source = _surveyed(files, options, dtypes, settings, unpacker)
     except NotUtf8Error:
+        # The survey validates UTF-8 as it goes, so only other text pays for detecting its encoding.
         if options.encoding is not None:
             raise
-    return CsvSource(on_all_cores(unpacker.from_windows, files), options, dtypes)
+        source = _surveyed(on_all_cores(unpacker.as_utf8, files), options, dtypes, settings, unpacker)
+    if recoded := sorted(unpacker.encodings.items()):
+        file, source.encoding = min(recoded, key=lambda pair: pair[1] != WESTERN)
+        if source.encoding == WESTERN:
+            advice = "If that is wrong, give its encoding (--encoding)."
+            source.warnings.append(
+                TextWarning(None, f"{file} is not UTF-8, and is read as Windows-1252. {advice}")
+            )
+    return source
+
+
+def _surveyed(
+    files: Sequence[InputFile],
+    options: TextOptions,
+    dtypes: Mapping[str, pa.DataType],
+    remembered: TextSettings,
+    unpacker: Unpacker,
+) -> CsvSource | JsonLinesSource:
+    filled = [file for file in files if file.size]
+    are_json = on_all_cores(is_json, filled)
+    if not any(are_json):
+        return CsvSource(files, options, dtypes, remembered=remembered, unpacker=unpacker)
+    if not all(are_json):
+        json, other = (filled[are_json.index(each)] for each in (True, False))
+        raise HeadraceError(f"{json} is JSON Lines but {other} is not. Pick one kind with a glob.")
+    options.refuse_for(f"the JSON file {filled[0]}", allowed=_JSON_OPTIONS)
+    return JsonLinesSource(files, options, dtypes, remembered, unpacker)

@@ -1,6 +1,7 @@
 """The options with which text files are read."""
 
 import codecs
+import string
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -18,18 +19,22 @@ class TextOptions:
     decimal: str | None = None
     day_first: bool | None = None
     null_words: Sequence[str] | None = None
+    quote: str | None = None
+    escape: str | None = None
 
     def __post_init__(self) -> None:
         if self.names is not None:
             _check_names(self.names)
         if self.sep is not None:
             _check_separator(self.sep)
+        _check_mark("quote", self.quote, self.sep)
+        _check_mark("escape", self.escape, self.sep)
         if self.encoding is not None:
             _check_encoding(self.encoding)
         if self.skip_lines is not None:
             whole_number("skip_lines", self.skip_lines, minimum=0)
         if self.decimal not in (None, ".", ","):
-            raise HeadraceError(f"decimal must be '.' or ',', not {self.decimal!r}.")
+            raise HeadraceError(f"decimal must be '.' or ',' (--decimal), not {self.decimal!r}.")
         if self.day_first not in (None, True, False):
             raise HeadraceError(f"day_first must be True or False, not {self.day_first!r}.")
         if self.null_words is not None and not _is_list_of_text(self.null_words):
@@ -39,7 +44,10 @@ class TextOptions:
 
     def refuse_for(self, what: str, *, allowed: Sequence[str] = ()) -> None:
         if given := [name for name, value in vars(self).items() if value is not None and name not in allowed]:
-            raise HeadraceError(f"`{given[0]}` applies to CSV and TSV files, not to {what}. Leave it out.")
+            flag = "--" + given[0].replace("_", "-")
+            raise HeadraceError(
+                f"`{given[0]}` applies to CSV and TSV files, not to {what}. Leave it out ({flag})."
+            )
 
 
 def _is_list_of_text(given: object) -> bool:
@@ -58,10 +66,21 @@ def _check_names(names: Sequence[str]) -> None:
 
 
 def _check_separator(sep: object) -> None:
-    if not isinstance(sep, str) or len(sep) != 1 or not sep.isascii() or sep.isalnum() or sep in '"\r\n\0':
+    if not (isinstance(sep, str) and sep) or any(each.isalnum() or each in '"\r\n\0' for each in sep):
         raise HeadraceError(
-            f"sep={sep!r} cannot separate fields. Give one ASCII character that is not a letter, a digit, "
-            "a quote or a line end, such as ',' or '\\t'."
+            f"sep={sep!r} cannot separate fields. Give sep (--sep) characters that are not letters, digits, "
+            "quotes or line ends, such as ',' or '::'."
+        )
+
+
+def _check_mark(argument: str, mark: object, sep: str | None) -> None:
+    is_mark = (
+        isinstance(mark, str) and len(mark) == 1 and mark in string.punctuation and mark not in (sep or ",;|")
+    )
+    if mark not in (None, "") and not is_mark:
+        raise HeadraceError(
+            f"{argument}={mark!r} cannot be used. Give one ASCII punctuation mark that is not the separator, "
+            f"or {argument}='' (--{argument} none) if there is none."
         )
 
 

@@ -4,69 +4,97 @@ The readers go to any offset, again and again, which neither a compressed stream
 """
 
 import codecs
-import logging
 import re
 import threading
 from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import islice
 
 import pyarrow as pa
+from charset_normalizer import from_bytes
 
 from headrace.errors import HeadraceError
 from headrace.io.files import InputFile, LocalCopy
 from headrace.io.text.limits import check_line
 from headrace.runtime.scratch import Scratch
 
-_log = logging.getLogger(__name__)
+WESTERN = "cp1252"
 
 _HEAD_BYTES, _PIECE_BYTES = 1 << 16, 1 << 20
 _CODECS = {rb"\x1f\x8b": "gzip", rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": "zstd", rb"BZh\d1AY&SY": "bz2"}
-_MARKS = {rb"\xff\xfe\0\0|\0\0\xfe\xff": "utf-32", rb"\xff\xfe|\xfe\xff": "utf-16"}
-_ASK = "Give its encoding, such as encoding='shift_jis' (--encoding), or save it as UTF-8."
+_DETECTED = ["utf_8", "utf_16", "utf_32", WESTERN]
+# How much "chaos" the library allows in a sample. Prices and accents in a short Western file measure far more
+# than its default of 0.2, which is kept for long runs of bytes beyond ASCII, as other scripts have.
+_MAX_CHAOS_OF_RUNS, _MAX_CHAOS = 0.2, 1.2
+_SAMPLE_BYTES = 2048
+_BEYOND_ASCII = re.compile(rb"[\x80-\xff].{0,60}\n?")
+_RUN_BEYOND_ASCII = re.compile(rb"(?:[\x81-\x90][\x40-\x7e]|[\x80-\xff]){4,}")
+_ASK = "Give its encoding, such as encoding='shift_jis' (--encoding shift_jis), or save it as UTF-8."
 
 
 class NotUtf8Error(HeadraceError):
-    pass
+    """Bytes that are not valid UTF-8. The argument is their place."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]}: the text is not valid UTF-8. Mend it, or give the file's encoding (--encoding)."
+        )
 
 
 class Unpacker:
     """Makes the copies, in a scratch folder that lasts as long as any of them is in use.
 
-    A Dask worker is given the client's `scratch`.
+    A Dask worker is given the client's `scratch`. `remembered` is the encoding that a model was trained on.
     """
 
-    def __init__(self, scratch: Scratch | None = None) -> None:
+    def __init__(self, scratch: Scratch | None = None, remembered: str | None = None) -> None:
         self._scratch, self._making = scratch, threading.Lock()
+        self._remembered = codecs.lookup(remembered or "utf-8").name
+        self.encodings: dict[str, str] = {}
+        """By file, those that are not UTF-8 and that the user did not give."""
 
     def plain(self, file: InputFile, encoding: str | None) -> InputFile:
         """`file` itself, unless its first bytes or `encoding` call for a copy."""
         head = file.read(0, _HEAD_BYTES).tobytes()
-        if codec := _signed(_CODECS, head):
-            file = self._copy(file, _inflated(file, codec))
+        if codec := _codec_of(head):
+            file = self.copy(file, _inflated(file, codec))
             head = file.read(0, _HEAD_BYTES).tobytes()
-        encoding = encoding or _signed(_MARKS, head)
+        if encoding is None and (encoding := _wide_encoding(head, self._remembered)):
+            self.encodings[str(file)] = encoding
         if encoding is not None and not codecs.lookup(encoding).name.startswith("utf-8"):
-            file = self._copy(file, _recoded(file, encoding))
+            file = self.copy(file, _recoded(file, encoding))
             head = file.read(0, _HEAD_BYTES).tobytes()
         if b"\r" in head[:-1] and b"\n" not in head and b"\0" not in head:  # Excel's "Macintosh" CSV.
-            file = self._copy(file, (piece.replace(b"\r", b"\n") for piece in _pieces(file)))
+            file = self.copy(file, (piece.replace(b"\r", b"\n") for piece in _pieces(file)))
         return file
 
-    def from_windows(self, file: InputFile) -> InputFile:
-        """A copy that takes `file` for Windows-1252, if nothing in it is UTF-8 beyond ASCII. Else itself."""
-        decoder, is_ascii = codecs.getincrementaldecoder("utf-8")("ignore"), True
+    def as_utf8(self, file: InputFile) -> InputFile:
+        """A UTF-8 copy, if the file is in the remembered encoding or in one that is detected. Else itself."""
+        decoder, evidence, invalid, valid = codecs.getincrementaldecoder("utf-8")("ignore"), b"", 0, 0
         for piece in _pieces(file):
-            if not decoder.decode(piece).isascii():
-                return file
-            is_ascii = is_ascii and piece.isascii()
-        if is_ascii:
+            text = decoder.decode(piece)
+            invalid += len(piece) - len(text.encode())
+            valid += len(text) - len(text.encode("ascii", "ignore"))
+            if len(evidence) < _SAMPLE_BYTES and not piece.isascii():
+                evidence += _lines_beyond_ascii(piece)
+        # Damaged UTF-8 is left for the survey to refuse. Only a remembered encoding explains valid bytes.
+        if valid >= invalid or (valid and self._remembered.startswith(("utf-", WESTERN))):
             return file
-        _log.warning(
-            "%s is not UTF-8, and is read as Windows-1252. If that is wrong, give its encoding.", file
-        )
-        return self._copy(file, _recoded(file, "windows-1252"))
+        encoding: str | None = self._remembered
+        if self._remembered.startswith("utf-"):
+            # The library judges a few bytes, which must be the telling ones: most of a table is ASCII.
+            runs = b"".join(run + b" " for run in _RUN_BEYOND_ASCII.findall(evidence))
+            header = file.read(0, _SAMPLE_BYTES // 8).tobytes().partition(b"\n")[0]
+            encoding = (
+                _detected(runs * 8, _MAX_CHAOS_OF_RUNS) if runs else _detected(header + b"\n" + evidence)
+            )
+        if encoding is None:
+            raise HeadraceError(f"{file} is not UTF-8, and does not look like Windows-1252 either. {_ASK}")
+        self.encodings[str(file)] = encoding
+        return self.copy(file, _recoded(file, encoding))
 
-    def _copy(self, file: InputFile, pieces: Iterable[bytes]) -> InputFile:
+    def copy(self, file: InputFile, pieces: Iterable[bytes]) -> InputFile:
+        """A spill file of these bytes, which goes by the name of `file`."""
         with self._making:
             scratch = self._scratch = self._scratch or Scratch()
         path, line, line_bytes = scratch.new_file(), 1, 0
@@ -92,13 +120,36 @@ class Unpacker:
 def first_text(file: InputFile, encoding: str | None) -> str:
     """The start of a file, without making its copy."""
     head = file.read(0, _PIECE_BYTES).tobytes()
-    if codec := _signed(_CODECS, head):
+    if codec := _codec_of(head):
         head = next(_inflated(file, codec), b"")
-    return head.decode(encoding or _signed(_MARKS, head) or "utf-8-sig", "replace")
+    return head.decode(encoding or _wide_encoding(head, "utf-8") or "utf-8-sig", "replace")
 
 
-def _signed(signatures: dict[bytes, str], head: bytes) -> str | None:
-    return next((name for pattern, name in signatures.items() if re.match(pattern, head)), None)
+def _codec_of(head: bytes) -> str | None:
+    return next((name for signature, name in _CODECS.items() if re.match(signature, head)), None)
+
+
+def _detected(sample: bytes, max_chaos: float = _MAX_CHAOS) -> str | None:
+    found = from_bytes(sample[:_SAMPLE_BYTES], cp_isolation=_DETECTED, threshold=max_chaos).best()
+    return None if found is None else codecs.lookup(found.encoding).name
+
+
+def _lines_beyond_ascii(text: bytes) -> bytes:
+    """The first of them, without the far ends of those that are long."""
+    parts, done = [], 0
+    for found in islice(_BEYOND_ASCII.finditer(text), 100):
+        start = max(done, found.start() - 30)
+        parts.append(text[max(start, text.rfind(b"\n", start, found.start()) + 1) : (done := found.end())])
+    return b"".join(parts)
+
+
+def _wide_encoding(head: bytes, remembered: str) -> str | None:
+    """UTF-16 or UTF-32, whose NUL bytes no reader takes. Their byte order mark is in the first four bytes."""
+    if b"\0" not in head:
+        return None
+    return next(
+        (each for each in (_detected(head[:4]), remembered) if each and b"\0" in "a".encode(each)), None
+    )
 
 
 def _pieces(file: InputFile) -> Iterator[bytes]:

@@ -5,9 +5,10 @@ and the text that they are given ends in `PADDING` bytes.
 """
 
 import numpy as np
+import pyarrow as pa
 
-from headrace.kernels.cpu.fields import MINUS, QUOTE, ZERO
-from headrace.kernels.cpu.primitives import Bytes, compiled, load8, load64
+from headrace.kernels.cpu.fields import MINUS, PADDING, QUOTE, ZERO
+from headrace.kernels.cpu.primitives import Array, Bytes, compiled, load8, load64
 
 EMPTY = 1 << 0
 NULL_WORD = 1 << 1
@@ -63,6 +64,32 @@ _COLON, _A, _M, _P, _T, _Z = b":AMPTZ"
 _UTC = int.from_bytes(b" UTC", "big")
 
 
+def kinds_of_each(strings: pa.Array) -> Array:
+    """The kind of each string. That of a null is EMPTY."""
+    return _kinds_of_strings(*_buffers(strings.fill_null("")), False)
+
+
+def kinds_of_all(strings: pa.Array) -> int:
+    """The union of the kinds of the strings that are not null, as far as the first that is TEXT."""
+    return int(np.bitwise_or.reduce(_kinds_of_strings(*_buffers(strings.drop_null()), True)))
+
+
+def _buffers(strings: pa.Array) -> tuple[Bytes, Array]:
+    _, offsets, data = strings.buffers()
+    text = np.concatenate([np.frombuffer(data or b"", np.uint8), np.zeros(PADDING, np.uint8)])
+    return text, np.frombuffer(offsets, np.int32)[strings.offset :][: len(strings) + 1].astype(np.int64)
+
+
+@compiled
+def _kinds_of_strings(text: Bytes, offsets: Array, stops_at_text: bool) -> Array:
+    kinds = np.zeros(max(len(offsets) - 1, 0), np.int64)
+    for row in range(len(kinds)):
+        kinds[row] = _padded_kind(text, offsets[row], offsets[row + 1])
+        if stops_at_text and kinds[row] & TEXT:
+            break
+    return kinds
+
+
 @compiled
 def _first_bytes(count: int) -> int:
     """A mask of up to eight bytes. One shift by 64 would be undefined."""
@@ -93,8 +120,13 @@ def is_text_null(text: Bytes, start: int, length: int) -> bool:
 
 @compiled
 def kind_of(text: Bytes, start: int, stop: int) -> int:
-    if stop > start and load8(text, start) == QUOTE:
-        start, stop = start + 1, stop - 1
+    """The kind of a CSV field, which may be quoted."""
+    quotes = stop > start and load8(text, start) == QUOTE
+    return _padded_kind(text, start + quotes, stop - quotes)
+
+
+@compiled
+def _padded_kind(text: Bytes, start: int, stop: int) -> int:
     if start == stop:
         return EMPTY
     length = stop - start

@@ -160,7 +160,7 @@ def _from_integers(field: Field, column: TextColumn, parts: Sequence[BlockRows])
 
 def read_quoted(parts: Sequence[BlockRows], columns: Sequence[TextColumn], device: torch.device) -> Table:
     def read(part: BlockRows) -> pa.Table:
-        text = _split_by_arrow(part, [column.name for column in columns])
+        text = split_by_arrow(part, [column.name for column in columns])
         return pa.table(
             {
                 column.name: cast_text(text[column.name].combine_chunks(), column, partial(_place_of, [part]))
@@ -171,7 +171,8 @@ def read_quoted(parts: Sequence[BlockRows], columns: Sequence[TextColumn], devic
     return Table.from_arrow(pa.concat_tables(spread(read, parts)), device)
 
 
-def _split_by_arrow(part: BlockRows, names: list[str]) -> pa.Table:
+def split_by_arrow(part: BlockRows, names: list[str]) -> pa.Table:
+    """The characters of some columns, without their quotes."""
     block, layout = part.block, part.block.layout
     # A line to skip comes first, or pyarrow would take a value's leading U+FEFF for a byte order mark.
     text = np.empty(1 + block.size, np.uint8)

@@ -1,10 +1,11 @@
-"""The layout of a CSV file: its separator, the names of its columns, and where its rows start."""
+"""The layout of a CSV file: its dialect, the names of its columns, and where its rows start."""
 
 import codecs
 import logging
 import re
+import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -13,57 +14,179 @@ from headrace.errors import HeadraceError, repeated_name
 from headrace.io.files import InputFile
 from headrace.io.text import limits
 from headrace.io.text.csv import records
-from headrace.io.text.csv.records import malformed
-from headrace.io.text.csv.titles import sniff_separator, title_lines
+from headrace.io.text.csv.dialect import Dialect, in_standard_grammar, sniff_dialect, sniff_separator
+from headrace.io.text.csv.titles import MAX_TITLE_LINES, VALUE, first_records, is_padded, title_lines
 from headrace.io.text.options import TextOptions
+from headrace.io.text.settings import TextSettings
+from headrace.io.text.unpacking import Unpacker
 from headrace.kernels.cpu.fields import LF, PADDING
-from headrace.kernels.cpu.primitives import Bytes
 
 _log = logging.getLogger(__name__)
 
 _HEAD_BYTES, _SNIFFED_BYTES = 1 << 16, 1 << 22
-_BLANK_LINES = re.compile(rb"(?:\r?\n)*+")
+_BLANK_LINES = re.compile(rb"(?: *+\r?\n)*+(?: *+\Z)?")
 _NUMBER_OR_EMPTY = re.compile(r"(?:-?\d+(?:\.\d+)?)?")
+_NO_HEADER = "If the file has no header, name its columns with names=[...] (--names)."
 _OTHER_FORMATS = {
     rb"\xfd7zXZ": "is compressed with xz. Decompress it first.",
     rb"PK\x03\x04": "is a zip archive or a spreadsheet. Unpack it, or save it as CSV.",
     rb"PAR1\x15": "is Parquet, not CSV. Give it a name that ends in .parquet.",
-    rb'(?:\xef\xbb\xbf)?\s*+\[\s*+\{\s*+"[^"\n]*+"\s*+:': "is one JSON array. Save it as JSON Lines.",
+    rb'(?:(?://|#|```).*+\n\s*+)++\[?\s*+\{\s*+"[^"\n]*+"\s*+:': (
+        "is JSON under a comment or a code fence, which JSON does not allow. Delete every such line."
+    ),
 }
 
 
 @dataclass(frozen=True)
 class CsvLayout:
-    """The rows of `file` start at byte `start`, on line `first_line`, with `names` in this order."""
+    """The rows of `file` start at byte `start`, on line `first_line`, with `names` in this order.
+
+    `file` is in the standard grammar, so it is a copy if the user's file has another dialect.
+    """
 
     file: InputFile
-    separator: str
+    dialect: Dialect
     names: tuple[str, ...]
     start: int
     first_line: int
+    has_header: bool
+    skipped: tuple[str, ...]
+    """The lines above the header or the first row."""
+    is_trimmed: bool
+    """False where fields are still padded with spaces, since the first rows hold only numbers."""
+
+    @property
+    def separator(self) -> str:
+        return self.dialect.delimiter
+
+    def settings(self, others: TextSettings) -> TextSettings:
+        return replace(
+            others,
+            **self.dialect._asdict(),
+            names=None if self.has_header else self.names,
+            skip_lines=len(self.skipped),
+            skipped_checksum=_checksum(self.skipped[-1]) if self.skipped else None,
+        )
 
 
-def read_layout(file: InputFile, options: TextOptions) -> CsvLayout | None:
-    """The layout, or None if the file has nothing but blank lines."""
-    names, sep, size = options.names, options.sep, _HEAD_BYTES
+def read_layout(
+    file: InputFile, options: TextOptions, remembered: TextSettings, unpacker: Unpacker, *, has_text: bool
+) -> CsvLayout | None:
+    """The layout, or None if the file has nothing but blank lines.
+
+    Spaces do numbers no harm, so a file of numbers is not rewritten to drop them unless `has_text`.
+    """
+    head = file.read(0, _HEAD_BYTES).tobytes()
+    for signature, advice in _OTHER_FORMATS.items():
+        if re.match(signature, head):
+            raise HeadraceError(f"{file} {advice}")
+    first_lines = head.decode("utf-8-sig", "replace") + "\n" * (file.size <= _HEAD_BYTES)
+    given, options = options, _with_remembered_header(options, remembered, first_lines)
+    skipped = options.skip_lines or 0
+    if options.skip_lines is None and options.names is None:
+        skipped = title_lines(first_lines, options.sep)
+
+    head, after_skipped, start = _head(file, skipped)
+    if start == file.size:
+        return None
+    line = 1 + head.count(LF, 0, start)
+    lines = head[start:] + b"\n" if len(head) == file.size else head[start : head.rfind(LF) + 1]
+    first_lines = lines[:_SNIFFED_BYTES].decode(errors="replace")
+    dialect = sniff_dialect(first_lines, options, remembered)
+    is_trimmed = has_text or not _has_only_padded_numbers(first_lines, dialect)
+    if is_trimmed and not dialect.is_standard:
+        file = unpacker.copy(file, in_standard_grammar(file, start, line, dialect))
+
+    fields, length, breaks = _first_record(file, start, line, dialect.delimiter, options.names or ())
+    above = tuple(head[:after_skipped].decode("utf-8-sig", "replace").split("\n")[:-1])
+    if options.names is not None:
+        _check_first_row(file, line, fields, options.names, dialect.sep, is_remembered=given.names is None)
+        return CsvLayout(
+            file, dialect, tuple(options.names), after_skipped, 1 + skipped, False, above, is_trimmed
+        )
+    header = [field.strip() for field in fields]
+    _check_header(file, line, header)
+    if skipped and given.skip_lines is None:
+        _log.info("The header of %s is on line %s, and the title above it is skipped.", file, line)
+    names = tuple(name or f"column {number}" for number, name in enumerate(header, 1))
+    return CsvLayout(file, dialect, names, start + length, line + breaks, True, above, is_trimmed)
+
+
+def header_warning(layout: CsvLayout) -> str | None:
+    """A warning if the header may well be the first row. Whole numbers such as years may be names."""
+    values = [name for name in layout.names if VALUE.fullmatch(name)]
+    if not (layout.has_header and values) or layout.names[0] == "0":
+        return None
+    return (
+        f"{layout.file}, line {layout.first_line - 1} is taken for the header, although {values[0]!r} looks "
+        f"like a value. {_NO_HEADER}"
+    )
+
+
+def _with_remembered_header(options: TextOptions, remembered: TextSettings, head: str) -> TextOptions:
+    """With the remembered `names` and `skip_lines`, as far as the first lines agree with them."""
+    count = remembered.skip_lines
+    if not (count or remembered.names):
+        return options
+    lines = head.split("\n")[: max(count + 1, MAX_TITLE_LINES)]
+    sep = options.sep or remembered.sep or ","
+    sep = sep if sep in head else sniff_separator(head)
+    rows = [(first_records(line, sep) or [[]])[0] for line in lines]
+    names = options.names or remembered.names
+    if 0 < count < len(lines) and _checksum(lines[count - 1]) == remembered.skipped_checksum:
+        skipped: int | None = count
+    elif options.names is None and (at := _header_among(rows, remembered)) is not None:
+        names, skipped = None, at if count else None
+    else:
+        has_title = names and all(len(row) != len(names) or is_padded(row) for row in rows[:count])
+        skipped = count if has_title else None
+    return replace(
+        options, names=names, skip_lines=skipped if options.skip_lines is None else options.skip_lines
+    )
+
+
+def _header_among(rows: Sequence[Sequence[str]], remembered: TextSettings) -> int | None:
+    for number, row in enumerate(rows):
+        known = [field for field in row if field.strip() in remembered.columns]
+        if 2 * len(known) > min(len(row), len(remembered.columns)):
+            return number
+    return None
+
+
+def _checksum(line: str) -> int:
+    return zlib.crc32(line.rstrip("\r").encode())
+
+
+def _head(file: InputFile, skipped: int) -> tuple[bytes, int, int]:
+    """Enough bytes for one more line, where the skipped lines end, and where the blank ones after them do."""
+    size = _HEAD_BYTES
     while True:
         head = file.read(0, size).tobytes()
-        _refuse_other_formats(file, head)
-        is_whole = size >= file.size
-        bom = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
-        skipped = options.skip_lines or 0
-        if options.skip_lines is None and names is None:
-            first_lines = head[bom:_HEAD_BYTES].decode(errors="replace") + "\n" * (file.size <= _HEAD_BYTES)
-            skipped = title_lines(first_lines, sep)
-        blank = _BLANK_LINES.match(head, _after_lines(head, bom, skipped))
+        end = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
+        for _ in range(min(skipped, len(head))):
+            end = head.find(LF, end) + 1 or len(head)
+        blank = _BLANK_LINES.match(head, end)
         assert blank
-        start, line = blank.end(), 1 + skipped + blank[0].count(LF)
-        if is_whole and start == len(head):
-            return None
+        if size >= min(file.size, limits.MAX_LINE_BYTES) or head.find(LF, blank.end()) >= 0:
+            return head, end, blank.end()
+        size = min(8 * size, limits.MAX_LINE_BYTES)
+
+
+def _has_only_padded_numbers(lines: str, dialect: Dialect) -> bool:
+    if not (dialect.trim_spaces and dialect._replace(trim_spaces=False).is_standard) or '"' in lines:
+        return False
+    return bool(re.fullmatch(rf"[-+\d\s.:/eETZ{re.escape(dialect.sep)}]*", lines.partition("\n")[2]))
+
+
+def _first_record(
+    file: InputFile, start: int, line: int, separator: str, names: Sequence[str]
+) -> tuple[list[str], int, int]:
+    """Its fields, its length and its line breaks."""
+    size = _HEAD_BYTES
+    while True:
+        head, is_whole = file.read(start, size).tobytes(), start + size >= file.size
         # A line that is cut short could end in the middle of a character.
-        lines = head[start:] + b"\n" if is_whole else head[start : head.rfind(LF) + 1]
-        first_lines = lines[:_SNIFFED_BYTES].decode(errors="replace")
-        separator = sep or sniff_separator(first_lines, len(names) if names else None)
+        lines = head + b"\n" if is_whole else head[: head.rfind(LF) + 1]
         text = np.frombuffer(bytearray(lines + bytes(PADDING)), np.uint8)
         problem, _, width, breaks, _ = records.split_record(
             text, 0, ord(separator), np.empty(1, np.int64), 0, 0
@@ -71,66 +194,44 @@ def read_layout(file: InputFile, options: TextOptions) -> CsvLayout | None:
         if problem == records.WRONG_WIDTH:  # As any finished record is, when no fields are expected.
             break
         if problem != records.UNFINISHED or is_whole or size >= limits.MAX_LINE_BYTES:
-            raise malformed(file, line + breaks, problem, width, names or ())
+            raise records.malformed(file, line + breaks, problem, width, names)
         size = min(8 * size, limits.MAX_LINE_BYTES)
-
     limits.check_columns(file, width)
-    fields, length, breaks = _first_record(text, separator, width)
-    if names is None:
-        header = [field.strip() for field in fields]
-        _check_header(file, line, header)
-        if skipped and options.skip_lines is None:
-            _log.info("The header of %s is on line %s, and the title above it is skipped.", file, line)
-        named = tuple(name or f"column {number}" for number, name in enumerate(header, 1))
-        return CsvLayout(file, separator, named, start + length, line + breaks)
-    _check_first_row(file, line, fields, names, separator)
-    return CsvLayout(file, separator, tuple(names), blank.start(), 1 + skipped)
-
-
-def _after_lines(head: bytes, start: int, count: int) -> int:
-    """Where the lines that follow so many begin, or the end of `head`."""
-    for _ in range(min(count, len(head))):
-        start = head.find(LF, start) + 1 or len(head)
-    return start
-
-
-def _refuse_other_formats(file: InputFile, head: bytes) -> None:
-    for signature, advice in _OTHER_FORMATS.items():
-        if re.match(signature, head):
-            raise HeadraceError(f"{file} {advice}")
-
-
-def _first_record(text: Bytes, separator: str, width: int) -> tuple[tuple[str, ...], int, int]:
-    """Its fields, its length and its line breaks."""
     bounds = np.empty(width + 1, np.int64)
     _, length, _, breaks, _ = records.split_record(text, 0, ord(separator), bounds, 0, width)
     fields = [text[before + 1 : stop].tobytes().decode() for before, stop in pairwise(bounds)]
-    unquoted = tuple(field[1:-1].replace('""', '"') if field.startswith('"') else field for field in fields)
-    return unquoted, length, breaks
+    return (
+        [each[1:-1].replace('""', '"') if each.startswith('"') else each for each in fields],
+        length,
+        breaks,
+    )
 
 
 def _check_header(file: InputFile, line: int, header: Sequence[str]) -> None:
-    no_header = "If the file has no header, name its columns with names=[...] (--names)."
     if (name := repeated_name(filter(None, header))) is not None:
         raise HeadraceError(
             f"{file}, line {line}: the header names two columns {name!r}. Rename one, or pass over a title "
-            f"with skip_lines (--skip-lines). {no_header}"
+            f"with skip_lines (--skip-lines). {_NO_HEADER}"
         )
     # pandas numbers the columns that have no names.
     is_numbering = list(header) == [str(position) for position in range(len(header))]
     if all(map(_NUMBER_OR_EMPTY.fullmatch, header)) and not is_numbering:
-        raise HeadraceError(f"{file}, line {line} holds numbers where a header should be. {no_header}")
+        raise HeadraceError(f"{file}, line {line} holds numbers where a header should be. {_NO_HEADER}")
 
 
 def _check_first_row(
-    file: InputFile, line: int, fields: Sequence[str], names: Sequence[str], separator: str
+    file: InputFile, line: int, fields: Sequence[str], names: Sequence[str], sep: str, *, is_remembered: bool
 ) -> None:
     if len(fields) != len(names):
-        raise HeadraceError(
-            f"{file}, line {line} has {len(fields)} field{'s' * (len(fields) != 1)} separated by "
-            f"{separator!r}, but names has {len(names)}. Give one name for each field, or the right sep."
+        expected = (
+            "the model was trained on files without a header that have" if is_remembered else "names has"
         )
-    if set(fields) == set(names):
         raise HeadraceError(
-            f"{file}, line {line} is a header, but names is for files that have none. Leave names out."
+            f"{file}, line {line} has {len(fields)} field{'s' * (len(fields) != 1)} separated by {sep!r}, "
+            f"but {expected} {len(names)}. Give one name for each field in names (--names), "
+            "or the right sep (--sep)."
+        )
+    if {field.strip() for field in fields} == set(names):
+        raise HeadraceError(
+            f"{file}, line {line} is a header, but names (--names) is for files that have none. Leave it out."
         )

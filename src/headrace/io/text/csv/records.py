@@ -17,21 +17,27 @@ from headrace.runtime.memory import format_size
 FINE, UNFINISHED, WRONG_WIDTH, TEXT_AFTER_QUOTE, STRAY_CR, NUL_BYTE, NOT_UTF8 = range(7)
 
 
+_NO_QUOTES = "If quotes are ordinary characters in this file, give quote='' (--quote none)."
+_ESCAPES = r"""If it writes \" for a quote, as Spark does, give escape='\\' (--escape '\')."""
 _ADVICE = {
     UNFINISHED: (
         f"a quote is never closed, or the row is longer than {format_size(MAX_LINE_BYTES)}. "
-        'Close the quote, and write a quote inside a quoted field twice ("").'
+        f'Close the quote, and write a quote inside a quoted field twice (""). {_NO_QUOTES} {_ESCAPES}'
     ),
     TEXT_AFTER_QUOTE: (
-        'text follows a closing quote. Quote the whole field, and write each quote inside it twice ("").'
+        'text follows a closing quote. Quote the whole field, and write each quote inside it twice (""). '
+        f"{_NO_QUOTES} {_ESCAPES}"
     ),
     STRAY_CR: (
         "a carriage return has no line feed after it. Save the file with LF or CRLF line ends, "
         "or quote the field."
     ),
-    NUL_BYTE: "there is a NUL byte: this is not text, or it needs encoding='utf-16-le' (--encoding).",
-    NOT_UTF8: "the text is not valid UTF-8. Mend it, or give the file's encoding (--encoding).",
+    NUL_BYTE: (
+        "there is a NUL byte, which text never holds. Remove it. If the file is UTF-16, give "
+        "encoding='utf-16-le' (--encoding utf-16-le), or encoding='utf-16-be' if its first byte is NUL."
+    ),
 }
+_SPACE, _TAB = b" \t"
 
 
 @compiled
@@ -99,29 +105,55 @@ def split_record(
 
 
 @compiled
-def lines_before_row(text: Bytes, separator: int, width: int, row: int) -> int:
+def after_spaces(text: Bytes, start: int) -> int:
+    """Where the next line starts, if this one has nothing but spaces and tabs. Else `start`."""
+    at = start
+    while at < len(text) - PADDING and load8(text, at) in (_SPACE, _TAB):
+        at += 1
+    if at < len(text) - PADDING and is_blank(text, at):
+        return at + 1 + (load8(text, at) == CR)
+    return start
+
+
+@compiled
+def find_row(text: Bytes, size: int, separator: int, width: int, row: int) -> tuple[int, int]:
+    """The position of a row in `text[:size]`, and the lines before it.
+
+    On the way, each line of only spaces becomes line feeds, which every reader skips.
+    """
     bounds, _ = new_tile(width)
     at = lines = 0
-    while at < len(text) - PADDING:
-        if width > 1 and is_blank(text, at):
-            at, lines = at + 1 + (load8(text, at) == CR), lines + 1
-            continue
-        problem, at, _, breaks, _ = split_record(text, at, separator, bounds, 0, width)
-        if row == 0 or problem != FINE:
+    while at < size:
+        problem, end, _, breaks, _ = split_record(text, at, separator, bounds, 0, width)
+        if problem == WRONG_WIDTH and after_spaces(text, at) > at:
+            end, breaks = after_spaces(text, at), 1
+            text[at:end] = LF
+        elif row == 0 or problem != FINE:
             break
-        row, lines = row - 1, lines + breaks
-    return lines
+        else:
+            row -= 1
+        at, lines = end, lines + breaks
+    return at, lines
 
 
 def malformed(file: InputFile, line: int, problem: int, field: int, names: Sequence[str]) -> HeadraceError:
     """`field` counts from 1."""
     column = repr(names[field - 1]) if field <= len(names) else field
-    error = NotUtf8Error if problem == NOT_UTF8 else HeadraceError
-    return error(f"{file}, line {line}, column {column}: {_ADVICE[problem]}")
+    place = f"{file}, line {line}, column {column}"
+    return NotUtf8Error(place) if problem == NOT_UTF8 else HeadraceError(f"{place}: {_ADVICE[problem]}")
+
+
+def joined_lines(file: InputFile, line: int) -> str:
+    """The warning for quotes that join lines, each of which would be a whole row without them."""
+    return (
+        f"{file}, line {line}: a field opens with a quote that closes only on a later line, so several lines "
+        f"that look like rows are read as one. {_NO_QUOTES} {_ESCAPES} "
+        """If the field is right, give quote='"' (--quote '"')."""
+    )
 
 
 def wrong_width(
-    file: InputFile, line: int, fields: int, names: Sequence[str], separator: str
+    file: InputFile, line: int, fields: int, names: Sequence[str], separator: str, *, has_quotes: bool
 ) -> HeadraceError:
     if fields < len(names):
         fault = f"it ends before column {names[fields]!r}. Add the missing fields or remove the line."
@@ -130,5 +162,5 @@ def wrong_width(
     return HeadraceError(
         f"{file}, line {line} has {fields} field{'s' * (fields != 1)}, not {len(names)}: {fault} "
         f"If the file has a title above its header, give skip_lines (--skip-lines); if {separator!r} is "
-        "not its separator, give sep (--sep)."
+        "not its separator, give sep (--sep)." + f" {_NO_QUOTES} {_ESCAPES}" * has_quotes
     )

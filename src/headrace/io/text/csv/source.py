@@ -1,9 +1,9 @@
 """The Source that reads CSV and TSV files. Its segments are the survey's blocks."""
 
 import hashlib
-import operator
+import re
 from collections.abc import Mapping, Sequence
-from functools import reduce
+from functools import partial
 from itertools import groupby
 
 import numpy as np
@@ -12,22 +12,28 @@ import torch
 
 from headrace.errors import HeadraceError, unknown_column
 from headrace.io.files import InputFile
-from headrace.io.source import ReadPath, Source, Span
+from headrace.io.source import ReadPath, Span
 from headrace.io.text import value_kinds as kind
-from headrace.io.text.column_types import TextColumn, declared_type, is_numbers
-from headrace.io.text.csv.decoding import BlockRows, batches, read_quoted, read_unquoted
-from headrace.io.text.csv.layout import CsvLayout, read_layout
-from headrace.io.text.csv.survey import BLOCK_BYTES, survey
+from headrace.io.text.column_types import TextColumn
+from headrace.io.text.csv.decoding import BlockRows, batches, read_quoted, read_unquoted, split_by_arrow
+from headrace.io.text.csv.layout import CsvLayout, header_warning, read_layout
+from headrace.io.text.csv.records import joined_lines
+from headrace.io.text.csv.survey import BLOCK_BYTES, JOINED_ROWS, SEPARATORS, survey
 from headrace.io.text.options import TextOptions
+from headrace.io.text.settings import NO_SETTINGS, TextSettings
+from headrace.io.text.source import TextSource, TextWarning
+from headrace.io.text.unpacking import Unpacker
 from headrace.runtime.threads import on_all_cores
 from headrace.schema import ColumnSchema, Schema
 from headrace.table import Table
 from headrace.table.dtypes import bytes_per_value, is_bytes
 
 _MIN_BATCH_BYTES = 16 << 20
+# What pandas and R write for their row numbers, and what pandas calls that when it reads it back.
+_INDEX_NAME = re.compile(r"column 1|Unnamed: 0(?:\.\d+)?")
 
 
-class CsvSource(Source):
+class CsvSource(TextSource):
     """The rows of CSV or TSV files.
 
     Making one reads every byte. Values are validated against `dtypes` later, when they are read.
@@ -39,27 +45,27 @@ class CsvSource(Source):
         options: TextOptions,
         dtypes: Mapping[str, pa.DataType],
         block_bytes: int = BLOCK_BYTES,
+        *,
+        remembered: TextSettings = NO_SETTINGS,
+        unpacker: Unpacker | None = None,
     ) -> None:
-        layouts = list(filter(None, on_all_cores(lambda file: read_layout(file, options), files)))
-        names = options.names or _common_names(files, layouts)
-        self._positions = {name: position for position, name in enumerate(names)}
-        for name in dtypes:
-            if name not in self._positions:
-                raise unknown_column(name, names, f"{files[0]}, but dtypes names it")
-        declared = {name: declared_type(name, dtype) for name, dtype in dtypes.items()}
-
-        self._blocks = survey(layouts, block_bytes)
-        self.segment_rows = [block.rows for block in self._blocks]
+        super().__init__(options, remembered)
         self.files = [file.original for file in files]
-        self.segment_files = [block.layout.file.original for block in self._blocks]
-        by_block, self._sizes = self._by_block_and_column()
-        kinds = np.bitwise_or.reduce(by_block).tolist()
-        of_numbers = reduce(operator.or_, filter(is_numbers, kinds), 0)
-        self._columns = {
-            name: TextColumn.of(name, declared.get(name), own, of_numbers, options)
-            for name, own in zip(names, kinds, strict=True)
-        }
-        self.schema = Schema(ColumnSchema(name, column.dtype) for name, column in self._columns.items())
+        layout_of = partial(
+            read_layout, options=options, remembered=remembered, unpacker=unpacker or Unpacker()
+        )
+        for has_text in (False, True):
+            layouts = list(filter(None, on_all_cores(partial(layout_of, has_text=has_text), files)))
+            self._survey(layouts, dtypes, block_bytes)
+            if all(each.is_trimmed for each in layouts) or not any(
+                is_bytes(each.dtype) for each in self.schema
+            ):
+                break
+        if layouts:
+            self._settled = layouts[0].settings(self._settled)
+            self._warn_of_layout(layouts[0])
+            if layouts[0].has_header and len(self.schema) > 1:
+                self.hidden = frozenset(filter(_INDEX_NAME.fullmatch, self.schema.names))
 
     def read(self, spans: Sequence[Span], names: Sequence[str], device: torch.device) -> Table:
         spans = [span for span in spans if span.rows]
@@ -107,16 +113,69 @@ class CsvSource(Source):
         return {name: path(self._columns[name]) for name in names}
 
     def fingerprint(self) -> str:
-        columns = [
-            (each.name, str(each.dtype), each.null_words, each.decimal, each.day_first)
-            for each in self._columns.values()
-        ]
+        columns = [each.identity for each in self._columns.values()]
         digest = hashlib.sha256(repr(columns).encode())
         for way, blocks in groupby(self._blocks, lambda block: (block.layout.separator, block.layout.names)):
             digest.update(
                 repr((way, [(block.rows, block.size, block.checksum) for block in blocks])).encode()
             )
         return digest.hexdigest()
+
+    def _text(self, segment: int, names: Sequence[str], rows: int | None = None) -> pa.Table:
+        block = self._blocks[segment].first_rows(rows or self.segment_rows[segment])
+        return split_by_arrow(BlockRows(block, 0, block.rows), list(names))
+
+    def _place(self, segment: int, row: int) -> str:
+        return f"{self._blocks[segment].layout.file}, line {self._blocks[segment].line_of(row)}"
+
+    def _survey(
+        self, layouts: Sequence[CsvLayout], dtypes: Mapping[str, pa.DataType], block_bytes: int
+    ) -> None:
+        given = self._options.names or (None if layouts else self._remembered.names)
+        names = given or _common_names(self.files, layouts)
+        self._positions = {name: position for position, name in enumerate(names)}
+        for name in dtypes:
+            if name not in self._positions:
+                raise unknown_column(name, names, f"{self.files[0]}, but dtypes (--dtypes) names it")
+        self._blocks = survey(layouts, block_bytes)
+        self.segment_rows = [block.rows for block in self._blocks]
+        self.segment_files = [block.layout.file.original for block in self._blocks]
+        kinds, self._sizes = self._by_block_and_column()
+        self.warnings.clear()
+        self._type_columns(dict(zip(names, kinds.T, strict=True)), dtypes)
+        self.schema = Schema(ColumnSchema(name, column.dtype) for name, column in self._columns.items())
+
+    def _warn_of_layout(self, layout: CsvLayout) -> None:
+        if message := header_warning(layout):
+            self.warnings.append(TextWarning(None, message))
+        if self._options.quote is None and (joined := self._first_odd_line(JOINED_ROWS)):
+            self.warnings.append(TextWarning(None, joined_lines(*joined)))
+        if empty := self._first_odd_line(SEPARATORS):
+            message = (
+                "has only separators, and is read as a row of nulls. Delete such lines if they are not rows."
+            )
+            self.warnings.append(TextWarning(None, f"{empty[0]}, line {empty[1]} {message}"))
+        if layout.dialect.sep == self._remembered.sep or len(self.schema) == 1 or self._options.decimal:
+            return
+        for name, column in self._columns.items():
+            is_unproven = column.is_localised and not column.kinds & (kind.SURE_POINT | kind.SURE_COMMA)
+            if (
+                is_unproven
+                and column.kinds & (kind.COMMA | kind.DECIMAL)
+                and self._remembered.column(name).decimal
+            ):
+                message = (
+                    f"Column {name!r} of {layout.file} is read with the decimal mark {column.decimal!r}, "
+                    "although the model was trained on files of another form. "
+                    "If that is wrong, give decimal (--decimal)."
+                )
+                self.warnings.append(TextWarning(name, message))
+
+    def _first_odd_line(self, oddity: int) -> tuple[InputFile, int] | None:
+        odd = (block for block in self._blocks if block.odd_lines[oddity] >= 0)
+        return next(
+            ((block.layout.file, block.first_line + int(block.odd_lines[oddity])) for block in odd), None
+        )
 
     def _by_block_and_column(self) -> tuple[np.ndarray, np.ndarray]:
         """The blocks' kinds and sizes, with the columns of every file in the schema's order."""
@@ -136,7 +195,7 @@ def _way_of_reading(part: BlockRows) -> tuple[bool, str, tuple[str, ...]]:
 
 def _common_names(files: Sequence[InputFile], layouts: Sequence[CsvLayout]) -> tuple[str, ...]:
     if not layouts:
-        raise HeadraceError(f"{files[0]} is empty. Give a file that has a header, or give names.")
+        raise HeadraceError(f"{files[0]} is empty. Give a file that has a header, or give names (--names).")
     first = layouts[0]
     for layout in layouts:
         if different := set(first.names) ^ set(layout.names):

@@ -7,7 +7,7 @@ is inside quotes; then the block before ends elsewhere, and the stretch is scann
 
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from headrace.errors import HeadraceError
 from headrace.io.text import limits
 from headrace.io.text.csv import records
 from headrace.io.text.csv.layout import CsvLayout
-from headrace.io.text.csv.records import FINE, malformed, split_record, wrong_width
+from headrace.io.text.csv.records import FINE, WRONG_WIDTH, after_spaces, malformed, split_record, wrong_width
 from headrace.io.text.value_kinds import (
     EMPTY,
     TEXT,
@@ -44,6 +44,9 @@ BLOCK_BYTES = 4 << 20
 # Read past a stretch, for the end of its last record.
 _OVERHANG_BYTES = 1 << 14
 
+# Lines that are allowed but odd: one of only spaces, one of only separators, and one whose quotes join rows.
+SPACES, SEPARATORS, JOINED_ROWS = _ODDITIES = range(3)
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Block:
@@ -60,15 +63,27 @@ class Block:
     """The kinds of each column, in the file's order."""
     sizes: Array
     """The bytes of each column."""
+    odd_lines: Array
+    """For each oddity, how many lines come before the first that has it, or -1."""
 
     def read_into(self, target: Bytes) -> None:
-        _read_lines(self.layout, self.start, target[: self.size])
+        if self.odd_lines[SPACES] < 0:
+            _read_lines(self.layout, self.start, target[: self.size])
+        else:
+            target[: self.size] = self._up_to(self.rows)[0][: self.size]
 
     def line_of(self, row: int) -> int:
+        return self.first_line + self._up_to(row)[2]
+
+    def first_rows(self, rows: int) -> "Block":
+        return self if rows >= self.rows else replace(self, size=self._up_to(rows)[1], rows=rows)
+
+    def _up_to(self, row: int) -> tuple[Bytes, int, int]:
         text = np.zeros(self.size + PADDING, np.uint8)
-        self.read_into(text)
-        separator, width = ord(self.layout.separator), len(self.layout.names)
-        return self.first_line + records.lines_before_row(text, separator, width, row)
+        _read_lines(self.layout, self.start, text[: self.size])
+        return text, *records.find_row(
+            text, self.size, ord(self.layout.separator), len(self.layout.names), row
+        )
 
 
 class _Stretch(NamedTuple):
@@ -88,6 +103,7 @@ class _Scan(NamedTuple):
     checksum: int
     kinds: Array
     sizes: Array
+    odd_lines: Array
 
 
 def survey(layouts: Sequence[CsvLayout], block_bytes: int) -> list[Block]:
@@ -111,7 +127,7 @@ def survey(layouts: Sequence[CsvLayout], block_bytes: int) -> list[Block]:
         if scan.problem != FINE:
             raise _error(layout, line + scan.lines, scan)
         if scan.rows:
-            facts = scan.rows, scan.has_quotes, scan.checksum, scan.kinds, scan.sizes
+            facts = scan.rows, scan.has_quotes, scan.checksum, scan.kinds, scan.sizes, scan.odd_lines
             blocks.append(Block(layout, position, scan.stop - position, line, *facts))
         position, line = scan.stop, line + scan.lines
     return blocks
@@ -133,8 +149,9 @@ class _Scanner(threading.local):
             text = self._read(layout, origin, end - origin)
             first = _after_line_feed(text, stop - origin) if is_guess else 0
             kinds, sizes = np.zeros((2, len(layout.names)), np.int64)
+            odd_lines = np.full(len(_ODDITIES), -1, np.int64)
             problem, at, fields, lines, rows, has_quotes = _scan_records(
-                text, first, stop - origin, ord(layout.separator), kinds, sizes
+                text, first, stop - origin, ord(layout.separator), kinds, sizes, odd_lines
             )
             # Within a character's length of the end, the verdict may rest on bytes that were not read.
             if end > layout.file.size or origin + at + 4 < end:
@@ -145,7 +162,17 @@ class _Scanner(threading.local):
             overhang = min(16 * overhang, limits.MAX_LINE_BYTES)
         digest = _checksum(text[first:at])
         return _Scan(
-            origin + first, origin + at, problem, fields, lines, rows, has_quotes, digest, kinds, sizes
+            origin + first,
+            origin + at,
+            problem,
+            fields,
+            lines,
+            rows,
+            has_quotes,
+            digest,
+            kinds,
+            sizes,
+            odd_lines,
         )
 
     def _read(self, layout: CsvLayout, start: int, size: int) -> Bytes:
@@ -165,8 +192,10 @@ def _read_lines(layout: CsvLayout, start: int, target: Bytes) -> None:
 
 
 def _error(layout: CsvLayout, line: int, scan: _Scan) -> HeadraceError:
-    if scan.problem == records.WRONG_WIDTH:
-        return wrong_width(layout.file, line, scan.fields, layout.names, layout.separator)
+    if scan.problem == WRONG_WIDTH:
+        return wrong_width(
+            layout.file, line, scan.fields, layout.names, layout.dialect.sep, has_quotes=scan.has_quotes
+        )
     return malformed(layout.file, line, scan.problem, scan.fields, layout.names)
 
 
@@ -181,9 +210,9 @@ def _after_line_feed(text: Bytes, stop: int) -> int:
 
 @compiled
 def _scan_records(
-    text: Bytes, at: int, stop: int, separator: int, kinds: Array, sizes: Array
+    text: Bytes, at: int, stop: int, separator: int, kinds: Array, sizes: Array, odd_lines: Array
 ) -> tuple[int, int, int, int, int, bool]:
-    """Check the records that start from `at` to `stop`, and add to each column's kinds and bytes.
+    """Validate the records that start from `at` to `stop`, and add to each column's kinds and bytes.
 
     Returns a problem or FINE, and how far it got: the position, the fields begun in the last record,
     the line breaks passed, the rows, and whether a field was quoted.
@@ -204,14 +233,41 @@ def _scan_records(
             breaks = 1
             if not (has_width and is_plain):
                 problem, end, fields, breaks, quoted = split_record(text, at, separator, bounds, base, width)
+                if problem == WRONG_WIDTH and after_spaces(text, at) > at:
+                    _note_line(odd_lines, SPACES, lines)
+                    at, lines = after_spaces(text, at), lines + 1
+                    continue
                 if problem != FINE:
-                    return problem, end, fields, lines + breaks, rows, any_quoted
+                    return problem, end, fields, lines + breaks, rows, quoted
+                if breaks > 1 and has_width and _are_rows(text, at, end, separator, width):
+                    _note_line(odd_lines, JOINED_ROWS, lines)
                 any_quoted |= quoted
+            if end - at <= width + 1 and width > 1 and end - at == width + (load8(text, end - 2) == CR):
+                _note_line(odd_lines, SEPARATORS, lines)
             at, lines, filled = end, lines + breaks, filled + 1
         _note_kinds(text, bounds, words[:filled], lengths, kinds)
         _note_lengths(text, bounds, filled, kinds, sizes)
         rows += filled
     return FINE, at, width, lines, rows, any_quoted
+
+
+@compiled
+def _note_line(odd_lines: Array, oddity: int, lines: int) -> None:
+    if odd_lines[oddity] < 0:
+        odd_lines[oddity] = lines
+
+
+@compiled
+def _are_rows(text: Bytes, start: int, stop: int, separator: int, width: int) -> bool:
+    """Whether each line that is not blank has `width` fields, if quotes are taken for ordinary bytes."""
+    fields = 1
+    for at in range(start, stop):
+        fields += load8(text, at) == separator
+        if load8(text, at) == LF:
+            if fields != width and at - start > 1:
+                return False
+            fields, start = 1, at + 1
+    return True
 
 
 @compiled

@@ -1,0 +1,142 @@
+"""Warnings for a column that is read as text although its author seems to have meant something else.
+
+A sample of the first rows tells what was meant, so that ordinary text costs no further reading.
+"""
+
+import re
+import shlex
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from headrace.io.text import value_kinds as kind
+from headrace.io.text.column_types import NULLS, TextColumn, inferred_type
+from headrace.io.text.conversion import as_text_advice, shortened
+from headrace.io.text.options import TextOptions
+from headrace.table.dtypes import is_bytes
+
+_NUMBER, _TIME, _BOOLEAN = "a number", "a date or time", "true or false"
+_PLAIN_FORMS = {
+    _NUMBER: "as 1299.5, without units or spaces",
+    _TIME: "as 2024-05-09 or 2024-05-09 13:30, with a time zone in all rows or in none",
+    _BOOLEAN: "as true or false",
+}
+
+_DIGITS, _CURRENCY = r"\d+(?:[.,]\d+|[\s'\u2019]\d{3})*", r"(?:[A-Z]{0,2}[$¢£¥\u20a0-\u20bf]|USD|EUR|GBP|CHF)"
+_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_ALMOST = {
+    _NUMBER: re.compile(
+        rf"(?:[-(\u2212<>~]|\+(?!\d{{7}}))?(?:{_CURRENCY}\s?-?)?{_DIGITS}"
+        rf"(?:\s?(?:{_CURRENCY}|%|°[CF]?|[kcm]m|kg|m[ls]|min)|\s[^\W\d]{{1,3}})?[-)]?"
+    ),
+    _TIME: re.compile(
+        rf"(?:[A-Z][a-z]+,? )?(?:\d\d?[-/ ]{_MONTH}[-/ ]\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}}"
+        r"|\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})(?:,?[ T:]\d\d?:\d\d.*)?"
+    ),
+}
+# 007, +4930123456 and 5f3ab2c1 are ids, which are rightly text.
+_CODE = re.compile(r"-?[0-9]+|\+[0-9]{7,}|[0-9a-fA-F]{6,}")
+
+
+class BlockText(NamedTuple):
+    """One column of a block: its kinds, a way to read its characters, and the file and line of each row."""
+
+    kinds: int
+    read: Callable[[], pa.Array]
+    place_of: Callable[[int], str]
+
+
+def odd_value_warning(
+    column: TextColumn, sample: BlockText, blocks: Iterable[BlockText], options: TextOptions
+) -> str | None:
+    """The warning for a column whose inferred type is text, or None if it looks like text."""
+    blocks = iter(blocks)
+    if not (values := _distinct(sample.read(), options)):
+        if (first := next((each for each in blocks if each.kinds & ~NULLS), None)) is None:
+            return None
+        sample, blocks = first, chain([first], blocks)
+        values = _distinct(sample.read().drop_null()[:100], options)
+    kinds = kind.kinds_of_each(pa.array(values, pa.string())).tolist()
+    meanings = Counter(map(_meaning, values, kinds))
+    meant = next((each for each in _PLAIN_FORMS if 2 * meanings[each] >= len(values) > 0), None)
+    if meant is None:
+        return _spelling_warning(column, sample, values)
+    usual = next(own for value, own in zip(values, kinds, strict=True) if _meaning(value, own) == meant)
+    found = _first_misfit(blocks, 0 if usual & kind.TEXT else usual, options)
+    if found is None or (_CODE.fullmatch(found[1].strip()) and not column.kinds & kind.SURE_POINT):
+        return None
+    place, value = found
+    as_null = ""
+    if not re.search(r"[\d,]", value):
+        as_null = f" If it means no value, give null_words={[value]!r} (--null-words={shlex.quote(value)})."
+    return (
+        f"{place}, column {column.name!r}: {shortened(value)!r} cannot be read as {meant}, so the whole "
+        f"column is text. Write every value {_PLAIN_FORMS[meant]}.{as_null} If text is right, "
+        f"{as_text_advice(column.name)}."
+    )
+
+
+def _distinct(text: pa.Array, options: TextOptions) -> list[str]:
+    nulls = {"", *kind.NULL_WORDS, *(options.null_words or ())}
+    return [value for value in text.drop_null().unique().to_pylist() if value.strip() not in nulls]
+
+
+def _meaning(value: str, kinds: int) -> str | None:
+    if not kinds & kind.TEXT:
+        is_time = kinds & (kind.DATE | kind.LOCAL_TIME | kind.ZONED_TIME)
+        return _BOOLEAN if kinds & kind.BOOLEAN else _TIME if is_time else _NUMBER
+    value = value.strip()
+    if _CODE.fullmatch(value) or value.count(".") > 1:
+        return None
+    return next((meant for meant, pattern in _ALMOST.items() if pattern.fullmatch(value)), None)
+
+
+def _first_misfit(blocks: Iterable[BlockText], seen: int, options: TextOptions) -> tuple[str, str] | None:
+    """The place and text of the first value that no type holds together with those of the kinds `seen`."""
+
+    def fits(kinds: int) -> bool:
+        return not kinds & ~NULLS & ~kind.PADDED or not is_bytes(inferred_type(seen | kinds, options.decimal))
+
+    for block in blocks:
+        if fits(block.kinds):
+            seen |= block.kinds
+            continue
+        text = block.read()
+        kinds = kind.kinds_of_each(text)
+        is_null = pc.is_in(text, pa.array(options.null_words or [""]))
+        kinds[is_null.to_numpy(zero_copy_only=False)] = kind.NULL_WORD
+        for row in sorted(np.unique(kinds, return_index=True)[1].tolist()):
+            if not fits(int(kinds[row])):
+                return block.place_of(row), text[row].as_py()
+            seen |= int(kinds[row])
+    return None
+
+
+def _spelling_warning(column: TextColumn, sample: BlockText, values: Sequence[str]) -> str | None:
+    """Text is kept as it is, so a stray space or quote makes another category."""
+
+    def warning(value: str, fault: str, fix: str) -> str:
+        place = sample.place_of(sample.read().index(value).as_py())
+        return (
+            f"{place}, column {column.name!r}: {shortened(value)!r} {fault}. {fix}. "
+            f"If it is right as it is, {as_text_advice(column.name)}."
+        )
+
+    if values and all(value[0] == value[-1] == "'" for value in values):
+        return warning(values[0], "keeps its single quotes", 'To drop them, give quote="\'" (--quote "\'")')
+    by_plain_form: dict[str, str] = {}
+    for value in values:
+        if value != value.strip():
+            return warning(value, "keeps the spaces around it", "Remove them from the file")
+        plain = unicodedata.normalize("NFKC", value).casefold().rstrip(".")
+        if (other := by_plain_form.setdefault(plain, value)) != value and len(plain) > 2:
+            return warning(
+                value, f"is another value than {shortened(other)!a}", "Spell them alike in the file"
+            )
+    return None

@@ -1,0 +1,136 @@
+"""What the CSV and JSON Lines sources share: typing their columns, and reporting how they were read."""
+
+import logging
+from abc import abstractmethod
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from headrace.io.files import InputFile
+from headrace.io.source import Source, SourceView
+from headrace.io.text import value_kinds as kind
+from headrace.io.text.column_types import TextColumn, declared_type, text_columns
+from headrace.io.text.odd_values import BlockText, odd_value_warning
+from headrace.io.text.options import TextOptions
+from headrace.io.text.settings import ColumnSettings, TextSettings
+from headrace.kernels.cpu.primitives import Array
+from headrace.table.dtypes import is_bytes
+
+_log = logging.getLogger(__name__)
+
+_SAMPLE_VALUES, _MIN_SAMPLE_ROWS, _MAX_SAMPLE_ROWS = 5000, 10, 500
+
+
+class TextWarning(NamedTuple):
+    """Something that may have been misread. It matters only if `column`, where it has one, is used."""
+
+    column: str | None
+    message: str
+
+
+class TextSource(Source):
+    """Rows of text files, whose segments are blocks of whole lines."""
+
+    files: Sequence[InputFile]
+    segment_files: Sequence[InputFile]
+
+    def __init__(self, options: TextOptions, remembered: TextSettings) -> None:
+        null_words = remembered.null_words if options.null_words is None else options.null_words
+        self._options, self._remembered = replace(options, null_words=null_words), remembered
+        self._settled = TextSettings(remembered.version, null_words=null_words)
+        self._columns: dict[str, TextColumn] = {}
+        self.encoding = options.encoding or "utf-8"
+        self.warnings: list[TextWarning] = []
+        """For the Dataset to log: a source may be made on a worker, and more than once."""
+
+    def settings(self) -> dict[str, Any]:
+        """How every ambiguity was settled, as JSON that `open_text` takes as `remembered`."""
+        columns = {each.name: ColumnSettings(str(each.dtype)) for each in self.schema}
+        for name, column in self._columns.items():
+            columns[name] = replace(column.settings, type=columns[name].type)
+        return replace(self._settled, encoding=self.encoding, columns=columns).to_json()
+
+    @abstractmethod
+    def _text(self, segment: int, names: Sequence[str], rows: int | None = None) -> pa.Table:
+        """The characters of some columns, in a segment or in at least its first `rows`."""
+
+    @abstractmethod
+    def _place(self, segment: int, row: int) -> str:
+        """The file and line of a row."""
+
+    def _type_columns(self, kinds: Mapping[str, Array], dtypes: Mapping[str, pa.DataType]) -> None:
+        """Make `_columns`, given each one's kinds in every segment."""
+        declared = {name: pa.string() for name in kinds if self._remembered.column(name).is_text}
+        declared |= {name: declared_type(name, dtypes[name]) for name in kinds if name in dtypes}
+        if self._options.null_words and not self._remembered.is_version_1:
+            kinds = self._without_null_words(kinds, declared)
+        of_all = {name: int(np.bitwise_or.reduce(each)) for name, each in kinds.items()}
+        self._columns = text_columns(of_all, declared, self._options, self._remembered)
+
+        texts = [
+            name for name, each in self._columns.items() if is_bytes(each.dtype) and name not in declared
+        ]
+        for name, sample in self._samples(texts).items():
+            blocks = self._blocks_of(name, kinds[name])
+            if message := odd_value_warning(self._columns[name], sample, blocks, self._options):
+                self.warnings.append(TextWarning(name, message))
+
+    def _samples(self, names: Sequence[str]) -> dict[str, BlockText]:
+        if not (names and self.segment_rows):
+            return {}
+        rows = min(max(_SAMPLE_VALUES // len(names), _MIN_SAMPLE_ROWS), _MAX_SAMPLE_ROWS)
+        table = self._text(0, names, rows).slice(0, rows)
+        place = partial(self._place, 0)
+        return {name: BlockText(0, table[name].combine_chunks, place) for name in names}
+
+    def _blocks_of(self, name: str, kinds: Array) -> Iterator[BlockText]:
+        for segment, own in enumerate(map(int, kinds)):
+            yield BlockText(own, partial(self._column_text, segment, name), partial(self._place, segment))
+
+    def _column_text(self, segment: int, name: str) -> pa.Array:
+        return self._text(segment, [name])[name].combine_chunks()
+
+    def _without_null_words(
+        self, kinds: Mapping[str, Array], declared: Mapping[str, pa.DataType]
+    ) -> dict[str, Array]:
+        """The survey takes the user's own words for null as text, so columns with text are read again."""
+        words = pa.array(self._options.null_words, pa.string())
+
+        def kinds_of(text: pa.Array) -> int:
+            others = text.filter(pc.invert(pc.is_in(pc.ascii_trim_whitespace(text), words)))
+            # PADDED keeps the column from the kernels, which would take a word such as "x0" for a number.
+            return kind.kinds_of_all(others) | kind.NULL_WORD | kind.PADDED
+
+        names = [name for name, own in kinds.items() if (own & kind.TEXT).any()]
+        revised = dict(kinds)
+        for name, sample in self._samples(names).items():
+            if (name in declared and is_bytes(declared[name])) or kinds_of(sample.read()) & kind.TEXT:
+                continue
+            own = kinds[name].copy()
+            for segment in np.flatnonzero(own & kind.TEXT).tolist():
+                own[segment] = own[segment] & kind.EMPTY | kinds_of(self._column_text(segment, name))
+                if own[segment] & kind.TEXT:
+                    break
+            else:
+                revised[name] = own
+        return revised
+
+
+def text_source_of(source: Source) -> TextSource | None:
+    """The text files behind a source or a view of one, if that is where its rows come from."""
+    while isinstance(source, SourceView):
+        source = source.parent
+    return source if isinstance(source, TextSource) else None
+
+
+def log_warnings(source: Source, names: Collection[str]) -> None:
+    """Log what may have been misread in these columns, if the source reads text."""
+    text = text_source_of(source)
+    for column, message in text.warnings if text else ():
+        if column is None or column in names:
+            _log.warning("%s", message)
