@@ -1,3 +1,5 @@
+"""`python -m headrace`, which is the command line."""
+
 from headrace.cli import main
 
 if __name__ == "__main__":

@@ -1,1 +1,3 @@
+"""Headrace's version."""
+
 __version__ = "0.1.0"

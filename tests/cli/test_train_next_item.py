@@ -116,7 +116,8 @@ def test_time_windows(headrace):
     trained = headrace(f"{TRAIN} --window 1d --width 32 --epochs 6")
     assert trained.status == 0, trained.err
     metrics = metrics_in("run")
-    days = events.groupby("session_id")["time"].min().dt.strftime("%Y-%m-%d").value_counts().sort_index()
+    lengths = events.groupby([events["time"].dt.strftime("%Y-%m-%d"), "session_id"]).size()
+    days = lengths[lengths > 1].groupby(level=0).size()
     assert {day: own["rows"] for day, own in metrics["windows"].items()} == days[1:].to_dict()
     figures = [own["ndcg@10"] for own in metrics["windows"].values()]
     reported = [metrics[part]["ndcg@10"] for part in ("valid", "test", "mean")]

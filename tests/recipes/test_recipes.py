@@ -1,6 +1,5 @@
 import json
 import logging
-import sys
 from pathlib import Path
 
 import pyarrow as pa
@@ -13,16 +12,11 @@ import headrace as hr
 from headrace.cli.app import app
 from headrace.recipes.next_item.synthetic import browsing_events
 from headrace.recipes.ranking.synthetic import click_logs
+from tests.distributed.launching import torchrun
 
 LOGS = click_logs(400)[0]
 EVENTS = browsing_events(40, items=20)
 COLUMNS = {"session": "session_id", "item": "item_id", "time": "time"}
-
-
-@pytest.fixture(autouse=True)
-def in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(sys.modules, "matplotlib", None)  # Drawing a report takes longer than these fits.
 
 
 def assert_same_model(found, expected):
@@ -39,7 +33,6 @@ def test_the_function_and_the_command_give_the_same_ranking_model(device):
     trained = hr.train_ranking("logs.csv", label="click", device=device, out=Path("function"), **arguments)
     assert trained.metrics == json.loads(Path("function/metrics.json").read_text())
     expected = hr.Recommender.load("command", device=device)
-    expected.metrics = json.loads(Path("command/metrics.json").read_text())
     assert_same_model(trained, expected)
     assert trained.predict(LOGS) == hr.Recommender.load("function", device=device).predict(LOGS)
 
@@ -54,7 +47,6 @@ def test_the_function_and_the_command_give_the_same_next_item_model(device):
     arguments = {"items": items.to_pandas(), "multi_valued": "tags", "width": 8, "epochs": 2}
     trained = hr.train_next_item(EVENTS, **COLUMNS, **arguments, device=device)
     expected = hr.Recommender.load("command", device=device)
-    expected.metrics = json.loads(Path("command/metrics.json").read_text())
     assert_same_model(trained, expected)
 
 
@@ -83,6 +75,8 @@ def test_every_kind_of_input_gives_the_same_model_and_nothing_is_written_or_prin
         ({"label": None}, "with label="),
         ({"ignore": "prize"}, "no column 'prize' in the frame given as data, but ignore= names it"),
         ({"ignore": [3]}, "ignore= must name columns"),
+        ({"label": ["click", "platform"]}, "several labels are not supported.*ignore="),
+        ({"dtypes": {"prize": "float32"}}, "no column 'prize'.*dtypes= names it"),
         ({"model": "wide"}, "model= must be one of 'dlrm', 'dcn'"),
         ({"preset": "avazu"}, "preset= must be one of 'criteo'"),
         ({"epochs": 0}, "epochs must be a whole number"),
@@ -95,3 +89,25 @@ def test_every_kind_of_input_gives_the_same_model_and_nothing_is_written_or_prin
 def test_a_mistake_is_explained_in_the_terms_of_python(arguments, message):
     with pytest.raises(hr.HeadraceError, match=message):
         hr.train_ranking(LOGS, **{"label": "click"} | arguments)
+
+
+def test_each_input_takes_the_dtypes_of_its_own_columns(device):
+    Path("events.csv").write_text("s,i\n" + "".join(f"{row // 5},{row % 3}\n" for row in range(50)))
+    Path("items.csv").write_text("i,size\n0,1.5\n1,1.5\n2,2.5\n")
+    arguments = {"items": "items.csv", "dtypes": {"s": "string", "size": "string"}, "width": 8, "epochs": 1}
+    trained = hr.train_next_item("events.csv", session="s", item="i", device=device, **arguments)
+    assert trained.workflow.input_schema["s"].dtype == pa.string()
+    assert trained.model.items.table_schema.tagged("categorical").names == ["size"]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_ranks_with_unlike_arguments_all_stop_and_name_the_argument(device, tmp_path):
+    torchrun(Path(__file__).with_name("unlike_arguments_job.py"), tmp_path, ranks_by_node=[2], device=device)
+    first, second = (json.loads(Path(f"{rank}.json").read_text()) for rank in (0, 1))
+    assert first == second
+    assert first.pop("ranking")["rows"] == 20, "unlike budgets are ordinary"
+    assert first.pop("next")["rows"] > 0
+    assert "'price' is 1e+300 in row 160" in first.pop("huge")
+    for argument, message in first.items():
+        assert f"different arguments: {argument} is " in message

@@ -66,8 +66,3 @@ def test_only_long_tailed_amounts_are_logged_so_negative_values_survive(device):
     found = workflow.fit(raw).transform(raw).to_arrow()
     for name, values in {"amount": np.log1p(amount), "change": change}.items():
         np.testing.assert_allclose(found[name], (values - values.mean()) / values.std(ddof=1), atol=1e-5)
-
-
-def test_a_stray_word_among_decimals_is_shown():
-    (price,) = roles_of(pa.table({"price": ["1.5", "2.25", "about 3", None, "4"]}), {})
-    assert (price.role, price.reason) == ("categorical", "decimals, but also text such as 'about 3'")

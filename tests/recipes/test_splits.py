@@ -94,9 +94,9 @@ def test_incomplete_events_are_left_out_with_a_warning(device, caplog):
         (lambda day: day / 2 + 0.1, "0.5", ["0.5", "1", "2.5"]),
     ],
 )
-def test_a_session_belongs_to_the_window_in_which_it_starts(device, time, length, starts):
-    events = events_of(p="ab", q="cd", r="ef", lone="g", u="hi")
-    events["t"] = [time(day) for day in (2, 1, 2, 2, 5, 5, 3, 1, 1)]
+def test_a_session_is_cut_at_the_end_of_a_window(device, time, length, starts):
+    events = events_of(p="abxy", q="cd", r="ab", lone="g", u="hi")
+    events["t"] = [time(day) for day in (2, 1, 1, 3, 2, 2, 5, 5, 3, 1, 1)]
     windows = split_by_time(part(events, device), TIMED, length)
     found = {start: spelled(each, windows.features.workflow) for start, each in windows.windows.items()}
-    assert found == dict(zip(starts, [{"p": "ba", "u": "hi"}, {"q": "cd"}, {"r": "ef"}], strict=True))
+    assert found == dict(zip(starts, [{"p": "bx", "u": "hi"}, {"q": "cd"}, {"r": "ab"}], strict=True))

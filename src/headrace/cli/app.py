@@ -1,10 +1,12 @@
 """The entry point: the commands by name, and how a mistake ends one."""
 
+import copy
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperOption
 
 from headrace.cli.demo import demo
 from headrace.cli.display import say, say_error, showing_results, showing_status
@@ -19,14 +21,35 @@ from headrace.version import __version__
 
 _USER_MISTAKE = 2
 
+
+class _Command(TyperCommand):
+    """A command that refuses a flag given twice with different values, where the last would win unnoticed."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        single = [
+            copy.copy(each) for each in self.params if isinstance(each, TyperOption) and not each.multiple
+        ]
+        names = {each.name for each in single}
+        collecting = copy.copy(self)
+        collecting.params = [*single, *(each for each in self.params if each.name not in names)]
+        for flag in single:
+            flag.multiple = True
+        given = collecting.make_parser(ctx).parse_args(list(args))[0]
+        for flag in single:
+            if len(set(given.get(flag.name or "", ()))) > 1:
+                spelled = "/".join([*flag.opts, *flag.secondary_opts])
+                raise HeadraceError(f"{spelled} is given more than once, but takes one value. Keep one.")
+        return super().parse_args(ctx, args)
+
+
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 _train = typer.Typer(no_args_is_help=True, help="Train a model on raw rows.")
-_train.command("ranking")(train_ranking)
-_train.command("ctr", help="Another name for `train ranking`.")(train_ranking)
-_train.command("next-item")(train_next_item)
+_train.command("ranking", cls=_Command)(train_ranking)
+_train.command("ctr", cls=_Command, help="Another name for `train ranking`.")(train_ranking)
+_train.command("next-item", cls=_Command)(train_next_item)
 app.add_typer(_train, name="train")
 for _command in (demo, inspect, predict, transform):
-    app.command()(_command)
+    app.command(cls=_Command)(_command)
 
 
 def _say_version(asked: bool) -> None:

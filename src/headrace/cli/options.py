@@ -1,12 +1,14 @@
 """The arguments that several commands share."""
 
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 
 class Preset(StrEnum):
+    """The layouts of files that --preset knows."""
+
     CRITEO = "criteo"
 
 
@@ -37,6 +39,12 @@ Seed = Annotated[
 ]
 
 
-def listed(names: str | None) -> list[str]:
-    """The names in a comma-separated option."""
-    return [name.strip() for name in (names or "").split(",") if name.strip()]
+def columns_option(meaning: str) -> Any:
+    """A flag for a list of columns. It may be repeated."""
+    return Option(metavar="A,B", help=meaning)
+
+
+def listed(names: str | list[str] | None) -> list[str]:
+    """The names in a comma-separated flag, or in all its repeats."""
+    joined = ",".join(names) if isinstance(names, list) else names or ""
+    return [name.strip() for name in joined.split(",") if name.strip()]

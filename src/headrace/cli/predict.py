@@ -14,6 +14,7 @@ from headrace.cli.options import (
     Overwrite,
     PresetOption,
     Scheduler,
+    columns_option,
     listed,
 )
 from headrace.cli.text_flags import TextFlags, with_text_flags
@@ -25,7 +26,7 @@ def predict(
     data: Data,
     out: Out,
     text: TextFlags,
-    keep: Annotated[str | None, Option(metavar="A,B", help="Columns to copy beside the predictions.")] = None,
+    keep: Annotated[list[str] | None, columns_option("Columns to copy beside the predictions.")] = None,
     top_k: Annotated[
         int | None, Option(min=1, metavar="K", help="How many items to recommend. By default 10.")
     ] = None,

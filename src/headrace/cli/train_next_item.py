@@ -1,7 +1,7 @@
 """`headrace train next-item`."""
 
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
@@ -15,12 +15,15 @@ from headrace.cli.options import (
     Resume,
     Scheduler,
     Seed,
+    columns_option,
     listed,
 )
 from headrace.cli.text_flags import TextFlags, with_text_flags
 
 
 class Body(StrEnum):
+    """The choices of --model."""
+
     TRANSFORMER = "transformer"
     GRU = "gru"
     GPT2 = "gpt2"
@@ -29,6 +32,8 @@ class Body(StrEnum):
 
 
 class Objective(StrEnum):
+    """The choices of --objective."""
+
     CAUSAL = "causal"
     MASKED = "masked"
     PERMUTATION = "permutation"
@@ -41,10 +46,6 @@ _HeldOut = Annotated[
 ]
 
 
-def _columns(meaning: str) -> Any:
-    return Option(metavar="A,B", help=meaning)
-
-
 @with_text_flags
 def train_next_item(
     data: Data,
@@ -53,20 +54,23 @@ def train_next_item(
     session: Annotated[str, Option(metavar="COL", help="The session or user of each event.")],
     item: Annotated[str, Option(metavar="COL", help="The item of each event.")],
     time: Annotated[
-        str | None, Option(metavar="COL", help="Orders a session, or several as A,B. By default, file order.")
+        list[str] | None,
+        Option(metavar="COL", help="Orders a session, or several as A,B. By default, file order."),
     ] = None,
     exclude_seen: Annotated[
         bool, Option("--exclude-seen", help="Never recommend an item that the session already has.")
     ] = False,
-    features: Annotated[str | None, _columns("Other columns that describe each event.")] = None,
-    context: Annotated[str | None, _columns("Columns that describe a whole session.")] = None,
+    features: Annotated[list[str] | None, columns_option("Other columns that describe each event.")] = None,
+    context: Annotated[list[str] | None, columns_option("Columns that describe a whole session.")] = None,
     items: Annotated[
         str | None, Option(metavar="DATA", help="A row of features for each item, with the --item column.")
     ] = None,
-    multi_valued: Annotated[str | None, _columns("Columns of --items that hold text such as a|b.")] = None,
-    categorical: Annotated[str | None, _columns("Features to treat as ids.")] = None,
-    continuous: Annotated[str | None, _columns("Features to treat as quantities.")] = None,
-    ignore: Annotated[str | None, _columns("Columns of --items to leave out.")] = None,
+    multi_valued: Annotated[
+        list[str] | None, columns_option("Columns of --items that hold text such as a|b.")
+    ] = None,
+    categorical: Annotated[list[str] | None, columns_option("Features to treat as ids.")] = None,
+    continuous: Annotated[list[str] | None, columns_option("Features to treat as quantities.")] = None,
+    ignore: Annotated[list[str] | None, columns_option("Columns of --items to leave out.")] = None,
     valid: _HeldOut = None,
     test: _HeldOut = None,
     window: Annotated[

@@ -16,12 +16,15 @@ from headrace.cli.options import (
     Resume,
     Scheduler,
     Seed,
+    columns_option,
     listed,
 )
 from headrace.cli.text_flags import TextFlags, with_text_flags
 
 
 class Model(StrEnum):
+    """The choices of --model."""
+
     DLRM = "dlrm"
     DCN = "dcn"
 
@@ -37,10 +40,12 @@ def train_ranking(
     data: Data,
     out: Out,
     text: TextFlags,
-    label: Annotated[str | None, Option(metavar="COL", help="The column of 0 and 1 to predict.")] = None,
-    categorical: Annotated[str | None, Option(metavar="A,B", help="Columns to treat as ids.")] = None,
-    continuous: Annotated[str | None, Option(metavar="A,B", help="Columns to treat as quantities.")] = None,
-    ignore: Annotated[str | None, Option(metavar="A,B", help="Columns to leave out.")] = None,
+    label: Annotated[
+        list[str] | None, Option(metavar="COL", help="The column of 0 and 1 to predict.")
+    ] = None,
+    categorical: Annotated[list[str] | None, columns_option("Columns to treat as ids.")] = None,
+    continuous: Annotated[list[str] | None, columns_option("Columns to treat as quantities.")] = None,
+    ignore: Annotated[list[str] | None, columns_option("Columns to leave out.")] = None,
     valid: _HeldOut = None,
     test: _HeldOut = None,
     preset: PresetOption = None,

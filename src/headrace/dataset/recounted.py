@@ -32,6 +32,7 @@ class RowChange:
     """A step that drops, keeps or repeats each row.
 
     `repeats` reads the columns `deciding`, and says how many rows `compute` makes of each row.
+    With `divides`, those rows share out the row's lists, and do not each repeat them.
     """
 
     label: str
@@ -40,6 +41,7 @@ class RowChange:
     repeats: Callable[[Table], torch.Tensor]
     needs: Needs
     compute: Compute
+    divides: bool = False
 
 
 class ChangedRows(Source):
@@ -73,7 +75,9 @@ class ChangedRows(Source):
         row_bytes = sum(bytes_per_value(self.schema[name].value_dtype) for name in names)
         sizes = self._parent.decoded_bytes(origins, self._change.needs(names))
         return [
-            max(nbytes, nbytes * rows // origin.rows, rows * row_bytes)
+            nbytes + rows * row_bytes
+            if self._change.divides
+            else max(nbytes, nbytes * rows // origin.rows, rows * row_bytes)
             for nbytes, origin, rows in zip(sizes, origins, made.tolist(), strict=True)
         ]
 

@@ -19,6 +19,7 @@ from headrace.dataset import Dataset, lazy_table_of, open_output
 from headrace.dataset.output import destination_of
 from headrace.errors import HeadraceError
 from headrace.inference.identity import identity_of
+from headrace.inference.incomplete_events import complete_arrays, complete_rows
 from headrace.inference.job import write_predictions
 from headrace.inference.predictor import Predictor, evaluation_mode
 from headrace.inference.request import PredictOptions, Request
@@ -96,10 +97,11 @@ class Recommender:
         arrays = arrays_as_fitted(arrays_of(frame, fitted), fitted)
         if others := [name for name in options.keep if name not in arrays]:
             arrays |= arrays_of(frame_to_arrow(frame, others), None)
+        arrays, num_rows = complete_arrays(self.workflow, arrays, len(frame))
         device = self._device() or CPU
         with device_scope(device), evaluation_mode(model):
             predictor = self._predictor_for(arrays, options, device)
-            table = predictor.predict_arrays(arrays, len(frame))
+            table = predictor.predict_arrays(arrays, num_rows)
         has_stale_index = predictor.inputs.changes_rows and is_frame_of("pandas", frame)
         return arrow_to_pandas(table) if has_stale_index else frame_like(frame, table)
 
@@ -143,6 +145,7 @@ class Recommender:
         request = Request(self.workflow, raw.schema, self._features(), options)
         destination = destination_of(raw, path, overwrite, storage_options, resume=resume)
         raw.check_same_on_every_rank()
+        raw = complete_rows(self.workflow, raw)
         with device_scope(device), evaluation_mode(model):
             predictor = request.predictor(model, device, dataset.memory_limit)
             rows, identity = request.inputs.rows(raw), identity_of(raw, request, model, device)

@@ -43,7 +43,7 @@ def column_names(argument: str, given: Columns) -> list[str]:
     names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     if not all(isinstance(name, str) for name in names):
         raise HeadraceError(f"{option(argument)} must name columns, but it is {given!r:.60}.")
-    return names
+    return list(dict.fromkeys(names))
 
 
 def column_name(argument: str, given: Columns) -> str:

@@ -12,7 +12,7 @@ import pyarrow as pa
 from headrace.dataset import Dataset, dataset_of, lazy_table_of
 from headrace.dataset.listing import list_files
 from headrace.distributed.ranks import check_same_on_every_rank
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, unknown_column
 from headrace.execution.dask.cluster import connected
 from headrace.io.casting import booleans_of, cast_column
 from headrace.io.files import InputFile
@@ -26,7 +26,7 @@ from headrace.recipes.roles import Role, given_roles
 from headrace.recipes.splits import Split
 from headrace.runtime.device import DeviceLike
 from headrace.runtime.memory import parse_size
-from headrace.schema import ColumnSchema, Schema
+from headrace.schema import Schema, as_dtype
 from headrace.table import Table
 from headrace.table.arrow import from_arrow, to_arrow
 from headrace.table.dtypes import is_decimal, is_numeric, is_text
@@ -54,7 +54,7 @@ class Reader:
 
     def __post_init__(self) -> None:
         check_choice("preset", self.preset, (None, "criteo"))
-        known = [field.name for field in fields(TextOptions)]
+        known = ["dtypes", *(field.name for field in fields(TextOptions))]
         if unknown := [name for name in self.text_options if name not in known]:
             raise HeadraceError(f"There is no argument {unknown[0]!r}. Check its spelling.")
         if self.text_options.get("names") is not None and self.preset is not None:
@@ -64,7 +64,15 @@ class Reader:
 
     def open(self, data: Data, *, like: Schema | None = None) -> Dataset:
         """With `like`, its columns are read in its types: a few ids may look like numbers by accident."""
-        return self._open_like(data, like or Schema())[0]
+        dataset = self._open_like(data, like or Schema())[0]
+        self.check_dtypes(dataset.schema.names, _origin_of("data", data))
+        return dataset
+
+    def check_dtypes(self, columns: Sequence[str], origin: str) -> None:
+        """Each input takes only the `dtypes` of its own columns, so it takes this to find a misspelling."""
+        for name in self._dtypes:
+            if name not in columns:
+                raise unknown_column(name, columns, f"{origin}, but {option('dtypes')} names it")
 
     def open_split(self, argument: str, data: Data, *, like: Schema | None = None) -> Split:
         """The rows given as `argument`. A value that does not fit `like` is refused before training."""
@@ -75,7 +83,8 @@ class Reader:
         if converted:
             with lazy_table_of(dataset.select(converted)).scan() as scan:
                 list(scan.map("Checking types", lambda table, start: None))
-        return Split(dataset, _origin_of(argument, data))
+        files = lazy_table_of(dataset).inputs if _paths_in(data) else ()
+        return Split(dataset, _origin_of(argument, data), files=frozenset(map(str, files)))
 
     def open_held_out(self, like: Schema, **parts: Data) -> dict[str, Split]:
         """Those of the validation and test data that are given."""
@@ -91,7 +100,7 @@ class Reader:
             booleans_of(opened.dataset.select([label]).head(1)[label])
         except pa.ArrowInvalid:
             return opened
-        return replace(opened, dataset=self.open(data, like=Schema([ColumnSchema(label, pa.bool_())])))
+        return replace(opened, dataset=self._open(data, {label: pa.bool_()}))
 
     def for_side_table(self) -> "Reader":
         """A table of items has its own header and separator, and is read in this process."""
@@ -111,11 +120,28 @@ class Reader:
         }
         return self._open(data, converted) if converted else dataset, list(converted)
 
+    @property
+    def _dtypes(self) -> dict[str, pa.DataType]:
+        given = self.text_options.get("dtypes") or {}
+        return {name: as_dtype(dtype, f"dtypes[{name!r}]") for name, dtype in given.items()}
+
     def _open(self, data: Data, dtypes: Mapping[str, pa.DataType]) -> Dataset:
+        """The caller's own `dtypes` win."""
+        own = self._dtypes
+        try:
+            return self._open_as(data, {**dtypes, **own})
+        except HeadraceError:
+            if not own:
+                raise
+            # Some may be meant for another input. The columns are known only once a file is open.
+            schema = self._open_as(data, dtypes).schema
+            return self._open_as(data, {**dtypes, **{name: own[name] for name in own if name in schema}})
+
+    def _open_as(self, data: Data, dtypes: Mapping[str, pa.DataType]) -> Dataset:
         if isinstance(data, Dataset):
             return _cast(self._placed(data), dtypes)
         paths = _paths_in(data)
-        text = dict(self.text_options) if paths else {}
+        text = _without_dtypes(self.text_options) if paths else {}
         if self.preset is not None and paths:
             text["names"], ids = _criteo_layout(paths, text.get("encoding"))
             dtypes = {**dict.fromkeys(ids, pa.string()), **dtypes}
@@ -159,8 +185,12 @@ def reader_for(
             client = own.client if client is None else client
         reader = Reader(text_options, preset, device, memory_limit, client)
         if not any(map(_paths_in, inputs)):
-            TextOptions(**text_options).refuse_for("a frame or a Dataset")
+            TextOptions(**_without_dtypes(text_options)).refuse_for("a frame or a Dataset")
         yield reader
+
+
+def _without_dtypes(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name != "dtypes"}
 
 
 def _paths_in(data: Data) -> list[str]:

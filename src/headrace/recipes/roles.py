@@ -107,11 +107,11 @@ def _infer(column: ColumnSchema, values: pa.ChunkedArray) -> tuple[Role, str]:
     if column.is_list or not (is_bytes(dtype) or _is_number(dtype)):
         return Role.IGNORE, "the model cannot read this type"
     if is_bytes(dtype):
-        return Role.CATEGORICAL, _why_text(values)
+        return Role.CATEGORICAL, "text"
     if pa.types.is_boolean(dtype):
         return Role.CATEGORICAL, "true or false"
     # pandas stores whole numbers as floats as soon as one is missing.
-    if _is_named_like_an_id(column.name) and _holds_whole_numbers(values):
+    if is_named_like_an_id(column.name) and _holds_whole_numbers(values):
         return Role.CATEGORICAL, "named like an id"
     if pa.types.is_floating(dtype):
         return Role.CONTINUOUS, "decimals"
@@ -120,15 +120,6 @@ def _infer(column: ColumnSchema, values: pa.ChunkedArray) -> tuple[Role, str]:
     if max(map(abs, pc.min_max(values).as_py().values())) > _LARGEST_QUANTITY:
         return Role.CATEGORICAL, "too large for a quantity"
     return Role.CONTINUOUS, "many distinct whole numbers"
-
-
-def _why_text(values: pa.ChunkedArray) -> str:
-    """One stray word makes text of a column of prices, and its owner should hear of it."""
-    has_point = pc.match_substring_regex(values, r"^-?\d+[.,]\d+$")
-    others = values.filter(pc.invert(pc.match_substring_regex(values, r"^-?\d+([.,]\d+)?$")))
-    if 0 < len(others) < (pc.sum(has_point).as_py() or 0):
-        return f"decimals, but also text such as {others[0].as_py()!r:.30}"
-    return "text"
 
 
 def _is_number(dtype: pa.DataType) -> bool:
@@ -142,7 +133,7 @@ def _holds_whole_numbers(values: pa.ChunkedArray) -> bool:
     return bool(pc.all(pc.or_(pc.equal(pc.floor(floats), floats), pc.is_nan(floats))).as_py())
 
 
-def _is_named_like_an_id(name: str) -> bool:
+def is_named_like_an_id(name: str) -> bool:
     """By the last word, so `user_id` and `movieId` are, and `user_age` is not."""
     words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)
     return bool(words) and words[-1].lower() in _ID_WORDS

@@ -30,6 +30,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Folder = str | os.PathLike[str]
 
+_VERSION = 2
 _MAY_DIFFER_AMONG_RANKS = ("device", "memory_limit", "log_dir")
 # The Reader compares these by content, since each machine may keep its copy elsewhere.
 _INPUTS = ("data", "valid", "test", "items")
@@ -61,8 +62,10 @@ def same_on_every_rank(recipe: Callable[Arguments, Result]) -> Callable[Argument
 
 
 def _comparable(value: object) -> object:
+    """A list of one column is the same as its name."""
     if isinstance(value, list | tuple):
-        return list(map(_comparable, value))
+        names = list(map(_comparable, value))
+        return names[0] if len(names) == 1 else names or None
     return value if value is None or isinstance(value, Number) else str(value)
 
 
@@ -94,7 +97,11 @@ class TrainingRun:
         if not self._has_checkpoint():
             self._remove_checkpoints()
 
-    def remembered(self, name: str, number: int) -> int:
+    def resumes_version_1(self) -> bool:
+        """Whether the checkpoint is the first release's, so that the data must be prepared as it was then."""
+        return self.remembered("version", _VERSION, if_unrecorded=1) == 1
+
+    def remembered(self, name: str, number: int, *, if_unrecorded: int | None = None) -> int:
         """The ranks' least `number` or, in a resumed run, what that was at first."""
         least = min(on_every_rank(lambda: number))
         if self.checkpoint_dir is None:
@@ -102,9 +109,10 @@ class TrainingRun:
         file = self.checkpoint_dir / f"{name}.json"
 
         def write() -> None:
-            if not (file.exists() and self._has_checkpoint()):
+            is_resumed = self._has_checkpoint()
+            if not (file.exists() and is_resumed):
                 file.parent.mkdir(parents=True, exist_ok=True)
-                file.write_text(json.dumps(least))
+                file.write_text(json.dumps(if_unrecorded if is_resumed and if_unrecorded else least))
 
         try:
             on_first_rank(write)

@@ -1,6 +1,6 @@
 """The training, validation and test rows of a recipe."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from headrace.dataset import Dataset
@@ -15,9 +15,11 @@ class Split:
     dataset: Dataset
     origin: str
     first_row: int = 0
+    files: frozenset[str] = frozenset()
+    """The input's files, if it was given as paths."""
 
     def slice(self, start: int, stop: int) -> "Split":
-        return Split(self.dataset.slice(start, stop), self.origin, self.first_row + start)
+        return replace(self, dataset=self.dataset.slice(start, stop), first_row=self.first_row + start)
 
 
 class Splits(NamedTuple):

@@ -1,21 +1,16 @@
 """Which raw columns make a session, and what the others are for."""
 
 import operator
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
-
-import pyarrow as pa
 
 from headrace.errors import HeadraceError, unknown_column
 from headrace.ops.expressions import Expression, col
 from headrace.recipes.arguments import as_spelled, option
 from headrace.recipes.roles import Role, given_roles
 from headrace.schema import Schema
-from headrace.table.dtypes import is_bytes, is_opaque
-
-_SORTS_AS_TEXT = re.compile(r"\d{4}[-/]\d\d[-/]\d\d([T ]\d\d\b.*)?")
+from headrace.table.dtypes import is_opaque
 
 
 @dataclass(frozen=True)
@@ -91,17 +86,6 @@ class EventColumns:
                 raise HeadraceError(
                     f"{option(argument)} names {name!r}, which is {column.dtype} in {origin}. "
                     f"Give a column with one number, date or text for each event{instead}."
-                )
-
-    def check_times(self, sample: pa.Table, origin: str) -> None:
-        """Text is sorted by its bytes, which would silently scramble dates such as 5/9/2016."""
-        for name in self.time:
-            texts = sample[name].drop_null().to_pylist() if is_bytes(sample[name].type) else []
-            if odd := [text for text in texts if not _SORTS_AS_TEXT.fullmatch(str(text))]:
-                raise HeadraceError(
-                    f"{option('time')} names {name!r}, but {odd[0]!r} in {origin} is neither a number nor a "
-                    "date such as 2024-05-09 13:00:00. Convert it, or leave out "
-                    f"{option('time')} if the rows are in order."
                 )
 
     def _by_argument(self) -> list[tuple[str, str]]:

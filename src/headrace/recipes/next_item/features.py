@@ -1,7 +1,7 @@
 """The workflow from raw events to sessions, whose statistics come from training events alone."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -10,12 +10,16 @@ import pyarrow as pa
 from headrace import ops
 from headrace.dataset import Dataset, dataset_of, lazy_table_of
 from headrace.errors import HeadraceError
-from headrace.ops.expressions import col
+from headrace.ops.expressions import Expression, col
 from headrace.ops.graph import Node
+from headrace.ops.vocabulary import IdLayout
+from headrace.recipes.arguments import option
+from headrace.recipes.checks import check_magnitudes, warn_of_surprising_roles
 from headrace.recipes.features import SAMPLE_ROWS, encoded
 from headrace.recipes.next_item.columns import EventColumns
 from headrace.recipes.next_item.sessions import Sessions
 from headrace.recipes.roles import ColumnRole, Role, assign_roles
+from headrace.recipes.splits import Split
 from headrace.schema import Schema, Tags
 from headrace.table import Table
 from headrace.table.arrow import from_arrow
@@ -37,20 +41,28 @@ class SessionFeatures:
 
 
 def fit_features(
-    events: Dataset, columns: EventColumns, training: Callable[[Sessions], Sessions]
+    training: Sessions, columns: EventColumns, inputs: Sequence[Split], *, resumes_version_1: bool
 ) -> SessionFeatures:
-    """Every item of `events` gets an id. All else is fitted on what `training` keeps of the sessions."""
-    seen = training(raw_sessions(events, columns)).events()
+    """Fit on the events of the raw `training` sessions, once the values of all `inputs` are known to do."""
+    seen = training.events()
     side = [*columns.features, *columns.context]
     sample = seen.select([columns.item, *side]).head(SAMPLE_ROWS)
-    roles = assign_roles(events.schema.select(side), columns.roles, sample)
+    roles = assign_roles(inputs[0].dataset.schema.select(side), columns.roles, sample)
     for column in roles:
         if column.role == Role.IGNORE:
             raise HeadraceError(
                 f"{column.name!r} ({column.dtype}) cannot be a feature: {column.reason}. Leave it out."
             )
-    workflow = _sessions_workflow(columns, roles, sample, seen.num_rows).fit(seen)
-    _add_catalogue(workflow, events, columns.item)
+
+    def how_to_drop(name: str) -> str:
+        return f"leave the column out of {option('features' if name in columns.features else 'context')}"
+
+    for part in inputs:
+        check_magnitudes(part, roles, how_to_drop)
+    warn_of_surprising_roles(roles, columns.roles, inputs[0].dataset, sample)
+    # A checkpoint holds the filter's text. Prediction makes up for what the first version's lets through.
+    keeps = col(columns.session).is_not_null() if resumes_version_1 else _is_complete(columns)
+    workflow = _sessions_workflow(columns, roles, sample, seen.num_rows, keeps).fit(seen)
     return SessionFeatures(columns, roles, workflow, seen.num_rows)
 
 
@@ -60,7 +72,7 @@ def raw_sessions(events: Dataset, columns: EventColumns) -> Sessions:
 
 
 def _sessions_workflow(
-    columns: EventColumns, roles: Sequence[ColumnRole], sample: pa.Table, rows: int
+    columns: EventColumns, roles: Sequence[ColumnRole], sample: pa.Table, rows: int, keeps: Expression
 ) -> Workflow:
     """An unfitted workflow for `rows` training events like `sample`."""
     nodes = [
@@ -71,12 +83,18 @@ def _sessions_workflow(
         own = [column for column in roles if column.name in names]
         nodes += [node >> ops.AddTags([tag]) for node in encoded(own, sample, rows)]
     events: Node = reduce(operator.add, [*nodes[1:], *columns.time], nodes[0])
-    # Events without a session would otherwise make one long session together.
-    placed = events >> ops.Filter(col(columns.session).is_not_null())
-    return Workflow(_grouped(placed, columns))
+    return Workflow(_grouped(events >> ops.Filter(keeps), columns))
 
 
-def _add_catalogue(workflow: Workflow, events: Dataset, item: str) -> None:
+def _is_complete(columns: EventColumns) -> Expression:
+    """Whether an event has a session, an item and a time, asked once its item has become an id."""
+    has_item = col(columns.item) != IdLayout.standard(buckets=1).null_id
+    return reduce(
+        operator.and_, (col(name).is_not_null() for name in (columns.session, *columns.time)), has_item
+    )
+
+
+def add_catalogue(workflow: Workflow, events: Dataset, item: str) -> None:
     """Give an id to every item of `events` that has none, and change no other statistic.
 
     Each item is shown once, so that no id tells how often it was held out.

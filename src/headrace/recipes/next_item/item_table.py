@@ -14,6 +14,7 @@ from headrace.dataset import Dataset
 from headrace.errors import HeadraceError, unknown_column
 from headrace.models.catalogue import Catalogue
 from headrace.recipes.arguments import as_spelled, option
+from headrace.recipes.checks import MAX_FEATURE, warn_of_surprising_roles
 from headrace.recipes.features import encoded
 from headrace.recipes.reading import Data, Reader
 from headrace.recipes.roles import ColumnRole, Role, assign_roles
@@ -27,6 +28,8 @@ from headrace.workflow import Workflow
 _log = logging.getLogger(__name__)
 
 _SEPARATORS = r"\s*[|,]\s*"
+# A vector is not standardised, and the model squares its values in float32.
+_MAX_IN_VECTOR = 1e15
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class RawItemTable:
     ) -> "RawItemTable":
         """Its key is read in the type of the events' `item`, and takes that column's name."""
         reader = reader.for_side_table()
-        names = reader.open(data).schema.names
+        names = reader.open_split("items", data).dataset.schema.names
         (key,) = as_spelled([item.name], names)
         opened = reader.open_split("items", data, like=Schema([replace(item, name=key)]))
         table = cls._read(opened.dataset, key, opened.origin, multi_valued=as_spelled(multi_valued, names))
@@ -93,19 +96,44 @@ class RawItemTable:
             )
         if unused := int((~is_listed).sum()):
             _log.info("%s items of %s have no events, and are left out.", f"{unused:,}", self.origin)
-        rows = self.rows.filter(is_listed).drop_columns(self.item)
+        listed = self.rows.filter(is_listed)
+        rows = listed.drop_columns(self.item)
         roles = assign_roles(self.features, given, rows)
-        nodes = encoded(roles, rows, rows.num_rows)
+        vectors = []
         for place, column in enumerate(roles):
             if column.name not in given and _holds_vectors(column.dtype):
                 roles[place] = replace(column, role=Role.CONTINUOUS, reason="pretrained vectors")
-                nodes.append([column.name] >> ops.AddTags([Tags.EMBEDDING]))
+                vectors.append(column.name)
+        for column in roles:
+            if column.role == Role.CONTINUOUS:
+                self._check_magnitudes(listed, column.name)
+        warn_of_surprising_roles(roles, given, Dataset(rows, device=CPU), rows)
+        nodes = encoded([each for each in roles if each.name not in vectors], rows, rows.num_rows)
+        nodes += [[name] >> ops.AddTags([Tags.EMBEDDING]) for name in vectors]
         if not nodes:
             raise HeadraceError(
                 f"{self.origin} has no column to learn from. Add some, or leave out {option('items')}."
             )
         table = Dataset(rows.append_column(self.item, pa.array(ids.numpy()[is_listed])), device=CPU)
         return Workflow(reduce(operator.add, nodes) + self.item).fit_transform(table), roles
+
+    def _check_magnitudes(self, rows: pa.Table, name: str) -> None:
+        values = rows[name].combine_chunks()
+        is_vector = is_list_type(values.type)
+        flat = (pc.list_flatten(values) if is_vector else values).cast(pa.float64(), safe=False)
+        is_huge = pc.greater(pc.abs(flat), _MAX_IN_VECTOR if is_vector else MAX_FEATURE)
+        if (place := pc.index(is_huge, True).as_py()) >= 0:
+            ends = (
+                pc.cumulative_sum(pc.list_value_length(values).fill_null(0).cast(pa.int64()))
+                if is_vector
+                else None
+            )
+            row = place if ends is None else pc.index(pc.greater(ends, place), True).as_py()
+            raise HeadraceError(
+                f"The feature {name!r} of {self.origin} has {flat[place].as_py():g} for the item "
+                f"{rows[self.item][row].as_py()!r}, which is too large to learn from. Mend or empty such "
+                f"values, or name the column in {option('ignore')}."
+            )
 
 
 def _holds_vectors(dtype: pa.DataType) -> bool:

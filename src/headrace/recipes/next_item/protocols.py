@@ -1,7 +1,8 @@
 """The two ways to measure a NextItem: on each session's last events, or over windows of time."""
 
+import logging
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
@@ -13,11 +14,16 @@ from headrace.metrics import Metrics
 from headrace.metrics.top_k import Evaluation
 from headrace.models import NextItem
 from headrace.recipes.next_item.sessions import MIN_TO_HOLD_OUT, Sessions
-from headrace.recipes.next_item.windows import Clock
+from headrace.recipes.next_item.windows import Windows
+from headrace.schema import ColumnSchema, Tags
 from headrace.training.trainer import Trainer
+
+_log = logging.getLogger(__name__)
 
 
 class HeldOut(NamedTuple):
+    """The training, validation and test sessions of `leave_one_out`."""
+
     train: Dataset
     valid: Dataset
     test: Dataset
@@ -52,19 +58,49 @@ def leave_one_out(sessions: Dataset, *, item: str | None = None) -> HeldOut:
 def time_windows(
     sessions: Dataset, time: str, length: str | float, *, item: str | None = None
 ) -> dict[str, Dataset]:
-    """The sessions of two or more events that start in each window, oldest first, by the window's start.
+    """The sessions in each window of time, oldest first, by the window's start.
+
+    A session that goes on into a later window is cut there, so no window holds an event of another.
+    Sessions of one event are left out.
 
     Args:
         sessions: A row for each session.
-        time: Its start, or the list of its events' times.
+        time: The list of its events' times. A session can be placed by a single time too, but not cut.
         length: Such as "1d" or "6h" for dates and timestamps, and for numbers one in their own unit.
         item: As for NextItem.
     """
     whole = Sessions.of(sessions, item)
     if time not in sessions.schema:
         raise unknown_column(time, sessions.schema.names, "the sessions")
-    clock = Clock.of(sessions.schema[time], str(length))
-    return clock.divided(whole, clock.windows_of(whole))
+    windows = Windows.of(_times_of_events(whole, time), str(length))
+    cut = windows.cut(whole)
+    described = [
+        each.name
+        for each in sessions.schema
+        if each.name not in whole.lists and each.tags & {Tags.CONTINUOUS, Tags.TARGET} and each.name != time
+    ]
+    if cut is not whole and described:
+        _log.warning(
+            "Some sessions are cut at a window's end, but keep the whole session's %s. If later events went "
+            "into that, leave it out of the model.",
+            ", ".join(map(repr, described)),
+        )
+    return windows.by_window(cut, windows.numbers_in(cut))
+
+
+def _times_of_events(sessions: Sessions, time: str) -> ColumnSchema:
+    """The column `time`, or the list of times of which Groupby's names show it to be the first."""
+    schema = sessions.dataset.schema
+    stem, _, aggregation = time.rpartition("_")
+    if aggregation in ("min", "first") and f"{stem}_list" in sessions.lists:
+        return schema[f"{stem}_list"]
+    if not schema[time].is_list and aggregation not in ("max", "last"):
+        _log.warning(
+            "%r has one time for each session, so a session that goes on past its window's end cannot be cut "
+            "there, and would let later events into training. If any does, give its list of times.",
+            time,
+        )
+    return schema[time]
 
 
 def fit_over_windows(
@@ -79,9 +115,16 @@ def fit_over_windows(
     in_order = list(windows.values()) if isinstance(windows, Mapping) else windows
     if not isinstance(in_order, Sequence) or len(in_order) < 2:
         raise HeadraceError("fit_over_windows needs two or more Datasets of sessions, oldest first.")
+    return fit_and_evaluate(trainer, pairwise(in_order), resume=resume)
+
+
+def fit_and_evaluate(
+    trainer: Trainer, pairs: Iterable[tuple[Dataset, Dataset]], *, resume: bool
+) -> WindowResults:
+    """For each pair in turn, train on its first sessions and evaluate on its second."""
     results, folder = WindowResults([], []), trainer.checkpoint_dir
     try:
-        for number, (past, future) in enumerate(pairwise(in_order), start=1):
+        for number, (past, future) in enumerate(pairs, start=1):
             trainer.checkpoint_dir = folder and Path(folder, f"window-{number}")
             trainer.fit(past, resume=resume)
             results.windows.append(trainer.evaluate(future))

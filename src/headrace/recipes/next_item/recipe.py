@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
+from headrace.dataset import Dataset
 from headrace.errors import HeadraceError, whole_number
 from headrace.inference import Recommender
 from headrace.models import NextItem
@@ -17,9 +18,11 @@ from headrace.recipes.arguments import (
     column_names,
     option,
 )
+from headrace.recipes.checks import warn_if_files_are_shared
 from headrace.recipes.next_item.columns import EventColumns
 from headrace.recipes.next_item.item_table import RawItemTable
-from headrace.recipes.next_item.protocols import fit_over_windows, mean_of, popularity_baseline
+from headrace.recipes.next_item.protocols import fit_and_evaluate, mean_of, popularity_baseline
+from headrace.recipes.next_item.sessions import Sessions
 from headrace.recipes.next_item.splits import EventSplits, TimeSplits, split_by_events, split_by_time
 from headrace.recipes.reading import Data, reader_for
 from headrace.recipes.roles import ColumnRole, Role
@@ -42,6 +45,8 @@ _BODIES = {
     "xlnet": "permutation",
 }
 _OBJECTIVES = ("causal", "masked", "permutation", "replaced")
+_MIN_PIECE_EVENTS = 512
+_MAX_STEP_EVENTS, _BYTES_PER_STEP_EVENT = 32_768, 65_536
 _SHOWN = [f"{name}@{k}" for k in (10, 20) for name in ("hr", "ndcg", "mrr")]
 
 
@@ -98,7 +103,7 @@ def train_next_item(
         data: A file, folder, glob or URL, a list of those, a frame or a Dataset. So are `items`, `valid`
             and `test`. By default the last two are the last events of each session of `data`.
         out: The folder to save to. Without it nothing is written.
-        text_options: How to read text files: `sep`, `encoding` and the others that Dataset takes.
+        text_options: How to read text files: `sep`, `dtypes` and the others that Dataset takes.
     """
     roles = {Role.CATEGORICAL: categorical, Role.CONTINUOUS: continuous, Role.IGNORE: ignore}
     named = {role: column_names(role, names) for role, names in roles.items()}
@@ -142,11 +147,16 @@ def train_next_item(
         columns.check(raw.dataset.schema, raw.origin)
         used, place = raw.dataset.schema.select(columns.names), raw.dataset.device
         table = None if items is None else RawItemTable.open(reader, items, used[columns.item], to_split)
-        columns = columns.with_roles(named, used, Schema() if table is None else table.features)
+        of_items = Schema() if table is None else table.features
+        columns = columns.with_roles(named, used, of_items)
+        reader.check_dtypes([*raw.dataset.schema.names, *of_items.names], raw.origin)
+        held_out = reader.open_held_out(used, valid=valid, test=test)
+        warn_if_files_are_shared(raw, held_out)
+        is_old = run.resumes_version_1()
         splits = (
-            split_by_events(raw, columns, **reader.open_held_out(used, valid=valid, test=test))
+            split_by_events(raw, columns, **held_out, resumes_version_1=is_old)
             if window is None
-            else split_by_time(raw, columns, str(window))
+            else split_by_time(raw, columns, str(window), resumes_version_1=is_old)
         )
         # A resumed run needs the same width, whatever memory is free by then.
         budget = run.remembered("budget", budget_for(place, raw.dataset.memory_limit).device)
@@ -167,7 +177,8 @@ def train_next_item(
             checkpoint_dir=run.checkpoint_dir,
             log_dir=log_dir,
         )
-        metrics = _train_and_test(splits, trainer, resume=resume)
+        to_train = splits.training if is_old else _in_pieces(splits, built, budget)
+        metrics = _train_and_test(splits, to_train, trainer, resume=resume)
         log_table(shown := _metrics_table(metrics), numbers_from=2)
         if window is None:
             run.note_done("Setting up and testing", trainer.timings)
@@ -203,7 +214,7 @@ def _build_model(
 ) -> _Built:
     """`chosen` has arguments of NextItem, to lay over those that suit the data. None leaves one as it is."""
     features = splits.features
-    parts = [splits.train] if isinstance(splits, EventSplits) else list(splits.windows.values())[:-1]
+    parts = splits.training
     schema, item = features.workflow.output_schema, features.columns.item
     catalogue = Catalogue(features.workflow, item)
     amount = Amount(sum(part.num_rows for part in parts), features.events, len(catalogue))
@@ -224,10 +235,22 @@ def _build_model(
     return _Built(model, roles, amount)
 
 
-def _train_and_test(splits: EventSplits | TimeSplits, trainer: Trainer, *, resume: bool) -> dict[str, Any]:
+def _in_pieces(splits: EventSplits | TimeSplits, built: _Built, budget: int) -> list[Dataset]:
+    """The training sessions, with any that is too long for one step within `budget` cut into short ones."""
+    piece = max(_MIN_PIECE_EVENTS, 2 * built.model.config.max_length)
+    longest = max(2 * piece, min(_MAX_STEP_EVENTS, budget // _BYTES_PER_STEP_EVENT))
+    if built.amount.events <= longest:
+        return splits.training
+    lists = splits.features.columns.lists
+    return [Sessions(each, lists).in_pieces(longest=longest, piece=piece).dataset for each in splits.training]
+
+
+def _train_and_test(
+    splits: EventSplits | TimeSplits, training: list[Dataset], trainer: Trainer, *, resume: bool
+) -> dict[str, Any]:
     """What metrics.json holds. Of windows, the last is "test", and "valid" is the mean of those before it."""
     if isinstance(splits, EventSplits):
-        valid = trainer.fit(splits.train, valid=splits.valid, resume=resume)
+        valid = trainer.fit(training[0], valid=splits.valid, resume=resume)
         parts = {"valid": splits.valid, "test": splits.test}
         popularity = {name: popularity_baseline(trainer, part) for name, part in parts.items()}
         return {"valid": valid, "test": trainer.evaluate(splits.test), "popularity": popularity}
@@ -241,7 +264,9 @@ def _train_and_test(splits: EventSplits | TimeSplits, trainer: Trainer, *, resum
             "windows": each,
         }
 
-    results = fit_over_windows(trainer, splits.windows, resume=resume)
+    results = fit_and_evaluate(
+        trainer, zip(training, list(splits.windows.values())[1:], strict=True), resume=resume
+    )
     return summary(results.windows) | {"popularity": summary(results.popularity)}
 
 

@@ -2,16 +2,16 @@
 
 import logging
 from dataclasses import dataclass
-from functools import partial
 
 from headrace import ops
 from headrace.dataset import Dataset
 from headrace.errors import HeadraceError
 from headrace.recipes.arguments import option
+from headrace.recipes.checks import check_times
 from headrace.recipes.next_item.columns import EventColumns
-from headrace.recipes.next_item.features import SessionFeatures, fit_features, raw_sessions
+from headrace.recipes.next_item.features import SessionFeatures, add_catalogue, fit_features, raw_sessions
 from headrace.recipes.next_item.sessions import MIN_TO_HOLD_OUT
-from headrace.recipes.next_item.windows import Clock
+from headrace.recipes.next_item.windows import Windows
 from headrace.recipes.splits import Split
 from headrace.workflow import Workflow
 
@@ -29,15 +29,27 @@ class EventSplits:
     valid: Dataset
     test: Dataset
 
+    @property
+    def training(self) -> list[Dataset]:
+        return [self.train]
+
 
 def split_by_events(
-    data: Split, columns: EventColumns, *, valid: Split | None = None, test: Split | None = None
+    data: Split,
+    columns: EventColumns,
+    *,
+    valid: Split | None = None,
+    test: Split | None = None,
+    resumes_version_1: bool = False,
 ) -> EventSplits:
     """Each part that is not given takes the last event of every session of `data` that can spare it."""
     events = complete_events(data, columns)
     given = [None if part is None else complete_events(part, columns) for part in (valid, test)]
     held_out = given.count(None)
-    features = fit_features(events, columns, lambda sessions: sessions.without_last(held_out))
+    training = raw_sessions(events, columns).without_last(held_out)
+    inputs = [part for part in (data, valid, test) if part is not None]
+    features = fit_features(training, columns, inputs, resumes_version_1=resumes_version_1)
+    add_catalogue(features.workflow, events, columns.item)
     sessions = features.sessions_of(events)
 
     def to_evaluate(part: Split | None, own_events: Dataset | None, dropping: int) -> Dataset:
@@ -68,37 +80,45 @@ class TimeSplits:
     windows: dict[str, Dataset]
 
     @property
+    def training(self) -> list[Dataset]:
+        return list(self.windows.values())[:-1]
+
+    @property
     def test(self) -> Dataset:
         return list(self.windows.values())[-1]
 
 
-def split_by_time(data: Split, columns: EventColumns, length: str) -> TimeSplits:
-    """The features are fitted on all windows but the last, which is never trained on."""
+def split_by_time(
+    data: Split, columns: EventColumns, length: str, *, resumes_version_1: bool = False
+) -> TimeSplits:
+    """Nothing is fitted on the last window, not even which items there are."""
     if not columns.time:
         raise HeadraceError(
             f"{option('window')} needs the time of each event. Name its column with {option('time')}."
         )
-    columns.check(data.dataset.schema, data.origin)
-    clock = Clock.of(data.dataset.schema[columns.time[0]], length)
     events = complete_events(data, columns)
-    numbers = clock.windows_of(
-        raw_sessions(events, EventColumns(columns.session, columns.item, columns.time))
-    )
+    windows = Windows.of(data.dataset.schema[columns.time[0]], length)
+    raw = windows.cut(raw_sessions(events, columns))
+    numbers = windows.numbers_in(raw)
     if len(numbers) < _MIN_WINDOWS:
         raise HeadraceError(
             f"With {option('window')} {length}, the sessions of {data.origin} start in {len(numbers)} "
-            f"windows, but training, validating and testing take {_MIN_WINDOWS}. Give a shorter one."
+            f"windows, but training, validating and testing take {_MIN_WINDOWS}. Give a shorter one, "
+            "or a longer one if few sessions have two events within it."
         )
-    features = fit_features(events, columns, partial(clock.within, range(numbers[0], numbers[-1])))
-    return TimeSplits(features, clock.divided(features.sessions_of(events), numbers))
+    training = windows.within(range(numbers[0], numbers[-1]), raw)
+    features = fit_features(training, columns, [data], resumes_version_1=resumes_version_1)
+    if resumes_version_1:
+        add_catalogue(features.workflow, events, columns.item)
+    return TimeSplits(features, windows.by_window(windows.cut(features.sessions_of(events)), numbers))
 
 
 def complete_events(part: Split, columns: EventColumns) -> Dataset:
     """The columns in use, of the events that have a session, an item and a time."""
     columns.check(part.dataset.schema, part.origin)
     raw = part.dataset.select(columns.names)
-    if columns.time:
-        columns.check_times(raw.select(columns.time).head(1000), part.origin)
+    for name in columns.time:
+        check_times(part, name)
     complete: Dataset = Workflow(columns.names >> ops.Filter(columns.are_present())).transform(raw)
     required = " or ".join(map(repr, columns.required))
     if complete.num_rows == 0:

@@ -1,4 +1,4 @@
-"""Sessions by the window of time in which they start."""
+"""Windows of time, and the sessions within each."""
 
 import re
 from collections.abc import Sequence
@@ -10,10 +10,10 @@ from torch import Tensor
 
 from headrace.dataset import Dataset, lazy_table_of
 from headrace.errors import HeadraceError
+from headrace.ops.conversion import both, numbers_of
 from headrace.recipes.next_item.sessions import Sessions
 from headrace.schema import ColumnSchema
-from headrace.table import Lists, Table
-from headrace.table.numbers import number_schema, quantities_of
+from headrace.table import Column, Lists, Table
 
 _DAY = 86_400
 _SECONDS = {"s": 1, "min": 60, "h": 3600, "d": _DAY, "w": 7 * _DAY}
@@ -22,15 +22,14 @@ _MAX_WINDOWS = 1000
 
 
 @dataclass(frozen=True)
-class Clock:
-    """A window is `ticks` long, in the unit in which the column is stored."""
+class Windows:
+    """Divides a column of times into numbered windows of `ticks`, in the unit in which it is stored."""
 
     column: ColumnSchema
     ticks: int | float
 
     @classmethod
-    def of(cls, column: ColumnSchema, length: str) -> "Clock":
-        column = number_schema(column)
+    def of(cls, column: ColumnSchema, length: str) -> "Windows":
         dtype = column.value_dtype
         if pa.types.is_integer(dtype) or pa.types.is_floating(dtype):
             is_whole = pa.types.is_integer(dtype)
@@ -51,8 +50,19 @@ class Clock:
             f"A window of {length} does not suit {column.name!r}, which is {dtype}. Give {wanted}."
         )
 
-    def windows_of(self, sessions: Sessions) -> list[int]:
-        """The numbers, in order, of the windows in which a session of two or more events starts."""
+    def cut(self, sessions: Sessions) -> Sessions:
+        """The sessions, with each that goes on into another window cut into one session for each window."""
+
+        def is_first(times: Lists) -> Tensor:
+            numbers = self._numbers_of(times.elements)
+            return numbers != numbers.roll(1)
+
+        if self.column.name not in sessions.lists:
+            return sessions
+        return sessions.divided(f"cut at windows of {self.ticks}", self.column.name, is_first)
+
+    def numbers_in(self, sessions: Sessions) -> list[int]:
+        """The numbers, in order, of the windows that have a `cut` session of two or more events."""
         with lazy_table_of(
             sessions.to_evaluate(shortest=2).dataset.select([self.column.name])
         ).scan() as scan:
@@ -65,8 +75,8 @@ class Clock:
             )
         return numbers
 
-    def divided(self, sessions: Sessions, numbers: Sequence[int]) -> dict[str, Dataset]:
-        """The sessions of two or more events in each of these windows, by the text of its start."""
+    def by_window(self, sessions: Sessions, numbers: Sequence[int]) -> dict[str, Dataset]:
+        """The `cut` sessions of two or more events in each of these windows, by the text of its start."""
         long = sessions.to_evaluate(shortest=2)
         return {self._start_of(each): self.within(range(each, each + 1), long).dataset for each in numbers}
 
@@ -79,13 +89,20 @@ class Clock:
 
     def _numbers(self, sessions: Table) -> Tensor:
         times = sessions[self.column.name]
-        firsts = quantities_of(
-            times.elements.take(times.offsets[:-1]) if isinstance(times, Lists) else times, self.column.name
+        return self._numbers_of(
+            times.elements.take(times.offsets[:-1]) if isinstance(times, Lists) else times
         )
-        if (present := firsts.present()) is not None and not present.all():
-            raise HeadraceError(f"Some sessions have no {self.column.name!r}. Drop them with ops.Dropna.")
-        starts = firsts.values.double() if firsts.values.is_floating_point() else firsts.values.long()
-        return torch.div(starts, self.ticks, rounding_mode="floor").long()
+
+    def _numbers_of(self, column: Column) -> Tensor:
+        times = numbers_of(column)
+        values = times.values.double() if times.values.is_floating_point() else times.values.long()
+        is_known = both(values.isfinite(), times.valid)
+        if is_known is not None and not is_known.all():
+            raise HeadraceError(
+                f"Some events have an empty or infinite {self.column.name!r}, and so are in no window. "
+                "Drop them before the sessions are made."
+            )
+        return torch.div(values, self.ticks, rounding_mode="floor").long()
 
     def _start_of(self, window: int) -> str:
         start, dtype = window * self.ticks, self.column.value_dtype

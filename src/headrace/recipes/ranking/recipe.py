@@ -13,6 +13,13 @@ from headrace.inference import Recommender
 from headrace.metrics import Metrics
 from headrace.models import DCN, DLRM
 from headrace.recipes.arguments import Columns, as_spelled, check_choice, check_counts, column_names, option
+from headrace.recipes.checks import (
+    check_magnitudes,
+    warn_if_files_are_shared,
+    warn_if_not_in_order_of_time,
+    warn_of_surprising_roles,
+    warn_of_unused,
+)
 from headrace.recipes.features import SAMPLE_ROWS
 from headrace.recipes.ranking.features import default_workflow
 from headrace.recipes.reading import Data, Reader, criteo_roles, reader_for
@@ -75,7 +82,7 @@ def train_ranking(
         data: A file, folder, glob or URL, a list of those, a frame or a Dataset. So are `valid` and `test`,
             each of which is by default a tenth of `data`, from its end.
         out: The folder to save to. Without it nothing is written.
-        text_options: How to read text files: `sep`, `encoding` and the others that Dataset takes.
+        text_options: How to read text files: `sep`, `dtypes` and the others that Dataset takes.
     """
     roles = {
         Role.LABEL: label,
@@ -104,10 +111,12 @@ def train_ranking(
         raw, given = _open_labelled(reader, data, named)
         run.note_done("Opening the files")
         used = Schema(column for column in raw.dataset.schema if given.get(column.name) != Role.IGNORE)
-        splits = split_in_order(raw, **reader.open_held_out(used, valid=valid, test=test))
+        held_out = reader.open_held_out(used, valid=valid, test=test)
+        warn_if_files_are_shared(raw, held_out)
+        splits = split_in_order(raw, **held_out)
         # A resumed run needs the same vocabularies, whatever memory is free by then.
         budget = run.remembered("budget", _table_budget(raw.dataset, shard_tables=shard_tables))
-        features = _fit_features(splits, given, budget)
+        features = _fit_features(raw.dataset, splits, given, budget)
         run.note_done("Fitting the features")
         _log_features(features)
 
@@ -164,21 +173,32 @@ def _open_labelled(
     """The rows, and the roles that the caller or the preset gives to their columns."""
     raw = reader.open_split("data", data)
     schema = raw.dataset.schema
+    reader.check_dtypes(schema.names, raw.origin)
+    named = {**named, Role.LABEL: [each for name in named[Role.LABEL] for each in _labels_in(name, schema)]}
     given = given_roles(
         schema, {role: as_spelled(names, schema.names) for role, names in named.items()}, raw.origin
     )
     if reader.preset is not None:
-        given = criteo_roles(schema, given, raw.origin)
+        chosen, given = given, criteo_roles(schema, given, raw.origin)
+        extras = [name for name, role in given.items() if role == Role.IGNORE and name not in chosen]
+        warn_of_unused([f"{name!r} (not part of the preset)" for name in extras])
     labels = [name for name, role in given.items() if role == Role.LABEL]
     if len(labels) > 1:
         raise HeadraceError(
-            f"{option('label')} names {', '.join(map(repr, labels))}, but a model predicts only one label. "
-            f"Keep one, and name the others in {option('ignore')}: as features they would give it away."
+            f"{option('label')} names {', '.join(map(repr, labels))}, but several labels are not "
+            f"supported yet. Keep one, and name the others in {option('ignore')}: as features they would "
+            "give it away."
         )
     return reader.with_boolean_label(raw, data, labels[0]), given
 
 
-def _fit_features(splits: Splits, given: Mapping[str, Role], budget: int) -> _RankingFeatures:
+def _labels_in(name: str, schema: Schema) -> list[str]:
+    """A comma separates several labels, unless it is part of a column's name."""
+    parts = [part.strip() for part in name.split(",") if part.strip()]
+    return parts if parts and as_spelled([name], schema.names)[0] not in schema else [name]
+
+
+def _fit_features(raw: Dataset, splits: Splits, given: Mapping[str, Role], budget: int) -> _RankingFeatures:
     """Check everything that could fail later, then fit the default workflow on the training rows."""
     train = splits.train.dataset
     (label,) = (name for name, role in given.items() if role == Role.LABEL)
@@ -200,6 +220,11 @@ def _fit_features(splits: Splits, given: Mapping[str, Role], budget: int) -> _Ra
             f"The label {label!r} is {int(positives > 0)} in all {train.num_rows:,} training rows, so "
             "there is nothing to learn. If the data is sorted by label, shuffle it."
         )
+
+    for part in splits:
+        check_magnitudes(part, roles, lambda name: f"name the column in {option('ignore')}")
+    warn_of_surprising_roles(roles, given, raw, sample)
+    warn_if_not_in_order_of_time(splits)
 
     workflow = default_workflow(roles, sample, rows=train.num_rows, budget=budget).fit(train)
     baseline = {

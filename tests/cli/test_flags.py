@@ -1,0 +1,62 @@
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+
+import headrace as hr
+
+TRAIN = "train ranking logs.csv --epochs 1 --out run"
+
+
+@pytest.fixture(autouse=True)
+def logs(headrace, monkeypatch):
+    monkeypatch.setattr("headrace.recipes.run.can_report", lambda: False)
+    rows = [f"{row % 2},{row % 2},{row % 3},{row % 5},{row % 7},{row % 4 // 2}\n" for row in range(40)]
+    Path("logs.csv").write_text('click,buy,a,b,c,"x,y"\n' + "".join(rows))
+
+
+@pytest.mark.parametrize("labels", ["--label click --label buy", "--label click,buy", "--label 'Click, BUY'"])
+def test_several_labels_are_refused_and_the_advice_works(headrace, labels):
+    outcome = headrace(f"{TRAIN} {labels}")
+    assert outcome.status == 2
+    assert "--label names 'click', 'buy', but several labels are not supported" in outcome.err
+    assert "--ignore" in outcome.err
+    assert not Path("run").exists()
+
+
+def test_a_label_may_have_a_comma_in_its_name(headrace):
+    assert headrace(f"{TRAIN} --label x,y").status == 0
+    assert hr.Workflow.load("run/workflow").output_schema.tagged("target").names == ["x,y"]
+
+
+def test_repeated_lists_of_columns_add_up(headrace):
+    flags = "--label click --label click --ignore buy --ignore a --continuous b --continuous c --epochs 1"
+    assert headrace(f"{TRAIN} {flags}").status == 0
+    outputs = hr.Workflow.load("run/workflow").output_schema
+    assert set(outputs.names) == {"b", "c", "x,y", "click"}
+    assert outputs.tagged("continuous").names == ["b", "c"]
+    assert headrace("predict run logs.csv --keep a --keep buy,b --out scores").status == 0
+    assert pq.read_table("scores").column_names == ["a", "buy", "b", "score"]
+
+    flags = "--session a --item b --time c --time click --features buy --features buy --width 8 --epochs 1"
+    assert headrace(f"train next-item logs.csv {flags} --out next").status == 0
+    assert set(hr.Workflow.load("next/workflow").input_schema.names) == {"a", "b", "c", "click", "buy"}
+
+
+@pytest.mark.parametrize(
+    ("line", "flag"),
+    [
+        (f"{TRAIN} --label click --test logs.csv --test other.csv", "--test"),
+        (f"{TRAIN} --label click --epochs=2", "--epochs"),
+        ("train ctr logs.csv --label click --out a --out b", "--out"),
+        ("train next-item logs.csv --session a --session b --item c --out run", "--session"),
+        ("predict run logs.csv --out top --exclude-seen --include-seen", "--exclude-seen/--include-seen"),
+        ("inspect logs.csv --null-words a --null-words b", "--null-words"),
+    ],
+)
+def test_any_other_flag_is_refused_with_two_values(headrace, line, flag):
+    assert headrace(line) == (
+        2,
+        "",
+        f"Error: {flag} is given more than once, but takes one value. Keep one.\n",
+    )
