@@ -52,7 +52,7 @@ def predict(
     from headrace.execution.dask.cluster import connected
     from headrace.inference import Recommender
     from headrace.io.commit.destination import Destination
-    from headrace.io.remote import as_path
+    from headrace.io.remote import as_path, redacted
     from headrace.recipes.arguments import as_spelled
     from headrace.recipes.reading import Reader
     from headrace.tasks.registry import family_of
@@ -81,4 +81,4 @@ def predict(
     if current_world().rank == 0:
         what = family_of(recommender.model).output_name
         where = lazy_table_of(raw).executor.description
-        say(f"Wrote {written.num_rows:,} {what} to {out}, working on {where}.")
+        say(f"Wrote {written.num_rows:,} {what} to {redacted(out)}, working on {where}.")

@@ -38,7 +38,7 @@ def transform(
     from headrace.execution.dask.cluster import connected
     from headrace.inference.storage import workflow_folder
     from headrace.io.commit.destination import Destination
-    from headrace.io.remote import as_path
+    from headrace.io.remote import as_path, redacted
     from headrace.recipes.reading import Reader
     from headrace.workflow import Workflow
 
@@ -48,4 +48,4 @@ def transform(
         raw = Reader(text, preset, device, memory_limit, client).open(data, like=fitted.input_schema)
         features = fitted.transform(raw).to_parquet(out, overwrite=overwrite)
     where = lazy_table_of(raw).executor.description
-    say(f"Wrote {features.num_rows:,} rows of features to {out}, working on {where}.")
+    say(f"Wrote {features.num_rows:,} rows of features to {redacted(out)}, working on {where}.")

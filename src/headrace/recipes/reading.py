@@ -18,6 +18,7 @@ from headrace.io.casting import booleans_of, cast_column
 from headrace.io.files import InputFile
 from headrace.io.frames import is_frame
 from headrace.io.parquet.spec import MAGIC
+from headrace.io.remote import redacted
 from headrace.io.text.csv.titles import title_lines
 from headrace.io.text.options import TextOptions
 from headrace.io.text.unpacking import first_text
@@ -206,7 +207,7 @@ def _name_of(argument: str) -> str:
 def _origin_of(argument: str, data: Data) -> str:
     """What messages and the report call these rows."""
     if paths := _paths_in(data):
-        return paths[0] + (f" and {len(paths) - 1:,} more" if len(paths) > 1 else "")
+        return redacted(paths[0]) + (f" and {len(paths) - 1:,} more" if len(paths) > 1 else "")
     return f"the {'frame' if is_frame(data) else 'Dataset'} given as {argument}"
 
 

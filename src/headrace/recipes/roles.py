@@ -12,7 +12,7 @@ from headrace.errors import HeadraceError, unknown_column
 from headrace.recipes.arguments import option
 from headrace.schema import ColumnSchema, Schema
 from headrace.table.casts import cast_array
-from headrace.table.dtypes import is_bytes, is_decimal, is_fixed_bytes
+from headrace.table.dtypes import is_bytes, is_decimal, is_fixed_bytes, is_spark_vector
 
 # Integers with no more distinct values are better learnt one by one, whether they are codes or counts.
 _FEW_VALUES = 32
@@ -70,6 +70,15 @@ def assign_roles(schema: Schema, given: Mapping[str, Role], sample: pa.Table) ->
         role, reason = (given[name], "as given") if name in given else _infer(column, sample[name])
         roles.append(ColumnRole(name, column.dtype, role, reason))
     return roles
+
+
+def ignored_by_version_1(schema: Schema) -> list[str]:
+    """The columns that the first release could not read, and that its checkpoints were trained without."""
+    return [
+        each.name
+        for each in schema
+        if is_fixed_bytes(each.value_dtype) or is_decimal(each.value_dtype) or is_spark_vector(each.dtype)
+    ]
 
 
 def check_has_features(roles: Sequence[ColumnRole]) -> None:

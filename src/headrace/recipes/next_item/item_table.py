@@ -21,8 +21,8 @@ from headrace.recipes.roles import ColumnRole, Role, assign_roles
 from headrace.runtime.device import CPU
 from headrace.schema import ColumnSchema, Schema, Tags, is_list_type
 from headrace.table.casts import cast_array
-from headrace.table.dtypes import is_spark_vector, is_text, is_uuid
-from headrace.table.numbers import array_as_numbers
+from headrace.table.dtypes import is_text, is_uuid
+from headrace.table.numbers import array_as_numbers, number_schema
 from headrace.workflow import Workflow
 
 _log = logging.getLogger(__name__)
@@ -39,6 +39,8 @@ class RawItemTable:
     rows: pa.Table
     item: str
     origin: str
+    stored: Schema
+    """Its columns in the types of the input."""
 
     @classmethod
     def open(
@@ -65,7 +67,7 @@ class RawItemTable:
             raise HeadraceError(f"{item!r} is the key of {origin}, so each row must have one value of it.")
         rows = dataset.to_arrow()
         for place, field in enumerate(rows.schema):
-            if is_spark_vector(field.type):
+            if _holds_vectors(number_schema(ColumnSchema(field.name, field.type)).dtype):
                 rows = rows.set_column(place, field.name, array_as_numbers(rows[field.name], field.name))
         # Arrow cannot count UUIDs.
         keys = cast_array(rows[item], pa.string()) if is_uuid(rows[item].type) else rows[item]
@@ -80,7 +82,7 @@ class RawItemTable:
             if is_text(rows[name].type):
                 lists = pc.split_pattern_regex(rows[name].cast(pa.string()), _SEPARATORS)
                 rows = rows.set_column(rows.column_names.index(name), name, lists)
-        return cls(rows, item, origin)
+        return cls(rows, item, origin, dataset.schema)
 
     @property
     def features(self) -> Schema:

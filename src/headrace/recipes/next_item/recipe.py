@@ -1,7 +1,7 @@
 """`train_next_item`: read the events, make and split sessions, train, test beside popularity and save."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Any
 
@@ -25,7 +25,7 @@ from headrace.recipes.next_item.protocols import fit_and_evaluate, mean_of, popu
 from headrace.recipes.next_item.sessions import Sessions
 from headrace.recipes.next_item.splits import EventSplits, TimeSplits, split_by_events, split_by_time
 from headrace.recipes.reading import Data, reader_for
-from headrace.recipes.roles import ColumnRole, Role
+from headrace.recipes.roles import ColumnRole, Role, ignored_by_version_1
 from headrace.recipes.run import Folder, TrainingRun, log_timings, place_of_training, same_on_every_rank
 from headrace.reporting.report import Report, feature_rates
 from headrace.reporting.results import log_line, log_table
@@ -149,10 +149,12 @@ def train_next_item(
         table = None if items is None else RawItemTable.open(reader, items, used[columns.item], to_split)
         of_items = Schema() if table is None else table.features
         columns = columns.with_roles(named, used, of_items)
+        if (is_old := run.resumes_version_1()) and table is not None:
+            unread = dict.fromkeys(ignored_by_version_1(table.stored), Role.IGNORE)
+            columns = replace(columns, roles={**unread, **columns.roles})
         reader.check_dtypes([*raw.dataset.schema.names, *of_items.names], raw.origin)
         held_out = reader.open_held_out(used, valid=valid, test=test)
         warn_if_files_are_shared(raw, held_out)
-        is_old = run.resumes_version_1()
         splits = (
             split_by_events(raw, columns, **held_out, resumes_version_1=is_old)
             if window is None

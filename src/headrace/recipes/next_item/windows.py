@@ -10,10 +10,11 @@ from torch import Tensor
 
 from headrace.dataset import Dataset, lazy_table_of
 from headrace.errors import HeadraceError
-from headrace.ops.conversion import both, numbers_of
+from headrace.ops.conversion import both
 from headrace.recipes.next_item.sessions import Sessions
 from headrace.schema import ColumnSchema
 from headrace.table import Column, Lists, Table
+from headrace.table.numbers import number_schema, quantities_of
 
 _DAY = 86_400
 _SECONDS = {"s": 1, "min": 60, "h": 3600, "d": _DAY, "w": 7 * _DAY}
@@ -30,6 +31,7 @@ class Windows:
 
     @classmethod
     def of(cls, column: ColumnSchema, length: str) -> "Windows":
+        column = number_schema(column)
         dtype = column.value_dtype
         if pa.types.is_integer(dtype) or pa.types.is_floating(dtype):
             is_whole = pa.types.is_integer(dtype)
@@ -94,7 +96,7 @@ class Windows:
         )
 
     def _numbers_of(self, column: Column) -> Tensor:
-        times = numbers_of(column)
+        times = quantities_of(column, self.column.name)
         values = times.values.double() if times.values.is_floating_point() else times.values.long()
         is_known = both(values.isfinite(), times.valid)
         if is_known is not None and not is_known.all():

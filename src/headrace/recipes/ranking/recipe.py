@@ -23,7 +23,14 @@ from headrace.recipes.checks import (
 from headrace.recipes.features import SAMPLE_ROWS
 from headrace.recipes.ranking.features import default_workflow
 from headrace.recipes.reading import Data, Reader, criteo_roles, reader_for
-from headrace.recipes.roles import ColumnRole, Role, assign_roles, check_has_features, given_roles
+from headrace.recipes.roles import (
+    ColumnRole,
+    Role,
+    assign_roles,
+    check_has_features,
+    given_roles,
+    ignored_by_version_1,
+)
 from headrace.recipes.run import Folder, TrainingRun, log_timings, place_of_training, same_on_every_rank
 from headrace.recipes.splits import Split, Splits, split_in_order
 from headrace.reporting.report import Report, feature_rates
@@ -109,6 +116,8 @@ def train_ranking(
         ) as reader,
     ):
         raw, given = _open_labelled(reader, data, named)
+        if run.resumes_version_1():
+            given = dict.fromkeys(ignored_by_version_1(raw.dataset.schema), Role.IGNORE) | given
         run.note_done("Opening the files")
         used = Schema(column for column in raw.dataset.schema if given.get(column.name) != Role.IGNORE)
         held_out = reader.open_held_out(used, valid=valid, test=test)
