@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
+from tests.dataset.test_secrets import SECRET, server  # noqa: F401
+
 NAME = "<script>alert('$x^2$')</script>"
 
 
@@ -81,3 +83,20 @@ def test_without_the_extra_the_model_is_saved_and_the_extra_named(headrace, monk
         "metrics.json",
         "weights.safetensors",
     ]
+
+
+def test_the_signature_of_a_url_is_neither_saved_nor_printed(headrace, server):  # noqa: F811
+    rows = "".join(f"{row // 5},{row % 7},{row % 2}\n" for row in range(50))
+    server.files["/logs.csv"] = f"s,i,click\n{rows},1,0\n".encode()
+    url = f"'http://127.0.0.1:{server.server_port}/logs.csv?Credential=a/b&Signature={SECRET}'"
+    outcomes = [
+        headrace(f"train ranking {url} --label click --test {url} --epochs 1 --out ranking"),
+        headrace(f"train next-item {url} --session s --item i --width 8 --epochs 1 --out next"),
+        headrace(f"predict ranking {url} --out scores"),
+        headrace(f"train ranking {url} --label clack --out never"),
+        headrace(f"train next-item {url} --session s --item i --items {url} --out never"),
+    ]
+    assert [each.status for each in outcomes] == [0, 0, 0, 2, 2]
+    assert SECRET not in repr(outcomes)
+    assert "logs.csv" in Path("ranking/report.html").read_text()
+    assert not [file for file in Path().rglob("*") if file.is_file() and SECRET.encode() in file.read_bytes()]

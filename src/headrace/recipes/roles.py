@@ -77,7 +77,7 @@ def ignored_by_version_1(schema: Schema) -> list[str]:
     return [
         each.name
         for each in schema
-        if is_fixed_bytes(each.value_dtype) or is_decimal(each.value_dtype) or is_spark_vector(each.dtype)
+        if is_fixed_bytes(each.value_dtype) or is_spark_vector(each.dtype)
     ]
 
 
