@@ -1,8 +1,6 @@
 """Decimals, UUIDs and Spark's vectors in every argument that names a column."""
 
-import io
 from decimal import Decimal
-from pathlib import Path
 from uuid import UUID
 
 import numpy as np
@@ -33,12 +31,24 @@ def assert_same_weights(found, expected):
 
 
 def test_ranking_learns_the_same_as_from_plain_numbers(device):
-    plain = {"user_id": ROWS % 40, "visitor": ROWS % 7, "price": ROWS / 4, "stock": ROWS % 5, "size": ROWS % 3 / 2}
+    plain = {
+        "user_id": ROWS % 40,
+        "visitor": ROWS % 7,
+        "price": ROWS / 4,
+        "stock": ROWS % 5,
+        "size": ROWS % 3 / 2,
+    }
     plain |= {"click": ROWS % 2}
     scales = {"price": 2, "size": 1}
     stored = {name: decimals(values, scales.get(name, 0)) for name, values in plain.items()}
     pq.write_table(pa.table(stored | {"visitor": uuids(plain["visitor"])}), "logs.parquet")
-    arguments = {"label": "click", "continuous": "stock", "categorical": "size", "epochs": 1, "device": device}
+    arguments = {
+        "label": "click",
+        "continuous": "stock",
+        "categorical": "size",
+        "epochs": 1,
+        "device": device,
+    }
     found = hr.train_ranking("logs.parquet", test="logs.parquet", out="run", **arguments)
     expected = hr.train_ranking(pa.table(plain), test=pa.table(plain), **arguments)
     assert found.workflow.output_schema.tagged("categorical").names == ["user_id", "visitor", "size"]
@@ -51,7 +61,9 @@ def test_ranking_learns_the_same_as_from_plain_numbers(device):
 def test_next_item_learns_the_same_as_from_plain_numbers(headrace, device, ids, window):
     plain = {"s": ROWS // 6, "i": ROWS % 7, "t": ROWS / 4, "price": ROWS % 9 / 4, "shop_id": ROWS // 6 % 2}
     stored = {name: ids(plain[name]) for name in ("s", "i", "shop_id")}
-    pq.write_table(pa.table(stored | {name: decimals(plain[name], 2) for name in ("t", "price")}), "events.parquet")
+    pq.write_table(
+        pa.table(stored | {name: decimals(plain[name], 2) for name in ("t", "price")}), "events.parquet"
+    )
     seven = np.arange(7)
     vectors = [[each / 2, 1.0] for each in range(7)]
     spark = pa.array([{"type": 1, "values": each} for each in vectors], VECTOR)

@@ -68,3 +68,13 @@ def test_the_estimate_covers_what_the_backward_pass_keeps(model_class, categoric
 
     per_row = (kept_bytes(32) - kept_bytes(16)) / 16
     assert per_row <= model.activation_bytes() <= 8 * per_row
+
+
+@pytest.mark.slow
+def test_the_recipe_refuses_before_it_builds_the_model(tmp_path):
+    table = pa.table({f"c{index}": ["a", "b"] * 20 for index in range(600)} | {"y": [0, 1] * 20})
+    with pytest.raises(hr.HeadraceError, match=r"DLRM on 600 features.*--model dcn"):
+        hr.train_ranking(table, label="y", memory_limit="300MB", out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+    recommender = hr.train_ranking(table, label="y", memory_limit="300MB", model="dcn", epochs=1)
+    assert recommender.metrics["test"]["rows"] == 4

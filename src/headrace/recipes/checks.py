@@ -152,8 +152,8 @@ def warn_if_files_are_shared(train: Split, held_out: Mapping[str, Split]) -> Non
     for argument, part in held_out.items():
         if shared := train.files & part.files:
             _warn(
-                f"{min(shared)} is part of both the training data and {option(argument)}, so the model is "
-                "measured on rows that it has learnt. Give a file that is not among the training data."
+                f"{min(map(str, shared))} is part of both the training data and {option(argument)}, so the "
+                "model is measured on rows that it has learnt. Give a file from outside the training data."
             )
 
 

@@ -85,7 +85,7 @@ class Reader:
             with lazy_table_of(dataset.select(converted)).scan() as scan:
                 list(scan.map("Checking types", lambda table, start: None))
         files = lazy_table_of(dataset).inputs if _paths_in(data) else ()
-        return Split(dataset, _origin_of(argument, data), files=frozenset(map(str, files)))
+        return Split(dataset, _origin_of(argument, data), files=frozenset(files))
 
     def open_held_out(self, like: Schema, **parts: Data) -> dict[str, Split]:
         """Those of the validation and test data that are given."""

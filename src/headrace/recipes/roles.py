@@ -74,11 +74,7 @@ def assign_roles(schema: Schema, given: Mapping[str, Role], sample: pa.Table) ->
 
 def ignored_by_version_1(schema: Schema) -> list[str]:
     """The columns that the first release could not read, and that its checkpoints were trained without."""
-    return [
-        each.name
-        for each in schema
-        if is_fixed_bytes(each.value_dtype) or is_spark_vector(each.dtype)
-    ]
+    return [each.name for each in schema if is_fixed_bytes(each.value_dtype) or is_spark_vector(each.dtype)]
 
 
 def check_has_features(roles: Sequence[ColumnRole]) -> None:

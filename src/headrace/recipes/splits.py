@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from headrace.dataset import Dataset
 from headrace.errors import HeadraceError
+from headrace.io.remote import AnyPath
 from headrace.recipes.arguments import option
 
 
@@ -15,7 +16,7 @@ class Split:
     dataset: Dataset
     origin: str
     first_row: int = 0
-    files: frozenset[str] = frozenset()
+    files: frozenset[AnyPath] = frozenset()
     """The input's files, if it was given as paths."""
 
     def slice(self, start: int, stop: int) -> "Split":

@@ -7,6 +7,7 @@ from pathlib import PurePath
 from typing import Any
 
 from headrace.dataset import Dataset
+from headrace.distributed.ranks import on_every_rank
 from headrace.distributed.world import current_world
 from headrace.errors import HeadraceError, unknown_column, whole_number
 from headrace.inference import Recommender
@@ -38,7 +39,7 @@ from headrace.reporting.results import log_line, log_table
 from headrace.runtime.device import CPU, DeviceLike
 from headrace.runtime.memory import budget_for
 from headrace.schema import Schema
-from headrace.tasks.ranking import count_positives
+from headrace.tasks.ranking import check_fits_budget, count_positives
 from headrace.training.randomness import seeded
 from headrace.training.trainer import Trainer
 from headrace.workflow import Workflow
@@ -130,6 +131,7 @@ def train_ranking(
         _log_features(features)
 
         train_rows, valid_rows, test_rows = (features.workflow.transform(part.dataset) for part in splits)
+        _check_fits_budget(_MODELS[model], train_rows, batch_size, shard_tables=shard_tables)
         summary = f"Training on {train_rows.num_rows:,} rows, on {place_of_training(train_rows.device)}."
         log_line(summary)
         with seeded(seed, CPU):
@@ -247,6 +249,18 @@ def _table_budget(train: Dataset, *, shard_tables: bool) -> int:
     """The bytes by which to size the vocabularies."""
     budget = budget_for(train.device, train.memory_limit).smallest
     return budget * current_world().size if shard_tables else budget
+
+
+def _check_fits_budget(
+    model_class: type[DLRM | DCN], train: Dataset, batch_size: int | None, *, shard_tables: bool
+) -> None:
+    budget = budget_for(train.device, train.memory_limit).device
+    own_rows = batch_size and -(-batch_size // current_world().size)
+    on_every_rank(
+        lambda: check_fits_budget(
+            model_class, train.schema, budget, batch_size=own_rows, counts_table=not shard_tables
+        )
+    )
 
 
 def _of_constant(probability: float, positives: int, rows: int) -> Metrics:
