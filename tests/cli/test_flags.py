@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 
@@ -60,3 +61,14 @@ def test_any_other_flag_is_refused_with_two_values(headrace, line, flag):
         "",
         f"Error: {flag} is given more than once, but takes one value. Keep one.\n",
     )
+
+
+def test_a_saved_index_is_a_column_only_if_a_flag_names_it(headrace):
+    index = "__index_level_0__"
+    pd.read_csv("logs.csv").sample(frac=1, random_state=0).to_parquet("logs.parquet")
+    train = "train ranking logs.parquet --label click --epochs 1 --overwrite --out run"
+    for flag, is_feature in (("", False), (f"--ignore {index}", False), (f"--continuous {index}", True)):
+        assert headrace(f"{train} {flag}").status == 0
+        assert (index in hr.Workflow.load("run/workflow").input_schema) == is_feature
+    assert headrace(f"predict run logs.parquet --keep {index} --out scores").status == 0
+    assert pq.read_table("scores")[index] == pq.read_table("logs.parquet")[index]

@@ -67,7 +67,8 @@ def predict(
         memory_limit=memory_limit,
     )
     with connected(scheduler) as client:
-        reader = Reader(text, preset, device, memory_limit, client)
+        named = [*listed(keep), *recommender.workflow.input_schema.names]
+        reader = Reader(text, preset, device, memory_limit, client, named)
         raw = reader.open(data, like=recommender.workflow.input_schema)
         written = recommender.predict_to_parquet(
             raw,

@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from headrace.dataset import Dataset, dataset_of, lazy_table_of
+from headrace.dataset.dataset import with_hidden
 from headrace.dataset.listing import list_files
 from headrace.distributed.ranks import check_same_on_every_rank
 from headrace.errors import HeadraceError, unknown_column
@@ -52,6 +53,8 @@ class Reader:
     device: DeviceLike = None
     memory_limit: int | str | None = None
     client: object = None
+    named: Sequence[str] = ()
+    """The columns that the caller names. A saved pandas index is a column only if it is among them."""
 
     def __post_init__(self) -> None:
         check_choice("preset", self.preset, (None, "criteo"))
@@ -140,13 +143,13 @@ class Reader:
 
     def _open_as(self, data: Data, dtypes: Mapping[str, pa.DataType]) -> Dataset:
         if isinstance(data, Dataset):
-            return _cast(self._placed(data), dtypes)
+            return _cast(self._placed(self._with_named_index(data)), dtypes)
         paths = _paths_in(data)
         text = _without_dtypes(self.text_options) if paths else {}
         if self.preset is not None and paths:
             text["names"], ids = _criteo_layout(paths, text.get("encoding"))
             dtypes = {**dict.fromkeys(ids, pa.string()), **dtypes}
-        return Dataset(
+        dataset = Dataset(
             data,
             dtypes=dtypes,
             device=self.device,
@@ -154,6 +157,12 @@ class Reader:
             client=self.client,
             **text,
         )
+        return self._with_named_index(dataset)
+
+    def _with_named_index(self, dataset: Dataset) -> Dataset:
+        whole = with_hidden(dataset)
+        names = [name for name in whole.schema.names if name in dataset.schema or name in self.named]
+        return dataset if len(names) == len(dataset.schema) else whole.select(names)
 
     def _placed(self, dataset: Dataset) -> Dataset:
         limit = None if self.memory_limit is None else parse_size("memory_limit", self.memory_limit)
@@ -172,6 +181,7 @@ def reader_for(
     inputs: Sequence[Data],
     text_options: Mapping[str, Any],
     *,
+    named: Sequence[str],
     preset: str | None = None,
     device: DeviceLike,
     memory_limit: int | str | None,
@@ -184,7 +194,7 @@ def reader_for(
             device = own.device if device is None else device
             memory_limit = own.memory_limit if memory_limit is None else memory_limit
             client = own.client if client is None else client
-        reader = Reader(text_options, preset, device, memory_limit, client)
+        reader = Reader(text_options, preset, device, memory_limit, client, named)
         if not any(map(_paths_in, inputs)):
             TextOptions(**_without_dtypes(text_options)).refuse_for("a frame or a Dataset")
         yield reader

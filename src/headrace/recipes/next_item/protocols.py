@@ -12,10 +12,11 @@ from headrace.dataset import Dataset
 from headrace.errors import HeadraceError, unknown_column
 from headrace.metrics import Metrics
 from headrace.metrics.top_k import Evaluation
-from headrace.models import NextItem
 from headrace.recipes.next_item.sessions import MIN_TO_HOLD_OUT, Sessions
 from headrace.recipes.next_item.windows import Windows
 from headrace.schema import ColumnSchema, Tags
+from headrace.tasks.next_item import NEXT_ITEM
+from headrace.tasks.registry import family_of
 from headrace.training.trainer import Trainer
 
 _log = logging.getLogger(__name__)
@@ -110,7 +111,7 @@ def fit_over_windows(
 
     Each window keeps a checkpoint in a folder of its own, within the Trainer's `checkpoint_dir`.
     """
-    if not isinstance(trainer, Trainer) or not isinstance(trainer.model, NextItem):
+    if not isinstance(trainer, Trainer) or family_of(trainer.model) is not NEXT_ITEM:
         raise HeadraceError("fit_over_windows needs the Trainer of a NextItem as its first argument.")
     in_order = list(windows.values()) if isinstance(windows, Mapping) else windows
     if not isinstance(in_order, Sequence) or len(in_order) < 2:

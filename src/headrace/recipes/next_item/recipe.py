@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import PurePath
 from typing import Any
 
@@ -32,7 +33,7 @@ from headrace.reporting.results import log_line, log_table
 from headrace.runtime.device import CPU, DeviceLike
 from headrace.runtime.memory import budget_for
 from headrace.schema import Schema
-from headrace.tasks.next_item import Amount, default_arguments
+from headrace.tasks.next_item import Amount, default_arguments, max_step_events
 from headrace.training.randomness import seeded
 from headrace.training.trainer import Trainer
 
@@ -46,7 +47,6 @@ _BODIES = {
 }
 _OBJECTIVES = ("causal", "masked", "permutation", "replaced")
 _MIN_PIECE_EVENTS = 512
-_MAX_STEP_EVENTS, _BYTES_PER_STEP_EVENT = 32_768, 65_536
 _SHOWN = [f"{name}@{k}" for k in (10, 20) for name in ("hr", "ndcg", "mrr")]
 
 
@@ -136,6 +136,7 @@ def train_next_item(
         reader_for(
             [data, valid, test, items],
             text_options,
+            named=list(chain(columns.names, *named.values())),
             device=device,
             memory_limit=memory_limit,
             scheduler=scheduler,
@@ -240,7 +241,7 @@ def _build_model(
 def _in_pieces(splits: EventSplits | TimeSplits, built: _Built, budget: int) -> list[Dataset]:
     """The training sessions, with any that is too long for one step within `budget` cut into short ones."""
     piece = max(_MIN_PIECE_EVENTS, 2 * built.model.config.max_length)
-    longest = max(2 * piece, min(_MAX_STEP_EVENTS, budget // _BYTES_PER_STEP_EVENT))
+    longest = max(2 * piece, max_step_events(budget))
     if built.amount.events <= longest:
         return splits.training
     lists = splits.features.columns.lists

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import PurePath
 from typing import Any
 
@@ -110,6 +111,7 @@ def train_ranking(
         reader_for(
             [data, valid, test],
             text_options,
+            named=list(chain(*named.values())),
             preset=preset,
             device=device,
             memory_limit=memory_limit,
