@@ -230,3 +230,17 @@ def test_dtypes_convert_them(device, tmp_path, stored, dtype, expected):
     pq.write_table(pa.table({"x": stored}), tmp_path / "in.parquet")
     for source in (tmp_path / "in.parquet", pa.table({"x": stored})):
         assert hr.Dataset(source, dtypes={"x": dtype}, device=device).to_arrow()["x"].to_pylist() == expected
+
+
+@pytest.mark.slow
+def test_ids_that_are_spilled_give_the_same(device):
+    numbers = [row * 7919 % 20_011 for row in range(40_000)]
+    table = pa.table(
+        {"d": [Decimal(2**70 + each) for each in numbers], "u": [uuid.UUID(int=each) for each in numbers]}
+    )
+    rows = hr.Dataset(table, device=device, memory_limit="2MB")
+    grouped = hr.Workflow(["d", "u"] >> ops.Groupby("d", aggs="list")).transform(rows).to_arrow()
+    assert grouped["d"].to_pylist() == [2**70 + each for each in range(20_011)]
+    assert [each[0].int for each in grouped["u_list"].to_pylist()] == list(range(20_011))
+    node = ["d", "u"] >> ops.Categorify()
+    assert hr.Workflow(node).fit_transform(rows).to_arrow().equals(hr.Workflow(node).fit_transform(table))
