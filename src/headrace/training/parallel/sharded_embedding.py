@@ -192,7 +192,7 @@ def _distributed_bags(
     sharder = _torchrec("distributed.embeddingbag").EmbeddingBagCollectionSharder(
         fused_params={"optimizer": adagrad, "learning_rate": 0.0, "eps": 0.0}
     )
-    hyperparameters = planning.construct_module_sharding_plan(
+    plan = planning.construct_module_sharding_plan(
         bags,
         {table: planning.table_wise(rank, compute_kernel="fused") for table, rank in ranks.items()},
         sharder=sharder,
@@ -201,7 +201,7 @@ def _distributed_bags(
     return _torchrec("distributed.model_parallel").DistributedModelParallel(
         bags,
         device=device,
-        hyperparameters=_torchrec("distributed.types").ShardingPlan({"": hyperparameters}),
+        plan=_torchrec("distributed.types").ShardingPlan({"": plan}),
         sharders=[sharder],
         init_data_parallel=False,
     )
