@@ -165,6 +165,8 @@ def test_two_colons_in_a_value_separate_nothing(tmp_path):
     [
         ("1::A: b::x\n2::B::y\n", "line 1 is taken for the header, although '1'"),
         ("u1,Blue mug,12.5\nu2,Pen,3\n", "line 1 is taken for the header, although '12.5'"),
+        ("a,b\n,-\n2,3\n", "line 2 has only dashes"),
+        ("shop,sales\nnorth,2\nTotal,2\n", "starts with 'Total', and is read as a row"),
         ("a,b\n1,x\n,\n2,y\n", "line 3 has only separators"),
         ("a;b;c\r\n1;x;y\r\n;;\r\n", "line 3 has only separators"),
     ],
@@ -172,6 +174,16 @@ def test_two_colons_in_a_value_separate_nothing(tmp_path):
 def test_a_line_that_may_be_something_else_is_reported(tmp_path, caplog, text, message):
     opened(tmp_path, text)
     assert message in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("header", "names"),
+    [(",a", ["a"]), ('"","a"', ["a"]), ("Unnamed: 0,a", ["a"]), ("column 1,a", ["column 1", "a"])],
+)
+def test_an_index_without_a_name_is_no_column_unless_it_is_asked_for(tmp_path, header, names):
+    dataset = opened(tmp_path, f"{header}\n7,x\n")
+    assert list(dataset.schema.names) == names
+    assert dataset.select([header.split(",")[0].strip('"') or "column 1"]).to_arrow()[0].to_pylist() == [7]
 
 
 def cities(values, rows=0):

@@ -149,6 +149,10 @@ def test_a_json_column_may_be_left_out_or_read_as_its_characters(tmp_path, monke
     assert values_of(tmp_path, text, dtypes={"v": "string"}) == [value.strip('"') for value in values]
 
 
+def test_infinity_in_a_key_that_is_left_out(tmp_path):
+    assert values_of(tmp_path, '{"n": Infinity, "v": "x"}', columns=["v"]) == ["x"]
+
+
 def test_kinds_may_change_between_blocks(tmp_path, monkeypatch):
     monkeypatch.setattr(json_lines, "BLOCK_BYTES", 30)
     assert values_of(tmp_path, as_json([9.5, 3, None, "-", "2.25"])) == [9.5, 3, None, None, 2.25]

@@ -176,12 +176,11 @@ class JsonLinesSource(TextSource):
         text = block.text()
         if rows and text.count(b"\n") == self.segment_rows[segment]:
             text = b"\n".join(text.split(b"\n", rows)[:rows])
-        text = json_syntax.with_quoted_values(text, self._quoted.keys() & names).text
         schema = pa.schema(map(self._stored.field, names))
         try:
-            return _parse(text, schema, "ignore")
+            return _parse_keys(text, schema, self._quoted.keys() & names)
         except pa.ArrowInvalid as error:
-            raise _located(block, text, schema, "ignore") from error
+            raise HeadraceError(f"{block.file} changed after its Dataset was made. Make it again.") from error
 
     def _place(self, segment: int, row: int) -> str:
         return self._blocks[segment].place(row)
@@ -228,14 +227,12 @@ class JsonLinesSource(TextSource):
         suspects = [
             block for block, each in zip(self._blocks, self._surveys, strict=True) if each.has_long_integers
         ]
-        if all(
-            _largest(_parse(block.text(), pa.schema([field]), "ignore")[0]) <= 2**53 for block in suspects
-        ):
+        if all(_largest(_parse_keys(block.text(), pa.schema([field]))[0]) <= 2**53 for block in suspects):
             return field
         exact = field.with_type(pa.list_(pa.uint64()) if is_list else pa.uint64())
         try:
             for block in self._blocks:
-                _parse(block.text(), pa.schema([exact]), "ignore")
+                _parse_keys(block.text(), pa.schema([exact]))
         except pa.ArrowInvalid:
             return None
         return exact
@@ -308,11 +305,11 @@ def _survey(block: _Block, *, keeps_times: bool, quoted: Collection[str] = ()) -
         rewritten = json_syntax.with_quoted_values(text, changes)
         schema = pa.schema([(key, pa.string()) for key in strings]) if strings else None
         try:
-            table = _parse(rewritten.text, schema, "infer")
+            table = _parse(rewritten.text, schema)
         except pa.ArrowInvalid as error:
             change = _change_of_kind(error, text)
             if change is None or change[0] in changes:
-                raise _located(block, rewritten.text, schema, "infer") from None
+                raise _located(block, rewritten.text, schema) from None
             changes[change[0]] = change[1]
             continue
         first |= dict.fromkeys(table.column_names)
@@ -375,7 +372,7 @@ def _check_text(block: _Block, text: bytes) -> None:
             check_nesting(f"{block.file}, {block.unit} {number}", int(json_syntax.depths_of(line).max()))
 
 
-def _parse(text: bytes, schema: pa.Schema | None, other_keys: str) -> pa.Table:
+def _parse(text: bytes, schema: pa.Schema | None, other_keys: str = "infer") -> pa.Table:
     table = pyarrow.json.read_json(
         pa.BufferReader(text + b"\n"),
         pyarrow.json.ReadOptions(use_threads=False, block_size=len(text) + 2),
@@ -385,18 +382,24 @@ def _parse(text: bytes, schema: pa.Schema | None, other_keys: str) -> pa.Table:
     return table
 
 
-def _located(block: _Block, text: bytes, schema: pa.Schema | None, other_keys: str) -> HeadraceError:
+def _parse_keys(text: bytes, schema: pa.Schema, quoted: Collection[str] = ()) -> pa.Table:
+    """Only the keys of `schema`. pyarrow refuses Infinity even in a key that it passes over."""
+    keys = {*quoted, *json_syntax.keys_with_infinity(text)}
+    return _parse(json_syntax.with_quoted_values(text, keys).text, schema, "ignore")
+
+
+def _located(block: _Block, text: bytes, schema: pa.Schema | None) -> HeadraceError:
     """The error for the first line at which the text cannot be parsed."""
     lines, cause = text.split(b"\n"), ""
     fine, faulty = 0, len(lines) + 1
     while faulty - fine > 1:
         middle = (fine + faulty) // 2
         try:
-            _parse(b"\n".join(lines[:middle]), schema, other_keys)
+            _parse(b"\n".join(lines[:middle]), schema)
             fine = middle
         except pa.ArrowInvalid as error:
             faulty, cause = middle, str(error)
-    cause = re.sub(r"^JSON parse error: |\.? in row \d+$", "", cause).rstrip(". ")
+    cause = re.sub(r"^JSON parse error: |^.*_ERROR: |\.? in row \d+$|\.\s.*", "", cause).rstrip(".")
     return HeadraceError(
         f"{block.file}, {block.unit} {block.first_line + fine}: {cause}. "
         f"Make each {block.unit} one JSON object."

@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 
 from headrace.io.text import value_kinds as kind
 from headrace.io.text.column_types import NULLS, TextColumn, inferred_type
-from headrace.io.text.conversion import as_text_advice, shortened
+from headrace.io.text.conversion import as_text_advice, dtypes_advice, shortened
 from headrace.io.text.options import TextOptions
 from headrace.table.dtypes import is_bytes
 
@@ -72,12 +72,16 @@ def odd_value_warning(
     if found is None or (_CODE.fullmatch(found[1].strip()) and not column.kinds & kind.SURE_POINT):
         return None
     place, value = found
-    as_null = ""
+    other_fix = ""
     if not re.search(r"[\d,]", value):
-        as_null = f" If it means no value, give null_words={[value]!r} (--null-words={shlex.quote(value)})."
+        other_fix = f" If it means no value, give null_words={[value]!r} (--null-words={shlex.quote(value)})."
+    elif kind.kinds_of_all(pa.array([value])) == kind.DOTTED:
+        other_fix = " If its points group digits, give decimal=',' (--decimal ,)."
+    elif _CODE.fullmatch(value) and value.lstrip("-").isdigit():
+        other_fix = f" To read it as a decimal, give {dtypes_advice(column.name, 'float64')}."
     return (
         f"{place}, column {column.name!r}: {shortened(value)!r} cannot be read as {meant}, so the whole "
-        f"column is text. Write every value {_PLAIN_FORMS[meant]}.{as_null} If text is right, "
+        f"column is text. Write every value {_PLAIN_FORMS[meant]}.{other_fix} If text is right, "
         f"{as_text_advice(column.name)}."
     )
 
@@ -134,9 +138,13 @@ def _spelling_warning(column: TextColumn, sample: BlockText, values: Sequence[st
     for value in values:
         if value != value.strip():
             return warning(value, "keeps the spaces around it", "Remove them from the file")
+        if len(unicodedata.normalize("NFC", value)) < len(value):
+            return warning(
+                value, "has its accents as separate characters", "Save the file in Unicode's form NFC"
+            )
         plain = unicodedata.normalize("NFKC", value).casefold().rstrip(".")
         if (other := by_plain_form.setdefault(plain, value)) != value and len(plain) > 2:
             return warning(
-                value, f"is another value than {shortened(other)!a}", "Spell them alike in the file"
+                value, f"and {shortened(other)!a} are read as two values", "Spell them alike in the file"
             )
     return None

@@ -4,7 +4,7 @@ import codecs
 import logging
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -23,9 +23,12 @@ from headrace.kernels.cpu.fields import LF, PADDING
 
 _log = logging.getLogger(__name__)
 
-_HEAD_BYTES, _SNIFFED_BYTES = 1 << 16, 1 << 22
+_EDGE_BYTES, _HEAD_BYTES, _SNIFFED_BYTES = 1 << 12, 1 << 16, 1 << 22
+_TOTAL = re.compile(r"(?i)(?:grand )?(?:totals?|sum):?")
 _BLANK_LINES = re.compile(rb"(?: *+\r?\n)*+(?: *+\Z)?")
 _NUMBER_OR_EMPTY = re.compile(r"(?:-?\d+(?:\.\d+)?)?")
+# What pandas calls its own index when it reads that back.
+_INDEX = re.compile(r"Unnamed: 0(?:\.\d+)?")
 _NO_HEADER = "If the file has no header, name its columns with names=[...] (--names)."
 _OTHER_FORMATS = {
     rb"\xfd7zXZ": "is compressed with xz. Decompress it first.",
@@ -34,6 +37,7 @@ _OTHER_FORMATS = {
     rb'(?:(?://|#|```).*+\n\s*+)++\[?\s*+\{\s*+"[^"\n]*+"\s*+:': (
         "is JSON under a comment or a code fence, which JSON does not allow. Delete every such line."
     ),
+    rb"```\w*\r?\n": "starts with a code fence. Delete that line, and the one that closes it.",
 }
 
 
@@ -54,6 +58,8 @@ class CsvLayout:
     """The lines above the header or the first row."""
     is_trimmed: bool
     """False where fields are still padded with spaces, since the first rows hold only numbers."""
+    row_numbers: frozenset[str] = frozenset()
+    """The columns in which pandas or R saved an index without a name."""
 
     @property
     def separator(self) -> str:
@@ -109,18 +115,34 @@ def read_layout(
     if skipped and given.skip_lines is None:
         _log.info("The header of %s is on line %s, and the title above it is skipped.", file, line)
     names = tuple(name or f"column {number}" for number, name in enumerate(header, 1))
-    return CsvLayout(file, dialect, names, start + length, line + breaks, True, above, is_trimmed)
+    indexes = frozenset(filter(_INDEX.fullmatch, names)) | frozenset(names[: not header[0]])
+    return CsvLayout(file, dialect, names, start + length, line + breaks, True, above, is_trimmed, indexes)
 
 
-def header_warning(layout: CsvLayout) -> str | None:
-    """A warning if the header may well be the first row. Whole numbers such as years may be names."""
+def layout_warnings(layout: CsvLayout) -> Iterator[str]:
+    """For a header that may well be a row, and for rows that may well be a spreadsheet's units or totals."""
+    file, header_line = layout.file, layout.first_line - 1
     values = [name for name in layout.names if VALUE.fullmatch(name)]
-    if not (layout.has_header and values) or layout.names[0] == "0":
-        return None
-    return (
-        f"{layout.file}, line {layout.first_line - 1} is taken for the header, although {values[0]!r} looks "
-        f"like a value. {_NO_HEADER}"
+    if layout.has_header and values and layout.names[0] != "0":
+        yield (
+            f"{file}, line {header_line} is taken for the header, although {values[0]!r} looks like a value. "
+            + _NO_HEADER
+        )
+    if len(layout.names) == 1:
+        return
+    top, bottom = (
+        file.read(start, _EDGE_BYTES).tobytes().decode(errors="replace")
+        for start in (layout.start, max(layout.start, file.size - _EDGE_BYTES))
     )
+    [first, *_] = first_records(top.partition("\n")[0], layout.separator) or [[]]
+    if "-" in first and set(first) <= {"", "-"}:
+        yield (
+            f"{file}, line {layout.first_line} has only dashes, and is read as a row of nulls. "
+            "Delete it if it is not a row."
+        )
+    last = bottom.rstrip().rpartition("\n")[2].partition(layout.separator)[0].strip('"')
+    if _TOTAL.fullmatch(last):
+        yield f"The last line of {file} starts with {last!r}, and is read as a row. Delete any totals."
 
 
 def _with_remembered_header(options: TextOptions, remembered: TextSettings, head: str) -> TextOptions:

@@ -1,7 +1,6 @@
 """The Source that reads CSV and TSV files. Its segments are the survey's blocks."""
 
 import hashlib
-import re
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import groupby
@@ -16,7 +15,7 @@ from headrace.io.source import ReadPath, Span
 from headrace.io.text import value_kinds as kind
 from headrace.io.text.column_types import TextColumn
 from headrace.io.text.csv.decoding import BlockRows, batches, read_quoted, read_unquoted, split_by_arrow
-from headrace.io.text.csv.layout import CsvLayout, header_warning, read_layout
+from headrace.io.text.csv.layout import CsvLayout, layout_warnings, read_layout
 from headrace.io.text.csv.records import joined_lines
 from headrace.io.text.csv.survey import BLOCK_BYTES, JOINED_ROWS, SEPARATORS, survey
 from headrace.io.text.options import TextOptions
@@ -29,8 +28,6 @@ from headrace.table import Table
 from headrace.table.dtypes import bytes_per_value, is_bytes
 
 _MIN_BATCH_BYTES = 16 << 20
-# What pandas and R write for their row numbers, and what pandas calls that when it reads it back.
-_INDEX_NAME = re.compile(r"column 1|Unnamed: 0(?:\.\d+)?")
 
 
 class CsvSource(TextSource):
@@ -64,8 +61,7 @@ class CsvSource(TextSource):
         if layouts:
             self._settled = layouts[0].settings(self._settled)
             self._warn_of_layout(layouts[0])
-            if layouts[0].has_header and len(self.schema) > 1:
-                self.hidden = frozenset(filter(_INDEX_NAME.fullmatch, self.schema.names))
+            self.hidden = layouts[0].row_numbers
 
     def read(self, spans: Sequence[Span], names: Sequence[str], device: torch.device) -> Table:
         spans = [span for span in spans if span.rows]
@@ -146,8 +142,7 @@ class CsvSource(TextSource):
         self.schema = Schema(ColumnSchema(name, column.dtype) for name, column in self._columns.items())
 
     def _warn_of_layout(self, layout: CsvLayout) -> None:
-        if message := header_warning(layout):
-            self.warnings.append(TextWarning(None, message))
+        self.warnings += [TextWarning(None, message) for message in layout_warnings(layout)]
         if self._options.quote is None and (joined := self._first_odd_line(JOINED_ROWS)):
             self.warnings.append(TextWarning(None, joined_lines(*joined)))
         if empty := self._first_odd_line(SEPARATORS):
