@@ -42,10 +42,10 @@ def test_L12_a_rank_uses_its_own_gpu_and_no_other(tmp_path, monkeypatch, file_ro
         assert devices_in(loader) == {"cuda:1"}
 
     assert {gpu for _, _, gpu, _ in gpus.uses} == {"cuda:1"}
-    in_crews = [(what, bound) for thread, what, _, bound in gpus.uses if thread.startswith("headrace")]
+    in_pools = [(what, bound) for thread, what, _, bound in gpus.uses if thread.startswith("headrace")]
     if sum(file_rows) > 1:
-        assert {what for what, _ in in_crews} >= {"allocate", "pin", "set_stream", "event"}
-        assert {bound for _, bound in in_crews} == {(1, 1)}
+        assert {what for what, _ in in_pools} >= {"allocate", "pin", "set_stream", "event"}
+        assert {bound for _, bound in in_pools} == {(1, 1)}
     assert gpus.current() == 0
 
 
