@@ -65,6 +65,10 @@ def foreign_private_members(sources):
     return found
 
 
+def test_every_module_and_public_class_has_a_docstring():
+    assert without_docstring(SOURCES) == []
+
+
 def test_no_package_uses_the_underscore_members_of_another():
     assert foreign_private_members(SOURCES) == []
 
