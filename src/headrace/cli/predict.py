@@ -69,7 +69,7 @@ def predict(
     with connected(scheduler) as client:
         named = [*listed(keep), *recommender.workflow.input_schema.names]
         reader = Reader(text, preset, device, memory_limit, client, named)
-        raw = reader.open(data, like=recommender.workflow.input_schema)
+        raw = reader.open_for(recommender.workflow, data)
         written = recommender.predict_to_parquet(
             raw,
             out,

@@ -45,7 +45,7 @@ def transform(
     Destination(as_path(out, None), overwrite).check()
     fitted = Workflow.load(workflow_folder(workflow), allow_imports=allow_imports, memory_limit=memory_limit)
     with connected(scheduler) as client:
-        raw = Reader(text, preset, device, memory_limit, client).open(data, like=fitted.input_schema)
+        raw = Reader(text, preset, device, memory_limit, client).open_for(fitted, data)
         features = fitted.transform(raw).to_parquet(out, overwrite=overwrite)
     where = lazy_table_of(raw).executor.description
     say(f"Wrote {features.num_rows:,} rows of features to {redacted(out)}, working on {where}.")

@@ -14,7 +14,7 @@ import torch
 
 from headrace.dataset.filters import Filters, RowFilter, parse_filters
 from headrace.dataset.hive import partition_keys
-from headrace.dataset.lazy_table import LazySource, LazyTable
+from headrace.dataset.lazy_table import LazySource, LazyTable, TextOrigin
 from headrace.dataset.opening import ReadOptions, open_source
 from headrace.dataset.output import Output, destination_of, options_for, write_output
 from headrace.errors import HeadraceError, whole_number
@@ -23,7 +23,7 @@ from headrace.io.frames import arrow_to_pandas
 from headrace.io.remote import StorageOptions, redacted
 from headrace.io.source import ReadPath
 from headrace.io.text.options import TextOptions
-from headrace.io.text.source import log_warnings
+from headrace.io.text.source import log_warnings, text_source_of
 from headrace.runtime.device import DeviceLike
 from headrace.runtime.memory import parse_size
 from headrace.runtime.tuning import takes_tuning
@@ -62,6 +62,7 @@ class Dataset:
         [{'user': 1, 'item': 'mug'}, {'user': 2, 'item': 'mug'}]
     """
 
+    _remembered: Mapping[str, Any] | None = None
     _with_hidden: Schema | None = None
     """The schema with the saved index of a frame, which is a column only for those who name it."""
 
@@ -96,22 +97,13 @@ class Dataset:
         types = {name: as_dtype(dtype, f"dtypes[{name!r}]") for name, dtype in (dtypes or {}).items()}
         text = TextOptions(names, sep, encoding, skip_lines, decimal, day_first, null_words, quote, escape)
         options = ReadOptions(types, text, parse_filters(filters), storage_options, placement.executor())
-        opened = open_source(source, options)
-        origin = LazySource.of(opened.source)
-        table = LazyTable(
-            opened.source.schema, origin, opened.lineage, placement, opened.paths, storage_options
-        )
-        if opened.filters:
-            change = RowFilter(opened.filters, table.schema).as_change()
-            table = replace(table.select(change.deciding).change_rows(change), lineage=opened.lineage)
-        table = table.noting(partial(dict, {"filters": options.filters, **asdict(text)}))
-        self._table = table if columns is None else table.select(columns)
-        if columns is None and opened.hidden:
+        table, hidden = _open(source, options, placement, columns, self._remembered)
+        self._table = table
+        if columns is None and hidden:
             self._table, self._with_hidden = (
-                table.select(table.schema.excluding_by_name(opened.hidden).names),
+                replace(table, schema=table.schema.excluding_by_name(hidden)),
                 table.schema,
             )
-        log_warnings(opened.source, self.schema.names)
 
     @property
     def schema(self) -> Schema:
@@ -222,6 +214,42 @@ class Dataset:
         other = copy.copy(self)
         other._table = table
         return other
+
+
+def _open(
+    source: Any,
+    options: ReadOptions,
+    placement: Placement,
+    columns: Sequence[str] | None,
+    remembered: Mapping[str, Any] | None,
+) -> tuple[LazyTable, frozenset[str]]:
+    """The table, and those of its columns that are a saved index."""
+    opened = open_source(source, replace(options, remembered=remembered))
+    origin = LazySource.of(opened.source)
+    table = LazyTable(
+        opened.source.schema, origin, opened.lineage, placement, opened.paths, options.storage_options
+    )
+    if opened.filters:
+        change = RowFilter(opened.filters, table.schema).as_change()
+        table = replace(table.select(change.deciding).change_rows(change), lineage=opened.lineage)
+    table = table.noting(partial(dict, {"filters": options.filters, **asdict(options.text)}))
+    table = table if columns is None else table.select(columns)
+    if text := text_source_of(opened.source):
+        log_warnings(text, set(table.schema.names) - (opened.hidden if columns is None else set()))
+
+        def reopen(settings: Mapping[str, Any]) -> LazyTable:
+            return _open(source, options, placement, columns, settings)[0]
+
+        table = replace(table, text=TextOrigin(text.settings(), remembered, reopen))
+    return table, opened.hidden
+
+
+def dataset_like(remembered: Mapping[str, Any] | None, source: Any, **arguments: Any) -> Dataset:
+    """`Dataset(source, **arguments)`, which reads text by the `remembered` settings of earlier files."""
+    dataset = Dataset.__new__(Dataset)
+    dataset._remembered = remembered
+    Dataset.__init__(dataset, source, **arguments)
+    return dataset
 
 
 def lazy_table_of(dataset: Dataset) -> LazyTable:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,11 +25,29 @@ from headrace.execution.shuffle import shuffled
 from headrace.io.fingerprint import UNKNOWN, Lineage, Step
 from headrace.io.remote import AnyPath, StorageOptions
 from headrace.io.source import Source
+from headrace.io.text.settings import would_differ
 from headrace.io.views import Beside, Compute, Derived, Needs, RowRange
 from headrace.schema import Schema
 
 Facts = Mapping[str, object]
 """Values by their names in messages."""
+
+
+class TextOrigin(NamedTuple):
+    """How a table's text files were read: by `settings`, given those that were `remembered`.
+
+    `reopen` gives the same rows by other remembered settings. It is None once columns have been computed.
+    """
+
+    settings: Mapping[str, Any]
+    remembered: Mapping[str, Any] | None
+    reopen: Callable[[Mapping[str, Any]], LazyTable] | None
+
+    def then(self, step: Callable[[LazyTable], LazyTable] | None) -> TextOrigin:
+        reopen = self.reopen
+        return self._replace(
+            reopen=(lambda remembered: step(reopen(remembered))) if reopen and step else None
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +66,7 @@ class LazyTable:
     storage_options: StorageOptions = None
     history: tuple[Callable[[], Facts], ...] = ()
     """What was done to the source's rows, in terms that ranks on unlike machines can compare."""
+    text: TextOrigin | None = None
 
     @property
     def source(self) -> Source:
@@ -107,12 +126,25 @@ class LazyTable:
         return replace(self, history=(*self.history, describe))
 
     def select(self, names: Sequence[str]) -> LazyTable:
-        return replace(self, schema=self.schema.select([names] if isinstance(names, str) else names))
+        schema = self.schema.select([names] if isinstance(names, str) else names)
+        return replace(self, schema=schema, text=self._text_after(lambda table: table.select(schema.names)))
 
     def slice(self, rows: range) -> LazyTable:
-        origin = LazySource.of(RowRange(self.source, rows))
-        sliced = replace(self, origin=origin, lineage=self.lineage.then(repr(rows)))
+        origin, text = (
+            LazySource.of(RowRange(self.source, rows)),
+            self._text_after(lambda table: table.slice(rows)),
+        )
+        sliced = replace(self, origin=origin, lineage=self.lineage.then(repr(rows)), text=text)
         return sliced.noting(partial(dict, {"the slice": (rows.start, rows.stop)}))
+
+    def read_like(self, remembered: Mapping[str, Any] | None) -> LazyTable:
+        """The same text files, read by the settings of earlier ones where these leave something in doubt."""
+        text = self.text
+        if not (remembered and text and text.reopen) or text.remembered == remembered:
+            return self
+        if not would_differ(text.settings, remembered):
+            return self
+        return replace(text.reopen(remembered), placement=self.placement)
 
     def beside_model(self, device: torch.device) -> LazyTable:
         """The same rows, read where a model on `device` needs them."""
@@ -126,7 +158,7 @@ class LazyTable:
         each bound to `table.device` and its own stream, and must not change its input.
         """
         origin = self.origin.viewed(partial(Derived, schema=schema, needs=needs, compute=compute))
-        return replace(self, schema=schema, origin=origin, lineage=UNKNOWN)
+        return replace(self, schema=schema, origin=origin, lineage=UNKNOWN, text=self._text_after(None))
 
     def change_rows(self, change: RowChange) -> LazyTable:
         """The rows with each dropped, kept or repeated."""
@@ -144,16 +176,27 @@ class LazyTable:
 
     def with_source(self, schema: Schema, make: Callable[[], Source]) -> LazyTable:
         """Other rows with the same placement. `make` runs when they are first asked for."""
-        return replace(self, schema=schema, origin=LazySource(make), lineage=UNKNOWN)
+        return replace(
+            self, schema=schema, origin=LazySource(make), lineage=UNKNOWN, text=self._text_after(None)
+        )
 
     def with_columns(self, added: LazyTable) -> LazyTable:
         """These columns and those of a table that has the same rows, in the same segments."""
         origin = LazySource(partial(_beside, self.origin, added.origin), self.origin)
-        return replace(self, schema=Schema([*self.schema, *added.schema]), origin=origin, lineage=UNKNOWN)
+        return replace(
+            self,
+            schema=Schema([*self.schema, *added.schema]),
+            origin=origin,
+            lineage=UNKNOWN,
+            text=self._text_after(None),
+        )
 
     def made_from(self, parent: LazyTable, how: Step) -> LazyTable:
         """This table, known to depend on nothing but `parent` and what `how` describes."""
         return replace(self, lineage=parent.lineage.then(how))
+
+    def _text_after(self, step: Callable[[LazyTable], LazyTable] | None) -> TextOrigin | None:
+        return self.text and self.text.then(step)
 
 
 class LazySource:

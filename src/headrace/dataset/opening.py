@@ -45,6 +45,8 @@ class ReadOptions:
     filters: Alternatives
     storage_options: StorageOptions
     executor: Executor
+    remembered: Mapping[str, Any] | None = None
+    """How a workflow's training text was read. The source's fingerprint covers its effect."""
 
     def description(self) -> str:
         return read_options_text(self.dtypes, self.text, self.filters, self.storage_options)
@@ -114,7 +116,8 @@ def _open_files(
     parquet = [file for file in files if _is_parquet(file)]
     if not parquet:
         text: CsvSource | JsonLinesSource = options.executor.call(
-            "Surveying text", partial(open_text, files, options.text, options.dtypes)
+            "Surveying text",
+            partial(open_text, files, options.text, options.dtypes, remembered=options.remembered),
         )
         text.hidden |= frame_indexes(text.schema)
         return text

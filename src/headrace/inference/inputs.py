@@ -13,6 +13,7 @@ import torch
 
 from headrace.dataset import LazyTable
 from headrace.errors import unknown_column
+from headrace.inference.monitor import InputCounts, InputMonitor
 from headrace.loader import Batch
 from headrace.loader.batching import Batcher
 from headrace.ops.base import KeyedOp, RowOp
@@ -20,7 +21,8 @@ from headrace.runtime.device import CPU
 from headrace.schema import Schema
 from headrace.table import Table
 from headrace.workflow.evaluation import applied, computed, inputs_in_use, outputs_in_use, outputs_of_whole
-from headrace.workflow.fitted_graph import FramePlan, table_of_arrays
+from headrace.workflow.fitted_graph import FittedGraph, FramePlan, table_of_arrays
+from headrace.workflow.input_types import converted_arrays, converted_chunk, converted_schema, converted_table
 from headrace.workflow.plan import Plan, Step, Value, steps_behind, values_behind
 from headrace.workflow.stages import Stages
 
@@ -35,6 +37,7 @@ class ModelInput(NamedTuple):
     kept: Table
     rows: range
     is_row_for_row: bool
+    counts: InputCounts | None
 
 
 class InputPipeline:
@@ -43,7 +46,14 @@ class InputPipeline:
     `keep` names raw columns, or outputs of the plan if its rows cannot be traced to raw ones.
     """
 
-    def __init__(self, plan: Plan, raw: Schema, features: Sequence[str], keep: Sequence[str]) -> None:
+    def __init__(
+        self, fitted: FittedGraph, raw: Schema, features: Sequence[str], keep: Sequence[str]
+    ) -> None:
+        self.conversions = conversions = fitted.conversions_for(raw)
+        self._kept_conversions = {
+            name: each for name, each in conversions.items() if each.is_kept_converted and name in keep
+        }
+        plan = fitted.plan_for(converted_schema(raw, conversions))
         self.plan, self._features = plan, plan.output_schema.select(features)
         values = [plan.outputs[name] for name in features]
         self._in_use = values_behind(values)
@@ -57,41 +67,55 @@ class InputPipeline:
             self.kept = _kept_outputs(plan, stage_ends, keep)
             self._outputs, raw_kept = list(dict.fromkeys([*features, *self.kept.names])), []
         else:
-            self.kept = raw.select(dict.fromkeys(keep))
+            self.kept = converted_schema(raw, self._kept_conversions).select(dict.fromkeys(keep))
             self._outputs, raw_kept = list(features), self.kept.names
-        for name in (needed := plan.needs(self._outputs)):
+        self._needed = needed = plan.needs(self._outputs)
+        for name in needed:
             if name not in raw:
                 raise unknown_column(name, raw.names, "the data, and the model needs it")
         self.raw_names = list(dict.fromkeys([*needed, *raw_kept]))
         self._batcher = Batcher(self._features, is_brief=True)
-        self._frames = FramePlan(plan, plan.output_schema.select(self._outputs))
+        self._frames = FramePlan(plan, plan.output_schema.select(self._outputs), conversions)
+        # A column that was always null says nothing by being so again.
+        raw_features = [
+            name
+            for name in plan.needs(features)
+            if fitted.inputs is None or fitted.inputs[name].dtype != pa.null()
+        ]
+        self.monitor = InputMonitor(plan, self._features, raw_features)
 
     def rows(self, raw: LazyTable) -> LazyTable:
         """The dataset whose chunks `of_chunk` takes."""
         if not self._is_staged:
             return raw.select(self.raw_names)
-        outputs = Stages(raw).outputs(self.plan, self.plan.output_schema.select(self._outputs))
+        outputs = Stages(converted_table(raw, self.conversions)).outputs(
+            self.plan, self.plan.output_schema.select(self._outputs)
+        )
         if self._keeps_outputs or not self.kept:
             return outputs
         schema = Schema(replace(column, name=_KEPT + column.name) for column in self.kept)
-        return outputs.with_columns(raw.derive(schema, _unmarked, _marked))
+        return outputs.with_columns(
+            converted_table(raw, self._kept_conversions).derive(schema, _unmarked, _marked)
+        )
 
     def of_chunk(self, table: Table, first_row: int) -> ModelInput:
         if not self._is_staged:
-            return self._of_raw(table, first_row)
+            ready = self._of_raw(table, first_row)
+            return ready._replace(counts=self.monitor.count_chunk(ready.batch, table))
         mark = "" if self._keeps_outputs else _KEPT
         kept = Table({name: table[mark + name] for name in self.kept.names}, table.num_rows, table.device)
-        return ModelInput(
-            self._batcher.batch(table), kept, range(first_row, first_row + table.num_rows), True
-        )
+        batch, rows = self._batcher.batch(table), range(first_row, first_row + table.num_rows)
+        return ModelInput(batch, kept, rows, True, self.monitor.count_chunk(batch, None))
 
     def of_arrays(self, arrays: Mapping[str, pa.Array], rows: int, device: torch.device) -> ModelInput:
         """For a whole frame. A few rows are transformed on the CPU, which takes fewer and cheaper calls."""
         if not self._frames.is_fused(rows):
-            return self._of_raw(table_of_arrays(arrays, self.raw_names, rows, device), 0)
+            ready = self._of_raw(table_of_arrays(arrays, self.raw_names, rows, device), 0)
+            return ready._replace(counts=self.monitor.count_frame(ready.batch, arrays, rows))
         batch = self._batcher.batch(self._frames.to_table(arrays, rows, CPU))
-        kept = table_of_arrays(arrays, self.kept.names, rows, CPU)
-        return ModelInput(batch if device == CPU else batch.to(device), kept, range(rows), True)
+        kept = table_of_arrays(converted_arrays(arrays, self._kept_conversions), self.kept.names, rows, CPU)
+        counts = self.monitor.count_frame(batch, arrays, rows)
+        return ModelInput(batch if device == CPU else batch.to(device), kept, range(rows), True, counts)
 
     def no_rows(self, device: torch.device) -> Batch:
         return self._batcher.empty(device)
@@ -99,7 +123,12 @@ class InputPipeline:
     def _of_raw(self, table: Table, first_row: int) -> ModelInput:
         """If the workflow looks across rows, `table` must hold all of them."""
         rows = range(first_row, first_row + table.num_rows)
-        kept = {} if self._keeps_outputs else table.select(self.kept.names).columns
+        kept = (
+            {}
+            if self._keeps_outputs
+            else converted_chunk(self._kept_conversions, table, self.kept.names).columns
+        )
+        table = converted_chunk(self.conversions, table, self._needed)
         if kept and self.changes_rows:
             outputs, origins = self._traced(table)
             kept = {name: column.take(origins) for name, column in kept.items()}
@@ -108,7 +137,7 @@ class InputPipeline:
         if self._keeps_outputs:
             kept = outputs.select(self.kept.names).columns
         beside = Table(kept, outputs.num_rows, table.device)
-        return ModelInput(self._batcher.batch(outputs), beside, rows, not self.changes_rows)
+        return ModelInput(self._batcher.batch(outputs), beside, rows, not self.changes_rows, None)
 
     def _traced(self, table: Table) -> tuple[Table, torch.Tensor]:
         """The outputs, and for each of their rows the row of `table` that it came of."""

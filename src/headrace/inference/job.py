@@ -19,9 +19,11 @@ from headrace.dataset import LazyTable
 from headrace.dataset.incremental_writer import IncrementalWriter, runs_to_join
 from headrace.dataset.output import Output, commit, rows_left
 from headrace.distributed.ranks import check_same_on_every_rank, from_first_rank, on_every_rank, on_first_rank
+from headrace.distributed.world import current_world
 from headrace.errors import HeadraceError
 from headrace.execution.dask.tasks import SentOnce
 from headrace.execution.passes import Pass, SourceColumns, WorkerContext
+from headrace.inference.monitor import InputCounts
 from headrace.inference.predictor import CHUNK_ROWS, Predictor
 from headrace.inference.request import Request
 from headrace.io.commit.destination import Destination
@@ -79,12 +81,17 @@ def write_predictions(
         columns, left = rows.columns(), rows_left(manifests, num_rows)
         with executor.job("Scoring", _Scoring(columns, writer, request, model, predictor)) as job:
             shares = job.map_rows(_Scoring.score, columns, left, in_lockstep=True)
-        manifests = [*manifests, *(manifest for share in shares for manifest in share)]
+        counts = InputCounts()
+        for written, own_counts in shares:
+            manifests = [*manifests, *written]
+            counts.add(own_counts)
         runs = runs_to_join(manifests, file_size)
         replaced = {manifest.start for run in runs for manifest in run}
         with executor.job("Joining files", writer) as joining:
             manifests = [each for each in manifests if each.start not in replaced] + joining.map(_join, runs)
         on_first_rank(finish)
+    if current_world().rank == 0:
+        predictor.inputs.monitor.warn(counts)
 
 
 class _Scoring:
@@ -107,20 +114,20 @@ class _Scoring:
         sent = {"_request": replace(self._request), "_model": _PackedModel(self._model), "_predictor": None}
         return vars(self) | sent
 
-    def score(self, worker: WorkerContext, share: Sequence[range]) -> list[Manifest]:
+    def score(self, worker: WorkerContext, share: Sequence[range]) -> tuple[list[Manifest], InputCounts]:
         if self._predictor is None:
             self._writer.staging.check_visible()
             model = self._model.unpacked(worker.device)
             self._predictor = self._request.predictor(model, worker.device, worker.budget.smallest)
-        predictor, manifests = self._predictor, []
+        predictor, manifests, counts = self._predictor, [], InputCounts()
         with predictor.lockstep() as ranks:
             for rows in share:
                 scan = self._columns.start_pass(worker, rows, max_rows=CHUNK_ROWS)
                 chunks = with_headroom(scan.map("Scoring", predictor.inputs.of_chunk), scan)
                 manifests += self._writer.write(
-                    predictor.predict_chunks(chunks, ranks, scan.pool), rows, scan
+                    predictor.predict_chunks(chunks, ranks, counts, scan.pool), rows, scan
                 )
-        return manifests
+        return manifests, counts
 
 
 class _PackedModel(SentOnce):

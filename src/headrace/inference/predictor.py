@@ -7,23 +7,22 @@ On a GPU the model runs in the calling thread alone, so its activations exist on
 waits for the device only at the end of an output chunk. The CPU scores batches side by side on the pool.
 """
 
-import os
-import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 
 import pyarrow as pa
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from headrace.dataset import Dataset, lazy_table_of
 from headrace.dataset.incremental_writer import OutputChunk
 from headrace.errors import HeadraceError
 from headrace.inference.inputs import InputPipeline, ModelInput
 from headrace.inference.lockstep import Lockstep, Solo
+from headrace.inference.monitor import InputCounts
 from headrace.loader import Batch, Ragged
 from headrace.runtime.allocators import unless_out_of_memory
 from headrace.runtime.device import synchronize
@@ -68,24 +67,28 @@ class Predictor:
 
     def predict_arrays(self, arrays: Mapping[str, pa.Array], rows: int) -> pa.Table:
         """For a frame. Only a collective model involves the other ranks, which each bring their own."""
+        counts = InputCounts()
         with self.lockstep() if self.is_collective else nullcontext(Solo()) as ranks:
             if rows <= MAX_FRAME_ROWS:
-                return self._to_arrow(
-                    self.predict_chunks([self.inputs.of_arrays(arrays, rows, self.device)], ranks)
-                )
-            table = self.inputs.rows(
-                lazy_table_of(Dataset(pa.table(arrays), columns=list(arrays), device=self.device))
-            )
-            with table.start_pass(range(table.num_rows), max_rows=CHUNK_ROWS) as scan:
-                chunks = scan.map("Scoring", self.inputs.of_chunk)
-                return self._to_arrow(self.predict_chunks(chunks, ranks, scan.pool))
+                chunk = self.inputs.of_arrays(arrays, rows, self.device)
+                predictions = self._to_arrow(self.predict_chunks([chunk], ranks, counts))
+            else:
+                raw = Dataset(pa.table(arrays), columns=list(arrays), device=self.device)
+                table = self.inputs.rows(lazy_table_of(raw))
+                with table.start_pass(range(table.num_rows), max_rows=CHUNK_ROWS) as scan:
+                    chunks = scan.map("Scoring", self.inputs.of_chunk)
+                    predictions = self._to_arrow(self.predict_chunks(chunks, ranks, counts, scan.pool))
+        self.inputs.monitor.warn(counts)
+        return predictions
 
     def predict_chunks(
-        self, chunks: Iterable[ModelInput], ranks: Solo, pool: ThreadPool | None = None
+        self, chunks: Iterable[ModelInput], ranks: Solo, counts: InputCounts, pool: ThreadPool | None = None
     ) -> Iterator[OutputChunk]:
-        """The predictions in order, in at least one output chunk for each input."""
+        """The predictions in order, in at least one output chunk for each input. It adds to `counts`."""
         call = _Call(self, ranks, pool)
         for chunk in chunks:
+            if chunk.counts:
+                counts.add(chunk.counts)
             start, rows = 0, chunk.batch.num_rows
             if not rows:
                 ranks.stay_in_touch()
@@ -187,41 +190,3 @@ def _refuse_nan(scores: Scores, chunk: ModelInput, start: int) -> None:
 
 def _is_finite(feature: Tensor | Ragged) -> bool:
     return bool((feature if isinstance(feature, Tensor) else feature.values).isfinite().all())
-
-
-@dataclass
-class _Evaluation:
-    """How many calls are using a model, and which of its modules were in training mode before the first."""
-
-    calls: int
-    training: list[nn.Module]
-
-
-_evaluations: dict[int, _Evaluation] = {}
-_switching = threading.Lock()
-os.register_at_fork(
-    before=_switching.acquire, after_in_parent=_switching.release, after_in_child=_switching.release
-)
-
-
-@contextmanager
-def evaluation_mode(model: nn.Module) -> Iterator[None]:
-    """Turn dropout off, and leave it off until the last thread that is predicting with the model is done."""
-    with _switching:
-        if (evaluation := _evaluations.get(id(model))) is None:
-            training = [module for module in model.modules() if module.training]
-            if training:
-                model.eval()
-            evaluation = _evaluations[id(model)] = _Evaluation(0, training)
-        evaluation.calls += 1
-    try:
-        yield
-    finally:
-        with _switching:
-            evaluation.calls -= 1
-            if not evaluation.calls:
-                del _evaluations[id(model)]
-                if evaluation.training:
-                    model.train()
-                    for module in set(model.modules()).difference(evaluation.training):
-                        module.training = False

@@ -16,23 +16,25 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from headrace.dataset import Dataset, lazy_table_of, open_output
+from headrace.dataset.dataset import with_hidden
 from headrace.dataset.output import destination_of
 from headrace.errors import HeadraceError
 from headrace.inference.identity import identity_of
 from headrace.inference.incomplete_events import complete_arrays, complete_rows
 from headrace.inference.job import write_predictions
-from headrace.inference.predictor import Predictor, evaluation_mode
+from headrace.inference.predictor import Predictor
 from headrace.inference.request import PredictOptions, Request
 from headrace.inference.storage import load_recommender, save_recommender
 from headrace.io.frames import arrow_to_pandas, frame_like, frame_to_arrow, is_frame, is_frame_of
 from headrace.io.remote import StorageOptions
 from headrace.io.small_frames import arrays_of
 from headrace.models.features import check_supplies, declared_features
+from headrace.models.scoring import evaluation_mode
 from headrace.runtime.device import CPU, DeviceLike, device_scope, resolve_device
 from headrace.runtime.memory import parse_size
 from headrace.schema import Schema, Tags
 from headrace.workflow import Workflow, fitted_graph_of
-from headrace.workflow.input_types import arrays_as_fitted, dataset_as_fitted
+from headrace.workflow.input_types import converted_table
 
 _MAX_CACHED_PREDICTORS = 64
 
@@ -94,7 +96,7 @@ class Recommender:
         model = self._module()
         options = PredictOptions.for_model(model, keep, top_k, exclude_seen)
         fitted = self.workflow.input_schema
-        arrays = arrays_as_fitted(arrays_of(frame, fitted), fitted)
+        arrays = arrays_of(frame, fitted)
         if others := [name for name in options.keep if name not in arrays]:
             arrays |= arrays_of(frame_to_arrow(frame, others), None)
         arrays, num_rows = complete_arrays(self.workflow, arrays, len(frame))
@@ -139,7 +141,7 @@ class Recommender:
             )
         model, file_bytes = self._module(), parse_size("file_size", file_size)
         options = PredictOptions.for_model(model, keep, top_k, exclude_seen)
-        raw = lazy_table_of(dataset_as_fitted(dataset, self.workflow.input_schema))
+        raw = lazy_table_of(with_hidden(dataset)).read_like(fitted_graph_of(self.workflow).remembered_text)
         device = self._device() or raw.executor.driver_device
         raw = raw.beside_model(device)
         request = Request(self.workflow, raw.schema, self._features(), options)
@@ -148,7 +150,8 @@ class Recommender:
         raw = complete_rows(self.workflow, raw)
         with device_scope(device), evaluation_mode(model):
             predictor = request.predictor(model, device, dataset.memory_limit)
-            rows, identity = request.inputs.rows(raw), identity_of(raw, request, model, device)
+            identity = identity_of(converted_table(raw, request.inputs.conversions), request, model, device)
+            rows = request.inputs.rows(raw)
             write_predictions(rows, request, model, predictor, identity, destination, file_bytes)
         return open_output(raw, path, storage_options)
 

@@ -46,7 +46,7 @@ class Request:
     @cached_property
     def inputs(self) -> InputPipeline:
         return InputPipeline(
-            fitted_graph_of(self.workflow).plan_for(self.raw),
+            fitted_graph_of(self.workflow),
             self.raw,
             self.features.names,
             self.options.keep,

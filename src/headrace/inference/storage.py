@@ -48,7 +48,7 @@ from headrace.training.checkpoints import write_tensors
 from headrace.training.parallel.sharding import joined, shard
 from headrace.training.randomness import seeded
 from headrace.workflow import Workflow, fitted_graph_of
-from headrace.workflow.storage import SavedWorkflow, workflow_checksum, write_workflow
+from headrace.workflow.storage import workflow_checksum, write_workflow
 
 _log = logging.getLogger(__name__)
 
@@ -113,8 +113,7 @@ def save_recommender(
         with FolderCommitter(path, overwrite=overwrite, is_ours=_is_ours) as committer:
             folder = committer.staging
             (folder / _WORKFLOW).mkdir()
-            saved = SavedWorkflow(fitted.graph, fitted.inputs, fitted.states)
-            checksums = {_WORKFLOW: write_workflow(folder / _WORKFLOW, saved)}
+            checksums = {_WORKFLOW: write_workflow(folder / _WORKFLOW, fitted)}
             if metrics is not None:
                 (folder / _METRICS).write_text(json.dumps(_without_nan(metrics), indent=1) + "\n")
             if report is not None:

@@ -1,5 +1,7 @@
 """Opening the data that a recipe or a command is given."""
 
+from headrace.workflow import Workflow, fitted_graph_of
+from headrace.dataset.dataset import dataset_like
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -55,6 +57,8 @@ class Reader:
     client: object = None
     named: Sequence[str] = ()
     """The columns that the caller names. A saved pandas index is a column only if it is among them."""
+    remembered: Mapping[str, Any] | None = None
+    """How the training data's text was read."""
 
     def __post_init__(self) -> None:
         check_choice("preset", self.preset, (None, "criteo"))
@@ -71,6 +75,11 @@ class Reader:
         dataset = self._open_like(data, like or Schema())[0]
         self.check_dtypes(dataset.schema.names, _origin_of("data", data))
         return dataset
+
+    def open_for(self, workflow: Workflow, data: Data) -> Dataset:
+        """Rows for a fitted workflow, whose text is read as that of its fit was."""
+        fitted = fitted_graph_of(workflow)
+        return replace(self, remembered=fitted.remembered_text).open(data, like=workflow.input_schema)
 
     def check_dtypes(self, columns: Sequence[str], origin: str) -> None:
         """Each input takes only the `dtypes` of its own columns, so it takes this to find a misspelling."""
@@ -149,7 +158,8 @@ class Reader:
         if self.preset is not None and paths:
             text["names"], ids = _criteo_layout(paths, text.get("encoding"))
             dtypes = {**dict.fromkeys(ids, pa.string()), **dtypes}
-        dataset = Dataset(
+        dataset = dataset_like(
+            self.remembered,
             data,
             dtypes=dtypes,
             device=self.device,

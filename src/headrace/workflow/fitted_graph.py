@@ -10,12 +10,20 @@ import torch
 
 from headrace.dataset import LazyTable
 from headrace.errors import HeadraceError, unknown_column
+from headrace.io.text.settings import for_columns
 from headrace.ops.graph import Node
 from headrace.schema import Schema, Tags
 from headrace.table import Table
 from headrace.table.arrow import from_arrow, to_arrow
 from headrace.workflow.evaluation import outputs_of_whole
 from headrace.workflow.fusion import MAX_FUSED_ROWS, FusedPlan
+from headrace.workflow.input_types import (
+    Conversion,
+    conversions_for,
+    converted_arrays,
+    converted_schema,
+    converted_table,
+)
 from headrace.workflow.plan import Plan, StateKey
 from headrace.workflow.stages import Stages
 
@@ -28,17 +36,24 @@ class FittedGraph:
     """What a Workflow holds between one fit and the next. It never changes, so threads may share it.
 
     `inputs` are the columns that the graph read when it was fitted, or None if it has not been.
+    `text_settings` say how those were read, if they came from text files.
     """
 
-    def __init__(self, graph: Node, inputs: Schema | None, states: Mapping[StateKey, Any]) -> None:
-        self.graph, self.inputs, self.states = graph, inputs, states
+    def __init__(
+        self,
+        graph: Node,
+        inputs: Schema | None,
+        states: Mapping[StateKey, Any],
+        text_settings: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.graph, self.inputs, self.states, self.text_settings = graph, inputs, states, text_settings
         # The caches do not refer back to this object, so its spill files go as soon as it does.
         self._plan_for_types = lru_cache(_MAX_CACHED_PLANS)(partial(_plan_for_types, graph, inputs, states))
         self._frame_plan = lru_cache(_MAX_CACHED_PLANS)(partial(_frame_plan, graph, inputs, states))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The plans stay behind, since they hold hash indexes that belong to this process's devices."""
-        return FittedGraph, (self.graph, self.inputs, self.states)
+        return FittedGraph, (self.graph, self.inputs, self.states, self.text_settings)
 
     def inputs_for(self, given: Schema) -> Schema:
         """The fitted columns and tags, in the types that the data has now."""
@@ -58,7 +73,22 @@ class FittedGraph:
         """The plan for a frame with these columns. Planning takes longer than transforming a few rows."""
         return self._frame_plan(tuple(arrays), tuple([array.type for array in arrays.values()]))
 
+    def conversions_for(self, given: Schema) -> dict[str, Conversion]:
+        """Those that bring these columns to the fitted types."""
+        return {} if self.inputs is None else conversions_for(given, self.inputs, self.plan_for)
+
+    @property
+    def remembered_text(self) -> Mapping[str, Any] | None:
+        """The settings by which to read text files as the fit's rows were read."""
+        return None if self.inputs is None else for_columns(self.text_settings, self.inputs)
+
+    def as_fitted(self, table: LazyTable) -> LazyTable:
+        """The table's rows, read and typed as those of the fit were."""
+        table = table.read_like(self.remembered_text)
+        return converted_table(table, self.conversions_for(table.schema))
+
     def transform(self, table: LazyTable) -> LazyTable:
+        table = self.as_fitted(table)
         plan = self.plan_for(table.schema)
         return Stages(table).outputs(plan, _computable(plan, table.schema))
 
@@ -73,8 +103,9 @@ class FramePlan:
     For a few rows, the like steps of many columns are fused into one call.
     """
 
-    def __init__(self, plan: Plan, outputs: Schema) -> None:
+    def __init__(self, plan: Plan, outputs: Schema, conversions: Mapping[str, Conversion]) -> None:
         self._plan, self._outputs, self._needs = plan, outputs, plan.needs(outputs.names)
+        self._conversions = {name: each for name, each in conversions.items() if name in self._needs}
         self.arrow_schema = outputs.to_arrow()
 
     def is_fused(self, rows: int) -> bool:
@@ -82,16 +113,26 @@ class FramePlan:
 
     def to_arrays(self, arrays: Mapping[str, pa.Array], rows: int, device: torch.device) -> list[pa.Array]:
         if self.is_fused(rows):
-            return self._fused.run(arrays, rows, device)
+            return self._fused.run(converted_arrays(arrays, self._conversions), rows, device)
         table = self.to_table(arrays, rows, device)
         return [to_arrow(table[column.name], column.dtype) for column in self._outputs]
 
     def to_table(self, arrays: Mapping[str, pa.Array], rows: int, device: torch.device) -> Table:
         names = self._outputs.names
         if self.is_fused(rows):
-            outputs = dict(zip(names, self._fused.run(arrays, rows, device), strict=True))
+            outputs = dict(
+                zip(
+                    names,
+                    self._fused.run(converted_arrays(arrays, self._conversions), rows, device),
+                    strict=True,
+                )
+            )
             return table_of_arrays(outputs, names, rows, device)
-        return outputs_of_whole(self._plan, table_of_arrays(arrays, self._needs, rows, device), names)
+        return outputs_of_whole(
+            self._plan,
+            table_of_arrays(converted_arrays(arrays, self._conversions), self._needs, rows, device),
+            names,
+        )
 
     @cached_property
     def _fused(self) -> FusedPlan:
@@ -145,8 +186,10 @@ def _frame_plan(
     types: tuple[pa.DataType, ...],
 ) -> FramePlan:
     given = Schema.from_arrow(pa.schema(zip(names, types, strict=True)))
-    plan = _ready_plan(graph, _inputs_for(fitted, given), states)
-    return FramePlan(plan, _computable(plan, given))
+    own = FittedGraph(graph, fitted, states)
+    conversions = own.conversions_for(given)
+    plan = own.plan_for(converted_schema(given, conversions))
+    return FramePlan(plan, _computable(plan, given), conversions)
 
 
 def _computable(plan: Plan, given: Schema) -> Schema:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypedDict
+from typing import Any, Literal, TypedDict
 
 import pyarrow as pa
 
@@ -25,6 +25,7 @@ from headrace.io.commit.records import (
     record_bytes,
     verify_file,
 )
+from headrace.io.text.settings import VERSION_1_SETTINGS, TextSettings
 from headrace.ops import Categorify
 from headrace.ops.base import FittedOp
 from headrace.ops.graph import Apply, Choice, Drop, Join, Node, Select, Tagged, in_order
@@ -33,6 +34,7 @@ from headrace.ops.mixins.spilling import Spillable
 from headrace.runtime.device import CPU
 from headrace.runtime.memory import Budget, budget_for
 from headrace.schema import Schema
+from headrace.workflow.fitted_graph import FittedGraph
 from headrace.workflow.plan import IMPORTED, Plan, StateKey
 from headrace.workflow.saved_ops import OpReader, OpWriter
 from headrace.workflow.saved_tables import read_large_table, read_table, table_bytes, write_table
@@ -44,14 +46,6 @@ RECORD = "workflow.json"
 _SHARE_FOR_STATES, _NEGLIGIBLE_BYTES = 1 / 6, 1 << 18
 _OUR_FILES = re.compile(r"workflow\.json|(state|table)-[0-9]+\.parquet")
 _FIX = "Restore it, or save the workflow again."
-
-
-class SavedWorkflow(NamedTuple):
-    """What a workflow's folder holds. `inputs` is None if it was not fitted."""
-
-    graph: Node
-    inputs: Schema | None
-    states: Mapping[StateKey, Any]
 
 
 class _Node(TypedDict):
@@ -74,25 +68,19 @@ class _Record(TypedDict):
     states: list[_State]
 
 
-def save_workflow(
-    path: str | os.PathLike[str],
-    graph: Node,
-    inputs: Schema | None,
-    states: Mapping[StateKey, Any],
-    overwrite: bool,
-) -> None:
+def save_workflow(path: str | os.PathLike[str], workflow: FittedGraph, overwrite: bool) -> None:
     """One rank may call it, or all. So there is no collective: a rank that finds its work done stops."""
     has_peers = current_world().size > 1
     with FolderCommitter(path, overwrite=overwrite or has_peers, is_ours=_is_ours) as committer:
-        checksum = write_workflow(committer.staging, SavedWorkflow(graph, inputs, states))
+        checksum = write_workflow(committer.staging, workflow)
         if not (has_peers and _holds(Path(path).expanduser(), checksum)):
             check_output(path, overwrite=overwrite, is_ours=_is_ours)
             committer.commit()
 
 
-def write_workflow(folder: Path, workflow: SavedWorkflow) -> str:
+def write_workflow(folder: Path, workflow: FittedGraph) -> str:
     """Fill an empty folder, and return the checksum of all that it then holds."""
-    graph, inputs, states = workflow
+    graph, inputs, states = workflow.graph, workflow.inputs, workflow.states
     nodes = in_order(graph)
     places = {node: place for place, node in enumerate(nodes)}
     writer = OpWriter(places)
@@ -105,6 +93,7 @@ def write_workflow(folder: Path, workflow: SavedWorkflow) -> str:
         "nodes": saved_nodes,
         "inputs": None if inputs is None else inputs.to_json(),
         "states": [{"node": place, "columns": unit} for place, unit in states],
+        "text": workflow.text_settings,
     }
     for number, ((place, _), state) in enumerate(states.items()):
         write_table(_fitted_op(nodes, place).save_state(state), folder / f"state-{number}.parquet")
@@ -120,13 +109,11 @@ def workflow_checksum(folder: Path) -> str | None:
     return checksum_of(_read_record(folder))
 
 
-def load_workflow(
-    path: str | os.PathLike[str], allow_imports: bool, memory_limit: int | None
-) -> SavedWorkflow:
+def load_workflow(path: str | os.PathLike[str], allow_imports: bool, memory_limit: int | None) -> FittedGraph:
     return read_whole(path, partial(_read, allow_imports=allow_imports, memory_limit=memory_limit))
 
 
-def _read(folder: Path, allow_imports: bool, memory_limit: int | None) -> SavedWorkflow:
+def _read(folder: Path, allow_imports: bool, memory_limit: int | None) -> FittedGraph:
     file = folder / RECORD
     if not file.is_file() and (folder / "workflow.pkl").is_file():
         raise HeadraceError(
@@ -151,7 +138,9 @@ def _read(folder: Path, allow_imports: bool, memory_limit: int | None) -> SavedW
         for saved in record["nodes"]:
             nodes.append(_node_from_json(saved, [reader.node(place) for place in saved["parents"]], reader))
         inputs = None if record["inputs"] is None else Schema.from_json(record["inputs"])
-        workflow = SavedWorkflow(nodes[-1], inputs, _read_states(folder, record, nodes, budget))
+        text = record.get("text", None if inputs is None else VERSION_1_SETTINGS)
+        TextSettings.from_json(text, file)
+        workflow = FittedGraph(nodes[-1], inputs, _read_states(folder, record, nodes, budget), text)
         if inputs is not None and checksum_of(record) is None:
             # Without a checksum, only planning shows that the graph, the inputs and the statistics agree.
             plan = Plan(workflow.graph, inputs, workflow.states)

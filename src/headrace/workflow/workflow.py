@@ -23,7 +23,6 @@ from headrace.schema import Schema
 from headrace.workflow.fitted_graph import MAX_FRAME_ROWS, FittedGraph, not_fitted
 from headrace.workflow.fitting import fit_states, refuse_new_statistics, states_to_extend
 from headrace.workflow.graph_text import workflow_text
-from headrace.workflow.input_types import arrays_as_fitted, dataset_as_fitted
 from headrace.workflow.merlin_import import import_states
 from headrace.workflow.plan import IMPORTED, Plan
 from headrace.workflow.stages import Stages
@@ -71,16 +70,17 @@ class Workflow:
         Counts carry over, and other statistics become those of one fit on all the data. Where that cannot
         hold it is refused, and a call that fails changes nothing. Under torchrun every rank must call it.
         """
-        dataset = dataset_as_fitted(_as_dataset(data), self._fitted.inputs)
-        inputs = self._fitted.inputs_for(dataset.schema)
+        table = self._fitted.as_fitted(lazy_table_of(_as_dataset(data)))
+        inputs = self._fitted.inputs_for(table.schema)
         earlier = states_to_extend(Plan(self._fitted.graph, inputs, self._fitted.states))
         fixed = {key: state for key, state in self._fitted.states.items() if key not in earlier}
-        states, plan = fit_states(self._fitted.graph, inputs, Stages(lazy_table_of(dataset)), fixed, earlier)
+        states, plan = fit_states(self._fitted.graph, inputs, Stages(table), fixed, earlier)
         if self._fitted.inputs is not None:
             refuse_new_statistics(
                 [step for step in plan.fitted_steps if step.key in states], {*earlier, *fixed}
             )
-        self._fitted = FittedGraph(self._fitted.graph, plan.selected_inputs, earlier | states)
+        text = self._fitted.text_settings or (table.text and table.text.settings)
+        self._fitted = FittedGraph(self._fitted.graph, plan.selected_inputs, earlier | states, text)
         return self
 
     def transform(self, data: Any, *, device: DeviceLike = None) -> Any:
@@ -92,11 +92,11 @@ class Workflow:
         fitted = self._fitted
         if isinstance(data, Dataset):
             dataset = data if device is None else data.with_device(device)
-            return dataset_of(fitted.transform(lazy_table_of(dataset_as_fitted(dataset, fitted.inputs))))
+            return dataset_of(fitted.transform(lazy_table_of(with_hidden(dataset))))
         if (rows := len(_checked_frame(data))) > MAX_FRAME_ROWS:
             table = frame_to_arrow(data, None if fitted.inputs is None else fitted.inputs.names)
             return self._like(data, self.transform(Dataset(table, device=device)).to_arrow())
-        arrays = arrays_as_fitted(arrays_of(data, fitted.inputs), fitted.inputs)
+        arrays = arrays_of(data, fitted.inputs)
         plan, place = fitted.frame_plan(arrays), CPU if device is None else resolve_device(device)
         with device_scope(place):
             outputs = plan.to_arrays(arrays, rows, place)
@@ -128,7 +128,7 @@ class Workflow:
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write a folder of JSON and Parquet, which appears only when whole. Any ranks may call it."""
-        save_workflow(path, self._fitted.graph, self._fitted.inputs, self._fitted.states, overwrite)
+        save_workflow(path, self._fitted, overwrite)
 
     @classmethod
     def load(
@@ -143,9 +143,9 @@ class Workflow:
         Statistics that are too large for `memory_limit`, by default a share of what is free, stay on disk.
         """
         limit = None if memory_limit is None else parse_size("memory_limit", memory_limit)
-        graph, inputs, states = load_workflow(path, allow_imports, limit)
-        workflow = cls(graph)
-        workflow._fitted = FittedGraph(graph, inputs, states)
+        fitted = load_workflow(path, allow_imports, limit)
+        workflow = cls(fitted.graph)
+        workflow._fitted = fitted
         return workflow
 
     @classmethod
@@ -160,15 +160,14 @@ class Workflow:
         return workflow
 
     def _fit(self, data: Any) -> tuple[Stages, Plan]:
-        dataset = _as_dataset(data)
+        table = lazy_table_of(_as_dataset(data))
         imported = {key: state for key, state in self._fitted.states.items() if key[0] == IMPORTED}
-        stages = Stages(lazy_table_of(dataset))
-        states, plan = fit_states(self._fitted.graph, dataset.schema, stages, imported, {})
-        self._fitted = FittedGraph(self._fitted.graph, plan.selected_inputs, states)
+        stages = Stages(table)
+        states, plan = fit_states(self._fitted.graph, table.schema, stages, imported, {})
+        self._fitted = FittedGraph(
+            self._fitted.graph, plan.selected_inputs, states, table.text and table.text.settings
+        )
         return stages, plan
-
-    def _plan_for(self, given: Schema) -> Plan:
-        return self._fitted.plan_for(given)
 
     def _like(self, frame: Any, table: pa.Table) -> Any:
         """A pandas frame keeps its index, unless the rows have changed."""

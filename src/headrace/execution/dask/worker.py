@@ -1,5 +1,6 @@
 """What runs in a worker: it finds its device and budget, and then takes one task at a time."""
 
+import warnings
 import pickle
 import threading
 from functools import cache
@@ -7,7 +8,7 @@ from typing import Any
 
 import psutil
 import torch
-from distributed import get_worker
+from distributed import get_worker, warn
 
 from headrace.errors import HeadraceError
 from headrace.execution.dask.broadcast import Label, packed, unpacked
@@ -39,7 +40,11 @@ def run_task(settings: bytes, subject: Label, call: bytes, *inputs: Any) -> Any:
         context = _context(*pickle.loads(settings))
         work, arguments, stays = pickle.loads(call)
         try:
-            result = work(unpacked(subject), context, *arguments, *inputs)
+            with warnings.catch_warnings(record=True) as caught:
+                result = work(unpacked(subject), context, *arguments, *inputs)
+            # The user sees the client's output, and not the worker's log.
+            for each in (each for each in caught if each.category is UserWarning):
+                warn(str(each.message))
             return result if stays else packed(result)
         finally:
             limit = get_worker().memory_manager.memory_limit

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Self
 
 from headrace.errors import HeadraceError
 from headrace.io.text.options import TextOptions
+from headrace.schema import Schema
 
 VERSION_1_SETTINGS: Mapping[str, Any] = {"version": 1, "encoding": "windows-1252"}
 """For models that were saved without settings: files are read by the rules that those were trained with."""
@@ -88,3 +89,38 @@ class TextSettings:
 
 _NOTHING_SETTLED = ColumnSettings()
 NO_SETTINGS = TextSettings()
+
+
+def for_columns(saved: Mapping[str, Any] | None, fitted: Schema) -> dict[str, Any]:
+    """The settings for a workflow with these `fitted` columns, from text or not. Its text stays text."""
+    settings = TextSettings.from_json(saved)
+    columns = {each.name: replace(settings.column(each.name), type=str(each.dtype)) for each in fitted}
+    return replace(settings, columns=columns).to_json()
+
+
+def would_differ(current: Mapping[str, Any], remembered: Mapping[str, Any]) -> bool:
+    """Whether files that were read with the `current` settings may give other values by the `remembered`."""
+    now, then = TextSettings.from_json(current), TextSettings.from_json(remembered)
+    if then.is_version_1 and (now.trim_spaces or now.sep is None):
+        return True
+    of_files = ("sep", "quote", "escape", "trim_spaces", "names", "null_words")
+    if any(getattr(then, name) not in (None, False, getattr(now, name)) for name in of_files):
+        return True
+    if now.encoding != "utf-8" and then.encoding not in (None, now.encoding):
+        return True
+    return any(
+        _column_differs(now.columns[name], column, then.is_version_1)
+        for name, column in then.columns.items()
+        if name in now.columns
+    )
+
+
+def _column_differs(now: ColumnSettings, then: ColumnSettings, is_version_1: bool) -> bool:
+    if then.is_text:
+        # Version 1 read such integers and then made text of them, and its unfinished jobs expect that.
+        return not (now.is_text or (is_version_1 and now.type == "int64"))
+    usual_decimal = None if now.is_text else "."
+    return then.decimal not in (None, now.decimal or usual_decimal) or then.day_first not in (
+        None,
+        now.day_first,
+    )
