@@ -3,6 +3,7 @@ import os
 import re
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -169,3 +170,15 @@ def test_code_that_a_workflow_names_is_imported_only_if_allowed(headrace):
         assert headrace(f"{command} run rows.parquet --out {command} --allow-imports").status == 0
     assert pq.read_table("transform")["x"].to_pylist() == [3, 4]
     assert pq.read_table("predict").num_rows == 2
+
+
+def test_predict_reads_text_as_training_did_and_warns_of_unseen_ids(headrace):
+    rows = "".join(f"u{row % 7};{row % 3}.{row % 2 * 5}00;{row % 2}\n" for row in range(200))
+    Path("train.csv").write_text(f"user;price;click\nu1;1.234,5;1\n{rows}".replace(";0.", ";3."))
+    Path("new.csv").write_text("user;price\n" + "nobody;2.500\n" * 20)
+    headrace("train ctr train.csv --label click --continuous price --epochs 1 --out run")
+    with warnings.catch_warnings():
+        warnings.simplefilter("default")
+        shown = headrace("predict run new.csv --keep price --out scores")
+    assert pq.read_table("scores")["price"].to_pylist() == [2500] * 20
+    assert "Warning: Many ids were not seen in training: 'user' (100%)." in shown.err

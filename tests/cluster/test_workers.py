@@ -9,6 +9,7 @@ import struct
 import sys
 import threading
 import time
+import warnings
 
 import numpy as np
 import psutil
@@ -274,3 +275,13 @@ def test_a_forked_child_is_told_to_connect_for_itself(client, logs):
     finally:
         process.kill()
         process.join()
+
+
+def test_a_warning_on_a_worker_reaches_the_client(client, logs):
+    executor = lazy_table_of(hr.Dataset(logs, client=client)).executor
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        executor.call("Warning", lambda scratch: warnings.warn("Mind this.", stacklevel=1))
+        while not any("Mind this." in str(each.message) for each in caught):
+            time.sleep(0.01)
+    assert {each.category for each in caught if "Mind this." in str(each.message)} == {UserWarning}

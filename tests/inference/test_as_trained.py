@@ -4,7 +4,9 @@ import json
 import shutil
 import warnings
 from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 from pathlib import Path
+from uuid import UUID
 
 import numpy as np
 import pandas as pd
@@ -68,6 +70,9 @@ def test_a_value_keeps_its_bucket_in_another_type(device, graph, fitted, given):
         (one(["50", "7", None]), pd.DataFrame({"x": [50, 7, None]})),
         (one([[50, 7], [], None]), one([["50", "7"], [], None])),
         (one([["50"], ["7"], None]), one([[1.0], [50.0], [7.0], None])[1:]),
+        (one([Decimal(50), None]), one([50, None])),
+        (one([50, None]), one([Decimal(50), None])),
+        (one([UUID(int=7).bytes], pa.binary(16)).cast(pa.schema({"x": pa.uuid()})), one([str(UUID(int=7))])),
         (one([True, False, None]), one(["yes", "No", None])),
         (one([START, None], pa.timestamp("s")), one([START, None], pa.timestamp("ns"))),
         (one([START, None], pa.timestamp("s")), one(["2024-03-01T00:00:00.25", None])),
@@ -122,6 +127,15 @@ def test_times_that_only_order_keep_their_fractions_and_others_take_the_fitted_u
     counting = hr.Workflow(["time"] >> ops.LambdaOp(lambda times: times.astype("int64"))).fit(fitted)
     in_seconds = counting.transform(fitted)["time"][0].as_py()
     assert transformed(counting, rows, device)["time"] == [in_seconds + 2, in_seconds + 2, in_seconds]
+
+
+def test_int96_times_take_the_nanoseconds_that_the_first_release_read_them_in(tmp_path):
+    pq.write_table(
+        one([START]), tmp_path / "a.parquet", use_deprecated_int96_timestamps=True, store_schema=False
+    )
+    workflow = hr.Workflow(["x"] >> ops.Derive(n=hr.col("x").cast("int64")))
+    workflow.fit(hr.Dataset(tmp_path, dtypes={"x": "timestamp[ns]"}))
+    assert workflow.transform(hr.Dataset(tmp_path)).head()["n"].to_pylist() == [1709251200 * 10**9]
 
 
 class Sum(torch.nn.Module):

@@ -110,10 +110,10 @@ def test_decode_keeps_the_shape_and_refuses_other_ids(device):
             workflow.decode(column, ids)
 
 
-def test_text_is_not_looked_up_among_integers(device):
-    workflow, _ = encode(ops.Categorify(), pa.table({"x": [1]}), device)
-    with pytest.raises(hr.HeadraceError, match="'x' is string, but its vocabulary was fitted on int64"):
-        workflow.transform(pa.table({"x": ["1"]}))
+def test_text_that_is_no_number_is_not_looked_up_among_integers(device):
+    workflow = hr.Workflow(["x"] >> ops.Categorify()).fit(pa.table({"x": [1]}))
+    with pytest.raises(hr.HeadraceError, match=r"'x' was int64 when the workflow was fitted.*'one'"):
+        workflow.transform(pa.table({"x": ["one"]}), device=device)
 
 
 def test_summaries_are_merged_as_they_pile_up(device, tmp_path, monkeypatch):

@@ -56,7 +56,8 @@ def id_ops(keys):
 
 SECONDS = pa.array([5, 7, 5, None, 100], pa.timestamp("s"))
 ARRIVALS = {
-    "signed": (pa.array([5, -7, 5, None, 100]), [pa.int8(), pa.int32()]),
+    "signed": (pa.array([5, -7, 5, None, 100]), [pa.int8(), pa.int32(), pa.float32(), pa.float64()]),
+    "times": (SECONDS.cast(pa.timestamp("ms")), [pa.timestamp("s"), pa.timestamp("ns")]),
     "unsigned": (pa.array([5, 7, 5, None, 100], pa.int32()), [pa.uint8(), pa.uint32(), pa.uint64()]),
     "text": (pa.array(["e", "a long name", "e", None, ""]), [pa.large_string(), pa.string_view()]),
 }

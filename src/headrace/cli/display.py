@@ -5,6 +5,7 @@ Under torchrun only rank 0 shows anything, unless another fails alone.
 
 import logging
 import time
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
@@ -67,8 +68,15 @@ def showing_status() -> Iterator[None]:
     with (
         _handled_by(_StatusHandler(), logging.getLogger("headrace")),
         showing_progress(_Bars() if _status.is_interactive else _occasional_lines),
+        warnings.catch_warnings(),
     ):
+        warnings.showwarning = _say_warning
         yield
+
+
+def _say_warning(message: Warning | str, *origin: object, **more: object) -> None:
+    """Without the file and line that Python would give, which mean nothing to the user of a command."""
+    _status.print(Text.assemble(("Warning: ", "bold yellow"), _printable(str(message))), soft_wrap=True)
 
 
 def showing_results() -> AbstractContextManager[None]:

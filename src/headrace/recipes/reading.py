@@ -1,7 +1,5 @@
 """Opening the data that a recipe or a command is given."""
 
-from headrace.workflow import Workflow, fitted_graph_of
-from headrace.dataset.dataset import dataset_like
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from headrace.dataset import Dataset, dataset_of, lazy_table_of
-from headrace.dataset.dataset import with_hidden
+from headrace.dataset.dataset import dataset_like, with_hidden
 from headrace.dataset.listing import list_files
 from headrace.distributed.ranks import check_same_on_every_rank
 from headrace.errors import HeadraceError, unknown_column
@@ -33,7 +31,8 @@ from headrace.runtime.memory import parse_size
 from headrace.schema import Schema, as_dtype
 from headrace.table import Table
 from headrace.table.arrow import from_arrow, to_arrow
-from headrace.table.dtypes import is_decimal, is_numeric, is_text
+from headrace.table.dtypes import is_decimal, is_numeric, is_text, is_time
+from headrace.workflow import Workflow, fitted_graph_of
 
 Data = Any
 """A file, folder, glob or URL, a list of those, an Arrow, pandas or Polars frame, or a Dataset."""
@@ -99,10 +98,12 @@ class Reader:
         files = lazy_table_of(dataset).inputs if _paths_in(data) else ()
         return Split(dataset, _origin_of(argument, data), files=frozenset(files))
 
-    def open_held_out(self, like: Schema, **parts: Data) -> dict[str, Split]:
-        """Those of the validation and test data that are given."""
+    def open_held_out(self, train: Split, like: Schema, **parts: Data) -> dict[str, Split]:
+        """Those of the validation and test data that are given, read as `train` was."""
+        text = lazy_table_of(train.dataset).text
+        reader = replace(self, remembered=text and text.settings)
         return {
-            name: self.open_split(name, data, like=like) for name, data in parts.items() if data is not None
+            name: reader.open_split(name, data, like=like) for name, data in parts.items() if data is not None
         }
 
     def with_boolean_label(self, opened: Split, data: Data, label: str) -> Split:
@@ -266,7 +267,9 @@ def criteo_roles(schema: Schema, given: Mapping[str, Role], origin: str) -> dict
 def _differ(fitted: pa.DataType, found: pa.DataType) -> bool:
     # Ops take any number for another, whereas a cast would refuse 2.5 in a column fitted on integers.
     are_numbers = all(is_numeric(each) or is_decimal(each) for each in (fitted, found))
-    return bool(fitted != found and fitted != pa.null() and not are_numbers)
+    # The workflow brings a time to its fitted unit, where that matters.
+    are_times = is_time(fitted) and is_time(found)
+    return bool(fitted != found and fitted != pa.null() and not (are_numbers or are_times))
 
 
 def _criteo_layout(paths: list[str], encoding: str | None) -> tuple[list[str] | None, list[str]]:

@@ -1,8 +1,8 @@
 """What runs in a worker: it finds its device and budget, and then takes one task at a time."""
 
-import warnings
 import pickle
 import threading
+import warnings
 from functools import cache
 from typing import Any
 

@@ -154,7 +154,7 @@ def train_next_item(
             unread = dict.fromkeys(ignored_by_version_1(table.stored), Role.IGNORE)
             columns = replace(columns, roles={**unread, **columns.roles})
         reader.check_dtypes([*raw.dataset.schema.names, *of_items.names], raw.origin)
-        held_out = reader.open_held_out(used, valid=valid, test=test)
+        held_out = reader.open_held_out(raw, used, valid=valid, test=test)
         warn_if_files_are_shared(raw, held_out)
         splits = (
             split_by_events(raw, columns, **held_out, resumes_version_1=is_old)

@@ -123,7 +123,7 @@ def train_ranking(
             given = dict.fromkeys(ignored_by_version_1(raw.dataset.schema), Role.IGNORE) | given
         run.note_done("Opening the files")
         used = Schema(column for column in raw.dataset.schema if given.get(column.name) != Role.IGNORE)
-        held_out = reader.open_held_out(used, valid=valid, test=test)
+        held_out = reader.open_held_out(raw, used, valid=valid, test=test)
         warn_if_files_are_shared(raw, held_out)
         splits = split_in_order(raw, **held_out)
         # A resumed run needs the same vocabularies, whatever memory is free by then.
