@@ -72,3 +72,11 @@ def test_a_saved_index_is_a_column_only_if_a_flag_names_it(headrace):
         assert (index in hr.Workflow.load("run/workflow").input_schema) == is_feature
     assert headrace(f"predict run logs.parquet --keep {index} --out scores").status == 0
     assert pq.read_table("scores")[index] == pq.read_table("logs.parquet")[index]
+
+
+def test_a_file_that_is_opened_again_gives_its_warning_once(headrace):
+    rows = [f"{'about 3' if row == 7 else row + 0.5},{['no', 'yes'][row % 2]}\n" for row in range(60)]
+    Path("logs.csv").write_text("price,click\n" + "".join(rows))
+    lines = headrace(f"{TRAIN} --label click").err.splitlines()
+    assert any("'about 3'" in line for line in lines)
+    assert len(lines) == len(set(lines))

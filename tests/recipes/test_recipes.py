@@ -111,3 +111,22 @@ def test_ranks_with_unlike_arguments_all_stop_and_name_the_argument(device, tmp_
     assert "'price' is 1e+300 in row 160" in first.pop("huge")
     for argument, message in first.items():
         assert f"different arguments: {argument} is " in message
+
+
+def test_a_run_that_was_interrupted_resumes_to_the_same_model(device, monkeypatch, caplog):
+    def train(**more):
+        return hr.train_next_item(EVENTS, **COLUMNS, width=8, epochs=2, device=device, **more)
+
+    def interrupted(*arguments, **options):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patched:
+        patched.setattr(hr.Trainer, "evaluate", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            train(out="run")
+    with pytest.raises(hr.HeadraceError, match="Go on with resume=, or start afresh with overwrite="):
+        train(out="run")
+    with caplog.at_level(logging.INFO, "headrace"):
+        assert_same_model(train(out="run", resume=True), train())
+    assert "Resuming after step" in caplog.text
+    assert [path.name for path in Path().iterdir()] == ["run"]

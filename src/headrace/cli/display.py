@@ -107,8 +107,17 @@ class _ResultHandler(logging.Handler):
 
 
 class _StatusHandler(logging.Handler):
+    """Shows each warning once, although a command may open the same file several times."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._warned: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        _status.print(_printable(record.getMessage()), soft_wrap=True)
+        if (message := record.getMessage()) not in self._warned:
+            _status.print(_printable(message), soft_wrap=True)
+        if record.levelno >= logging.WARNING:
+            self._warned.add(message)
 
 
 class _Bars:
