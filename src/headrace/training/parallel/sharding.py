@@ -28,7 +28,9 @@ from headrace.training.randomness import seeded
 
 __all__ = ["TABLE", "Sharded", "joined", "named_runs", "shard", "sharded_embedding"]
 
-_BLOCK_ROWS = 2**18
+_DRAWN_ROWS = 2**18
+# The allocator may keep several of the received blocks, so they are small.
+_SENT_ROWS = 2**15
 
 
 class Sharded:
@@ -153,7 +155,7 @@ def _fill(columns: Mapping[str, Tensor], whole: FusedEmbedding, first_seed: int)
 
 def _draw(rows: Tensor, whole: FusedEmbedding) -> None:
     # PyTorch draws other numbers into a view with gaps between its rows, so these go by way of a copy.
-    for block in rows.split(_BLOCK_ROWS):
+    for block in rows.split(_DRAWN_ROWS):
         block.copy_(whole.shape.initialise(block.new_empty(block.shape)))
 
 
@@ -175,8 +177,8 @@ def _joined_columns(embedding: ShardedEmbedding, columns: Mapping[str, Tensor]) 
     on_every_rank(make_room)
     for name, run in embedding.shape.runs.items():
         owner = embedding.owners[name]
-        for start in range(0, len(run) if rank in (0, owner) else 0, _BLOCK_ROWS):
-            rows = run[start : start + _BLOCK_ROWS]
+        for start in range(0, len(run) if rank in (0, owner) else 0, _SENT_ROWS):
+            rows = run[start : start + _SENT_ROWS]
             if rank == owner:
                 block = columns[name][start : start + len(rows)]
             else:
