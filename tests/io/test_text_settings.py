@@ -1,6 +1,7 @@
 """New files are read as those that a model was trained on, unless they prove otherwise."""
 
 import json
+import pickle
 from datetime import date, datetime
 
 import pyarrow as pa
@@ -23,7 +24,9 @@ def source_of(folder, content, remembered=None, dtypes=None, **options):
 def after_training(folder, trained, options, content, **new_options):
     settings = source_of(folder, trained, **options).settings()
     assert json.loads(json.dumps(settings)) == settings
-    return source_of(folder, content, settings, **new_options)
+    source = source_of(folder, content, settings, **new_options)
+    assert pickle.loads(pickle.dumps(source)).settings() == source.settings()
+    return source
 
 
 @pytest.mark.parametrize(

@@ -76,6 +76,14 @@ def test_text_and_ids_are_not_reported(tmp_path, caplog, values):
     assert not caplog.text
 
 
+def test_a_spreadsheets_count_of_days_is_reported(tmp_path, caplog):
+    opened(tmp_path, "day,candidate,views\n3,45354,45354\n")
+    opened(tmp_path, "eventdate\n45354\n", dtypes={"eventdate": "int64"})
+    assert not caplog.text
+    opened(tmp_path, "n,eventdate\n1,\n2,45354.5\n")
+    assert "line 3, column 'eventdate': '45354.5' is read as a number" in caplog.text
+
+
 @pytest.mark.parametrize("other", [" Zürich", "ZÜRICH", "Zürich.", "Zu\u0308rich"])
 def test_two_spellings_of_a_value_are_kept_and_reported(tmp_path, caplog, other):
     assert values_of(tmp_path, as_csv(["Zürich", other])) == ["Zürich", other]

@@ -399,7 +399,7 @@ def _located(block: _Block, text: bytes, schema: pa.Schema | None) -> HeadraceEr
             fine = middle
         except pa.ArrowInvalid as error:
             faulty, cause = middle, str(error)
-    cause = re.sub(r"^JSON parse error: |^.*_ERROR: |\.? in row \d+$|\.\s.*", "", cause).rstrip(".")
+    cause = re.sub(r"^.*(?:parse error|_ERROR): |\.? in row \d+$|\.\s.*", "", cause).rstrip(".")
     return HeadraceError(
         f"{block.file}, {block.unit} {block.first_line + fine}: {cause}. "
         f"Make each {block.unit} one JSON object."

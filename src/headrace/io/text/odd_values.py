@@ -1,4 +1,4 @@
-"""Warnings for a column that is read as text although its author seems to have meant something else.
+"""Warnings for a column whose author seems to have meant something else than what is read.
 
 A sample of the first rows tells what was meant, so that ordinary text costs no further reading.
 """
@@ -43,6 +43,10 @@ _ALMOST = {
 # 007, +4930123456 and 5f3ab2c1 are ids, which are rightly text.
 _CODE = re.compile(r"-?[0-9]+|\+[0-9]{7,}|[0-9a-fA-F]{6,}")
 
+_DATE_NAME = re.compile(r"(?i)(?<!up)(?<!di)date$|(?:\b|_)day$")
+# The years 1990 to 2049, as a spreadsheet counts days.
+_FIRST_SERIAL, _LAST_SERIAL = 32874, 54789
+
 
 class BlockText(NamedTuple):
     """One column of a block: its kinds, a way to read its characters, and the file and line of each row."""
@@ -83,6 +87,24 @@ def odd_value_warning(
         f"{place}, column {column.name!r}: {shortened(value)!r} cannot be read as {meant}, so the whole "
         f"column is text. Write every value {_PLAIN_FORMS[meant]}.{other_fix} If text is right, "
         f"{as_text_advice(column.name)}."
+    )
+
+
+def may_be_serial_dates(column: TextColumn) -> bool:
+    return column.dtype in (pa.int64(), pa.float64()) and bool(_DATE_NAME.search(column.name))
+
+
+def serial_date_warning(column: TextColumn, sample: BlockText) -> str | None:
+    """The warning for dates that a spreadsheet has saved as its count of days."""
+    values = sample.read().drop_null().unique().to_pylist()
+    days = [re.match(r"\d{5}(?!\d)", value) for value in values]
+    if not days or not all(day and _FIRST_SERIAL <= int(day[0]) <= _LAST_SERIAL for day in days):
+        return None
+    return (
+        f"{sample.place_of(sample.read().index(values[0]).as_py())}, column {column.name!r}: "
+        f"{values[0]!r} is read as a number, but looks like a date that a spreadsheet has saved as one. "
+        "Save it as 2024-05-09. "
+        f"If a number is right, give {dtypes_advice(column.name, str(column.dtype))}."
     )
 
 

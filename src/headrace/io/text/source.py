@@ -15,7 +15,7 @@ from headrace.io.files import InputFile
 from headrace.io.source import Source, SourceView
 from headrace.io.text import value_kinds as kind
 from headrace.io.text.column_types import TextColumn, declared_type, text_columns
-from headrace.io.text.odd_values import BlockText, odd_value_warning
+from headrace.io.text.odd_values import BlockText, may_be_serial_dates, odd_value_warning, serial_date_warning
 from headrace.io.text.options import TextOptions
 from headrace.io.text.settings import ColumnSettings, TextSettings
 from headrace.kernels.cpu.primitives import Array
@@ -72,12 +72,15 @@ class TextSource(Source):
         of_all = {name: int(np.bitwise_or.reduce(each)) for name, each in kinds.items()}
         self._columns = text_columns(of_all, declared, self._options, self._remembered)
 
-        texts = [
-            name for name, each in self._columns.items() if is_bytes(each.dtype) and name not in declared
-        ]
-        for name, sample in self._samples(texts).items():
-            blocks = self._blocks_of(name, kinds[name])
-            if message := odd_value_warning(self._columns[name], sample, blocks, self._options):
+        inferred = [each for name, each in self._columns.items() if name not in declared]
+        sampled = [each.name for each in inferred if is_bytes(each.dtype) or may_be_serial_dates(each)]
+        for name, sample in self._samples(sampled).items():
+            column = self._columns[name]
+            if is_bytes(column.dtype):
+                message = odd_value_warning(column, sample, self._blocks_of(name, kinds[name]), self._options)
+            else:
+                message = serial_date_warning(column, sample)
+            if message:
                 self.warnings.append(TextWarning(name, message))
 
     def _samples(self, names: Sequence[str]) -> dict[str, BlockText]:
