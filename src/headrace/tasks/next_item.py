@@ -134,7 +134,9 @@ class NextItemTask:
         by_popularity = self._evaluation.by_popularity
         counts = torch.zeros(max(ks) + 1, dtype=torch.int64, device=self._device)
         for batch in batches:
-            ranks = self._model.target_ranks(batch, exclude_seen=exclude_seen, by_popularity=by_popularity)
+            ranks = self._model.target_ranks(
+                batch, exclude_seen=exclude_seen, by_popularity=by_popularity, limit=max(ks)
+            )
             counts += rank_counts(ranks, ks)
         return metrics_of(all_reduce(counts), ks)
 

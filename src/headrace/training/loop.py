@@ -13,6 +13,7 @@ from headrace.distributed.world import current_world
 from headrace.errors import HeadraceError
 from headrace.loader import Batch
 from headrace.metrics import Metrics
+from headrace.models.derived import count_writes
 from headrace.models.scoring import in_mode, largest_weight, mark_diverged, needs_every_rank
 from headrace.runtime.progress import progress
 from headrace.tasks.family import Task
@@ -169,6 +170,7 @@ class Loop:
                 done.history.append(entry)
                 if self._validations_since_best() == 0:
                     state.keep_weights_as_best()
+            count_writes(state.parallelism.model)  # Now, in case the fit is interrupted.
             self.timings.validating += time.perf_counter() - began
         self.report(done.steps, entry, state.step.learning_rate)
 
@@ -185,6 +187,7 @@ class Loop:
     def _collect_loss(self) -> float:
         """Wait for the steps so far, and give their mean loss since the last validation."""
         done = self.state.progress
+        count_writes(self.state.parallelism.model)
         # Batch norm keeps statistics of each rank's own rows.
         broadcast(self.state.parallelism.model.buffers())
         done.add(*self.state.step.take_totals())

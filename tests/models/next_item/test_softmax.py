@@ -1,5 +1,7 @@
 """The loss and the top items, which are worked out in blocks, against the whole table of logits."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -7,8 +9,9 @@ from torch.nn.functional import cross_entropy, normalize
 
 from headrace.models import NextItemHead
 from headrace.models.next_item import softmax
-from headrace.models.next_item.heads import ItemKeys
+from headrace.models.next_item.heads import ItemKeys, ItemStatistics
 from headrace.models.next_item.items import ItemVectors
+from headrace.models.next_item.packing import PackedSessions
 from tests.models.next_item.sessions import (
     MISS,
     Operations,
@@ -36,10 +39,14 @@ class Problem:
         self.table = torch.nn.init.normal_(items.ids.weight, std=0.5)
         self.states = torch.randn(30, 8, device=device, requires_grad=True)
         self.targets = (torch.arange(30, device=device) * 7) % ids
-        self.catalogue = ItemKeys(self.head, items, torch.arange(ids, device=device) ** 2, 3)
+        self.statistics = ItemStatistics(self.head, torch.arange(ids, device=device) ** 2, 3, described=False)
+        self.items, self.sessions = items, PackedSessions(batch_of([self.targets.tolist()], device), "item")
 
     def ours(self, *, sampled=False):
-        return self._with_gradients(self.catalogue.loss(self.states, self.targets, sampled=sampled))
+        head = replace(self.head, softmax="sampled" if sampled else "full")
+        keys = ItemKeys(head, self.items, self.statistics, 3, None, training=True)
+        events = torch.arange(30, device=self.states.device)
+        return self._with_gradients(keys.loss(self.states, self.sessions, events))
 
     def expected(self):
         states, table = (normalize(each) if self.head.cosine else each for each in (self.states, self.table))
@@ -83,7 +90,7 @@ def test_small_samples_average_near_the_full_loss_though_popular_items_are_drawn
     means = [torch.stack(each).mean(0) for each in zip(*draws, strict=True)]
     assert_near(means[:1], problem.expected()[:1], 0.01)
     assert_near(means, problem.expected(), 0.1)
-    ids = softmax.Sample.draw(problem.catalogue.popularity, 3, 64).ids
+    ids = problem.statistics.sampler.draw(64).ids
     assert (ids >= 100).sum() > 48
 
 

@@ -8,6 +8,8 @@ from typing import Any
 from headrace.errors import HeadraceError, whole_number
 
 OBJECTIVES = ("causal", "masked", "permutation", "replaced")
+# Stored digests hold the fields and the repr of heads from before there were these options.
+_STORED_IF_SET = ("repeats", "popularity_prior", "cold_start", "sparse")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +23,12 @@ class NextItemHead:
         label_smoothing: The share of each target that is spread over all items.
         softmax: "full", "sampled", or "auto", which samples in catalogues of over 200,000 items.
         samples: The items drawn in each step of a sampled softmax.
+        repeats: Learn a boost for the items of a session's latest so many events. 0 turns it off.
+        popularity_prior: This times the log of an item's training events is added to its score.
+        cold_start: Prepare for items without training events. They are never negatives, and they are scored
+            by their features in the item table, on which training makes the model rely.
+        sparse: Under a sampled softmax, give the items' vectors sparse gradients, so that a step touches only
+            the rows that it uses. The Trainer then trains them at its `table_learning_rate`.
     """
 
     weight: float = 1.0
@@ -29,6 +37,10 @@ class NextItemHead:
     label_smoothing: float = 0.2
     softmax: str = "auto"
     samples: int = 8192
+    repeats: int = 0
+    popularity_prior: float = 0.0
+    cold_start: bool = False
+    sparse: bool = False
 
     def __post_init__(self) -> None:
         _check_number("A head's weight", self.weight)
@@ -37,6 +49,12 @@ class NextItemHead:
         _check_number("label_smoothing", self.label_smoothing, below=1)
         _check_choice("softmax", self.softmax, ("auto", "full", "sampled"))
         object.__setattr__(self, "samples", whole_number("samples", self.samples, minimum=1))
+        object.__setattr__(self, "repeats", whole_number("repeats", self.repeats, minimum=0))
+        _check_number("popularity_prior", self.popularity_prior)
+
+    def __repr__(self) -> str:
+        shown = ", ".join(f"{name}={value!r}" for name, value in _stored_fields(self).items())
+        return f"{type(self).__qualname__}({shown})"
 
     @property
     def scale(self) -> float:
@@ -108,7 +126,12 @@ class NextItemConfig:
 
     def to_json(self) -> dict[str, Any]:
         kinds = {kind: name for name, kind in _HEADS.items()}
-        return asdict(self) | {"heads": [{"kind": kinds[type(head)], **asdict(head)} for head in self.heads]}
+        heads = [{"kind": kinds[type(head)], **_stored_fields(head)} for head in self.heads]
+        return asdict(self) | {"heads": heads}
+
+
+def _stored_fields(head: Head) -> dict[str, Any]:
+    return {name: value for name, value in asdict(head).items() if value or name not in _STORED_IF_SET}
 
 
 def heads_from_json(saved: Sequence[Mapping[str, Any]]) -> list[Head]:

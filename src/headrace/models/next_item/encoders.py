@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
+from torch.nn.functional import embedding, pad
 
 from headrace.errors import HeadraceError
 from headrace.loader import Batch, Ragged
@@ -18,7 +18,12 @@ INITIAL_STD = 0.02
 
 
 class IdVectors(nn.Module):
-    """The vector of each id, or the mean for each list of ids, padding aside."""
+    """The vector of each id, or the mean for each list of ids, padding aside.
+
+    If `sparse` is set, gradients are sparse, as those of nn.Embedding can be.
+    """
+
+    sparse = False
 
     def __init__(self, ids: int, width: int) -> None:
         super().__init__()
@@ -27,6 +32,8 @@ class IdVectors(nn.Module):
     def forward(self, ids: Tensor | Ragged) -> Tensor:
         if isinstance(ids, Ragged):
             return self._mean_of_ragged(ids)
+        if self.sparse and ids.dim() == 1:
+            return embedding(ids.long(), self.weight, sparse=True)
         if ids.dim() == 1:
             # Its gradient takes two kernels, where that of nn.Embedding sorts the ids.
             return self.weight.index_select(0, ids.long())

@@ -1,6 +1,7 @@
 """The output heads: scores and a loss for the next item, and predictions of a session's labels."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -9,68 +10,143 @@ from torch.nn.functional import binary_cross_entropy_with_logits, mse_loss, rms_
 from headrace.loader import Batch
 from headrace.models.next_item.config import BinaryHead, NextItemConfig, NextItemHead
 from headrace.models.next_item.items import ItemVectors
-from headrace.models.next_item.softmax import LEFT_OUT, Sample, Targets, cross_entropy
+from headrace.models.next_item.packing import PackedSessions
+from headrace.models.next_item.repeats import RecentItems, RepeatBoost, recent_products
+from headrace.models.next_item.softmax import LEFT_OUT, Rivals, Sampler, Targets, cross_entropy
 
 _MAX_ITEMS_IN_FULL = 200_000
 _CANDIDATE_REPLACEMENTS = 512
 _TINY = 1e-12
+# With `cold_start`, the probability that a step shows an item by its features alone.
+_ID_DROPOUT = 0.25
+
+
+class ItemStatistics:
+    """What follows from the items' counts of training events. Each tensor has an entry for each id.
+
+    Attributes:
+        is_warm: Whether it is an item with training events. All items are if the counts are not filled in.
+        is_known: Whether its key means anything: it is warm, or an item table describes it.
+        is_negative: Whether a softmax has it.
+        priors: What is added to its score. Without training events, that of an average item.
+    """
+
+    def __init__(self, head: NextItemHead, popularity: Tensor, first_item: int, *, described: bool) -> None:
+        self._popularity, self._first_item = popularity, first_item
+        is_item = torch.arange(len(popularity), device=popularity.device) >= first_item
+        self.is_warm = is_item & ((popularity > 0) | ~popularity[first_item:].any())
+        self.is_known = is_item if described else self.is_warm
+        self.is_negative = self.is_warm if head.cold_start else is_item
+        logs = popularity.float().log1p()
+        mean = (logs * self.is_warm).sum() / self.is_warm.sum().clamp(min=1)
+        self.priors = head.popularity_prior * (logs - mean) * self.is_warm
+
+    @cached_property
+    def sampler(self) -> Sampler:
+        return Sampler(self._popularity, self._first_item, self.is_negative)
+
+
+def is_sampled(head: NextItemHead, items: int) -> bool:
+    return head.softmax == "sampled" or (head.softmax == "auto" and items > _MAX_ITEMS_IN_FULL)
 
 
 @dataclass(frozen=True)
 class ItemKeys:
-    """The next-item head. An item's score is the dot product of a state's query and the item's key."""
+    """The next-item head. An item's score is the dot product of a state's query and the item's key.
+
+    To that come the item's prior, and a boost if the session has just had the item.
+    """
 
     head: NextItemHead
     items: ItemVectors
-    popularity: Tensor
+    statistics: ItemStatistics
     first_item: int
-
-    @property
-    def is_sampled(self) -> bool:
-        is_large = len(self.popularity) - self.first_item > _MAX_ITEMS_IN_FULL
-        return self.head.softmax == "sampled" or (self.head.softmax == "auto" and is_large)
-
-    def is_trained(self) -> Tensor:
-        """For each id. Every item is if the counts are not filled in, or if an item table describes them."""
-        trained = (self.popularity > 0) | ~self.popularity[self.first_item :].any()
-        trained[: self.first_item] = False
-        if self.items.features is not None:
-            trained[self.first_item :] = True
-        return trained
+    boost: RepeatBoost | None
+    training: bool
 
     def queries(self, states: Tensor) -> Tensor:
         scale = self.head.scale / states.shape[1] if self.head.cosine else self.head.scale
         return self._directions(states.float()) * scale
 
-    def keys(self, ids: Tensor | None = None) -> Tensor:
-        return self._directions(self.items.all() if ids is None else self.items(ids))
+    def vectors(self, ids: Tensor | None = None) -> Tensor:
+        """What the body reads for these items, or for all."""
+        with_id = None
+        if self.head.cold_start and self.items.features is not None:
+            with_id = self.statistics.is_warm if ids is None else self.statistics.is_warm[ids]
+            if self.training:
+                with_id = with_id & (torch.rand_like(with_id, dtype=torch.float32) >= _ID_DROPOUT)
+        return self.items.all(with_id) if ids is None else self.items(ids, with_id)
 
-    def loss(self, states: Tensor, targets: Tensor, *, sampled: bool) -> Tensor:
-        """The sum over the targets that are items."""
-        queries, counted, smoothing = (
-            self.queries(states),
-            targets >= self.first_item,
-            self.head.label_smoothing,
-        )
-        if not sampled:
-            log_weights = queries.new_zeros(len(self.popularity))
-            log_weights[: self.first_item].fill_(LEFT_OUT)
-            return cross_entropy(queries, self.keys(), log_weights, Targets(targets, counted, smoothing))
-        sample = Sample.draw(self.popularity, self.first_item, self.head.samples)
-        own_keys, keys = self.keys(torch.cat([targets, sample.ids])).split([len(targets), len(sample.ids)])
-        in_sample = Targets(sample.columns_of(targets), counted, smoothing)
-        return cross_entropy(queries, keys, sample.log_weights, in_sample, (queries * own_keys).sum(1))
+    def keys(self, ids: Tensor | None = None) -> Tensor:
+        return self._directions(self.vectors(ids))
+
+    def loss(self, states: Tensor, sessions: PackedSessions, events: Tensor) -> Tensor:
+        """The sum over those of `events` that have an item, each of which one state predicts."""
+        head, statistics = self.head, self.statistics
+        queries, targets = self.queries(states), sessions.ids[events]
+        # The rows whose keys are needed besides the softmax's: the targets, or with a boost all events.
+        own = targets if self.boost is None else sessions.ids
+        if self.training and is_sampled(head, len(statistics.priors) - self.first_item):
+            sample = statistics.sampler.draw(head.samples)
+            own_keys, keys = self.keys(torch.cat([own, sample.ids])).split([len(own), len(sample.ids)])
+            priors, log_weights, columns_of = (
+                statistics.priors[sample.ids],
+                sample.log_weights,
+                sample.columns_of,
+            )
+        else:
+            keys, priors, columns_of = self.keys(), statistics.priors, torch.clone
+            log_weights = ~statistics.is_negative * LEFT_OUT
+            own_keys = keys.index_select(0, own) if self.boost is not None or head.cold_start else None
+
+        own_logits = rivals = None
+        if own_keys is not None:
+            target_keys = own_keys if self.boost is None else own_keys.index_select(0, events)
+            own_logits = (queries * target_keys).sum(1) + statistics.priors[targets]
+            if self.boost is not None:
+                recent, logits, boosts = self._recent(self.boost, states, queries, own_keys, sessions, events)
+                is_target = recent.ids == targets.unsqueeze(1)
+                own_logits = own_logits + (boosts * is_target).sum(1)
+                logits = (logits + boosts).masked_fill(is_target | (recent.ids == 0), LEFT_OUT)
+                rivals = Rivals(columns_of(recent.ids), logits)
+        counted, log_weights = targets >= self.first_item, log_weights + priors
+        wanted = Targets(columns_of(targets), counted, head.label_smoothing)
+        loss = cross_entropy(queries, keys, log_weights, wanted, own_logits, rivals)
+        if head.popularity_prior:  # The smoothed share of a target has a prior too.
+            loss = loss - head.label_smoothing * counted.sum() * (log_weights.softmax(0) * priors).sum()
+        return loss
 
     @torch.no_grad()
     def guesses(self, states: Tensor, *, at_random: bool) -> Tensor:
         """An item for each state: drawn by its softmax over a sample, or else the best of the first items."""
         if not at_random:
-            last = min(len(self.popularity), self.first_item + _CANDIDATE_REPLACEMENTS)
+            last = min(len(self.statistics.priors), self.first_item + _CANDIDATE_REPLACEMENTS)
             ids = torch.arange(self.first_item, last, device=states.device)
             return ids[(self.queries(states) @ self.keys(ids).T).argmax(1)]
-        sample = Sample.draw(self.popularity, self.first_item, _CANDIDATE_REPLACEMENTS)
-        logits = self.queries(states) @ self.keys(sample.ids).T + sample.log_weights
+        sample = self.statistics.sampler.draw(_CANDIDATE_REPLACEMENTS)
+        biases = sample.log_weights + self.statistics.priors[sample.ids]
+        logits = self.queries(states) @ self.keys(sample.ids).T + biases
         return sample.ids[(logits - torch.empty_like(logits).exponential_().log_()).argmax(1)]
+
+    def _recent(
+        self,
+        boost: RepeatBoost,
+        states: Tensor,
+        queries: Tensor,
+        event_keys: Tensor,
+        sessions: PackedSessions,
+        events: Tensor,
+    ) -> tuple[RecentItems, Tensor, Tensor]:
+        """The items before each of `events`, their logits, and the boosts to those."""
+        starts = sessions.offsets[torch.searchsorted(sessions.offsets[1:], events.contiguous(), right=True)]
+        recent = RecentItems.of(sessions.ids, starts, events, boost.window, self.first_item)
+        products = recent_products(queries, events, event_keys, boost.window)
+        leanings = boost.leanings_of(event_keys).gather(0, recent.events.flatten()).view_as(products)
+        return (
+            recent,
+            products + self.statistics.priors[recent.ids],
+            boost(states, recent, products, leanings),
+        )
 
     def _directions(self, vectors: Tensor) -> Tensor:
         """For cosines, of squared length `width`. That takes one kernel, where `normalize` takes many."""

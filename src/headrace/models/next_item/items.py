@@ -159,19 +159,22 @@ class ItemVectors(nn.Module):
             self.features = FeatureEncoder(table.schema, width, merge, per_event=False)
             self._hold(table)
 
-    def forward(self, ids: Tensor) -> Tensor:
+    def forward(self, ids: Tensor, with_id: Tensor | None = None) -> Tensor:
+        """An item for which `with_id` is false gets the vector of its features alone."""
         vectors: Tensor = self.ids(ids)
+        if with_id is not None:
+            vectors = vectors * with_id.unsqueeze(1)
         if self.features is not None:
             columns = self.columns()
             vectors = vectors + self.features(lambda name: columns[name].index_select(0, ids))
         return vectors
 
-    def all(self) -> Tensor:
+    def all(self, with_id: Tensor | None = None) -> Tensor:
         weight = self.ids.weight
         if self.features is None:
             return weight
-        ids = torch.arange(len(weight), device=weight.device)
-        return torch.cat([self(part) for part in ids.split(_ITEMS_AT_ONCE)])
+        parts = torch.arange(len(weight), device=weight.device).split(_ITEMS_AT_ONCE)
+        return torch.cat([self(ids, None if with_id is None else with_id[ids]) for ids in parts])
 
     def grow(self, cardinality: int, table: ItemTable | None) -> None:
         """Without a new table, the new items have no features."""

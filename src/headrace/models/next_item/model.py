@@ -8,6 +8,7 @@ sessions -> objective: tokens -> inputs -> body -> states -+-> scores of all ite
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import pyarrow as pa
@@ -17,17 +18,19 @@ from torch.nn.functional import binary_cross_entropy_with_logits, pad
 
 from headrace.dataset import Dataset
 from headrace.errors import HeadraceError, whole_number
-from headrace.loader import Batch
+from headrace.loader import Batch, Ragged
+from headrace.models.derived import Derived
 from headrace.models.features import warn_of_unread
 from headrace.models.next_item.bodies import build_body, described_body
 from headrace.models.next_item.columns import Roles, check_grown, checked_schema, first_item, fix_for_unread
 from headrace.models.next_item.config import Head, LabelHead, NextItemConfig, checked_heads, heads_from_json
 from headrace.models.next_item.encoders import TokenEncoder
-from headrace.models.next_item.heads import ItemKeys, LabelHeads
+from headrace.models.next_item.heads import ItemKeys, ItemStatistics, LabelHeads, is_sampled
 from headrace.models.next_item.items import ItemTable, ItemVectors
 from headrace.models.next_item.objectives import TrainingTargets, objective_of
 from headrace.models.next_item.packing import PackedSessions, Tokens
-from headrace.models.next_item.top_k import DotProducts, ItemScores
+from headrace.models.next_item.repeats import RecentItems, RepeatBoost
+from headrace.models.next_item.top_k import ItemSearch, Queries
 from headrace.models.scoring import evaluation_mode
 from headrace.schema import ColumnSchema, Schema
 
@@ -111,6 +114,11 @@ class NextItem(nn.Module):
         self.label_heads = LabelHeads(config) if self.labels else None
         self.detector = nn.Linear(config.width, 1) if objective == "replaced" else None
         self.register_buffer("popularity", torch.zeros(cardinality, dtype=torch.int64))
+        window = min(config.item_head.repeats, self._objective.events_shown)
+        self.repeat_boost = RepeatBoost(config.width, window) if window else None
+        self._statistics: Derived[ItemStatistics] = Derived(compares_values=False)
+        self._search: Derived[ItemSearch] = Derived()
+        self._choose_gradients()
 
         self.head_names = ("next_item", *self.labels)
         self.head_weights = tuple(float(head.weight) for head in heads)
@@ -135,11 +143,12 @@ class NextItem(nn.Module):
 
     def losses(self, batch: Batch) -> Tensor:
         """The summed loss of each of `head_names`. In evaluation mode nothing is drawn at random."""
+        if torch.is_grad_enabled():
+            self._search.clear()
         sessions, catalogue = PackedSessions(batch, self.item), self._catalogue()
         targets = self._objective.for_training(sessions, at_random=self.training)
         states = targets.of_asked(self._states(sessions, targets.tokens, targets.hidden))
-        sampled = self.training and catalogue.is_sampled
-        losses = [catalogue.loss(states, sessions.ids[targets.events], sampled=sampled)]
+        losses = [catalogue.loss(states, sessions, targets.events)]
         if self.label_heads is not None:
             losses += self.label_heads.losses(self._summaries(sessions, drop_last=False), batch)
         if self.detector is not None:
@@ -148,25 +157,61 @@ class NextItem(nn.Module):
         return torch.stack(losses)
 
     def target_ranks(
-        self, batch: Batch, *, exclude_seen: bool | None = None, by_popularity: bool = False
+        self,
+        batch: Batch,
+        *,
+        exclude_seen: bool | None = None,
+        by_popularity: bool = False,
+        limit: int | None = None,
     ) -> Tensor:
         """The rank of each row's last item given those before it, from 1, and after any that tie with it.
 
         A target that `top_k` could never give has rank 2**31 - 1. `by_popularity` ranks without the model.
+        With `limit`, which is faster in a large catalogue, a rank beyond it may be given as 2**31 - 1 too.
         """
+        limit = None if limit is None else whole_number("limit", limit, minimum=1)
         with self._predicting():
             sessions = PackedSessions(batch, self.item)
             targets = sessions.ids[sessions.offsets[1:] - 1] * (sessions.lengths > 0)
-            return self._scores(sessions, True, exclude_seen, by_popularity).ranks(targets)
+            search = self._item_search()
+            return search.ranks(
+                self._queries(sessions, search, True, exclude_seen, by_popularity), targets, limit
+            )
 
-    def top_k(self, batch: Batch, k: int, *, exclude_seen: bool | None = None) -> tuple[Tensor, Tensor]:
+    def top_k(
+        self, batch: Batch, k: int, *, exclude_seen: bool | None = None, allowed: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The ids and scores of the best items to follow each row, both of [rows, min(k, items)].
 
-        If `exclude_seen` leaves a row too few, it ends in ids of -1 with scores of minus infinity.
+        `allowed` has a bool for each id. If it or `exclude_seen` leaves a row too few items, the row ends in
+        ids of -1 with scores of minus infinity.
         """
         k = whole_number("k", k, minimum=1)
+        if allowed is not None:
+            if getattr(allowed, "dtype", None) != torch.bool or allowed.shape != self.popularity.shape:
+                raise HeadraceError(
+                    f"allowed must be a tensor of {len(self.popularity):,} bools, one per id."
+                )
+            allowed = allowed.to(self.popularity.device)
         with self._predicting():
-            return self._scores(PackedSessions(batch, self.item), False, exclude_seen, False).top(k)
+            sessions, search = PackedSessions(batch, self.item), self._item_search()
+            return search.top_k(self._queries(sessions, search, False, exclude_seen, False), k, allowed)
+
+    def query_vectors(self, batch: Batch) -> Tensor:
+        """[rows, width + 2]. Its dot products with `item_vectors` are the scores, less any repeat boost.
+
+        A row that has no known item gets the vector that picks out the items' popularity.
+        """
+        with self._predicting():
+            sessions = PackedSessions(batch, self.item)
+            queries = self._catalogue().queries(self._summaries(sessions, drop_last=False))
+            is_unknown = self._is_unknown(sessions, sessions.lengths).unsqueeze(1)
+            return torch.cat([queries.masked_fill(is_unknown, 0), ~is_unknown, is_unknown], dim=1)
+
+    def item_vectors(self) -> Tensor:
+        """[ids, width + 2]: each item's key, its bias, and the log of 1 + its training events."""
+        with self._predicting():
+            return self._item_search().item_vectors()
 
     def predict_labels(self, batch: Batch) -> dict[str, Tensor]:
         """By column, each session's probability from a BinaryHead or value from a RegressionHead."""
@@ -193,6 +238,7 @@ class NextItem(nn.Module):
         self.inputs.grow(roles)
         self.popularity = pad(self.popularity, (0, cardinality - len(self.popularity)))
         self.schema = grown
+        self._choose_gradients()
 
     def saved_arguments(self) -> dict[str, Any]:
         if self.config.body is None:
@@ -219,13 +265,27 @@ class NextItem(nn.Module):
             model.items = ItemVectors(
                 cardinality, config.width, config.merge, ItemTable.blank(columns, cardinality)
             )
+            model._choose_gradients()
         return model
 
+    def _choose_gradients(self) -> None:
+        head = self.config.item_head
+        self.items.ids.sparse = head.sparse and is_sampled(head, len(self.popularity) - self.first_item)
+
     def _catalogue(self) -> ItemKeys:
-        return ItemKeys(self.config.item_head, self.items, self.popularity, self.first_item)
+        head, described = self.config.item_head, self.items.features is not None
+        make = partial(ItemStatistics, head, self.popularity, self.first_item, described=described)
+        statistics = (
+            make() if torch.compiler.is_compiling() else self._statistics.get([self.popularity], make)
+        )
+        return ItemKeys(head, self.items, statistics, self.first_item, self.repeat_boost, self.training)
+
+    def _item_search(self) -> ItemSearch:
+        sources = [self.popularity, *self.items.parameters(), *self.items.buffers()]
+        return self._search.get(sources, lambda: ItemSearch(self._catalogue(), self.popularity))
 
     def _states(self, sessions: PackedSessions, tokens: Tokens, hidden: Tensor | None) -> Tensor:
-        inputs = self.inputs(self.items(sessions.ids[tokens.events]), sessions, tokens, hidden)
+        inputs = self.inputs(self._catalogue().vectors(sessions.ids[tokens.events]), sessions, tokens, hidden)
         states: Tensor = self.body(inputs, tokens)
         return states
 
@@ -235,20 +295,37 @@ class NextItem(nn.Module):
         states = self._states(sessions, tokens, hidden).index_select(0, (tokens.ends - 1).clamp(min=0))
         return states * (pad(tokens.ends, (1, 0)).diff() > 0).unsqueeze(1)
 
-    def _scores(
-        self, sessions: PackedSessions, drop_last: bool, exclude_seen: bool | None, by_popularity: bool
-    ) -> ItemScores:
+    def _is_unknown(self, sessions: PackedSessions, shown: Tensor) -> Tensor:
+        """Whether the model knows no item that the body reads of each session's first `shown` events."""
+        known = pad(self._catalogue().statistics.is_known[sessions.ids].cumsum(0), (1, 0))
+        stops = sessions.starts + shown
+        return known[stops] == known[stops - shown.clamp(max=self._objective.events_shown)]
+
+    def _queries(
+        self,
+        sessions: PackedSessions,
+        search: ItemSearch,
+        drop_last: bool,
+        exclude_seen: bool | None,
+        by_popularity: bool,
+    ) -> Queries:
         shown = (sessions.lengths - int(drop_last)).clamp(min=0)
-        seen = shown if (self.exclude_seen if exclude_seen is None else exclude_seen) else None
-        product = None
-        if not by_popularity:
-            catalogue, stops = self._catalogue(), sessions.starts + shown
-            is_trained = catalogue.is_trained()
-            known = pad(is_trained[sessions.ids].cumsum(0), (1, 0))
-            is_unknown = known[stops] == known[stops - shown.clamp(max=self._objective.events_shown)]
-            queries = catalogue.queries(self._summaries(sessions, drop_last=drop_last))
-            product = DotProducts(queries, catalogue.keys(), is_trained, is_unknown)
-        return ItemScores(sessions, self.popularity, self.first_item, product, seen)
+        stops, seen = sessions.starts + shown, None
+        if self.exclude_seen if exclude_seen is None else exclude_seen:
+            # Padding takes the place of an event that is not shown.
+            ids = sessions.ids.index_fill(0, stops[sessions.lengths > 0], 0) if drop_last else sessions.ids
+            seen = Ragged(ids, sessions.offsets)
+        if by_popularity:
+            return Queries(None, torch.ones_like(shown, dtype=torch.bool), seen)
+        states = self._summaries(sessions, drop_last=drop_last)
+        queries, boosts = self._catalogue().queries(states), None
+        if (boost := self.repeat_boost) is not None and seen is None:
+            recent = RecentItems.of(sessions.ids, sessions.starts, stops, boost.window, self.first_item)
+            is_listed = recent.ids != 0
+            keys = search.keys[recent.ids]
+            values = boost(states, recent, (keys @ queries.unsqueeze(2)).squeeze(2), boost.leanings_of(keys))
+            boosts = Ragged(recent.ids[is_listed], pad(is_listed.sum(1).cumsum(0), (1, 0))), values[is_listed]
+        return Queries(queries, self._is_unknown(sessions, shown), seen, boosts)
 
     def _detection_loss(
         self, detector: nn.Module, sessions: PackedSessions, targets: TrainingTargets, guesses: Tensor

@@ -1,102 +1,148 @@
-"""Ranks and best items over the whole catalogue, from the scores of a few sessions at a time."""
+"""Ranks and best items over the whole catalogue, for the sessions of a batch."""
 
 import math
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from headrace.models.next_item.packing import PackedSessions
+from headrace.loader import Ragged
+from headrace.models.next_item.heads import ItemKeys
 from headrace.models.next_item.softmax import rows_at_once
+from headrace.models.top_k import NO_ITEM, ItemIndex
 
 MISS = 2**31 - 1
-NO_ITEM = -1
 
-# An item without a training event goes after all others, whatever its vector happens to be.
-_UNTRAINED = -1000.0
+# An item that the model knows nothing of goes after all others, whatever its vector happens to be.
+_UNKNOWN = -1000.0
+# With fewer items, scoring them all is as quick as searching for the best.
+_MIN_ITEMS_PER_RANK = 4096
 
 
 @dataclass(frozen=True)
-class DotProducts:
-    """A model's scores in factored form: they are `queries @ keys.T`.
+class Queries:
+    """What to search for, for each session.
 
     Attributes:
-        is_trained: For each id, whether its key means anything.
-        is_unknown: For each session, whether it has no such item. It is then scored by popularity.
+        vectors: Their dot products with the items' keys, and the priors, are the scores.
+            If None, all sessions are scored by popularity.
+        is_unknown: Whether the model knows none of the session's items. It is then scored by popularity.
+        seen: The ids to leave out, if any.
+        boosts: Distinct ids, and what to add to their scores.
     """
 
-    queries: Tensor
-    keys: Tensor
-    is_trained: Tensor
+    vectors: Tensor | None
     is_unknown: Tensor
+    seen: Ragged | None
+    boosts: tuple[Ragged, Tensor] | None = None
 
 
-@dataclass(frozen=True)
-class ItemScores:
-    """Every item's score for each of some sessions.
+class ItemSearch:
+    """A model's items, ready to be scored. It holds for the weights as they were when it was made."""
 
-    Attributes:
-        product: If None, all sessions are scored by popularity.
-        seen: How many of each session's first events to exclude, if any.
-    """
+    def __init__(self, keys: ItemKeys, popularity: Tensor) -> None:
+        self._popularity, self._first_item, statistics = popularity, keys.first_item, keys.statistics
+        self._is_item = torch.arange(len(popularity), device=popularity.device) >= keys.first_item
+        self._is_known, self._priors = statistics.is_known, statistics.priors
+        self._vectors = self.keys = keys.keys().detach().float()
+        if keys.head.popularity_prior:  # One more column can slow the search, so zeros get none.
+            self._vectors = torch.cat([self.keys, self._priors.unsqueeze(1)], dim=1)
+            self.keys = self._vectors[:, :-1]
 
-    sessions: PackedSessions
-    popularity: Tensor
-    first_item: int
-    product: DotProducts | None
-    seen: Tensor | None
+    def item_vectors(self) -> Tensor:
+        """A copy, in which an unknown item's bias puts it last, and one more column has popularity."""
+        columns = torch.stack([self._biases.clamp(min=2 * _UNKNOWN), self._popularity.log1p()], dim=1)
+        return torch.cat([self.keys, columns], dim=1)
 
-    def ranks(self, targets: Tensor) -> Tensor:
-        ranks = torch.empty_like(targets)
-        for rows, scores in self._blocks(self.popularity.float):
+    def top_k(self, queries: Queries, k: int, allowed: Tensor | None) -> tuple[Tensor, Tensor]:
+        """A query or a vector that is not finite gives scores of NaN, so that the caller sees it."""
+        assert queries.vectors is not None
+        k = min(k, len(self.keys) - self._first_item)
+        known = self._is_known if allowed is None else self._is_known & allowed
+        vectors = pad(queries.vectors, (0, self._vectors.shape[1] - self.keys.shape[1]), value=1.0)
+        search = partial(self._index.top_k, vectors, k, excluded=queries.seen, boosts=queries.boosts)
+        ids, scores = search(allowed=known)
+        if self._has_unknown and (ids[:, -1] == NO_ITEM).any():
+            # So large a bias in the index would loosen its bounds, so these items are searched apart.
+            others = self._is_item & ~self._is_known if allowed is None else self._is_item & ~known & allowed
+            more_ids, more = search(allowed=others)
+            places = torch.arange(k, device=ids.device) - (ids != NO_ITEM).sum(1, keepdim=True)
+            ids = torch.where(places < 0, ids, more_ids.gather(1, places.clamp(min=0)))
+            scores = torch.where(places < 0, scores, more.gather(1, places.clamp(min=0)) + _UNKNOWN)
+        if len(rows := queries.is_unknown.nonzero().squeeze(1)):
+            ids[rows] = popular = self._most_popular(rows, k, allowed, queries.seen)
+            scores[rows] = self._popularity[popular].log1p().masked_fill_(popular == NO_ITEM, -math.inf)
+        return ids, scores
+
+    def ranks(self, queries: Queries, targets: Tensor, limit: int | None) -> Tensor:
+        """Each target's rank, after all items that tie with it. Beyond `limit`, any higher number will do."""
+        if limit is None or queries.vectors is None or len(self.keys) < _MIN_ITEMS_PER_RANK * limit:
+            return self._ranks_of_scores(queries, targets)
+        ids, scores = self.top_k(queries, limit + 1, None)
+        is_target = (ids == targets.unsqueeze(1)) & ~scores.isnan()
+        own = scores.where(is_target, 0).sum(1, keepdim=True)
+        return (scores >= own).sum(1).masked_fill_(~is_target.any(1), MISS)
+
+    def _ranks_of_scores(self, queries: Queries, targets: Tensor) -> Tensor:
+        """From every item's score, for a few sessions at a time."""
+        ranks, count = torch.empty_like(targets), len(self.keys)
+        step = rows_at_once(count, targets.device)
+        by_popularity = None
+        if queries.is_unknown.any():
+            by_popularity = self._popularity.float().masked_fill_(~self._is_item, -math.inf)
+        for start in range(0, len(targets), step):
+            rows = slice(start, start + step)
+            if queries.vectors is None:
+                scores = self.keys.new_empty(len(targets[rows]), count)
+            else:
+                scores = torch.addmm(self._biases, queries.vectors[rows], self.keys.T)
+            if queries.boosts is not None:
+                owners, places = _elements(queries.boosts[0], rows)
+                scores[owners, queries.boosts[0].values[places]] += queries.boosts[1][places]
+            if by_popularity is not None:
+                scores[queries.is_unknown[rows].nonzero().squeeze(1)] = by_popularity
+            if queries.seen is not None:
+                owners, places = _elements(queries.seen, rows)
+                scores[owners, queries.seen.values[places]] = -math.inf
             own = scores.gather(1, targets[rows].unsqueeze(1))
             # Counting what is strictly worse puts the target after its ties, and a NaN after everything.
-            behind = scores.lt_(own).sum(1, dtype=torch.float64 if scores.shape[1] > 2**24 else None).long()
-            is_miss = ~(own.squeeze(1) > -math.inf)
-            ranks[rows] = (scores.shape[1] - behind).masked_fill_(is_miss, MISS)
+            behind = scores.lt_(own).sum(1, dtype=torch.float64 if count > 2**24 else None).long()
+            ranks[rows] = (count - behind).masked_fill_(~(own.squeeze(1) > -math.inf), MISS)
         return ranks
 
-    def top(self, k: int) -> tuple[Tensor, Tensor]:
-        """A NaN score counts as the best, so that the caller sees it."""
-        shape = (self.sessions.rows, min(k, len(self.popularity) - self.first_item))
-        ids, best = self.popularity.new_empty(shape), self.popularity.new_empty(shape, dtype=torch.float32)
-        for rows, scores in self._blocks(self._popularity_without_ties):
-            best[rows], ids[rows] = scores[:, self.first_item :].topk(shape[1])
-        ids, is_none = ids + self.first_item, best == -math.inf
-        best = torch.where(self._is_unknown.unsqueeze(1) & ~is_none, self.popularity[ids].log1p(), best)
-        return ids.masked_fill_(is_none, NO_ITEM), best
+    @cached_property
+    def _index(self) -> ItemIndex:
+        return ItemIndex(self._vectors)
 
-    @property
-    def _is_unknown(self) -> Tensor:
-        if self.product is None:
-            return self.popularity.new_ones(self.sessions.rows, dtype=torch.bool)
-        return self.product.is_unknown
+    @cached_property
+    def _biases(self) -> Tensor:
+        return (self._priors + ~self._is_known * _UNKNOWN).masked_fill_(~self._is_item, -math.inf)
 
-    def _popularity_without_ties(self) -> Tensor:
-        """Equal counts are common, and `topk` would order them differently on each device."""
-        return -self.popularity.argsort(descending=True, stable=True).argsort().float()
+    @cached_property
+    def _has_unknown(self) -> bool:
+        return not self._is_known[self._first_item :].all()
 
-    def _blocks(self, popularity: Callable[[], Tensor]) -> Iterator[tuple[slice, Tensor]]:
-        sessions, product, is_unknown = self.sessions, self.product, self._is_unknown
-        bias = torch.zeros_like(self.popularity, dtype=torch.float32)
-        bias[: self.first_item] = -math.inf
-        by_popularity = bias + popularity() if is_unknown.any() else None
-        if product is not None:
-            bias = bias + ~product.is_trained * _UNTRAINED
-        step = rows_at_once(len(bias), bias.device)
-        for start in range(0, sessions.rows, step):
-            rows = slice(start, min(start + step, sessions.rows))
-            if product is None:
-                scores = bias.new_empty(rows.stop - start, len(bias))
-            else:
-                scores = torch.addmm(bias, product.queries[rows], product.keys.T)
-            if by_popularity is not None:
-                scores[is_unknown[rows].nonzero().squeeze(1)] = by_popularity
-            if self.seen is not None:
-                counts = self.seen[rows]
-                owners = torch.repeat_interleave(counts)
-                shifts = sessions.starts[rows] - (counts.cumsum(0) - counts)
-                events = torch.arange(len(owners), device=owners.device) + shifts[owners]
-                scores[owners, sessions.ids[events]] = -math.inf
-            yield rows, scores
+    @cached_property
+    def _by_popularity(self) -> Tensor:
+        """The items' ids. Of equal counts the lower comes first, on every device."""
+        return self._popularity[self._first_item :].argsort(descending=True, stable=True) + self._first_item
+
+    def _most_popular(self, rows: Tensor, k: int, allowed: Tensor | None, seen: Ragged | None) -> Tensor:
+        order = self._by_popularity if allowed is None else self._by_popularity[allowed[self._by_popularity]]
+        wanted = k + (0 if seen is None else int(seen.lengths[rows].max()))
+        ids = pad(order[:wanted], (0, max(0, wanted - len(order))), value=NO_ITEM).expand(len(rows), -1)
+        if seen is None:
+            return ids
+        owners, places = _elements(seen, slice(None))
+        # Each pair of a session and an id is one number.
+        stride = len(self.keys) + 1
+        is_seen = torch.isin(rows.unsqueeze(1) * stride + ids, owners * stride + seen.values[places])
+        return ids.gather(1, is_seen.argsort(dim=1, stable=True)[:, :k])
+
+
+def _elements(lists: Ragged, rows: slice) -> tuple[Tensor, Tensor]:
+    """For each element of some rows, its row among those and its place in the values."""
+    owners = torch.repeat_interleave(lists.lengths[rows])
+    return owners, torch.arange(len(owners), device=owners.device) + lists.offsets[:-1][rows][:1]

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from headrace.distributed.collectives import all_gather, broadcast, is_alone
 from headrace.models.embeddings import FusedEmbedding
+from headrace.models.next_item.encoders import IdVectors
 from headrace.tasks.hyperparameters import Hyperparameters
 from headrace.training.optimisers import RowAdagrad
 
@@ -35,7 +36,7 @@ class Replicated:
             sparse = {
                 each.weight
                 for each in modules
-                if isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.sparse
+                if isinstance(each, nn.Embedding | nn.EmbeddingBag | IdVectors) and each.sparse
             }
             self._tables = {
                 name: (weight, RowAdagrad(weight.detach(), self._rate))
