@@ -4,7 +4,6 @@ Recall@k is hits over targets. NDCG@k has gains of 1, and an ideal of min(k, tar
 over the users who have a target.
 """
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -43,10 +42,10 @@ def user_metrics(ids: Tensor, targets: Ragged, first_item: int, ks: Sequence[int
 
 
 def mean_metrics(totals: Tensor, ks: Sequence[int]) -> Metrics:
-    """From the sum of `user_metrics` over all users, whose number is `rows`."""
+    """From the sum of `user_metrics` over all users, whose number is `rows`. Without any, all are 0."""
     users, *sums = totals.tolist()
     names = [f"{name}@{k}" for k in ks for name in _NAMES]
-    means = {name: total / users if users else math.nan for name, total in zip(names, sums, strict=True)}
+    means = {name: total / max(1, users) for name, total in zip(names, sums, strict=True)}
     return {"rows": round(users)} | means
 
 

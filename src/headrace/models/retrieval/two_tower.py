@@ -1,0 +1,252 @@
+"""TwoTower: a query tower that reads a user's history, and an item tower that reads an id and its features.
+
+id, features -> item tower -> a unit vector and a bias --+--> cosine / temperature + bias
+history -> the weighted sum of its items' unit vectors --+
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import embedding_bag, normalize, pad
+
+from headrace.dataset import Dataset
+from headrace.errors import HeadraceError, whole_number
+from headrace.kernels.gather import offsets_from_lengths
+from headrace.loader import Batch
+from headrace.models.features import warn_of_unread
+from headrace.models.next_item.columns import check_grown, checked_schema
+from headrace.models.next_item.items import ItemTable
+from headrace.models.retrieval.histories import Events, HistoryColumns
+from headrace.models.retrieval.two_tower_items import ItemTower
+from headrace.models.retrieval.two_tower_loss import Pairs, leave_one_out_loss
+from headrace.models.top_k import ItemIndex
+from headrace.schema import Schema, Tags
+
+_MAX_ITEMS_IN_FULL = 200_000
+_INPUT_POWER = -0.3
+_READS = "it reads only the items and their weight, and takes features of items from item_table"
+
+
+@dataclass(frozen=True)
+class TwoTowerConfig:
+    """TwoTower's arguments, checked, and in the form in which they are saved."""
+
+    item: str
+    weight: str | None
+    width: int
+    temperature: float
+    softmax: str
+    samples: int
+    max_length: int
+    id_dropout: float
+
+    def __post_init__(self) -> None:
+        for name, minimum in (("width", 2), ("samples", 1), ("max_length", 2)):
+            object.__setattr__(self, name, whole_number(name, getattr(self, name), minimum=minimum))
+        if not (isinstance(self.temperature, int | float) and 0 < self.temperature < math.inf):
+            raise HeadraceError(f"temperature must be a number above 0, not {self.temperature!r}.")
+        if not (isinstance(self.id_dropout, int | float) and 0 <= self.id_dropout < 1):
+            raise HeadraceError(f"id_dropout must be at least 0 and less than 1, not {self.id_dropout!r}.")
+        if self.softmax not in ("full", "sampled"):
+            raise HeadraceError(f"softmax={self.softmax!r} is unknown. Use 'auto', 'full' or 'sampled'.")
+
+
+class TwoTower(nn.Module):
+    """Recommends items from a user's history, by the dot product of a query vector and an item vector.
+
+    A row is one user. It has no weights for a user, so it serves those whom training never saw.
+
+    Args:
+        schema: It has a list of item ids, from old to new if they have an order.
+        item: That list. By default the one tagged "item_id", or the only categorical list.
+        weight: A list with a weight for each event.
+        width: The length of the vectors, whose last number is the bias.
+        temperature: Cosines are divided by it.
+        softmax: "full", "sampled", or "auto", which samples in catalogues of over 200,000 items.
+        samples: The items that a sampled softmax draws in each step, beside those of the batch.
+        max_length: A step learns from a random sample of about this many events of a longer history.
+        recency: In a query, the nth latest event weighs n ** -recency. With 0, order does not matter.
+        item_table: A row of encoded features for each item id. The model keeps a copy.
+        id_dropout: With an item table, the share of items that a step sees by their features alone.
+        exclude_seen: Whether recommendations leave out what a history already has, unless told. If not,
+            the model also learns which items are repeated.
+
+    >>> import pyarrow as pa
+    >>> import headrace as hr
+    >>> users = hr.Dataset(pa.table({"items": [["tent", "stove"], ["stove", "gas"]]}), device="cpu")
+    >>> encoded = hr.Workflow(["items"] >> hr.ops.Categorify()).fit_transform(users)
+    >>> model = TwoTower(encoded.schema, width=8)
+    >>> with hr.Loader(encoded, batch_size=2) as loader:
+    ...     queries = model.query_vectors(next(iter(loader)))
+    >>> (queries @ model.item_vectors().T).shape
+    torch.Size([2, 6])
+    """
+
+    def __init__(
+        self,
+        schema: Schema,
+        *,
+        item: str | None = None,
+        weight: str | None = None,
+        width: int = 256,
+        temperature: float = 0.15,
+        softmax: str = "auto",
+        samples: int = 1024,
+        max_length: int = 1024,
+        recency: float = 0.0,
+        item_table: Dataset | None = None,
+        id_dropout: float = 0.3,
+        exclude_seen: bool = False,
+    ) -> None:
+        super().__init__()
+        self.columns = columns = HistoryColumns.of(schema, item, weight)
+        unread = schema.excluding_by_name(self.schema.names).excluding_by_tag(Tags.USER)
+        warn_of_unread(type(self).__name__, unread, lambda _: _READS, stacklevel=2)
+        if softmax == "auto":
+            softmax = "sampled" if columns.cardinality > _MAX_ITEMS_IN_FULL else "full"
+        self.config = TwoTowerConfig(
+            columns.item, weight, width, temperature, softmax, samples, max_length, id_dropout
+        )
+        if not (isinstance(recency, int | float) and 0 <= recency < math.inf):
+            raise HeadraceError(f"recency must be a number of at least 0, not {recency!r}.")
+        self.item, self.recency, self.exclude_seen = columns.item, float(recency), bool(exclude_seen)
+        self.items = self._tower(
+            None if item_table is None else ItemTable.read(item_table, self.schema[self.item])
+        )
+
+    @property
+    def schema(self) -> Schema:
+        return self.columns.schema
+
+    def forward(self, batch: Batch) -> Tensor:
+        """The same as `losses`, for wrappers such as DistributedDataParallel."""
+        return self.losses(batch)
+
+    def target_counts(self, batch: Batch) -> Tensor:
+        """How many events `losses` is summed over, as [1]."""
+        return self._events_per_row(batch).sum(0, keepdim=True)
+
+    def losses(self, batch: Batch) -> Tensor:
+        """The summed loss of predicting each event from the rest of its history, as [1].
+
+        In evaluation mode nothing is drawn at random.
+        """
+        events, config = self.columns.events(batch), self.config
+        if self.training and len(events.items) > config.max_length:
+            lengths = self.columns.lists(batch).lengths[events.rows]
+            events.weights.mul_(torch.rand_like(events.weights) * lengths < config.max_length)
+        pairs = self._pairs(events, batch.num_rows)
+        if self.training and config.softmax == "sampled":
+            ids, places, log_weights = self.items.sample(pairs.items, batch.num_rows, config.samples)
+        else:
+            ids, places, log_weights = None, pairs.items, self.items.log_weights_of_all()
+        keys, biases = self.items.encode(ids, id_dropout=config.id_dropout if self.training else 0.0)
+        loss = leave_one_out_loss(
+            pairs._replace(items=places),
+            self._input_weights(pairs.items),
+            self._events_per_row(batch),
+            (keys, biases, log_weights),
+            temperature=config.temperature,
+            exclude_seen=self.exclude_seen,
+        )
+        return loss.unsqueeze(0)
+
+    @torch.no_grad()
+    def item_vectors(self) -> Tensor:
+        """A vector for each id, as [cardinality, width]. Those of reserved ids mean nothing."""
+        return self.items.vectors()
+
+    @torch.no_grad()
+    def query_vectors(self, batch: Batch) -> Tensor:
+        """A vector for each row, as [rows, width]. That of a row without a known item picks out the bias."""
+        events = self.columns.events(batch)
+        if self.recency:
+            places = torch.arange(len(events.items), device=events.items.device)
+            ages = self.columns.lists(batch).offsets[1:][events.rows] - places
+            events.weights.mul_(ages.float() ** -self.recency)
+        pairs = self._pairs(events, batch.num_rows)
+        ids, places = pairs.items.unique(return_inverse=True)
+        sums = embedding_bag(
+            places,
+            self.items.vectors(ids),
+            offsets_from_lengths(pairs.rows.bincount(minlength=batch.num_rows)),
+            mode="sum",
+            per_sample_weights=pairs.strengths * self._input_weights(pairs.items),
+            include_last_offset=True,
+        )
+        return pad(normalize(sums[:, :-1]) / self.config.temperature, (0, 1), value=1.0)
+
+    def top_k(
+        self, batch: Batch, k: int, *, exclude_seen: bool | None = None, index: ItemIndex | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The ids and scores of each row's best items. A row with too few ends in ids of -1.
+
+        For many batches, make `index` once, as `ItemIndex(model.item_vectors())`.
+        """
+        index = ItemIndex(self.item_vectors()) if index is None else index
+        excludes = self.exclude_seen if exclude_seen is None else exclude_seen
+        return index.top_k(
+            self.query_vectors(batch),
+            whole_number("k", k, minimum=1),
+            allowed=torch.arange(len(index), device=index.vectors.device) >= self.columns.first_item,
+            excluded=self.columns.lists(batch) if excludes else None,
+        )
+
+    def grow(self, schema: Schema, *, item_table: Dataset | None = None) -> None:
+        """Add rows for the ids that `partial_fit` added, and keep what was learnt.
+
+        `item_table` replaces the model's own. Optimisers made before this do not know the new tables.
+        """
+        check_grown(self.schema, checked_schema(schema), "the schema")
+        grown = Schema(replace(column, cardinality=schema[column.name].cardinality) for column in self.schema)
+        table = None
+        if item_table is not None:
+            table = ItemTable.read(item_table, grown[self.item]).arranged_like(self.items.table_schema)
+        self.columns = HistoryColumns.of(grown, self.item, self.config.weight)
+        self.items.grow(self.columns.cardinality, table)
+
+    def saved_arguments(self) -> dict[str, Any]:
+        return asdict(self.config) | {
+            "recency": self.recency,
+            "item_table": self.items.table_schema.to_json(),
+            "exclude_seen": self.exclude_seen,
+        }
+
+    @classmethod
+    def from_saved(cls, schema: Schema, arguments: Mapping[str, Any]) -> Self:
+        """A model that is ready for the saved state_dict."""
+        given = dict(arguments)
+        features = Schema.from_json(given.pop("item_table"))
+        model = cls(schema, **given)
+        if features:
+            model.items = model._tower(ItemTable.blank(features, model.columns.cardinality))
+        return model
+
+    def _tower(self, table: ItemTable | None) -> ItemTower:
+        return ItemTower(self.columns, self.config.width, table, is_sparse=self.config.softmax == "sampled")
+
+    def _events_per_row(self, batch: Batch) -> Tensor:
+        return self.columns.lists(batch).lengths.clamp(max=self.config.max_length).float()
+
+    def _input_weights(self, ids: Tensor) -> Tensor:
+        """A popular item says less of a taste than a rare one, but is no less likely to be repeated."""
+        return (self.items.popularity[ids] + 1).float() ** (_INPUT_POWER if self.exclude_seen else 0)
+
+    def _pairs(self, events: Events, row_count: int) -> Pairs:
+        """Each row's distinct items, in order of row."""
+        counted = events.weights.nonzero().view(-1)
+        keys, owners, counts = ((events.rows << 32) + events.items)[counted].unique(
+            return_inverse=True, return_counts=True
+        )
+        totals = events.weights.new_zeros(len(keys)).index_add_(0, owners, events.weights[counted])
+        rows, items = keys >> 32, keys & 0xFFFFFFFF
+        # Only the proportions within a row matter, and these keep any unit of weight in range.
+        totals /= totals.new_zeros(row_count).scatter_reduce_(0, rows, totals, "amax")[rows]
+        if self.exclude_seen:
+            # A repeat is no target, so it says less than a new item does, and all of an item's events go.
+            return Pairs(rows, items, totals.sqrt(), totals.sqrt())
+        return Pairs(rows, items, totals, totals / counts)

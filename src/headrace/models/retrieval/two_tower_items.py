@@ -1,0 +1,122 @@
+"""TwoTower's item tower, with the counts of users from which popularity and sampling weights follow."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import normalize, pad
+
+from headrace.models.next_item.encoders import INITIAL_STD
+from headrace.models.next_item.items import ItemTable, ItemVectors
+from headrace.models.next_item.softmax import LEFT_OUT
+from headrace.models.retrieval.histories import HistoryColumns
+
+# A cosine is too narrow to express popularity, so the bias starts from this power of it.
+_POPULARITY_POWER = 0.5
+_ITEMS_AT_ONCE = 65536
+
+
+class _IdTable(nn.Embedding):
+    """A vector for each id. With `sparse`, the Trainer updates only the rows that a step uses."""
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=INITIAL_STD)
+
+    def grow(self, ids: int) -> None:
+        old = self.weight
+        if ids > len(old):
+            added = old.new_empty(ids - len(old), old.shape[1]).normal_(std=INITIAL_STD)
+            self.weight = nn.Parameter(torch.cat([old.detach(), added]), old.requires_grad)
+            self.num_embeddings = ids
+
+
+class ItemTower(ItemVectors):
+    """Gives an item a unit vector and a bias, from the sum of its id's vector and its features' vector.
+
+    An item without training events is known by its features alone, and is never a negative.
+
+    Attributes:
+        popularity: For each id, the training rows that have it.
+        users: The number of training rows. While it is 0, every item counts as trained.
+        trend: For each id, the logarithm of its recent popularity over its whole one. Training ignores it.
+    """
+
+    popularity: Tensor
+    users: Tensor
+    trend: Tensor
+    mean_log_popularity: Tensor
+
+    def __init__(
+        self, columns: HistoryColumns, width: int, table: ItemTable | None, *, is_sparse: bool
+    ) -> None:
+        super().__init__(0, width, "sum", table)
+        self.ids = _IdTable(columns.cardinality, width, sparse=is_sparse)  # type: ignore[assignment]
+        self.first_item = columns.first_item
+        self.register_buffer("popularity", torch.zeros(columns.cardinality, dtype=torch.int64))
+        self.register_buffer("users", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("trend", torch.zeros(columns.cardinality))
+        self.register_buffer("mean_log_popularity", torch.zeros(()))
+
+    def add_counts(self, popularity: Tensor, users: int) -> None:
+        self.popularity += popularity.to(self.popularity.device)
+        self.users += users
+        trained = self.popularity.count_nonzero().clamp(min=1)
+        self.mean_log_popularity.copy_(self.popularity.double().log1p().sum() / trained)
+
+    def forget_counts(self) -> None:
+        for counts in (self.popularity, self.users):
+            counts.zero_()
+
+    def encode(self, ids: Tensor | None, id_dropout: float = 0.0) -> tuple[Tensor, Tensor]:
+        """The unit vectors, which are one number short of the width, and biases of these ids or of all."""
+        if ids is None:
+            ids = torch.arange(len(self.popularity), device=self.popularity.device)
+            vectors = self.ids.weight
+        else:
+            vectors = self.ids(ids)
+        has_id, log_popularity = self._is_trained(ids), self.popularity[ids].float().log1p()
+        if self.features is None:
+            vectors = vectors * has_id.unsqueeze(1)
+        else:
+            if id_dropout:
+                has_id &= torch.rand_like(log_popularity) >= id_dropout
+            columns = self.columns()
+            described = self.features(lambda name: columns[name].index_select(0, ids))
+            vectors = torch.addcmul(described.float(), vectors, has_id.unsqueeze(1))
+            log_popularity = torch.where(has_id, log_popularity, self.mean_log_popularity)
+        directions, biases = vectors.split([vectors.shape[1] - 1, 1], dim=1)
+        return normalize(directions), biases.squeeze(1) + _POPULARITY_POWER * log_popularity
+
+    def vectors(self, ids: Tensor | None = None) -> Tensor:
+        """To search by: each unit vector, followed by its bias with the trend."""
+        device = self.popularity.device
+        ids = torch.arange(len(self.popularity), device=device) if ids is None else ids
+        found = self.trend.new_empty(len(ids), self.ids.weight.shape[1])
+        with torch.autocast(device.type, enabled=False):
+            for part, out in zip(ids.split(_ITEMS_AT_ONCE), found.split(_ITEMS_AT_ONCE), strict=True):
+                out[:, :-1], biases = self.encode(part)
+                out[:, -1] = biases + _POPULARITY_POWER * self.trend[part]
+        return found
+
+    def log_weights_of_all(self) -> Tensor:
+        """For a full softmax."""
+        return ~self._is_trained(torch.arange(len(self.popularity), device=self.users.device)) * LEFT_OUT
+
+    def sample(self, items: Tensor, rows: int, samples: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The distinct ids among a batch's `items` and some uniform draws, and each item's place among them.
+
+        The third tensor is the logQ correction: minus the logarithm of each id's probability of being there.
+        """
+        first, size = self.first_item, len(self.popularity)
+        drawn = torch.randint(first, size, (samples,), device=items.device)
+        ids, places = torch.cat([items, drawn]).unique(return_inverse=True)
+        in_a_row = (self.popularity[ids] / self.users.clamp(min=1)).clamp(max=1)
+        never = rows * (-in_a_row).log1p() - samples / (size - first)
+        log_weights = torch.where(self._is_trained(ids), -(-never.expm1()).log(), LEFT_OUT)
+        return ids, places[: len(items)], log_weights
+
+    def grow(self, cardinality: int, table: ItemTable | None) -> None:
+        super().grow(cardinality, table)
+        added = (0, cardinality - len(self.popularity))
+        self.popularity, self.trend = pad(self.popularity, added), pad(self.trend, added)
+
+    def _is_trained(self, ids: Tensor) -> Tensor:
+        return ((self.popularity[ids] > 0) | (self.users == 0)) & (ids >= self.first_item)

@@ -1,0 +1,102 @@
+"""TwoTower's loss: each event is predicted from the rest of its user's history, by a softmax over items.
+
+A query is a sum, so the query without one event follows from the whole by a subtraction. The target is scored
+by that query. All other items are scored by the whole one, which differs little. A user then takes one row of
+logits, however many events they have.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, softplus
+from torch.utils.checkpoint import checkpoint
+
+from headrace.models.next_item.softmax import LEFT_OUT
+
+_MAX_LOGITS = {"cpu": 2**24, "other": 2**27}
+# Tensor cores need the rows of the logits to be aligned.
+_ALIGNMENT = 8
+_TINY = 1e-8
+# What is left of a sum after a subtraction is mostly rounding error below this share of its square.
+_MIN_REST = 1e-4
+
+
+class Pairs(NamedTuple):
+    """The distinct items of some rows, in order of row.
+
+    `strengths` is how much of an item a history has, and `left_out` how much of that the target takes away.
+    """
+
+    rows: Tensor
+    items: Tensor
+    strengths: Tensor
+    left_out: Tensor
+
+
+def leave_one_out_loss(
+    pairs: Pairs,
+    input_weights: Tensor,
+    row_weights: Tensor,
+    candidates: tuple[Tensor, Tensor, Tensor],
+    *,
+    temperature: float,
+    exclude_seen: bool,
+) -> Tensor:
+    """The summed loss, in which a row's pairs share its weight by their strengths.
+
+    Args:
+        pairs: Their items are places among the candidates.
+        input_weights: For each pair, what multiplies its strength in the query.
+        row_weights: One for each row.
+        candidates: Their unit vectors, their biases, and the logarithm of their weight in a softmax's sum.
+        temperature: Cosines are divided by it.
+        exclude_seen: Whether a row's own items are left out of its softmax.
+    """
+    keys, biases, log_weights = candidates
+    rows, own_keys = pairs.rows, keys.index_select(0, pairs.items)
+    terms = own_keys * (pairs.strengths * input_weights).unsqueeze(1)
+    sums = keys.new_zeros(len(row_weights), keys.shape[1]).index_add(0, rows, terms)
+    squares = sums.square().sum(1) + _TINY
+    dots, own_squares = (sums.index_select(0, rows) * own_keys).sum(1), squares.index_select(0, rows)
+    taken, own_biases = pairs.left_out * input_weights, biases.index_select(0, pairs.items)
+    rest = own_squares - 2 * taken * dots + taken.square()
+    has_rest = rest.detach() > _MIN_REST * own_squares.detach()
+    targets = (dots - taken) * torch.where(has_rest, rest, 1.0).rsqrt() / temperature + own_biases
+
+    queries = pad(sums * (squares.rsqrt() / temperature).unsqueeze(1), (0, 1), value=1.0)
+    table = torch.cat([keys, (biases + log_weights).unsqueeze(1)], dim=1)
+    others = _log_sums(queries, table, pairs).index_select(0, rows)
+    if not exclude_seen:
+        # A row's own items are all there, so they need no weights. Each competes with all but itself.
+        own = dots * own_squares.rsqrt() / temperature + own_biases
+        top = own.new_full(row_weights.shape, LEFT_OUT).scatter_reduce_(0, rows, own.detach(), "amax")[rows]
+        shares = (own - top).exp()
+        totals = torch.zeros_like(row_weights).index_add(0, rows, shares).index_select(0, rows)
+        others = others.logaddexp((totals - shares).clamp(min=_TINY).log() + top)
+    weights = row_weights / torch.zeros_like(row_weights).index_add_(0, rows, pairs.strengths)
+    return (softplus(others - targets) * (weights[rows] * pairs.strengths * has_rest)).sum()
+
+
+def _log_sums(queries: Tensor, table: Tensor, pairs: Pairs) -> Tensor:
+    """For each query, the logsumexp of its logits with all the candidates but its own items."""
+    if spare := -len(table) % _ALIGNMENT:
+        filler = pad(table.new_zeros(spare, table.shape[1] - 1), (0, 1), value=LEFT_OUT)
+        table = torch.cat([table, filler])
+    step = max(1, _MAX_LOGITS.get(table.device.type, _MAX_LOGITS["other"]) // len(table))
+    if len(queries) <= step:
+        return _block_of_log_sums(queries, table, pairs.rows, pairs.items)
+    blocks = []
+    for start in range(0, len(queries), step):
+        own = (pairs.rows >= start) & (pairs.rows < start + step)
+        arguments = queries[start : start + step], table, pairs.rows[own] - start, pairs.items[own]
+        blocks.append(checkpoint(_block_of_log_sums, *arguments, use_reentrant=False))
+    return torch.cat(blocks)
+
+
+def _block_of_log_sums(queries: Tensor, table: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    logits = queries @ table.T
+    # Their softmax is 0, and so is their gradient: autograd need not know.
+    with torch.no_grad():
+        logits[rows, columns] = LEFT_OUT
+    return logits.float().logsumexp(1)
