@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from headrace.recipes.next_item.protocols import fit_over_windows, leave_one_out, time_windows
     from headrace.recipes.next_item.recipe import train_next_item
     from headrace.recipes.ranking.recipe import train_ranking
+    from headrace.recipes.retrieval.recipe import train_retrieval
     from headrace.runtime.launch import init
     from headrace.schema import ColumnSchema, Schema, Tags
     from headrace.training import Optimization, Trainer
@@ -56,6 +57,7 @@ __all__ = [
     "torchrec_tables",
     "train_next_item",
     "train_ranking",
+    "train_retrieval",
 ]
 
 _HOMES = {
@@ -84,6 +86,7 @@ _HOMES = {
     "torchrec_tables": "loader.conversions",
     "train_next_item": "recipes.next_item.recipe",
     "train_ranking": "recipes.ranking.recipe",
+    "train_retrieval": "recipes.retrieval.recipe",
 }
 
 

@@ -29,6 +29,14 @@ def sessions():
     return pa.table({"item": ((starts + np.arange(4)) % 30).tolist()}), ["item"] >> ops.Categorify()
 
 
+def histories():
+    frame, _ = sessions()
+    targets = [[(items[-1] + 1) % 30] for items in frame["item"].to_pylist()]
+    both = [["item", "target_items"]] >> ops.Categorify()
+    outputs = both["item"] + (both["target_items"] >> ops.AddTags(["target"]))
+    return frame.append_column("target_items", pa.array(targets)), outputs
+
+
 class ShopWeights(nn.Module):
     def __init__(self, schema):
         super().__init__()
@@ -42,6 +50,7 @@ CASES = {
     "DLRM": ("ranking", clicks, lambda schema: hr.models.DLRM(schema, width=4, dropout=0.2)),
     "DCN": ("ranking", clicks, lambda schema: hr.models.DCN(schema, width=4, cross_rank=3)),
     "NextItem": ("next-item", sessions, lambda schema: hr.models.NextItem(schema, width=16, max_length=4)),
+    "TwoTower": ("two-tower", histories, lambda schema: hr.models.TwoTower(schema, exclude_seen=True)),
     "ShopWeights": ("custom", clicks, ShopWeights),
 }
 

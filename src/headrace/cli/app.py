@@ -14,6 +14,7 @@ from headrace.cli.inspect import inspect
 from headrace.cli.predict import predict
 from headrace.cli.train_next_item import train_next_item
 from headrace.cli.train_ranking import train_ranking
+from headrace.cli.train_retrieval import train_retrieval
 from headrace.cli.transform import transform
 from headrace.errors import HeadraceError
 from headrace.recipes.arguments import naming_flags
@@ -47,6 +48,7 @@ _train = typer.Typer(no_args_is_help=True, help="Train a model on raw rows.")
 _train.command("ranking", cls=_Command)(train_ranking)
 _train.command("ctr", cls=_Command, help="Another name for `train ranking`.")(train_ranking)
 _train.command("next-item", cls=_Command)(train_next_item)
+_train.command("retrieval", cls=_Command)(train_retrieval)
 app.add_typer(_train, name="train")
 for _command in (demo, inspect, predict, transform):
     app.command(cls=_Command)(_command)

@@ -3,5 +3,6 @@
 from headrace.models.next_item import BinaryHead, NextItem, NextItemHead, RegressionHead
 from headrace.models.ranking.dcn import DCN
 from headrace.models.ranking.dlrm import DLRM
+from headrace.models.retrieval.two_tower import TwoTower
 
-__all__ = ["DCN", "DLRM", "BinaryHead", "NextItem", "NextItemHead", "RegressionHead"]
+__all__ = ["DCN", "DLRM", "BinaryHead", "NextItem", "NextItemHead", "RegressionHead", "TwoTower"]

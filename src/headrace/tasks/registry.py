@@ -14,8 +14,11 @@ from headrace.models.scoring import unwrapped
 from headrace.tasks.family import Family
 from headrace.tasks.next_item import NEXT_ITEM
 from headrace.tasks.ranking import CUSTOM, RANKING
+from headrace.tasks.two_tower import TWO_TOWER
 
-_BY_CLASS: dict[type, Family] = {family.base_class: family for family in (RANKING, NEXT_ITEM, CUSTOM)}
+_BY_CLASS: dict[type, Family] = {
+    family.base_class: family for family in (RANKING, NEXT_ITEM, TWO_TOWER, CUSTOM)
+}
 
 
 def register(family: Family) -> None:
