@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import normalize, pad
+from torch.nn.functional import pad
 
 from headrace.models.next_item.encoders import INITIAL_STD
 from headrace.models.next_item.items import ItemTable, ItemVectors
@@ -11,6 +11,7 @@ from headrace.models.retrieval.histories import HistoryColumns
 
 # A cosine is too narrow to express popularity, so the bias starts from this power of it.
 _POPULARITY_POWER = 0.5
+_TINY = 1e-12
 _ITEMS_AT_ONCE = 65536
 
 
@@ -73,9 +74,7 @@ class ItemTower(ItemVectors):
         else:
             vectors = self.ids(ids)
         has_id, log_popularity = self._is_trained(ids), self.popularity[ids].float().log1p()
-        if self.features is None:
-            vectors = vectors * has_id.unsqueeze(1)
-        else:
+        if self.features is not None:
             if id_dropout:
                 has_id &= torch.rand_like(log_popularity) >= id_dropout
             columns = self.columns()
@@ -83,7 +82,11 @@ class ItemTower(ItemVectors):
             vectors = torch.addcmul(described.float(), vectors, has_id.unsqueeze(1))
             log_popularity = torch.where(has_id, log_popularity, self.mean_log_popularity)
         directions, biases = vectors.split([vectors.shape[1] - 1, 1], dim=1)
-        return normalize(directions), biases.squeeze(1) + _POPULARITY_POWER * log_popularity
+        # This has a cheaper gradient than `normalize`.
+        scales = ((directions * directions).sum(1, keepdim=True) + _TINY).rsqrt()
+        if self.features is None:
+            scales, biases = scales * has_id.unsqueeze(1), biases * has_id.unsqueeze(1)
+        return directions * scales, biases.squeeze(1) + _POPULARITY_POWER * log_popularity
 
     def vectors(self, ids: Tensor | None = None) -> Tensor:
         """To search by: each unit vector, followed by its bias with the trend."""

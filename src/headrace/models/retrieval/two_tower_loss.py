@@ -5,13 +5,15 @@ by that query. All other items are scored by the whole one, which differs little
 logits, however many events they have.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad, softplus
 from torch.utils.checkpoint import checkpoint
 
+from headrace.models.layers import working_dtype
 from headrace.models.next_item.softmax import LEFT_OUT
 
 _MAX_LOGITS = {"cpu": 2**24, "other": 2**27}
@@ -95,8 +97,26 @@ def _log_sums(queries: Tensor, table: Tensor, pairs: Pairs) -> Tensor:
 
 
 def _block_of_log_sums(queries: Tensor, table: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    logits = queries @ table.T
-    # Their softmax is 0, and so is their gradient: autograd need not know.
-    with torch.no_grad():
-        logits[rows, columns] = LEFT_OUT
-    return logits.float().logsumexp(1)
+    dtype = working_dtype(table)
+    with torch.autocast(table.device.type, enabled=False):
+        sums: Tensor = _LogSums.apply(queries.to(dtype), table.to(dtype), rows, columns)  # type: ignore[no-untyped-call]
+    return sums
+
+
+class _LogSums(torch.autograd.Function):
+    """Keeps the softmax, and scales the small factors of the gradients, which saves passes over the logits."""
+
+    @staticmethod
+    def forward(context: Any, queries: Tensor, table: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+        logits = queries @ table.T
+        logits.index_put_((rows, columns), logits.new_full((), LEFT_OUT))
+        probabilities = logits.softmax(1)
+        context.save_for_backward(queries, table, probabilities)
+        return logits.amax(1).float() - probabilities.amax(1).float().log()
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        queries, table, probabilities = context.saved_tensors
+        scales = gradient.unsqueeze(1).to(queries.dtype)
+        return (probabilities @ table) * scales, probabilities.T @ (queries * scales), None, None
