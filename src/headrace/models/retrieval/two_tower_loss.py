@@ -104,7 +104,7 @@ def _block_of_log_sums(queries: Tensor, table: Tensor, rows: Tensor, columns: Te
 
 
 class _LogSums(torch.autograd.Function):
-    """Keeps the softmax, and scales the small factors of the gradients, which saves passes over the logits."""
+    """Keeps the softmax and scales the gradients' small factors, which saves passes over the logits."""
 
     @staticmethod
     def forward(context: Any, queries: Tensor, table: Tensor, rows: Tensor, columns: Tensor) -> Tensor:

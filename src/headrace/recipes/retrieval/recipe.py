@@ -132,7 +132,7 @@ def train_retrieval(
         reader.check_dtypes([*raw.dataset.schema.names, *features.names], raw.origin)
         spelled = {role: as_spelled(names, features.names) for role, names in named.items()}
         given = given_roles(features, spelled, option("items"))
-        held_out = reader.open_held_out(keys, valid=valid, test=test)
+        held_out = reader.open_held_out(raw, keys, valid=valid, test=test)
         warn_if_files_are_shared(raw, held_out)
 
         workflow = columns.histories_workflow().fit(events)
