@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -61,3 +63,17 @@ def test_replayed_steps_train_as_launched_ones_and_hooks_are_still_called(rows, 
     assert history(hooked=False) == pytest.approx(launched, rel=0.02)
     assert len(replays) > 3 * 14
     assert launched[-1] < launched[0]
+
+
+@pytest.mark.gpu
+def test_replayed_sparse_steps_learn_and_validation_sees_them(rows, monkeypatch):
+    data, replays, replay = encoded(rows, "cuda:0"), [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    head = hr.models.NextItemHead(softmax="sampled", samples=64, sparse=True, repeats=4, popularity_prior=1.0)
+    torch.manual_seed(0)
+    model = hr.models.NextItem(data.schema, width=16, dropout=0.0, heads=[head])
+    trainer = hr.Trainer(model, epochs=3, batch_size=128, device="cuda:0")
+    best = trainer.fit(data, valid=data)
+    assert len(replays) > 3 * 14
+    assert trainer.history[-1]["train_loss"] < trainer.history[0]["train_loss"]
+    assert hr.Trainer(copy.deepcopy(model), device="cuda:0").evaluate(data) == pytest.approx(best)

@@ -106,7 +106,8 @@ def with_everything(device, objective, softmax):
         ColumnSchema("likes", IDS, {"categorical", "context"}, 20),
         ColumnSchema("bought", pa.float32()),
     )
-    heads = [NextItemHead(softmax=softmax, samples=8), BinaryHead("bought")]
+    options = {"repeats": 4, "popularity_prior": 0.5, "cold_start": True} if "options" in softmax else {}
+    heads = [NextItemHead(softmax=softmax.split()[0], samples=8, **options), BinaryHead("bought")]
     return new_model(device, schema, objective=objective, heads=heads, dropout=0.5)
 
 
@@ -123,7 +124,7 @@ def tensors_of(batch):
 
 
 @every_objective
-@pytest.mark.parametrize("softmax", ["full", "sampled"])
+@pytest.mark.parametrize("softmax", ["full", "sampled", "full with options", "sampled with options"])
 def test_a_step_reads_no_value_on_the_host(objective, softmax):
     """Fake tensors have no values, so a wait or a shape that depends on them raises."""
     model, batch = with_everything("cpu", objective, softmax), batch_with_everything([3, 9, 1], "cpu")
@@ -143,7 +144,7 @@ def test_a_step_reads_no_value_on_the_host(objective, softmax):
 
 @pytest.mark.gpu
 @every_objective
-@pytest.mark.parametrize("softmax", ["full", "sampled"])
+@pytest.mark.parametrize("softmax", ["full", "sampled", "full with options", "sampled with options"])
 @pytest.mark.parametrize("training", [False, True])
 def test_a_captured_step_can_be_replayed_on_another_batch(objective, softmax, training):
     model = with_everything("cuda", objective, softmax).train(training)

@@ -9,12 +9,14 @@ from torch.nn.functional import embedding, pad
 from headrace.errors import HeadraceError
 from headrace.loader import Batch, Ragged
 from headrace.models.layers import PiecewiseLinear, WidenedLinear
-from headrace.models.next_item.columns import Roles, vector_length
+from headrace.models.next_item.columns import Roles, first_item, vector_length
 from headrace.models.next_item.config import NextItemConfig
 from headrace.models.next_item.packing import PackedSessions, Tokens
 from headrace.schema import ColumnSchema, Schema, Tags
 
 INITIAL_STD = 0.02
+# The output of PiecewiseLinear, for one column, that marks a missing value.
+_IS_MISSING = 1
 
 
 class IdVectors(nn.Module):
@@ -106,6 +108,15 @@ class FeatureEncoder(nn.Module):
             return sum(parts[1:], parts[0])
         merged: Tensor = self.projection(torch.cat(parts, dim=1))
         return merged
+
+    @torch.no_grad()
+    def zero_unknown_values(self, columns: Schema) -> None:
+        """Start null and unseen values at no effect, which they keep if training never meets one."""
+        for column, encoder in zip(columns, self.encoders, strict=True):
+            if isinstance(encoder, IdVectors):
+                encoder.weight[: first_item(column)] = 0
+            elif isinstance(encoder, _ContinuousVectors):
+                encoder.projection.weight[:, _IS_MISSING] = 0
 
     def grow(self, columns: Schema) -> None:
         for name, encoder in zip(self.names, self.encoders, strict=True):

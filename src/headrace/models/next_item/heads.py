@@ -1,5 +1,6 @@
 """The output heads: scores and a loss for the next item, and predictions of a session's labels."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -86,17 +87,14 @@ class ItemKeys:
         queries, targets = self.queries(states), sessions.ids[events]
         # The rows whose keys are needed besides the softmax's: the targets, or with a boost all events.
         own = targets if self.boost is None else sessions.ids
+        columns_of: Callable[[Tensor], Tensor] = torch.clone
         if self.training and is_sampled(head, len(statistics.priors) - self.first_item):
             sample = statistics.sampler.draw(head.samples)
             own_keys, keys = self.keys(torch.cat([own, sample.ids])).split([len(own), len(sample.ids)])
-            priors, log_weights, columns_of = (
-                statistics.priors[sample.ids],
-                sample.log_weights,
-                sample.columns_of,
-            )
+            priors, log_weights = statistics.priors[sample.ids], sample.log_weights
+            columns_of = sample.columns_of
         else:
-            keys, priors, columns_of = self.keys(), statistics.priors, torch.clone
-            log_weights = ~statistics.is_negative * LEFT_OUT
+            keys, priors, log_weights = self.keys(), statistics.priors, ~statistics.is_negative * LEFT_OUT
             own_keys = keys.index_select(0, own) if self.boost is not None or head.cold_start else None
 
         own_logits = rivals = None

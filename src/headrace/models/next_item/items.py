@@ -176,6 +176,11 @@ class ItemVectors(nn.Module):
         parts = torch.arange(len(weight), device=weight.device).split(_ITEMS_AT_ONCE)
         return torch.cat([self(ids, None if with_id is None else with_id[ids]) for ids in parts])
 
+    def zero_unknown_values(self) -> None:
+        """Call it before training, so that a new item's null or unseen feature adds no noise."""
+        if self.features is not None:
+            self.features.zero_unknown_values(self.table_schema)
+
     def grow(self, cardinality: int, table: ItemTable | None) -> None:
         """Without a new table, the new items have no features."""
         self.ids.grow(cardinality)

@@ -109,6 +109,8 @@ class NextItem(nn.Module):
         cardinality = roles.item.cardinality or 0
         table = None if item_table is None else ItemTable.read(item_table, roles.item)
         self.items = ItemVectors(cardinality, config.width, merge, table)
+        if config.item_head.cold_start:
+            self.items.zero_unknown_values()
         self.inputs = TokenEncoder(roles, config)
         self.body = build_body(config, body)
         self.label_heads = LabelHeads(config) if self.labels else None

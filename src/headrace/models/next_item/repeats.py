@@ -56,7 +56,8 @@ class RepeatBoost(nn.Module):
         terms = terms + _TABLE_GAIN * self.of_length.view(self.window + 1, -1).index_select(0, recent.lengths)
         by_lag, by_count, slope = terms.split([self.window, _MAX_COUNT, 1], dim=1)
         by_count = by_count.gather(1, recent.counts.clamp(max=_MAX_COUNT) - 1)
-        return by_lag + by_count + leanings + (slope / _TABLE_GAIN).tanh() * products
+        boosts: Tensor = by_lag + by_count + leanings + (slope / _TABLE_GAIN).tanh() * products
+        return boosts
 
     def leanings_of(self, keys: Tensor) -> Tensor:
         """How much each item tends to be repeated."""
