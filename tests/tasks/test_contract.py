@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 import headrace as hr
 from headrace import ops
 from headrace.models.embeddings import FusedEmbedding
+from headrace.tasks.family import ClosedFormTask
 from headrace.tasks.registry import families, family_of, family_saved_as, register
 
 ROWS = 256
@@ -37,6 +38,13 @@ def histories():
     return frame.append_column("target_items", pa.array(targets)), outputs
 
 
+def skewed_histories():
+    """Most users have the lowest items, and the first user has the highest."""
+    frame, outputs = histories()
+    order = np.argsort([items[0] for items in frame["item"].to_pylist()], stable=True)
+    return frame.take(order[(np.linspace(0.95, 0, ROWS) ** 3 * ROWS).astype(int)]), outputs
+
+
 class ShopWeights(nn.Module):
     def __init__(self, schema):
         super().__init__()
@@ -51,6 +59,9 @@ CASES = {
     "DCN": ("ranking", clicks, lambda schema: hr.models.DCN(schema, width=4, cross_rank=3)),
     "NextItem": ("next-item", sessions, lambda schema: hr.models.NextItem(schema, width=16, max_length=4)),
     "TwoTower": ("two-tower", histories, lambda schema: hr.models.TwoTower(schema, exclude_seen=True)),
+    "Popularity": ("baseline", skewed_histories, hr.models.Popularity),
+    "ItemKNN": ("baseline", histories, lambda schema: hr.models.ItemKNN(schema, exclude_seen=True)),
+    "EASE": ("baseline", histories, lambda schema: hr.models.EASE(schema, exclude_seen=True)),
     "ShopWeights": ("custom", clicks, ShopWeights),
 }
 
@@ -64,10 +75,14 @@ class Trained:
         torch.manual_seed(0)
         self.model = build(self.rows.schema)
         self.family = family_of(self.model)
-        self.trainer = hr.Trainer(self.model, epochs=3, batch_size=32, learning_rate=0.02, device=device)
+        self.task = self.family.task(self.model, device, None)
+        if isinstance(self.task, ClosedFormTask):
+            self.trainer = hr.Trainer(self.model, device=device)
+            self.trainer.fit(self.rows.slice(0, 1))  # Without a fit it recommends nothing.
+        else:
+            self.trainer = hr.Trainer(self.model, epochs=3, batch_size=32, learning_rate=0.02, device=device)
         self.before = self.trainer.evaluate(self.rows)
         self.after = self.trainer.fit(self.rows, valid=self.rows)
-        self.task = self.family.task(self.model, device, None)
         self.recommender = hr.Recommender(self.workflow, self.model)
 
 
@@ -93,6 +108,8 @@ def test_losses_and_counts_add_up_over_batches(trained):
             return sum(torch.stack([task.losses(each), task.target_counts(each)]) for each in loader)
 
     task = trained.task
+    if isinstance(task, ClosedFormTask):
+        pytest.skip("it has no loss")
     trained.model.eval()
     whole, in_parts = totals(ROWS), totals(100)
     trained.model.train()

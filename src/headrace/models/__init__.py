@@ -3,6 +3,20 @@
 from headrace.models.next_item import BinaryHead, NextItem, NextItemHead, RegressionHead
 from headrace.models.ranking.dcn import DCN
 from headrace.models.ranking.dlrm import DLRM
+from headrace.models.retrieval.ease import EASE
+from headrace.models.retrieval.item_knn import ItemKNN
+from headrace.models.retrieval.popularity import Popularity
 from headrace.models.retrieval.two_tower import TwoTower
 
-__all__ = ["DCN", "DLRM", "BinaryHead", "NextItem", "NextItemHead", "RegressionHead", "TwoTower"]
+__all__ = [
+    "DCN",
+    "DLRM",
+    "EASE",
+    "BinaryHead",
+    "ItemKNN",
+    "NextItem",
+    "NextItemHead",
+    "Popularity",
+    "RegressionHead",
+    "TwoTower",
+]

@@ -7,7 +7,7 @@ way to rebuild a saved model, and its capabilities. Other packages ask the famil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -34,14 +34,28 @@ class Criterion:
         return new[self.name] > old[self.name] if self.higher_is_better else new[self.name] < old[self.name]
 
 
-class Task(Protocol):
-    """What the training loop needs of a model: its loss, its metrics and its default hyperparameters.
-
-    Every rank calls each method, in the same order.
-    """
+class Measurer(Protocol):
+    """What evaluation needs of a model. Every rank calls each method, in the same order."""
 
     @property
     def criterion(self) -> Criterion: ...
+
+    def select(self, dataset: Dataset, where: str) -> Dataset:
+        """The columns to load from a dataset that has rows, or a refusal that names it as `where`."""
+
+    def evaluation_rows(self, dataset: Dataset) -> int:
+        """The rows in a batch for `measure`."""
+
+    def measure(self, batches: Iterable[Batch], rows: int) -> Metrics:
+        """The metrics of all ranks' batches, which hold `rows` rows together.
+
+        `batches` are this rank's, and may be gone through more than once. Some may have no rows. The model
+        is in evaluation mode, and gradients are off.
+        """
+
+
+class Task(Measurer, Protocol):
+    """What the training loop needs of a model: its metrics, its loss and its default hyperparameters."""
 
     @property
     def loss_name(self) -> str:
@@ -49,9 +63,6 @@ class Task(Protocol):
 
     @property
     def head_weights(self) -> Sequence[float]: ...
-
-    def select(self, dataset: Dataset, where: str) -> Dataset:
-        """The columns to load from a dataset that has rows, or a refusal that names it as `where`."""
 
     def default_hyperparameters(
         self, train: Dataset, choices: Choices, *, validated: bool
@@ -67,15 +78,13 @@ class Task(Protocol):
     def losses(self, batch: Batch) -> Tensor:
         """Each head's loss summed over its targets, as [heads]. The batch may have no rows."""
 
-    def evaluation_rows(self, dataset: Dataset) -> int:
-        """The rows in a batch for `measure`."""
 
-    def measure(self, batches: Iterable[Batch], rows: int) -> Metrics:
-        """The metrics of all ranks' batches, which hold `rows` rows together.
+@runtime_checkable
+class ClosedFormTask(Measurer, Protocol):
+    """The task of a model that is computed at once, without the training loop."""
 
-        `batches` are this rank's, and may be gone through more than once. Some may have no rows. The model
-        is in evaluation mode, and gradients are off.
-        """
+    def fit(self, train: Dataset, valid: Dataset | None) -> Metrics:
+        """Do all that `Trainer.fit` promises."""
 
 
 class Scorer(Protocol):
@@ -145,7 +154,7 @@ class Family:
 
     name: str
     base_class: type[nn.Module]
-    task: Callable[[Any, torch.device, object], Task]
+    task: Callable[[Any, torch.device, object], Task | ClosedFormTask]
     scorer: Callable[[Workflow, Any, Schema, ScoreOptions], Scorer]
     score_options: Callable[[Any, int | None, bool | None], ScoreOptions] = _no_score_options
     output_name: str = "scores"

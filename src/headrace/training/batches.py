@@ -11,7 +11,7 @@ from headrace.loader import Batch, Loader
 from headrace.metrics import Metrics
 from headrace.runtime.memory import budget_for
 from headrace.runtime.progress import progress
-from headrace.tasks.family import Task
+from headrace.tasks.family import Measurer
 from headrace.tasks.hyperparameters import Hyperparameters
 
 # Of the memory budget, for the training rows and again for the validation rows.
@@ -50,13 +50,13 @@ class TrainingBatches:
 class EvaluationBatches:
     """Rows to measure a model on, of which each rank takes a share."""
 
-    def __init__(self, task: Task, dataset: Dataset, loader: Loader, *, keep: bool) -> None:
+    def __init__(self, task: Measurer, dataset: Dataset, loader: Loader, *, keep: bool) -> None:
         self._task, self._rows, self._loader, self._keep = task, dataset.num_rows, loader, keep
         self._kept: list[Batch] = []
 
     @classmethod
     @contextmanager
-    def opened(cls, task: Task, dataset: Dataset, *, repeatedly: bool) -> Iterator["EvaluationBatches"]:
+    def opened(cls, task: Measurer, dataset: Dataset, *, repeatedly: bool) -> Iterator["EvaluationBatches"]:
         # A sharded model needs equally many batches on all ranks, whose budgets may differ.
         with Loader(dataset, min(all_gather_int(task.evaluation_rows(dataset)))) as loader:
             yield cls(task, dataset, loader, keep=repeatedly and fits_on_every_rank(dataset))

@@ -19,7 +19,7 @@ from headrace.metrics.top_k import Evaluation
 from headrace.models.scoring import check_finite_weights, in_mode, needs_every_rank
 from headrace.runtime.device import DeviceLike, device_scope
 from headrace.runtime.launch import join_ranks
-from headrace.tasks.family import Task
+from headrace.tasks.family import ClosedFormTask, Measurer, Task
 from headrace.tasks.hyperparameters import Choices, Hyperparameters, Optimization
 from headrace.tasks.registry import family_of
 from headrace.training.agreement import model_facts
@@ -139,6 +139,13 @@ class Trainer:
             checkpoint = self._checkpoint_to_resume(checkpoints, resume)
             train = self._examples(task, train, "the training data")
             valid = None if valid is None else self._examples(task, valid, "the validation data")
+            if isinstance(task, ClosedFormTask):
+                if given := sorted(dict(self._choices.given().items() - Choices().given().items())):
+                    raise HeadraceError(
+                        f"{type(self.model).__name__} is computed at once, without training steps. "
+                        f"Leave out {' and '.join(given)}."
+                    )
+                return task.fit(train, valid)
             loop = self._loop(task, train, valid, checkpoints, checkpoint, stack)
             self.history, self.timings = loop.state.progress.history, loop.timings
             return loop.run()
@@ -168,7 +175,7 @@ class Trainer:
         )
         check_same_on_every_rank("models", partial(model_facts, self.model))
 
-    def _task(self, evaluation: object) -> Task:
+    def _task(self, evaluation: object) -> Task | ClosedFormTask:
         return family_of(self.model).task(self.model, self.device, evaluation)
 
     def _loop(
@@ -249,7 +256,7 @@ class Trainer:
         # The defaults follow the free memory, which differs among the ranks.
         return min(on_every_rank(lambda: own), key=lambda hyperparameters: hyperparameters.batch_size)
 
-    def _examples(self, task: Task, dataset: Dataset, where: str) -> Dataset:
+    def _examples(self, task: Measurer, dataset: Dataset, where: str) -> Dataset:
         if not isinstance(dataset, Dataset):
             raise HeadraceError(
                 f"Trainer needs a Dataset as {where}, not a {type(dataset).__name__}. "
