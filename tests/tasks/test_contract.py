@@ -39,10 +39,10 @@ def histories():
 
 
 def skewed_histories():
-    """Most users have the lowest items, and the first user has the highest."""
+    """Everyone but the first user has the item 0, which is the target of all."""
     frame, outputs = histories()
-    order = np.argsort([items[0] for items in frame["item"].to_pylist()], stable=True)
-    return frame.take(order[(np.linspace(0.95, 0, ROWS) ** 3 * ROWS).astype(int)]), outputs
+    lists = [[1, 2], *([0, *items] for items in frame["item"][1:].to_pylist())]
+    return pa.table({"item": lists, "target_items": [[0]] * ROWS}), outputs
 
 
 class ShopWeights(nn.Module):
