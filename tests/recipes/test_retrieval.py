@@ -171,6 +171,20 @@ def test_events_of_weight_0_are_neither_learnt_nor_targets(device):
     assert "toys" not in {department(each) for row in top for each in row}
 
 
+@pytest.mark.parametrize("name", ["popularity", "item-knn", "ease"])
+def test_a_baseline_is_saved_as_the_model_that_is_shown_beside_the_others(device, name, tmp_path):
+    past, future = EVENTS[:2000], EVENTS[2000:]
+    arguments = KEYS | {"test": future, "exclude_seen": True, "device": device}
+    own = hr.train_retrieval(past, **arguments, model=name)
+    own.save(tmp_path / "run")
+    shown = hr.train_retrieval(past, **arguments, model="ease" if name != "ease" else "item-knn").metrics[
+        name
+    ]
+    assert shown == {part: own.metrics[part] for part in ("valid", "test")}
+    expected = recomputed(hr.Recommender.load(tmp_path / "run", device=device), past, future, 10)
+    assert [shown["test"][each] for each in ("rows", "recall@10", "ndcg@10")] == pytest.approx(expected)
+
+
 def test_a_few_events_train_without_being_measured():
     events = pd.DataFrame({"user_id": [1, 1, 2, 2], "item_id": ["a", "b", "b", "c"]})
     recommender = hr.train_retrieval(events, **KEYS, exclude_seen=True, epochs=1, device="cpu")
@@ -190,6 +204,7 @@ def test_a_few_events_train_without_being_measured():
         (EVENTS[:0], {}, "has no events"),
         (EVENTS, {"test": EVENTS.assign(user_id=-1)}, "further events of the same users"),
         (EVENTS, {"ignore": "price"}, "ignore= names columns of an item table"),
+        (EVENTS, {"model": "ease", "epochs": 2}, "epochs= is for the two-tower model"),
         (EVENTS, {"model": "als"}, "model= must be one of"),
         (EVENTS.rename(columns={"user_id": "items"}), {"user": "items"}, "own column 'items'"),
     ],

@@ -25,6 +25,9 @@ class RetrievalModel(StrEnum):
     """The choices of --model."""
 
     TWO_TOWER = "two-tower"
+    POPULARITY = "popularity"
+    ITEM_KNN = "item-knn"
+    EASE = "ease"
 
 
 _Count = Annotated[int | None, Option(min=1, metavar="N", help="By default it follows from the data.")]

@@ -1,10 +1,9 @@
 """How retrieval models are measured: on rows that hold a user's history and, in `TARGETS`, later items."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from headrace.dataset import Dataset
 from headrace.distributed.collectives import all_reduce
@@ -52,7 +51,7 @@ class RetrievalMeasurer:
         return _EVALUATION_ROWS[self._device.type]
 
     def measure(self, batches: Iterable[Batch], rows: int) -> Metrics:
-        ks, columns, top_k = self._evaluation.ks, self._columns, self._searcher()
+        ks, columns = self._evaluation.ks, self._columns
         totals = no_totals(ks, self._device).repeat(2, 1)
         for batch in batches:
             if TARGETS not in batch or not batch.schema[TARGETS].is_list:
@@ -61,14 +60,9 @@ class RetrievalMeasurer:
                     f"a list of each user's held-out items, with the ids of {columns.item!r}."
                 )
             if batch.num_rows:
-                ids, _ = top_k(batch, max(ks), exclude_seen=self._evaluation.exclude_seen)
+                ids, _ = self._model.top_k(batch, max(ks), exclude_seen=self._evaluation.exclude_seen)
                 own = user_metrics(ids, as_ragged(batch[TARGETS]), columns.first_item, ks)
                 is_new = columns.lists(batch).lengths == 0
                 totals += torch.stack([~is_new, is_new]).double() @ own
         known, new = (mean_metrics(each, ks) for each in all_reduce(totals))
         return known | {name + WITHOUT_HISTORY: value for name, value in new.items() if new["rows"]}
-
-    def _searcher(self) -> Callable[..., tuple[Tensor, Tensor]]:
-        """The model's `top_k` for its present weights."""
-        top_k: Callable[..., tuple[Tensor, Tensor]] = self._model.top_k
-        return top_k

@@ -1,9 +1,7 @@
 """The family of TwoTower: its counts of items, its default size and hyperparameters, and its top-k output."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -20,7 +18,6 @@ from headrace.loader.batching import Batcher
 from headrace.models.retrieval.histories import HistoryColumns
 from headrace.models.retrieval.two_tower import TwoTower
 from headrace.models.scoring import unwrapped
-from headrace.models.top_k import ItemIndex
 from headrace.runtime.memory import budget_for
 from headrace.schema import Schema
 from headrace.table import Table
@@ -29,6 +26,8 @@ from headrace.tasks.hyperparameters import Choices, Hyperparameters
 from headrace.tasks.next_item import TopItems
 from headrace.tasks.retrieval import RetrievalMeasurer
 from headrace.workflow import Workflow
+
+LEARNING_RATE, TABLE_LEARNING_RATE = 0.01, 0.03
 
 _WIDTH = {"cpu": 256, "cuda": 512}
 _MIN_WIDTH = 16
@@ -105,8 +104,8 @@ class TwoTowerTask(RetrievalMeasurer):
         return Hyperparameters(
             epochs=min(affordable, _MAX_EPOCHS if validated else _MAX_EPOCHS_UNVALIDATED),
             batch_size=batch_size,
-            learning_rate=0.01,
-            table_learning_rate=0.03,
+            learning_rate=LEARNING_RATE,
+            table_learning_rate=TABLE_LEARNING_RATE,
             weight_decay=0.0,
             betas=(0.9, 0.98),
             average_decay=1 - 1 / min(steps, 1000),
@@ -125,9 +124,6 @@ class TwoTowerTask(RetrievalMeasurer):
     def losses(self, batch: Batch) -> Tensor:
         return self._model.losses(batch)
 
-    def _searcher(self) -> Callable[..., tuple[Tensor, Tensor]]:
-        return partial(self._model.top_k, index=ItemIndex(self._model.item_vectors()))
-
     def _counts(self, train: Dataset) -> HistoryCounts:
         if self._counted is None or self._counted[0] is not train:
             self._counted = train, HistoryCounts.of(train, self._columns)
@@ -139,15 +135,9 @@ class _TopUsersItems(TopItems):
 
     def __init__(self, workflow: Workflow, model: Any, features: Schema, options: ScoreOptions) -> None:
         super().__init__(workflow, model, top_k=options.top_k, exclude_seen=options.exclude_seen)
-        model = _bare(model)
-        index = ItemIndex(model.item_vectors())
-        self._top_k = partial(model.top_k, k=options.top_k, exclude_seen=options.exclude_seen, index=index)
 
     def batch_rows(self, device: torch.device, memory_limit: int | None) -> int:
         return _MAX_BATCH[device.type]
-
-    def score(self, batch: Batch) -> tuple[Tensor, ...]:
-        return self._top_k(batch)
 
 
 def default_arguments(

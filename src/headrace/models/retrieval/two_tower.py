@@ -7,6 +7,7 @@ history -> the weighted sum of its items' unit vectors --+
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
+from itertools import chain
 from typing import Any, Self
 
 import torch
@@ -15,15 +16,15 @@ from torch.nn.functional import embedding_bag, normalize, pad
 
 from headrace.dataset import Dataset
 from headrace.errors import HeadraceError, whole_number
-from headrace.kernels.gather import offsets_from_lengths
-from headrace.loader import Batch
+from headrace.loader import Batch, Ragged
+from headrace.models.derived import Derived
 from headrace.models.features import warn_of_unread
 from headrace.models.next_item.columns import check_grown, checked_schema
 from headrace.models.next_item.items import ItemTable
 from headrace.models.retrieval.histories import Events, HistoryColumns
 from headrace.models.retrieval.two_tower_items import ItemTower
 from headrace.models.retrieval.two_tower_loss import Pairs, leave_one_out_loss
-from headrace.models.top_k import ItemIndex
+from headrace.models.top_k import NO_ITEM, ItemIndex
 from headrace.schema import Schema, Tags
 
 _MAX_ITEMS_IN_FULL = 200_000
@@ -117,6 +118,7 @@ class TwoTower(nn.Module):
         self.items = self._tower(
             None if item_table is None else ItemTable.read(item_table, self.schema[self.item])
         )
+        self._index = Derived[tuple[Tensor, ItemIndex]]()
 
     @property
     def schema(self) -> Schema:
@@ -135,6 +137,8 @@ class TwoTower(nn.Module):
 
         In evaluation mode nothing is drawn at random.
         """
+        if torch.is_grad_enabled():
+            self._index.clear()
         events, config = self.columns.events(batch), self.config
         if self.training and len(events.items) > config.max_length:
             lengths = self.columns.lists(batch).lengths[events.rows]
@@ -155,46 +159,35 @@ class TwoTower(nn.Module):
         )
         return loss.unsqueeze(0)
 
-    @torch.no_grad()
     def item_vectors(self) -> Tensor:
-        """A vector for each id, as [cardinality, width]. Those of reserved ids mean nothing."""
-        return self.items.vectors()
+        """A vector for each id, as [cardinality, width]. Those of reserved ids mean nothing.
+
+        The model keeps them until its weights change, so do not write to them.
+        """
+        return self._searched()[0]
 
     @torch.no_grad()
     def query_vectors(self, batch: Batch) -> Tensor:
         """A vector for each row, as [rows, width]. That of a row without a known item picks out the bias."""
-        events = self.columns.events(batch)
-        if self.recency:
-            places = torch.arange(len(events.items), device=events.items.device)
-            ages = self.columns.lists(batch).offsets[1:][events.rows] - places
-            events.weights.mul_(ages.float() ** -self.recency)
-        pairs = self._pairs(events, batch.num_rows)
-        ids, places = pairs.items.unique(return_inverse=True)
-        sums = embedding_bag(
-            places,
-            self.items.vectors(ids),
-            offsets_from_lengths(pairs.rows.bincount(minlength=batch.num_rows)),
-            mode="sum",
-            per_sample_weights=pairs.strengths * self._input_weights(pairs.items),
-            include_last_offset=True,
-        )
-        return pad(normalize(sums[:, :-1]) / self.config.temperature, (0, 1), value=1.0)
+        return self._queries(batch, self.item_vectors())
 
+    @torch.no_grad()
     def top_k(
-        self, batch: Batch, k: int, *, exclude_seen: bool | None = None, index: ItemIndex | None = None
+        self, batch: Batch, k: int, *, exclude_seen: bool | None = None, allowed: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The ids and scores of each row's best items. A row with too few ends in ids of -1.
+        """The ids and scores of each row's best items, among the ids for which `allowed` is true.
 
-        For many batches, make `index` once, as `ItemIndex(model.item_vectors())`.
+        A row with too few ends in ids of -1.
         """
-        index = ItemIndex(self.item_vectors()) if index is None else index
+        (vectors, index), first, seen = self._searched(), self.columns.first_item, self.columns.lists(batch)
         excludes = self.exclude_seen if exclude_seen is None else exclude_seen
-        return index.top_k(
-            self.query_vectors(batch),
+        places, scores = index.top_k(
+            self._queries(batch, vectors),
             whole_number("k", k, minimum=1),
-            allowed=torch.arange(len(index), device=index.vectors.device) >= self.columns.first_item,
-            excluded=self.columns.lists(batch) if excludes else None,
+            allowed=None if allowed is None else allowed[first:],
+            excluded=Ragged(seen.values - first, seen.offsets) if excludes else None,
         )
+        return torch.where(places == NO_ITEM, places, places + first), scores
 
     def grow(self, schema: Schema, *, item_table: Dataset | None = None) -> None:
         """Add rows for the ids that `partial_fit` added, and keep what was learnt.
@@ -228,6 +221,32 @@ class TwoTower(nn.Module):
 
     def _tower(self, table: ItemTable | None) -> ItemTower:
         return ItemTower(self.columns, self.config.width, table, is_sparse=self.config.softmax == "sampled")
+
+    def _searched(self) -> tuple[Tensor, ItemIndex]:
+        """The vectors of all ids, and an index of those that are items."""
+
+        def make() -> tuple[Tensor, ItemIndex]:
+            # The search is quickest when the bias is no larger than the rest of a vector.
+            vectors = self.items.vectors(bias_scale=self.config.temperature)
+            return vectors, ItemIndex(vectors[self.columns.first_item :])
+
+        return self._index.get(chain(self.items.parameters(), self.items.buffers()), make)
+
+    def _queries(self, batch: Batch, vectors: Tensor) -> Tensor:
+        events = self.columns.events(batch)
+        if self.recency:
+            places = torch.arange(len(events.items), device=events.items.device)
+            ages = self.columns.lists(batch).offsets[1:][events.rows] - places
+            events.weights.mul_(ages.float() ** -self.recency)
+        pairs = self._pairs(events, batch.num_rows)
+        sums = embedding_bag(
+            pairs.items,
+            vectors,
+            torch.searchsorted(pairs.rows, torch.arange(batch.num_rows, device=vectors.device)),
+            mode="sum",
+            per_sample_weights=pairs.strengths * self._input_weights(pairs.items),
+        )
+        return pad(normalize(sums[:, :-1]), (0, 1), value=1.0) / self.config.temperature
 
     def _events_per_row(self, batch: Batch) -> Tensor:
         return self.columns.lists(batch).lengths.clamp(max=self.config.max_length).float()

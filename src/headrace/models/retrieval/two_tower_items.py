@@ -1,10 +1,9 @@
 """TwoTower's item tower, with the counts of users from which popularity and sampling weights follow."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import pad
 
-from headrace.models.next_item.encoders import INITIAL_STD
 from headrace.models.next_item.items import ItemTable, ItemVectors
 from headrace.models.next_item.softmax import LEFT_OUT
 from headrace.models.retrieval.histories import HistoryColumns
@@ -13,20 +12,6 @@ from headrace.models.retrieval.histories import HistoryColumns
 _POPULARITY_POWER = 0.5
 _TINY = 1e-12
 _ITEMS_AT_ONCE = 65536
-
-
-class _IdTable(nn.Embedding):
-    """A vector for each id. With `sparse`, the Trainer updates only the rows that a step uses."""
-
-    def reset_parameters(self) -> None:
-        nn.init.normal_(self.weight, std=INITIAL_STD)
-
-    def grow(self, ids: int) -> None:
-        old = self.weight
-        if ids > len(old):
-            added = old.new_empty(ids - len(old), old.shape[1]).normal_(std=INITIAL_STD)
-            self.weight = nn.Parameter(torch.cat([old.detach(), added]), old.requires_grad)
-            self.num_embeddings = ids
 
 
 class ItemTower(ItemVectors):
@@ -48,8 +33,9 @@ class ItemTower(ItemVectors):
     def __init__(
         self, columns: HistoryColumns, width: int, table: ItemTable | None, *, is_sparse: bool
     ) -> None:
-        super().__init__(0, width, "sum", table)
-        self.ids = _IdTable(columns.cardinality, width, sparse=is_sparse)  # type: ignore[assignment]
+        super().__init__(columns.cardinality, width, "sum", table)
+        self.ids.sparse = is_sparse
+        self.zero_unknown_values()
         self.first_item = columns.first_item
         self.register_buffer("popularity", torch.zeros(columns.cardinality, dtype=torch.int64))
         self.register_buffer("users", torch.zeros((), dtype=torch.int64))
@@ -68,35 +54,30 @@ class ItemTower(ItemVectors):
 
     def encode(self, ids: Tensor | None, id_dropout: float = 0.0) -> tuple[Tensor, Tensor]:
         """The unit vectors, which are one number short of the width, and biases of these ids or of all."""
-        if ids is None:
-            ids = torch.arange(len(self.popularity), device=self.popularity.device)
-            vectors = self.ids.weight
+        every = torch.arange(len(self.popularity), device=self.users.device) if ids is None else ids
+        has_id, log_popularity = self._is_trained(every), self.popularity[every].float().log1p()
+        if self.features is None:
+            vectors, is_known = self.all() if ids is None else self(ids), has_id.unsqueeze(1)
         else:
-            vectors = self.ids(ids)
-        has_id, log_popularity = self._is_trained(ids), self.popularity[ids].float().log1p()
-        if self.features is not None:
             if id_dropout:
                 has_id &= torch.rand_like(log_popularity) >= id_dropout
-            columns = self.columns()
-            described = self.features(lambda name: columns[name].index_select(0, ids))
-            vectors = torch.addcmul(described.float(), vectors, has_id.unsqueeze(1))
+            vectors, is_known = self(every, has_id), has_id.new_ones(())
             log_popularity = torch.where(has_id, log_popularity, self.mean_log_popularity)
         directions, biases = vectors.split([vectors.shape[1] - 1, 1], dim=1)
         # This has a cheaper gradient than `normalize`.
         scales = ((directions * directions).sum(1, keepdim=True) + _TINY).rsqrt()
-        if self.features is None:
-            scales, biases = scales * has_id.unsqueeze(1), biases * has_id.unsqueeze(1)
-        return directions * scales, biases.squeeze(1) + _POPULARITY_POWER * log_popularity
+        return directions * (scales * is_known), (biases * is_known).squeeze(
+            1
+        ) + _POPULARITY_POWER * log_popularity
 
-    def vectors(self, ids: Tensor | None = None) -> Tensor:
-        """To search by: each unit vector, followed by its bias with the trend."""
-        device = self.popularity.device
-        ids = torch.arange(len(self.popularity), device=device) if ids is None else ids
-        found = self.trend.new_empty(len(ids), self.ids.weight.shape[1])
-        with torch.autocast(device.type, enabled=False):
+    def vectors(self, bias_scale: float) -> Tensor:
+        """For each id, its unit vector and then `bias_scale` times its bias with the trend."""
+        ids = torch.arange(len(self.popularity), device=self.users.device)
+        found = self.trend.new_empty(self.ids.weight.shape)
+        with torch.autocast(ids.device.type, enabled=False):
             for part, out in zip(ids.split(_ITEMS_AT_ONCE), found.split(_ITEMS_AT_ONCE), strict=True):
                 out[:, :-1], biases = self.encode(part)
-                out[:, -1] = biases + _POPULARITY_POWER * self.trend[part]
+                out[:, -1] = bias_scale * (biases + _POPULARITY_POWER * self.trend[part])
         return found
 
     def log_weights_of_all(self) -> Tensor:

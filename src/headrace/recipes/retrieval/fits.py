@@ -4,7 +4,6 @@ The first fit gives the metrics, but for those of a test file: that measures the
 """
 
 import math
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +14,9 @@ from headrace.models.retrieval.two_tower import TwoTower
 from headrace.recipes.retrieval.splits import MIN_USERS_TO_CHOOSE, HeldOutItems, Histories, RetrievalSplits
 from headrace.recipes.run import Folder, TrainingRun, log_timings
 from headrace.reporting.results import log_line
+from headrace.tasks.baselines import fit_baseline
 from headrace.tasks.retrieval import WITHOUT_HISTORY
+from headrace.tasks.two_tower import LEARNING_RATE, TABLE_LEARNING_RATE
 from headrace.training.trainer import Trainer
 
 _CRITERION = "ndcg@20"
@@ -25,8 +26,9 @@ _FINAL_SHARE = 1 / 3
 
 
 class Fitted(NamedTuple):
-    """The metrics by "valid" and "test", and those of each validation in the first fit."""
+    """A model, its metrics by "valid" and "test", and those of each validation in the first fit."""
 
+    model: nn.Module
     metrics: dict[str, Any]
     history: list[Metrics]
 
@@ -44,12 +46,21 @@ def fit_two_tower(
     model: TwoTower,
     splits: RetrievalSplits,
     run: TrainingRun,
-    settings: Mapping[str, Any],
     *,
     epochs: int | None,
+    batch_size: int | None,
+    learning_rate: float | None,
+    seed: int,
     log_dir: Folder | None,
 ) -> Fitted:
-    """`settings` are arguments of the Trainer for both fits, and `epochs` and `log_dir` for the first."""
+    """`epochs` and `log_dir` are for the first fit. `learning_rate` scales the sparse table's rate too."""
+    settings: dict[str, Any] = {
+        "batch_size": batch_size,
+        "learning_rate": learning_rate,
+        "table_learning_rate": learning_rate and learning_rate * TABLE_LEARNING_RATE / LEARNING_RATE,
+        "seed": seed,
+        "device": splits.train.rows.device,
+    }
 
     def fit(name: str, histories: Histories, valid: HeldOutItems | None, **own: Any) -> Trainer:
         folder = run.checkpoint_dir and Path(run.checkpoint_dir, name)
@@ -73,8 +84,7 @@ def fit_two_tower(
     run.note_done("Setting up and testing", first.timings)
 
     if splits.train is not splits.whole:
-        best = max(reversed(first.history), key=lambda check: check.get(_CRITERION, 0))
-        more = math.ceil(_FINAL_SHARE * best["epoch"])
+        more = math.ceil(_FINAL_SHARE * first.history[-1]["epoch"])
         log_line(f"Training on all the events, held-out ones too, for {more} more epochs.")
         # A checkpoint holds the model's arguments, so they must not depend on a close choice.
         recency, model.recency = model.recency, default_recency
@@ -85,7 +95,28 @@ def fit_two_tower(
     if test is not None and splits.is_test_given:
         metrics["test"] = measured(model, test)
         run.note_done("Testing")
-    return Fitted(metrics, first.history)
+    return Fitted(model, metrics, first.history)
+
+
+def fit_named_baseline(name: str, splits: RetrievalSplits, *, exclude_seen: bool, is_kept: bool) -> Fitted:
+    """If it `is_kept`, it ends up fitted on all of the data, and else only as its metrics need."""
+    columns, (valid, test) = splits.train.columns, (splits.held_out.get(part) for part in ("valid", "test"))
+    model = fit_baseline(
+        name,
+        splits.train.rows,
+        item=columns.item,
+        weight=columns.weight,
+        exclude_seen=exclude_seen,
+        valid=valid and valid.rows,
+    )
+    metrics = {} if valid is None else {"valid": measured(model, valid)}
+    if test is not None and not splits.is_test_given:
+        metrics["test"] = measured(model, test)
+    if splits.train is not splits.whole and (is_kept or splits.is_test_given):
+        Trainer(model, device=splits.whole.rows.device).fit(splits.whole.rows)
+    if test is not None and splits.is_test_given:
+        metrics["test"] = measured(model, test)
+    return Fitted(model, metrics, [])
 
 
 def _choose_use_of_time(model: TwoTower, valid: HeldOutItems, best: Metrics) -> tuple[Metrics, bool]:

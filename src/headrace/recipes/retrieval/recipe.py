@@ -25,7 +25,7 @@ from headrace.recipes.next_item.features import add_catalogue
 from headrace.recipes.next_item.item_table import RawItemTable
 from headrace.recipes.reading import Data, reader_for
 from headrace.recipes.retrieval.events import UserEventColumns
-from headrace.recipes.retrieval.fits import fit_two_tower
+from headrace.recipes.retrieval.fits import fit_named_baseline, fit_two_tower
 from headrace.recipes.retrieval.splits import RetrievalSplits
 from headrace.recipes.roles import ColumnRole, Role, given_roles
 from headrace.recipes.run import Folder, TrainingRun, place_of_training, same_on_every_rank
@@ -34,11 +34,12 @@ from headrace.reporting.results import log_line, log_table
 from headrace.runtime.device import CPU, DeviceLike
 from headrace.runtime.memory import budget_for
 from headrace.schema import Schema
+from headrace.tasks.baselines import BASELINES, is_cheap
 from headrace.tasks.retrieval import WITHOUT_HISTORY
 from headrace.tasks.two_tower import HistoryCounts, default_arguments
 from headrace.training.randomness import seeded
 
-MODELS = ("two-tower",)
+_TWO_TOWER = "two-tower"
 _SHOWN = [f"{name}@{k}" for k in (10, 20) for name in ("recall", "ndcg")]
 _RECENCY = 0.5
 
@@ -107,8 +108,12 @@ def train_retrieval(
         raise HeadraceError(
             f"{option(flags[0])} names columns of an item table. Give it with {option('items')}."
         )
-    check_choice("model", model, MODELS)
+    check_choice("model", model, [_TWO_TOWER, *BASELINES])
     check_counts(width=width, epochs=epochs, batch_size=batch_size)
+    training: dict[str, Any] = {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate}
+    for name, value in (training | {"width": width, "log_dir": log_dir}).items():
+        if value is not None and model != _TWO_TOWER:
+            raise HeadraceError(f"{option(name)} is for the two-tower model, and not {model}. Leave it out.")
     seed = whole_number("seed", seed, minimum=0)
 
     with (
@@ -141,50 +146,74 @@ def train_retrieval(
             add_catalogue(workflow, Dataset(table.rows.select([columns.item]), device=place), columns.item)
             item_table, item_roles = table.encoded(Catalogue(workflow, columns.item), given)
         splits = RetrievalSplits.of(workflow, events, columns, held_out, seed=seed, exclude_seen=exclude_seen)
-        schema = workflow.output_schema.select(columns.lists).excluding_by_name(columns.time or [])
-        counts = HistoryCounts.of(splits.train.rows, HistoryColumns.of(schema, columns.item, columns.weight))
-        if counts.events == counts.users:
+        read = HistoryColumns.of(workflow.output_schema, columns.item, columns.weight)
+        counts = HistoryCounts.of(splits.train.rows, read)
+        if counts.events == counts.users and model != "popularity":
             raise HeadraceError(
                 f"No user of {raw.origin} has two events to train on, so there is nothing to learn. "
                 f"Check that {option('user')} names the right column."
             )
-        # A resumed run needs the same width, whatever memory is free by then.
-        budget = run.remembered("budget", budget_for(place, raw.dataset.memory_limit).device)
-        arguments = default_arguments(counts, place, budget, exclude_seen=exclude_seen)
-        arguments |= {"width": width or arguments["width"], "recency": _RECENCY if columns.time else 0}
-        with seeded(seed, CPU):
-            module = TwoTower(
-                schema, item=columns.item, weight=columns.weight, item_table=item_table, **arguments
-            )
         run.note_done("Grouping and dividing the events")
-        if item_roles:
-            rows = [[each.name, str(each.dtype), each.role, each.reason] for each in item_roles]
+        if rows := [[each.name, str(each.dtype), each.role, each.reason] for each in item_roles]:
             log_table([["feature", "type", "role", "why"], *rows])
+        towers, kind = None, model
+        if model == _TWO_TOWER:
+            # A resumed run needs the same width, whatever memory is free by then.
+            budget = run.remembered("budget", budget_for(place, events.memory_limit).device)
+            arguments = default_arguments(counts, place, budget, exclude_seen=exclude_seen)
+            arguments |= {"width": width or arguments["width"], "recency": _RECENCY if columns.time else 0}
+            with seeded(seed, CPU):
+                towers = TwoTower(
+                    read.schema, item=read.item, weight=read.weight, item_table=item_table, **arguments
+                )
+            kind = f"two towers of width {towers.config.width} with a {towers.config.softmax} softmax"
+        item_count = read.cardinality - read.first_item
         log_line(
             summary := f"Training on {counts.events:,} events of {counts.users:,} users, on "
-            f"{place_of_training(place)}. The model has two towers of width {module.config.width} and a "
-            f"{module.config.softmax} softmax, for {len(Catalogue(workflow, columns.item)):,} items. "
-            f"{splits.description}"
+            f"{place_of_training(place)}. The model is {kind}, for {item_count:,} items. {splits.description}"
         )
 
-        settings = {"batch_size": batch_size, "learning_rate": learning_rate, "seed": seed, "device": place}
-        if module.config.softmax == "sampled":
-            settings["table_learning_rate"] = learning_rate and 3 * learning_rate
-        fitted = fit_two_tower(module, splits, run, settings, epochs=epochs, log_dir=log_dir)
-        metrics = fitted.metrics
+        if towers is None:
+            fitted = fit_named_baseline(model, splits, exclude_seen=exclude_seen, is_kept=True)
+            run.note_done("Training and testing")
+        else:
+            fitted = fit_two_tower(towers, splits, run, seed=seed, log_dir=log_dir, **training)
+        metrics = fitted.metrics | _cheap_baselines(model, splits, counts, exclude_seen=exclude_seen)
+        run.note_done("The baselines")
         log_table(shown := _metrics_table(model, metrics), numbers_from=2)
 
         def report() -> Report:
-            rates = feature_rates(module, splits.whole.rows)
+            rates = feature_rates(fitted.model, splits.whole.rows)
             own = ColumnRole(columns.item, keys[columns.item].dtype, Role.CATEGORICAL, "the item")
             title = f"Recommendations for {PurePath(raw.origin).name}"
             return Report(title, summary, shown, fitted.history, [own, *item_roles], rates, run.seconds)
 
-        return run.finish(workflow, module, metrics, report)
+        return run.finish(workflow, fitted.model, metrics, report)
+
+
+def _cheap_baselines(
+    chosen: str, splits: RetrievalSplits, counts: HistoryCounts, *, exclude_seen: bool
+) -> dict[str, Any]:
+    """By name, the metrics of the other baselines that take little time and memory."""
+    rows, found = splits.train.rows, {}
+    size = counts.users, counts.events, int(counts.popularity.count_nonzero()), rows.device, rows.memory_limit
+    for name in BASELINES:
+        if name == chosen or not splits.held_out:
+            continue
+        if not is_cheap(name, *size):
+            log_line(
+                f"The baseline {name} is left out, as it would take long. To try it, use {option('model')}."
+            )
+            continue
+        try:
+            found[name] = fit_named_baseline(name, splits, exclude_seen=exclude_seen, is_kept=False).metrics
+        except HeadraceError as error:  # The model is trained by now, and must not be lost for a comparison.
+            log_line(f"The baseline {name} is left out: {error}")
+    return found
 
 
 def _metrics_table(model: str, metrics: Mapping[str, Any]) -> list[list[str]]:
-    models = {model: metrics} | {name: metrics[name] for name in MODELS if name in metrics}
+    models = {model: metrics} | {name: metrics[name] for name in BASELINES if name in metrics}
     rows = [["", "", "users", *map(str.upper, _SHOWN)]]
     for part in ("valid", "test"):
         for suffix, label in (("", part), (WITHOUT_HISTORY, f"{part}, without history")):
