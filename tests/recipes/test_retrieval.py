@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 import headrace as hr
-from headrace.models.catalogue import Catalogue
+from headrace.models.item_ids import ItemIds
 from headrace.recipes.retrieval import splits as splits_module
 from headrace.recipes.retrieval.events import UserEventColumns
 from headrace.recipes.retrieval.splits import RetrievalSplits
@@ -30,7 +30,7 @@ def divided(events, device, time=None, seed=0, memory_limit=None):
     columns = UserEventColumns("user_id", "item_id", time)
     dataset = hr.Dataset(events[columns.names], device=device, memory_limit=memory_limit)
     workflow = columns.histories_workflow().fit(dataset)
-    catalogue = Catalogue(workflow, "item_id")
+    catalogue = ItemIds(workflow, "item_id")
     names = events.item_id.unique().tolist()
     name_of = dict(zip(catalogue.ids_of(pa.chunked_array([names])).tolist(), names, strict=True))
 

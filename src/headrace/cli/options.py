@@ -31,6 +31,13 @@ Scheduler = Annotated[
     str | None, Option(metavar="ADDRESS", help="A Dask scheduler, whose workers then make the features.")
 ]
 LogDir = Annotated[str | None, Option(metavar="DIR", help="Where to write logs for TensorBoard.")]
+Text = Annotated[
+    list[str] | None, Option("--text", metavar="COL", help="Free text in --items, to encode as vectors.")
+]
+TextModel = Annotated[
+    str | None,
+    Option(metavar="NAME|DIR", help="The Hugging Face encoder of --text. By default all-MiniLM-L6-v2."),
+]
 PresetOption = Annotated[
     Preset | None, Option("--preset", help="A known layout. criteo: label, I1..I13 and C1..C26.")
 ]

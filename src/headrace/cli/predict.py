@@ -1,6 +1,6 @@
 """`headrace predict`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -19,6 +19,8 @@ from headrace.cli.options import (
 )
 from headrace.cli.text_flags import TextFlags, with_text_flags
 
+_FILE_HELP = "Items for {}: a table with the item column, or a .txt file with one on each line."
+
 
 @with_text_flags
 def predict(
@@ -32,7 +34,20 @@ def predict(
     ] = None,
     exclude_seen: Annotated[
         bool | None,
-        Option("--exclude-seen/--include-seen", help="A session's own items. By default as in training."),
+        Option(
+            "--exclude-seen/--include-seen",
+            help="A session's or user's own items. By default as in training.",
+        ),
+    ] = None,
+    allow: Annotated[list[str] | None, Option(metavar="A,B", help="Recommend only these items.")] = None,
+    allow_file: Annotated[str | None, Option(metavar="FILE", help=_FILE_HELP.format("--allow"))] = None,
+    block: Annotated[list[str] | None, Option(metavar="A,B", help="Never recommend these items.")] = None,
+    block_file: Annotated[str | None, Option(metavar="FILE", help=_FILE_HELP.format("--block"))] = None,
+    where: Annotated[
+        list[str] | None,
+        Option(
+            metavar="TEST", help='Only items whose row of --items passes, as in "price < 20 and stock > 0".'
+        ),
     ] = None,
     preset: PresetOption = None,
     device: Device = None,
@@ -45,12 +60,14 @@ def predict(
     overwrite: Overwrite = False,
     allow_imports: AllowImports = False,
 ) -> None:
-    """Score raw rows, or recommend each session's next items, and write Parquet."""
+    """Score raw rows, or recommend items to each session or user, and write Parquet."""
+    from headrace.cli.filter_flags import listed_items, parse_where
     from headrace.dataset import lazy_table_of
     from headrace.distributed.ranks import on_every_rank
     from headrace.distributed.world import current_world
     from headrace.execution.dask.cluster import connected
     from headrace.inference import Recommender
+    from headrace.inference.recommender import FILTERING, items_of
     from headrace.io.commit.destination import Destination
     from headrace.io.remote import as_path, redacted
     from headrace.recipes.arguments import as_spelled
@@ -70,6 +87,16 @@ def predict(
         named = [*listed(keep), *recommender.workflow.input_schema.names]
         reader = Reader(text, preset, device, memory_limit, client, named)
         raw = reader.open_for(recommender.workflow, data)
+        filters: dict[str, Any] = {}
+        if any(each is not None for each in (allow, allow_file, block, block_file, where)):
+            items = items_of(recommender, FILTERING)
+            filters = {
+                "allow": listed_items("--allow", allow, allow_file, items.ids, reader),
+                "block": listed_items("--block", block, block_file, items.ids, reader),
+                "where": parse_where(where, items.filter.schema.excluding_by_name(items.ids.name))
+                if where
+                else None,
+            }
         written = recommender.predict_to_parquet(
             raw,
             out,
@@ -78,8 +105,9 @@ def predict(
             exclude_seen=exclude_seen,
             resume=resume,
             overwrite=overwrite,
+            **filters,
         )
     if current_world().rank == 0:
         what = family_of(recommender.model).output_name
-        where = lazy_table_of(raw).executor.description
-        say(f"Wrote {written.num_rows:,} {what} to {redacted(out)}, working on {where}.")
+        place = lazy_table_of(raw).executor.description
+        say(f"Wrote {written.num_rows:,} {what} to {redacted(out)}, working on {place}.")

@@ -15,6 +15,8 @@ from headrace.cli.options import (
     Resume,
     Scheduler,
     Seed,
+    Text,
+    TextModel,
     columns_option,
     listed,
 )
@@ -68,6 +70,8 @@ def train_next_item(
     multi_valued: Annotated[
         list[str] | None, columns_option("Columns of --items that hold text such as a|b.")
     ] = None,
+    free_text: Text = None,
+    text_model: TextModel = None,
     categorical: Annotated[list[str] | None, columns_option("Features to treat as ids.")] = None,
     continuous: Annotated[list[str] | None, columns_option("Features to treat as quantities.")] = None,
     ignore: Annotated[list[str] | None, columns_option("Columns of --items to leave out.")] = None,
@@ -122,6 +126,8 @@ def train_next_item(
         features=listed(features),
         context=listed(context),
         multi_valued=listed(multi_valued),
+        text=listed(free_text),
+        text_model=text_model,
         categorical=listed(categorical),
         continuous=listed(continuous),
         ignore=listed(ignore),

@@ -15,6 +15,8 @@ from headrace.cli.options import (
     Resume,
     Scheduler,
     Seed,
+    Text,
+    TextModel,
     columns_option,
     listed,
 )
@@ -52,6 +54,8 @@ def train_retrieval(
     multi_valued: Annotated[
         list[str] | None, columns_option("Columns of --items that hold text such as a|b.")
     ] = None,
+    free_text: Text = None,
+    text_model: TextModel = None,
     categorical: Annotated[list[str] | None, columns_option("Columns of --items to treat as ids.")] = None,
     continuous: Annotated[list[str] | None, columns_option("Columns of --items that are quantities.")] = None,
     ignore: Annotated[list[str] | None, columns_option("Columns of --items to leave out.")] = None,
@@ -83,6 +87,8 @@ def train_retrieval(
         exclude_seen=exclude_seen,
         items=items,
         multi_valued=listed(multi_valued),
+        text=listed(free_text),
+        text_model=text_model,
         categorical=listed(categorical),
         continuous=listed(continuous),
         ignore=listed(ignore),

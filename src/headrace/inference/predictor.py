@@ -10,8 +10,9 @@ waits for the device only at the end of an output chunk. The CPU scores batches 
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import pyarrow as pa
 import torch
@@ -64,6 +65,13 @@ class Predictor:
     def schema(self) -> Schema:
         """The columns of the predictions."""
         return Schema([*self.inputs.kept, *self.scorer.schema])
+
+    def among(self, allowed: Tensor | None) -> "Predictor":
+        """A twin that recommends only the item ids in a mask. It shares all that is costly to make."""
+        if allowed is None:
+            return self
+        scorer: Any = self.scorer
+        return replace(self, scorer=scorer.among(allowed.to(self.device)))
 
     def predict_arrays(self, arrays: Mapping[str, pa.Array], rows: int) -> pa.Table:
         """For a frame. Only a collective model involves the other ranks, which each bring their own."""

@@ -5,27 +5,40 @@ from __future__ import annotations
 import copy
 import operator
 import os
-from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache, partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache, lru_cache, partial
 from itertools import chain
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from headrace.dataset import Dataset, lazy_table_of, open_output
 from headrace.dataset.dataset import with_hidden
+from headrace.dataset.filters import Filters
 from headrace.dataset.output import destination_of
 from headrace.errors import HeadraceError
+from headrace.inference.catalogue import Catalogue
 from headrace.inference.identity import identity_of
 from headrace.inference.incomplete_events import complete_arrays, complete_rows
 from headrace.inference.job import write_predictions
+from headrace.inference.model_items import ModelItems
+from headrace.inference.new_items import with_items
 from headrace.inference.predictor import Predictor
 from headrace.inference.request import PredictOptions, Request
 from headrace.inference.storage import load_recommender, save_recommender
-from headrace.io.frames import arrow_to_pandas, frame_like, frame_to_arrow, is_frame, is_frame_of
+from headrace.io.frames import (
+    arrow_to_pandas,
+    frame_like,
+    frame_to_arrow,
+    is_frame,
+    is_frame_of,
+    table_of_python,
+)
 from headrace.io.remote import StorageOptions
 from headrace.io.small_frames import arrays_of
 from headrace.models.features import check_supplies, declared_features
@@ -33,23 +46,28 @@ from headrace.models.scoring import evaluation_mode
 from headrace.runtime.device import CPU, DeviceLike, device_scope, resolve_device
 from headrace.runtime.memory import parse_size
 from headrace.schema import Schema, Tags
+from headrace.tasks.registry import family_of
+from headrace.tasks.top_items import DEFAULT_TOP_K, QueryVectors
 from headrace.workflow import Workflow, fitted_graph_of
 from headrace.workflow.input_types import converted_table
 
+FILTERING = "Filtering by allow (--allow), block (--block) or where (--where)"
 _MAX_CACHED_PREDICTORS = 64
 
 
-class _Predictors(NamedTuple):
-    """The predictors for frames, which hold for as long as `sources` are the very same objects."""
+class _Prepared(NamedTuple):
+    """What is made at its first use, and holds for as long as `sources` are the very same objects."""
 
     sources: tuple[object, ...]
-    get: Callable[[tuple[str, ...], tuple[pa.DataType, ...], PredictOptions, torch.device], Predictor]
+    predictor: Callable[[tuple[str, ...], tuple[pa.DataType, ...], PredictOptions, torch.device], Predictor]
+    items: Callable[[], ModelItems]
 
 
 class Recommender:
     """A fitted workflow and the model trained on its output. Rows are scored where the model is.
 
     Any number of threads may call `predict` at once. `metrics` are those of its training, if they are known.
+    `catalogue` is the item table that a recipe was given, if any, with its raw columns in `catalogue.rows`.
 
     >>> from headrace import ops
     >>> class CheaperIsBetter(torch.nn.Module):
@@ -62,7 +80,12 @@ class Recommender:
     """
 
     def __init__(
-        self, workflow: Workflow, model: nn.Module, *, metrics: Mapping[str, Any] | None = None
+        self,
+        workflow: Workflow,
+        model: nn.Module,
+        *,
+        metrics: Mapping[str, Any] | None = None,
+        catalogue: Catalogue | None = None,
     ) -> None:
         if not isinstance(workflow, Workflow) or not isinstance(model, nn.Module):
             raise HeadraceError(
@@ -70,11 +93,12 @@ class Recommender:
                 f"not {type(workflow).__name__} and {type(model).__name__}."
             )
         self.workflow, self.model, self.metrics = workflow, model, metrics
-        self._predictors: _Predictors | None = None
+        self.catalogue = catalogue
+        self._prepared: _Prepared | None = None
         self._features()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_predictors": None}
+        return vars(self) | {"_prepared": None}
 
     def predict(
         self,
@@ -83,27 +107,20 @@ class Recommender:
         keep: Sequence[str] = (),
         top_k: int | None = None,
         exclude_seen: bool | None = None,
+        allow: Any = None,
+        block: Any = None,
+        where: Filters | None = None,
     ) -> Any:
         """For an Arrow, pandas or Polars frame of raw rows, the same kind of frame with the predictions.
 
-        They are those of `predict_to_parquet`, which describes the arguments.
+        They are those of `predict_to_parquet`, which describes the arguments. A dict of lists or a list of
+        dicts gives an Arrow table.
         """
-        if not is_frame(frame):
-            raise HeadraceError(
-                f"predict needs an Arrow, pandas or Polars frame, not {type(frame).__name__}. "
-                "For a Dataset or files, use predict_to_parquet."
-            )
-        model = self._module()
-        options = PredictOptions.for_model(model, keep, top_k, exclude_seen)
-        fitted = self.workflow.input_schema
-        arrays = arrays_of(frame, fitted)
-        if others := [name for name in options.keep if name not in arrays]:
-            arrays |= arrays_of(frame_to_arrow(frame, others), None)
-        arrays, num_rows = complete_arrays(self.workflow, arrays, len(frame))
-        device = self._device() or CPU
-        with device_scope(device), evaluation_mode(model):
-            predictor = self._predictor_for(arrays, options, device)
-            table = predictor.predict_arrays(arrays, num_rows)
+        options = PredictOptions.for_model(self._module(), keep, top_k, exclude_seen)
+        allowed = self._allowed(allow, block, where)
+        with self._scoring() as device:
+            predictor, arrays, rows = self._predictor_for("predict", frame, options, device)
+            table = predictor.among(allowed).predict_arrays(arrays, rows)
         has_stale_index = predictor.inputs.changes_rows and is_frame_of("pandas", frame)
         return arrow_to_pandas(table) if has_stale_index else frame_like(frame, table)
 
@@ -115,12 +132,15 @@ class Recommender:
         keep: Sequence[str] = (),
         top_k: int | None = None,
         exclude_seen: bool | None = None,
+        allow: Any = None,
+        block: Any = None,
+        where: Filters | None = None,
         resume: bool = False,
         overwrite: bool = False,
         file_size: int | str = "256MB",
         storage_options: StorageOptions = None,
     ) -> Dataset:
-        """Write a `score` for each raw row, or `items` and `scores` for each session, and return them.
+        """Write and return a `score` for each raw row, or `items` and `scores` for each session or user.
 
         The order is the same on any number of ranks or workers. Under torchrun every rank must call it.
 
@@ -128,8 +148,11 @@ class Recommender:
             dataset: The raw rows. They need no label. If it has a client, its workers score them.
             path: The folder, or its fsspec URL. It is marked as unfinished until it is whole.
             keep: Raw columns to copy beside the predictions. After a Groupby, outputs of the workflow.
-            top_k: How many items a next-item model recommends. By default 10.
+            top_k: How many items to recommend. By default 10.
             exclude_seen: Whether it leaves out a session's own items. By default, as the model was built.
+            allow: The only items that may be recommended. All filters apply before the best are taken.
+            block: Items that may not be. In both, an unknown item matches nothing.
+            where: A test of the item's id and raw columns, in the form of `Dataset(filters=)`.
             resume: Go on with an earlier attempt, if there was one. It is refused if anything has changed.
             overwrite: Replace an earlier output, or discard an unfinished one.
             file_size: The size at which to start another file.
@@ -145,6 +168,7 @@ class Recommender:
         device = self._device() or raw.executor.driver_device
         raw = raw.beside_model(device)
         request = Request(self.workflow, raw.schema, self._features(), options)
+        request = request.among(self._allowed(allow, block, where))
         destination = destination_of(raw, path, overwrite, storage_options, resume=resume)
         raw.check_same_on_every_rank()
         raw = complete_rows(self.workflow, raw)
@@ -155,6 +179,48 @@ class Recommender:
             write_predictions(rows, request, model, predictor, identity, destination, file_bytes)
         return open_output(raw, path, storage_options)
 
+    def similar_items(
+        self,
+        items: Any,
+        *,
+        top_k: int = DEFAULT_TOP_K,
+        allow: Any = None,
+        block: Any = None,
+        where: Filters | None = None,
+    ) -> pa.Table:
+        """A row for each of `items`, with the other `items` that are most like it and their `scores`.
+
+        An item that the model knows nothing of gets empty lists. The filters are those of `predict`.
+        """
+        with self._scoring() as device:
+            return self._items("similar_items").similar(items, top_k, allow, block, where, device)
+
+    def item_vectors(self) -> pa.Table:
+        """Each item and its `vector`, whose dot products with `query_vectors` give the order of `predict`."""
+        with self._scoring():
+            return self._items("item_vectors").vectors()
+
+    def query_vectors(self, frame: Any) -> pa.Table:
+        """Each session or user among the raw rows of `frame`, and its `vector`."""
+        items = self._items("query_vectors")
+        items.check_has_vectors("query_vectors")
+        options = PredictOptions.for_model(self._module(), (), None, None)
+        with self._scoring() as device:
+            predictor, arrays, rows = self._predictor_for("query_vectors", frame, options, device)
+            scorer = QueryVectors(items.model, predictor.scorer)
+            return replace(predictor, scorer=scorer).predict_arrays(arrays, rows)
+
+    def with_items(self, table: Any) -> Recommender:
+        """A new Recommender with these raw rows added to its catalogue, or replaced there, without training.
+
+        `table` is anything that `predict` takes, or a Dataset. In a column that it lacks, a known item keeps
+        its value. This Recommender stays as it is, and other threads may go on using it meanwhile.
+        """
+        items = self._items("with_items")
+        with self._scoring() as device:
+            workflow, model, catalogue = with_items(items, table, device)
+        return type(self)(workflow, model, metrics=self.metrics, catalogue=catalogue)
+
     def save(
         self,
         folder: str | os.PathLike[str],
@@ -164,7 +230,9 @@ class Recommender:
     ) -> None:
         """Write a folder, which appears only when whole. `metrics` go beside the model as metrics.json."""
         self._features()
-        save_recommender(folder, self.workflow, self.model, metrics, overwrite=overwrite)
+        save_recommender(
+            folder, self.workflow, self.model, metrics, overwrite=overwrite, catalogue=self.catalogue
+        )
 
     @classmethod
     def load(
@@ -185,7 +253,9 @@ class Recommender:
         saved = load_recommender(
             folder, allow_imports, memory_limit, shard_on=place if shard_tables else None
         )
-        return cls(saved.workflow, saved.model.to(place).eval(), metrics=saved.metrics)
+        return cls(
+            saved.workflow, saved.model.to(place).eval(), metrics=saved.metrics, catalogue=saved.catalogue
+        )
 
     def _features(self) -> Schema:
         """The workflow's outputs that the model reads. Checked at each use: a workflow can be refitted."""
@@ -196,16 +266,55 @@ class Recommender:
         return features
 
     def _predictor_for(
-        self, arrays: Mapping[str, pa.Array], options: PredictOptions, device: torch.device
-    ) -> Predictor:
+        self, method: str, frame: Any, options: PredictOptions, device: torch.device
+    ) -> tuple[Predictor, dict[str, pa.Array], int]:
+        """The predictor for a frame, with the frame's columns and its number of rows."""
+        fitted = self.workflow.input_schema
+        rows = frame if is_frame(frame) else table_of_python(frame, [*fitted.names, *options.keep])
+        if rows is None:
+            raise HeadraceError(
+                f"{method} needs an Arrow, pandas or Polars frame, a dict of lists or a list of dicts, not "
+                f"{type(frame).__name__}. For a Dataset or files, use predict_to_parquet."
+            )
+        arrays = arrays_of(rows, fitted)
+        if others := [name for name in options.keep if name not in arrays]:
+            arrays |= arrays_of(frame_to_arrow(rows, others), None)
+        arrays, num_rows = complete_arrays(self.workflow, arrays, len(rows))
+        types = tuple([array.type for array in arrays.values()])
+        return self._cached().predictor(tuple(arrays), types, options, device), arrays, num_rows
+
+    def _allowed(self, allow: Any, block: Any, where: Filters | None) -> Tensor | None:
+        if allow is None and block is None and where is None:
+            return None
+        return self._items(FILTERING).filter.mask(allow, block, where)
+
+    def _items(self, purpose: str) -> ModelItems:
+        if family_of(self.model).recommends is None:
+            raise HeadraceError(
+                f"{purpose} is for models that recommend items, and {type(self._module()).__name__} gives "
+                "one score for each row. Give it only the rows that you want scored."
+            )
+        return self._cached().items()
+
+    def _cached(self) -> _Prepared:
         """Planning takes longer than scoring a few rows, and a server asks in the same few ways."""
-        model, cached = self._module(), self._predictors
+        model, cached = self._module(), self._prepared
         # A fit replaces the graph, and a model that grows replaces its features.
-        sources = (model, declared_features(model), fitted_graph_of(self.workflow))
+        sources = (model, declared_features(model), fitted_graph_of(self.workflow), self.catalogue)
         if cached is None or any(map(operator.is_not, cached.sources, sources)):
-            make = partial(_predictor, copy.copy(self.workflow), model, self._features())
-            cached = self._predictors = _Predictors(sources, lru_cache(_MAX_CACHED_PREDICTORS)(make))
-        return cached.get(tuple(arrays), tuple([array.type for array in arrays.values()]), options, device)
+            workflow = copy.copy(self.workflow)
+            cached = self._prepared = _Prepared(
+                sources,
+                lru_cache(_MAX_CACHED_PREDICTORS)(partial(_predictor, workflow, model, self._features())),
+                cache(partial(ModelItems, workflow, model, self.catalogue)),
+            )
+        return cached
+
+    @contextmanager
+    def _scoring(self) -> Iterator[torch.device]:
+        device = self._device() or CPU
+        with device_scope(device), evaluation_mode(self._module()):
+            yield device
 
     def _module(self) -> nn.Module:
         """The wrapper's forward pass would wait for the other ranks."""
@@ -217,6 +326,11 @@ class Recommender:
     def _device(self) -> torch.device | None:
         tensors = chain(self.model.parameters(), self.model.buffers())
         return next((tensor.device for tensor in tensors), None)
+
+
+def items_of(recommender: Recommender, purpose: str) -> ModelItems:
+    """Its items, for the rest of Headrace. A ranking model is refused in the name of `purpose`."""
+    return recommender._items(purpose)
 
 
 def _predictor(

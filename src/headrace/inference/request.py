@@ -1,12 +1,13 @@
 """What a caller asks of a recommender, apart from the rows and the device."""
 
+import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from headrace.inference.inputs import InputPipeline
 from headrace.inference.predictor import Predictor
@@ -24,6 +25,8 @@ class PredictOptions:
     keep: tuple[str, ...]
     top_k: int = 0
     exclude_seen: bool = False
+    filters_digest: str | None = None
+    """Of the items that pass a job's filters, if it has any."""
 
     @classmethod
     def for_model(
@@ -42,6 +45,15 @@ class Request:
     raw: Schema
     features: Schema
     options: PredictOptions
+    allowed: Tensor | None = None
+    """The mask of the item ids that may be recommended, on the CPU."""
+
+    def among(self, allowed: Tensor | None) -> Self:
+        """With a job's filters, which count in its fingerprint by the items that they let pass."""
+        if allowed is None:
+            return self
+        digest = hashlib.sha256(allowed.numpy().tobytes()).hexdigest()
+        return replace(self, options=replace(self.options, filters_digest=digest), allowed=allowed)
 
     @cached_property
     def inputs(self) -> InputPipeline:
@@ -57,4 +69,4 @@ class Request:
         scorer = family_of(model).scorer(self.workflow, model, self.features, options)
         return Predictor(
             self.inputs, scorer, device, scorer.batch_rows(device, memory_limit), needs_every_rank(model)
-        )
+        ).among(self.allowed)

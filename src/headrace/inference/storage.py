@@ -1,6 +1,6 @@
 """A saved recommender: a folder of JSON, safetensors and its workflow. Nothing is pickled.
 
-`config.json` carries the checksums of the weights and of the workflow, which ties the three together.
+`config.json` carries the checksums of the weights, the workflow and any catalogue, which ties them together.
 """
 
 import hashlib
@@ -20,6 +20,7 @@ from torch import nn
 from headrace.distributed.ranks import check_same_on_every_rank, on_every_rank, on_first_rank
 from headrace.distributed.world import current_world
 from headrace.errors import HeadraceError
+from headrace.inference.catalogue import Catalogue, is_catalogue, read_catalogue, write_catalogue
 from headrace.io.commit.folders import (
     FolderCommitter,
     check_output,
@@ -56,6 +57,7 @@ FORMAT_VERSION = 1
 REPORT = "report.html"
 
 _CONFIG, _WEIGHTS, _METRICS, _WORKFLOW = "config.json", "weights.safetensors", "metrics.json", "workflow"
+_CATALOGUE = "catalogue"
 _FIX = "Restore it, or save the recommender again."
 
 Folder = str | os.PathLike[str]
@@ -68,6 +70,7 @@ class SavedRecommender(NamedTuple):
     model: nn.Module
     metrics: dict[str, Any] | None
     version: str
+    catalogue: Catalogue | None
 
 
 class _Config(TypedDict):
@@ -96,6 +99,7 @@ def save_recommender(
     *,
     overwrite: bool,
     report: str | None = None,
+    catalogue: Catalogue | None = None,
 ) -> None:
     """Under torchrun every rank calls this. The first writes, and all return once it is flushed to disk."""
     module: Any = unwrapped(model)
@@ -114,6 +118,8 @@ def save_recommender(
             folder = committer.staging
             (folder / _WORKFLOW).mkdir()
             checksums = {_WORKFLOW: write_workflow(folder / _WORKFLOW, fitted)}
+            if catalogue is not None:
+                checksums[_CATALOGUE] = write_catalogue(folder / _CATALOGUE, catalogue)
             if metrics is not None:
                 (folder / _METRICS).write_text(json.dumps(_without_nan(metrics), indent=1) + "\n")
             if report is not None:
@@ -179,7 +185,10 @@ def _read(
                 f"{folder / _WORKFLOW} is not the workflow that was saved with {folder / _CONFIG}. "
                 "Restore it, or save the two together with Recommender(workflow, model).save."
             )
-    return SavedRecommender(workflow, model, _read_metrics(folder / _METRICS), _version(folder, config))
+    checksum = checksum_of(config) and config["checksums"]["files"].get(_CATALOGUE)
+    catalogue = read_catalogue(folder / _CATALOGUE, checksum, _FIX) if checksum else None
+    metrics = _read_metrics(folder / _METRICS)
+    return SavedRecommender(workflow, model, metrics, _version(folder, config), catalogue)
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
@@ -224,7 +233,8 @@ def _is_recommender(folder: Path) -> bool:
 
 def _is_ours(entry: Path) -> bool:
     # The names alone are too common to prove anything.
-    return entry.name in (_CONFIG, _WEIGHTS, _METRICS, _WORKFLOW, REPORT) and _is_recommender(entry.parent)
+    is_named = entry.name in (_CONFIG, _WEIGHTS, _METRICS, _WORKFLOW, REPORT)
+    return (is_named or (entry.name == _CATALOGUE and is_catalogue(entry))) and _is_recommender(entry.parent)
 
 
 def _without_nan(content: Any) -> Any:

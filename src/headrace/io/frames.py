@@ -45,6 +45,43 @@ def frame_to_arrow(frame: Any, names: Sequence[str] | None = None) -> pa.Table:
         raise _unreadable_frame(error) from error
 
 
+def table_of_python(rows: object, names: Sequence[str] | None = None) -> pa.Table | None:
+    """A dict of lists or a list of dicts as a table of all its columns, or of those of `names` that it has.
+
+    A dict in a list is null in the keys that it lacks. For anything else the result is None.
+
+    >>> table_of_python([{"a": 1}, {"a": 2, "b": "x"}]).to_pydict()
+    {'a': [1, 2], 'b': [None, 'x']}
+    """
+    if isinstance(rows, list | tuple) and all(isinstance(row, Mapping) for row in rows):
+        keys = dict.fromkeys(key for row in rows for key in row) if rows else names or ()
+        rows = {key: [row.get(key) for row in rows] for key in keys if names is None or key in names}
+    if not isinstance(rows, Mapping):
+        return None
+    columns = {name: _from_python(name, rows[name]) for name in rows if names is None or name in names}
+    if len({len(each) for each in columns.values()}) > 1:
+        lengths = ", ".join(f"{name!r} has {len(each):,}" for name, each in columns.items())
+        raise HeadraceError(f"The columns must have as many values each, but {lengths}.")
+    return pa.table(columns)
+
+
+def _from_python(name: object, values: Any) -> pa.Array | pa.ChunkedArray:
+    if not isinstance(name, str):
+        raise HeadraceError(f"The rows have a column named {name!r}. Give every column a name of text.")
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values
+    if isinstance(values, str | bytes | Mapping | set) or not hasattr(values, "__len__"):
+        raise HeadraceError(
+            f"The column {name!r} is {values!r:.40}, and not a list. For one row, give a list of one dict."
+        )
+    try:
+        return pa.array(values, from_pandas=True)
+    except (pa.ArrowException, OverflowError, TypeError) as error:
+        raise HeadraceError(
+            f"The column {name!r} cannot be read: {error}. Give its values one type."
+        ) from error
+
+
 def _from_polars(frame: Any) -> pa.Table:
     """Polars keeps UUIDs as Python objects, and would give Arrow their addresses."""
     table, objects = frame.to_arrow(), sys.modules["polars"].Object

@@ -258,7 +258,7 @@ class Categorify(
         pruned = (
             0 if state.waiting is None else int(pc.sum(cast(pa.Table, state.waiting)["count"]).as_py() or 0)
         )
-        least = int(counts.min())
+        least = int(counts[counts > 0].min())  # A catalogue gives ids to items that have no count.
         marginal = least * int((counts == least).sum()) if pruned or least <= max(1, threshold) else 0
         return (pruned + marginal) / (pruned + int(counts.sum()))
 

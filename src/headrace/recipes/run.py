@@ -18,6 +18,7 @@ from headrace.distributed.ranks import check_same_on_every_rank, on_every_rank, 
 from headrace.distributed.world import current_world, is_later_rank
 from headrace.errors import HeadraceError
 from headrace.inference import Recommender
+from headrace.inference.catalogue import Catalogue
 from headrace.inference.storage import REPORT, check_destination, save_recommender
 from headrace.io.commit.folders import check_writable
 from headrace.recipes.arguments import option
@@ -132,15 +133,22 @@ class TrainingRun:
         self.seconds[part] = spent - (fit.seconds if fit else 0)
 
     def finish(
-        self, workflow: Workflow, model: nn.Module, metrics: Mapping[str, Any], report: Callable[[], Report]
+        self,
+        workflow: Workflow,
+        model: nn.Module,
+        metrics: Mapping[str, Any],
+        report: Callable[[], Report],
+        catalogue: Catalogue | None = None,
     ) -> Recommender:
         """The result, which is saved if there is an `out`. Only then is `report` called, on all ranks."""
-        recommender = Recommender(workflow, model.eval(), metrics=metrics)
+        recommender = Recommender(workflow, model.eval(), metrics=metrics, catalogue=catalogue)
         if self._out is None:
             return recommender
         content = report()
         page = content.html() if can_report() and not is_later_rank() else None
-        save_recommender(self._out, workflow, model, metrics, overwrite=self._overwrite, report=page)
+        save_recommender(
+            self._out, workflow, model, metrics, overwrite=self._overwrite, report=page, catalogue=catalogue
+        )
         on_first_rank(self._remove_checkpoints)
         if page:
             log_line(f"Saved to {self._out}, with a report in {Path(self._out, REPORT)}.")

@@ -16,6 +16,7 @@ from headrace.dataset import Dataset
 from headrace.errors import HeadraceError
 from headrace.loader import Batch
 from headrace.metrics import Metrics
+from headrace.models.next_item.items import ItemVectors
 from headrace.models.scoring import unwrapped
 from headrace.schema import Schema
 from headrace.table import Column
@@ -109,10 +110,48 @@ class ScoreOptions(NamedTuple):
     exclude_seen: bool = False
 
 
+class ItemModel(Protocol):
+    """A model that recommends the items whose ids are in the column `item` of its `schema`."""
+
+    item: str
+    schema: Schema
+    exclude_seen: bool
+
+    def top_k(
+        self, batch: Batch, k: int, *, exclude_seen: bool | None = None, allowed: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Each row's best ids among the mask `allowed`, and their scores. A short row ends in ids of -1."""
+
+    def grow(self, schema: Schema) -> None:
+        """Make room for the ids that `schema` has gained."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recommends:
+    """What filters, vectors, `similar_items` and `with_items` need to know of a family of ItemModels.
+
+    Attributes:
+        bias_columns: If the models have `item_vectors()` and `query_vectors(batch)`, how many numbers at the
+            end of an item's vector are no part of its direction. None if they have no vectors.
+        similar_items: From the model, some ids, k and a mask of allowed ids, the ids and scores of the most
+            similar other items. By default they are found by the cosine of the directions.
+        item_features: The part of a model that holds its item table, if it can take one.
+    """
+
+    bias_columns: int | None = None
+    similar_items: Callable[[Any, Tensor, int, Tensor], tuple[Tensor, Tensor]] | None = None
+    item_features: Callable[[Any], ItemVectors | None] = lambda model: None
+
+    def features_of(self, model: nn.Module) -> ItemVectors | None:
+        """That part, if this model was given an item table."""
+        held = self.item_features(model)
+        return held if held is not None and held.table_schema else None
+
+
 def _no_score_options(model: nn.Module, top_k: int | None, exclude_seen: bool | None) -> ScoreOptions:
     if top_k is not None or exclude_seen:
         raise HeadraceError(
-            "top_k (--top-k) and exclude_seen (--exclude-seen) are for next-item models, and "
+            "top_k (--top-k) and exclude_seen (--exclude-seen) are for models that recommend items, and "
             f"{type(model).__name__} gives one score for each row. Leave them out."
         )
     return ScoreOptions()
@@ -137,6 +176,7 @@ class Family:
         task: Makes the Task from the model, its device and the Trainer's `evaluation`, which it may refuse.
         scorer: Makes the Scorer from the workflow, the model, the model's features and the options.
         score_options: Fills in or refuses a caller's `top_k` and `exclude_seen`. By default it refuses both.
+        recommends: What else a family has whose models recommend items, and None for any other.
         output_name: What the rows of a prediction are, as in "Wrote 1,000 scores".
         saved_classes: The classes that can be saved, by the name under which they are. Each has `schema`
             and `saved_arguments()`. A renamed class keeps its old name here, after the current one.
@@ -157,6 +197,7 @@ class Family:
     task: Callable[[Any, torch.device, object], Task | ClosedFormTask]
     scorer: Callable[[Workflow, Any, Schema, ScoreOptions], Scorer]
     score_options: Callable[[Any, int | None, bool | None], ScoreOptions] = _no_score_options
+    recommends: Recommends | None = None
     output_name: str = "scores"
     saved_classes: Mapping[str, type[nn.Module]] = field(default_factory=dict)
     rebuild: Callable[[Any, Schema, Mapping[str, Any]], nn.Module] = _from_saved

@@ -2,12 +2,11 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
 import numpy as np
-import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -16,26 +15,21 @@ from headrace.dataset import Dataset, lazy_table_of
 from headrace.distributed.collectives import all_reduce
 from headrace.distributed.ranks import on_every_rank
 from headrace.distributed.world import current_world
-from headrace.errors import HeadraceError, unknown_column, whole_number
-from headrace.kernels.gather import offsets_from_lengths
+from headrace.errors import HeadraceError, unknown_column
 from headrace.loader import Batch
 from headrace.metrics import Metrics
 from headrace.metrics.top_k import Evaluation, metrics_of, rank_counts
 from headrace.models import NextItem, NextItemHead
-from headrace.models.catalogue import Catalogue
 from headrace.models.features import check_supplies
 from headrace.models.scoring import unwrapped
 from headrace.ops.conversion import numbers_of
 from headrace.runtime.memory import budget_for, format_size
 from headrace.runtime.threads import parallel_chunks
-from headrace.schema import ColumnSchema, Schema
-from headrace.table import Coded, Column, Lists, Numbers, Table
-from headrace.table.arrow import flat_from_arrow
-from headrace.tasks.family import Criterion, Family, ScoreOptions
+from headrace.table import Lists, Table
+from headrace.tasks.family import Criterion, Family, Recommends
 from headrace.tasks.hyperparameters import Choices, Hyperparameters
-from headrace.workflow import Workflow
+from headrace.tasks.top_items import TopItems, top_items_options
 
-_DEFAULT_TOP_K = 10
 # The model bounds its own scores, so these only keep the body's work in the cache, or the launches few.
 _MAX_ROWS = {"cpu": 512, "cuda": 8192}
 _BYTES_PER_STATE = 64
@@ -146,39 +140,11 @@ class NextItemTask:
         return self._counted[1]
 
 
-class TopItems:
-    """A Scorer that gives each session its best next `items`, in their original ids, and their `scores`.
-
-    A list is shorter than `top_k` only if too few items are left to give.
-    """
-
-    def __init__(self, workflow: Workflow, model: NextItem, *, top_k: int, exclude_seen: bool) -> None:
-        self._model, self._k, self._exclude_seen = _bare(model), top_k, exclude_seen
-        self._catalogue = Catalogue(workflow, self._model.item)
-        self.schema = Schema(
-            [
-                ColumnSchema("items", pa.list_(self._catalogue.dtype)),
-                ColumnSchema("scores", pa.list_(pa.float32())),
-            ]
-        )
+class _SessionsTopItems(TopItems):
+    """The body's states take more memory than the search does, so they decide the rows of a batch."""
 
     def batch_rows(self, device: torch.device, memory_limit: int | None) -> int:
-        return evaluation_rows(self._model, device, memory_limit)
-
-    def score(self, batch: Batch) -> tuple[Tensor, ...]:
-        return self._model.top_k(batch, self._k, exclude_seen=self._exclude_seen)
-
-    def columns(self, scores: Sequence[Tensor]) -> dict[str, Column]:
-        ids, values = scores
-        is_item = ids >= self._catalogue.first_id
-        offsets = offsets_from_lengths(is_item.sum(1))
-        # The same items are recommended again and again, so each is decoded once.
-        distinct, codes = ids[is_item].unique(return_inverse=True)
-        items = Coded(codes.int(), flat_from_arrow(self._catalogue.items_of(distinct), ids.device))
-        return {
-            "items": Lists(offsets, items),
-            "scores": Lists(offsets, Numbers(pa.float32(), values[is_item])),
-        }
+        return evaluation_rows(cast(NextItem, self._model), device, memory_limit)
 
 
 def evaluation_rows(model: NextItem, device: torch.device, memory_limit: int | None) -> int:
@@ -282,17 +248,6 @@ def _affordable_epochs(events: int, device: torch.device) -> int:
     return max(_MIN_EPOCHS, epochs)
 
 
-def _score_options(model: NextItem, top_k: int | None, exclude_seen: bool | None) -> ScoreOptions:
-    return ScoreOptions(
-        _DEFAULT_TOP_K if top_k is None else whole_number("top_k", top_k, minimum=1),
-        _bare(model).exclude_seen if exclude_seen is None else bool(exclude_seen),
-    )
-
-
-def _scorer(workflow: Workflow, model: NextItem, features: Schema, options: ScoreOptions) -> TopItems:
-    return TopItems(workflow, model, top_k=options.top_k, exclude_seen=options.exclude_seen)
-
-
 def _bare(model: NextItem) -> NextItem:
     """A wrapper changes only `forward`, which this family never calls."""
     return cast(NextItem, unwrapped(model))
@@ -302,8 +257,9 @@ NEXT_ITEM = Family(
     name="next-item",
     base_class=NextItem,
     task=NextItemTask,
-    scorer=_scorer,
-    score_options=_score_options,
+    scorer=_SessionsTopItems,
+    score_options=top_items_options,
+    recommends=Recommends(bias_columns=2, item_features=lambda model: _bare(model).items),
     output_name="sessions' next items",
     saved_classes={"NextItem": NextItem},
     # The catalogue has an id for every item, also for those that no training event has.

@@ -12,20 +12,18 @@ from torch import Tensor
 from headrace.dataset import Dataset, lazy_table_of
 from headrace.distributed.ranks import on_every_rank
 from headrace.distributed.world import current_world
-from headrace.errors import HeadraceError, whole_number
+from headrace.errors import HeadraceError
 from headrace.loader import Batch
 from headrace.loader.batching import Batcher
 from headrace.models.retrieval.histories import HistoryColumns
 from headrace.models.retrieval.two_tower import TwoTower
 from headrace.models.scoring import unwrapped
 from headrace.runtime.memory import budget_for
-from headrace.schema import Schema
 from headrace.table import Table
-from headrace.tasks.family import Family, ScoreOptions
+from headrace.tasks.family import Family, Recommends
 from headrace.tasks.hyperparameters import Choices, Hyperparameters
-from headrace.tasks.next_item import TopItems
 from headrace.tasks.retrieval import RetrievalMeasurer
-from headrace.workflow import Workflow
+from headrace.tasks.top_items import TopItems, top_items_options
 
 LEARNING_RATE, TABLE_LEARNING_RATE = 0.01, 0.03
 
@@ -130,16 +128,6 @@ class TwoTowerTask(RetrievalMeasurer):
         return self._counted[1]
 
 
-class _TopUsersItems(TopItems):
-    """A Scorer that gives each user their best `items` and `scores`, from an index that it builds once."""
-
-    def __init__(self, workflow: Workflow, model: Any, features: Schema, options: ScoreOptions) -> None:
-        super().__init__(workflow, model, top_k=options.top_k, exclude_seen=options.exclude_seen)
-
-    def batch_rows(self, device: torch.device, memory_limit: int | None) -> int:
-        return _MAX_BATCH[device.type]
-
-
 def default_arguments(
     counts: HistoryCounts, device: torch.device, budget: int, *, exclude_seen: bool
 ) -> dict[str, Any]:
@@ -168,11 +156,9 @@ TWO_TOWER = Family(
     name="two-tower",
     base_class=TwoTower,
     task=TwoTowerTask,
-    scorer=_TopUsersItems,
-    score_options=lambda model, top_k, exclude_seen: ScoreOptions(
-        10 if top_k is None else whole_number("top_k", top_k, minimum=1),
-        _bare(model).exclude_seen if exclude_seen is None else bool(exclude_seen),
-    ),
+    scorer=TopItems,
+    score_options=top_items_options,
+    recommends=Recommends(bias_columns=1, item_features=lambda model: _bare(model).items),
     output_name="users' recommendations",
     saved_classes={"TwoTower": TwoTower},
     untrained_ids=lambda model: {_bare(model).item: _bare(model).items.popularity == 0},

@@ -117,6 +117,35 @@ def converted_chunk(conversions: Mapping[str, Conversion], chunk: Table, names: 
     return Table(columns, chunk.num_rows, chunk.device)
 
 
+def in_type(values: pa.Array, dtype: pa.DataType) -> pa.Array:
+    """The same values in a fitted type. One that it cannot hold raises ValueError, or one of CAST_ERRORS."""
+    values = values.dictionary_decode() if isinstance(values, pa.DictionaryArray) else values
+    own = values.type
+    if own == dtype or values.null_count == len(values):
+        return values if own == dtype else pa.nulls(len(values), dtype)
+    if pa.types.is_nested(own) or pa.types.is_nested(dtype) or (is_bytes(own) and is_bytes(dtype)):
+        return cast_array(values, dtype)
+    if is_text(own):
+        return _parsed(values, dtype)
+    if is_text(dtype):
+        return _as_text(values, dtype)
+    if is_time(own) or is_time(dtype):
+        return _as_time(values, dtype)
+    return _rounded(values, dtype) if pa.types.is_floating(dtype) else _as_id(values, dtype)
+
+
+def ids_in_type(ids: pa.Array, dtype: pa.DataType) -> pa.Array:
+    """Likewise, with null for what cannot be such an id. A float that may have lost digits still raises."""
+    if pa.types.is_floating(ids.type) and not pa.types.is_floating(dtype):
+        _unless_rounded(ids, ids.type)
+    try:
+        return in_type(ids, dtype)
+    except (*CAST_ERRORS, ValueError):
+        if (half := len(ids) // 2) == 0:
+            return pa.nulls(len(ids), dtype)
+        return pa.concat_arrays([ids_in_type(ids[:half], dtype), ids_in_type(ids[half:], dtype)])
+
+
 class _Uses:
     """What a workflow does with one of its input columns."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ from headrace.workflow.fitted_graph import MAX_FRAME_ROWS, FittedGraph, not_fitt
 from headrace.workflow.fitting import fit_states, refuse_new_statistics, states_to_extend
 from headrace.workflow.graph_text import workflow_text
 from headrace.workflow.merlin_import import import_states
-from headrace.workflow.plan import IMPORTED, Plan
+from headrace.workflow.plan import IMPORTED, Plan, StateKey
 from headrace.workflow.stages import Stages
 from headrace.workflow.storage import load_workflow, save_workflow
 
@@ -178,6 +179,15 @@ class Workflow:
 def fitted_graph_of(workflow: Workflow) -> FittedGraph:
     """The workflow's graph and statistics as they are now, for the rest of Headrace."""
     return workflow._fitted
+
+
+def with_states(fitted: FittedGraph, states: Mapping[StateKey, Any]) -> Workflow:
+    """A new workflow of this graph, with these statistics in place of its own."""
+    workflow = Workflow(fitted.graph)
+    workflow._fitted = FittedGraph(
+        fitted.graph, fitted.inputs, {**fitted.states, **states}, fitted.text_settings
+    )
+    return workflow
 
 
 def _as_dataset(data: object) -> Dataset:

@@ -9,8 +9,9 @@ from typing import Any
 from headrace.dataset import Dataset
 from headrace.errors import HeadraceError, whole_number
 from headrace.inference import Recommender
+from headrace.inference.catalogue import Catalogue
 from headrace.models import NextItem
-from headrace.models.catalogue import Catalogue
+from headrace.models.item_ids import ItemIds
 from headrace.recipes.arguments import (
     Columns,
     check_choice,
@@ -20,8 +21,8 @@ from headrace.recipes.arguments import (
     option,
 )
 from headrace.recipes.checks import warn_if_files_are_shared
+from headrace.recipes.item_table import ItemTableOptions, RawItemTable
 from headrace.recipes.next_item.columns import EventColumns
-from headrace.recipes.next_item.item_table import RawItemTable
 from headrace.recipes.next_item.protocols import fit_and_evaluate, mean_of, popularity_baseline
 from headrace.recipes.next_item.sessions import Sessions
 from headrace.recipes.next_item.splits import EventSplits, TimeSplits, split_by_events, split_by_time
@@ -63,6 +64,8 @@ def train_next_item(
     context: Columns = None,
     items: Data = None,
     multi_valued: Columns = None,
+    text: Columns = None,
+    text_model: Folder | None = None,
     categorical: Columns = None,
     continuous: Columns = None,
     ignore: Columns = None,
@@ -107,7 +110,7 @@ def train_next_item(
     """
     roles = {Role.CATEGORICAL: categorical, Role.CONTINUOUS: continuous, Role.IGNORE: ignore}
     named = {role: column_names(role, names) for role, names in roles.items()}
-    to_split = column_names("multi_valued", multi_valued)
+    of_table = ItemTableOptions.of(items, multi_valued, text, text_model)
     columns = EventColumns(
         column_name("session", session),
         column_name("item", item),
@@ -120,10 +123,9 @@ def train_next_item(
             f"{option('window')} tests on the later windows of the data. "
             f"Leave out {option('valid')} and {option('test')}."
         )
-    if items is None and (to_split or named[Role.IGNORE]):
+    if items is None and named[Role.IGNORE]:
         raise HeadraceError(
-            f"{option('multi_valued')} and {option('ignore')} name columns of an item table. "
-            f"Give it with {option('items')}."
+            f"{option('ignore')} names columns of an item table. Give it with {option('items')}."
         )
     check_choice("model", model, list(_BODIES))
     check_choice("objective", objective, (None, *_OBJECTIVES))
@@ -136,7 +138,7 @@ def train_next_item(
         reader_for(
             [data, valid, test, items],
             text_options,
-            named=list(chain(columns.names, *named.values())),
+            named=list(chain(columns.names, of_table.names, *named.values())),
             device=device,
             memory_limit=memory_limit,
             scheduler=scheduler,
@@ -147,7 +149,7 @@ def train_next_item(
         columns = columns.spelled_as_in(raw.dataset.schema)
         columns.check(raw.dataset.schema, raw.origin)
         used, place = raw.dataset.schema.select(columns.names), raw.dataset.device
-        table = None if items is None else RawItemTable.open(reader, items, used[columns.item], to_split)
+        table = of_table.open(reader, used[columns.item])
         of_items = Schema() if table is None else table.features
         columns = columns.with_roles(named, used, of_items)
         if (is_old := run.resumes_version_1()) and table is not None:
@@ -157,9 +159,9 @@ def train_next_item(
         held_out = reader.open_held_out(raw, used, valid=valid, test=test)
         warn_if_files_are_shared(raw, held_out)
         splits = (
-            split_by_events(raw, columns, **held_out, resumes_version_1=is_old)
+            split_by_events(raw, columns, **held_out, items=table, resumes_version_1=is_old)
             if window is None
-            else split_by_time(raw, columns, str(window), resumes_version_1=is_old)
+            else split_by_time(raw, columns, str(window), items=table, resumes_version_1=is_old)
         )
         # A resumed run needs the same width, whatever memory is free by then.
         budget = run.remembered("budget", budget_for(place, raw.dataset.memory_limit).device)
@@ -195,7 +197,7 @@ def train_next_item(
             title = f"Next items in {PurePath(raw.origin).name}"
             return Report(title, summary, shown, trainer.history, [own, *built.roles], rates, run.seconds)
 
-        return run.finish(splits.features.workflow, built.model, metrics, report)
+        return run.finish(splits.features.workflow, built.model, metrics, report, built.catalogue)
 
 
 @dataclass(frozen=True)
@@ -205,6 +207,7 @@ class _Built:
     model: NextItem
     roles: list[ColumnRole]
     amount: Amount
+    catalogue: Catalogue | None
 
 
 def _build_model(
@@ -219,8 +222,9 @@ def _build_model(
     features = splits.features
     parts = splits.training
     schema, item = features.workflow.output_schema, features.columns.item
-    catalogue = Catalogue(features.workflow, item)
-    amount = Amount(sum(part.num_rows for part in parts), features.events, len(catalogue))
+    amount = Amount(
+        sum(part.num_rows for part in parts), features.events, len(ItemIds(features.workflow, item))
+    )
     arguments = default_arguments(amount, parts[0].device, budget)
     arguments |= {name: value for name, value in chosen.items() if value is not None}
     if amount.events == amount.sessions:
@@ -229,13 +233,15 @@ def _build_model(
             f"to learn. Give longer sessions, or hold out other files with {option('valid')} and "
             f"{option('test')}."
         )
-    table, roles = None, features.roles
+    table, roles, catalogue = None, features.roles, None
     if items is not None:
-        table, item_roles = items.encoded(catalogue, features.columns.roles)
+        table, item_roles, catalogue = items.encode(
+            features.workflow, item, features.columns.roles, parts[0].device
+        )
         roles = [*roles, *item_roles]
     with seeded(seed, CPU):
         model = NextItem(schema.select(features.columns.inputs), item=item, item_table=table, **arguments)
-    return _Built(model, roles, amount)
+    return _Built(model, roles, amount, catalogue)
 
 
 def _in_pieces(splits: EventSplits | TimeSplits, built: _Built, budget: int) -> list[Dataset]:

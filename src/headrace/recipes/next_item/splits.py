@@ -1,13 +1,14 @@
 """From raw events to training, validation and test sessions."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from headrace import ops
 from headrace.dataset import Dataset
 from headrace.errors import HeadraceError
 from headrace.recipes.arguments import option
 from headrace.recipes.checks import check_times
+from headrace.recipes.item_table import RawItemTable
 from headrace.recipes.next_item.columns import EventColumns
 from headrace.recipes.next_item.features import SessionFeatures, add_catalogue, fit_features, raw_sessions
 from headrace.recipes.next_item.sessions import MIN_TO_HOLD_OUT
@@ -40,6 +41,7 @@ def split_by_events(
     *,
     valid: Split | None = None,
     test: Split | None = None,
+    items: RawItemTable | None = None,
     resumes_version_1: bool = False,
 ) -> EventSplits:
     """Each part that is not given takes the last event of every session of `data` that can spare it."""
@@ -50,6 +52,8 @@ def split_by_events(
     inputs = [part for part in (data, valid, test) if part is not None]
     features = fit_features(training, columns, inputs, resumes_version_1=resumes_version_1)
     add_catalogue(features.workflow, events, columns.item)
+    if not resumes_version_1:
+        features = _with_ids_of(items, features)
     sessions = features.sessions_of(events)
 
     def to_evaluate(part: Split | None, own_events: Dataset | None, dropping: int) -> Dataset:
@@ -89,9 +93,14 @@ class TimeSplits:
 
 
 def split_by_time(
-    data: Split, columns: EventColumns, length: str, *, resumes_version_1: bool = False
+    data: Split,
+    columns: EventColumns,
+    length: str,
+    *,
+    items: RawItemTable | None = None,
+    resumes_version_1: bool = False,
 ) -> TimeSplits:
-    """Nothing is fitted on the last window, not even which items there are."""
+    """Nothing is fitted on the last window, not even which items there are, beyond those of `items`."""
     if not columns.time:
         raise HeadraceError(
             f"{option('window')} needs the time of each event. Name its column with {option('time')}."
@@ -110,7 +119,15 @@ def split_by_time(
     features = fit_features(training, columns, [data], resumes_version_1=resumes_version_1)
     if resumes_version_1:
         add_catalogue(features.workflow, events, columns.item)
+    else:
+        features = _with_ids_of(items, features)
     return TimeSplits(features, windows.by_window(windows.cut(features.sessions_of(events)), numbers))
+
+
+def _with_ids_of(items: RawItemTable | None, features: SessionFeatures) -> SessionFeatures:
+    if items is None:
+        return features
+    return replace(features, workflow=items.with_ids(features.workflow, features.columns.item))
 
 
 def complete_events(part: Split, columns: EventColumns) -> Dataset:

@@ -5,10 +5,8 @@ from itertools import chain
 from pathlib import PurePath
 from typing import Any
 
-from headrace.dataset import Dataset
 from headrace.errors import HeadraceError, whole_number
 from headrace.inference import Recommender
-from headrace.models.catalogue import Catalogue
 from headrace.models.retrieval.histories import HistoryColumns
 from headrace.models.retrieval.two_tower import TwoTower
 from headrace.recipes.arguments import (
@@ -21,8 +19,7 @@ from headrace.recipes.arguments import (
     option,
 )
 from headrace.recipes.checks import warn_if_files_are_shared
-from headrace.recipes.next_item.features import add_catalogue
-from headrace.recipes.next_item.item_table import RawItemTable
+from headrace.recipes.item_table import ItemTableOptions
 from headrace.recipes.reading import Data, reader_for
 from headrace.recipes.retrieval.events import UserEventColumns
 from headrace.recipes.retrieval.fits import fit_named_baseline, fit_two_tower
@@ -56,6 +53,8 @@ def train_retrieval(
     exclude_seen: bool = False,
     items: Data = None,
     multi_valued: Columns = None,
+    text: Columns = None,
+    text_model: Folder | None = None,
     categorical: Columns = None,
     continuous: Columns = None,
     ignore: Columns = None,
@@ -95,16 +94,14 @@ def train_retrieval(
     """
     roles = {Role.CATEGORICAL: categorical, Role.CONTINUOUS: continuous, Role.IGNORE: ignore}
     named = {role: column_names(role, names) for role, names in roles.items()}
-    to_split = column_names("multi_valued", multi_valued)
+    of_table = ItemTableOptions.of(items, multi_valued, text, text_model)
     columns = UserEventColumns(
         column_name("user", user),
         column_name("item", item),
         None if time is None else column_name("time", time),
         None if weight is None else column_name("weight", weight),
     )
-    if items is None and (
-        flags := [name for name, own in (named | {"multi_valued": to_split}).items() if own]
-    ):
+    if items is None and (flags := [name for name, own in named.items() if own]):
         raise HeadraceError(
             f"{option(flags[0])} names columns of an item table. Give it with {option('items')}."
         )
@@ -124,7 +121,7 @@ def train_retrieval(
             device=device,
             memory_limit=memory_limit,
             scheduler=scheduler,
-            named=[*columns.names, *to_split, *chain(*named.values())],
+            named=[*columns.names, *of_table.names, *chain(*named.values())],
         ) as reader,
     ):
         raw = reader.open_split("data", data)
@@ -132,7 +129,7 @@ def train_retrieval(
         columns = columns.spelled_as_in(raw.dataset.schema)
         events = columns.complete_events(raw)
         place, keys = events.device, events.schema.select([columns.user, columns.item])
-        table = None if items is None else RawItemTable.open(reader, items, keys[columns.item], to_split)
+        table = of_table.open(reader, keys[columns.item])
         features = Schema() if table is None else table.features
         reader.check_dtypes([*raw.dataset.schema.names, *features.names], raw.origin)
         spelled = {role: as_spelled(names, features.names) for role, names in named.items()}
@@ -141,10 +138,13 @@ def train_retrieval(
         warn_if_files_are_shared(raw, held_out)
 
         workflow = columns.histories_workflow().fit(events)
-        item_table, item_roles = None, list[ColumnRole]()
+        item_table, item_roles, catalogue = None, list[ColumnRole](), None
         if table is not None:
-            add_catalogue(workflow, Dataset(table.rows.select([columns.item]), device=place), columns.item)
-            item_table, item_roles = table.encoded(Catalogue(workflow, columns.item), given)
+            workflow = table.with_ids(workflow, columns.item)
+            if model == _TWO_TOWER:
+                item_table, item_roles, catalogue = table.encode(workflow, columns.item, given, place)
+            else:
+                catalogue = table.catalogue_for_filters()
         splits = RetrievalSplits.of(workflow, events, columns, held_out, seed=seed, exclude_seen=exclude_seen)
         read = HistoryColumns.of(workflow.output_schema, columns.item, columns.weight)
         counts = HistoryCounts.of(splits.train.rows, read)
@@ -188,7 +188,7 @@ def train_retrieval(
             title = f"Recommendations for {PurePath(raw.origin).name}"
             return Report(title, summary, shown, fitted.history, [own, *item_roles], rates, run.seconds)
 
-        return run.finish(workflow, fitted.model, metrics, report)
+        return run.finish(workflow, fitted.model, metrics, report, catalogue)
 
 
 def _cheap_baselines(

@@ -20,7 +20,7 @@ from headrace.dataset import Dataset, dataset_of, lazy_table_of
 from headrace.errors import HeadraceError
 from headrace.kernels.gather import offsets_from_lengths
 from headrace.kernels.hashing import Keys
-from headrace.models.catalogue import Catalogue
+from headrace.models.item_ids import ItemIds
 from headrace.ops.conversion import numbers_of
 from headrace.recipes.arguments import option
 from headrace.recipes.next_item.sessions import Sessions, lists_in
@@ -187,16 +187,14 @@ class Histories:
         return Histories(rest, columns), _not_empty(divided, TARGETS, label)
 
 
-def given_targets(
-    part: Split, rows: Dataset, columns: UserEventColumns, catalogue: Catalogue
-) -> HeldOutItems:
+def given_targets(part: Split, rows: Dataset, columns: UserEventColumns, item_ids: ItemIds) -> HeldOutItems:
     """Each user's distinct items in `part`, which are held in memory, beside their history in `rows`."""
     user, item = columns.user, columns.item
     weight = columns.weight if columns.weight in part.dataset.schema else None
     events = UserEventColumns(user, item, weight=weight).complete_events(part).select([user, item])
     # Unknown items share an id, so repeats must go first.
     pairs = Workflow([user, item] >> ops.Groupby([user, item])).transform(events).to_arrow()
-    ids = pa.table({user: pairs[user], TARGETS: catalogue.ids_of(pairs[item]).numpy()})
+    ids = pa.table({user: pairs[user], TARGETS: item_ids.ids_of(pairs[item]).numpy()})
     grouped = [user, TARGETS] >> ops.Groupby(user) >> ops.Rename({f"{TARGETS}_list": TARGETS})
     targets = Workflow(grouped).transform(Dataset(ids, device=CPU)).to_arrow()
     numbered = targets.append_column(_NUMBER, pa.array(np.arange(len(targets))))
@@ -268,12 +266,12 @@ class RetrievalSplits:
         seed: int,
         exclude_seen: bool,
     ) -> "RetrievalSplits":
-        rows, catalogue = workflow.transform(events), Catalogue(workflow, columns.item)
+        rows, item_ids = workflow.transform(events), ItemIds(workflow, columns.item)
         train = whole = Histories.of(rows, columns)
         held_out = {}
         for part in ("test", "valid"):
             if part in given:
-                held_out[part] = given_targets(given[part], rows, columns, catalogue)
+                held_out[part] = given_targets(given[part], rows, columns, item_ids)
                 continue
             train, own = train.hold_out(part, seed=seed, exclude_seen=exclude_seen)
             if own is not None:
