@@ -14,7 +14,7 @@ from torch import Tensor
 from headrace.dataset import Dataset
 from headrace.distributed.collectives import broadcast
 from headrace.distributed.ranks import all_gather_int, on_every_rank
-from headrace.errors import HeadraceError, whole_number
+from headrace.errors import HeadraceError
 from headrace.kernels.cooccurrence import SparseRows
 from headrace.loader import Loader
 from headrace.metrics import Metrics
@@ -25,17 +25,14 @@ from headrace.models.retrieval.popularity import Popularity
 from headrace.models.scoring import unwrapped
 from headrace.runtime.device import device_scope
 from headrace.runtime.memory import budget_for, format_size
-from headrace.schema import Schema
-from headrace.tasks.family import Family, ScoreOptions
-from headrace.tasks.next_item import TopItems
+from headrace.tasks.family import Family, Recommends
 from headrace.tasks.retrieval import TARGETS, RetrievalMeasurer
-from headrace.workflow import Workflow
+from headrace.tasks.top_items import TopItems, top_items_options
 
 BASELINES: Mapping[str, type[Baseline]] = {"popularity": Popularity, "item-knn": ItemKNN, "ease": EASE}
 """By their names in `--model`."""
 
 _BATCH_ROWS = {"cpu": 8192, "cuda": 65_536}
-_SCORED_ROWS = {"cpu": 512, "cuda": 8192}
 # Validation multiplies or divides each hyperparameter by this, a few times, for as long as that helps.
 _FACTOR, _MAX_MOVES, _MIN_USERS_TO_CHOOSE = 3, 2, 300
 # Below these, one fit takes a few seconds at most.
@@ -177,16 +174,6 @@ def _scaled(value: float, factor: float) -> float:
     return round(value * factor) if isinstance(value, int) else float(f"{value * factor:.2g}")
 
 
-class _TopBaselineItems(TopItems):
-    """A Scorer that gives each user their best `items` and `scores`."""
-
-    def __init__(self, workflow: Workflow, model: Any, features: Schema, options: ScoreOptions) -> None:
-        super().__init__(workflow, model, top_k=options.top_k, exclude_seen=options.exclude_seen)
-
-    def batch_rows(self, device: torch.device, memory_limit: int | None) -> int:
-        return _SCORED_ROWS[device.type]
-
-
 def _bare(model: Baseline) -> Baseline:
     return cast(Baseline, unwrapped(model))
 
@@ -195,10 +182,10 @@ BASELINE = Family(
     name="baseline",
     base_class=Baseline,
     task=BaselineTask,
-    scorer=_TopBaselineItems,
-    score_options=lambda model, top_k, exclude_seen: ScoreOptions(
-        10 if top_k is None else whole_number("top_k", top_k, minimum=1),
-        _bare(model).exclude_seen if exclude_seen is None else bool(exclude_seen),
+    scorer=TopItems,
+    score_options=top_items_options,
+    recommends=Recommends(
+        similar_items=lambda model, ids, k, allowed: model.similar_items(ids, k, allowed=allowed)
     ),
     output_name="users' recommendations",
     saved_classes={each.__name__: each for each in BASELINES.values()},
