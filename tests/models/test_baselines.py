@@ -125,6 +125,7 @@ def test_recommendations_are_those_of_numpy(name, is_weighted, device, monkeypat
         mask = None if allowed is None else torch.tensor(allowed, device=device)
         found = model.top_k(batch, k, exclude_seen=exclude_seen, allowed=mask)
         assert_best(found, np.where(is_given, expected, -np.inf), popularity, k)
+    assert_best(model.top_k(batch.slice(1, 2), 3, exclude_seen=True), expected[1:2], popularity, 3)
     assert (model.top_k(batch, 3, allowed=torch.tensor(ids < 0, device=device))[0] == -1).all()
 
     similar = np.where((ids >= FIRST) & (ids != ids[:, None]), scores_of(name, train, np.eye(IDS)), -np.inf)

@@ -91,7 +91,7 @@ class ItemKNN(Baseline):
         return longest * self.similarities.shape[1]
 
     def _candidates(self, rows: SparseRows, popular: Tensor, prior: Tensor) -> tuple[Tensor, Tensor]:
-        """Only neighbours are scored, so the work does not grow with the catalogue."""
+        """Only neighbours are scored, so a row's work does not grow with the catalogue."""
         own = rows.ids.masked_fill(rows.ids >= len(self.similarities), 0)  # No reserved id has neighbours.
         scored = ((rows.entry_rows() << 32).unsqueeze(1) + self.neighbour_ids[own]).view(-1)
         products = (rows.values.double().unsqueeze(1) * self.similarities[own]).view(-1)
