@@ -152,7 +152,7 @@ def test_the_gpus_way_of_counting_gives_the_same_in_any_number_of_runs(max_pairs
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_items_added_after_the_fit_come_last_and_are_saved(name, device):
+def test_items_added_after_the_fit_change_no_other_score(name, device):
     lists, _ = histories(50, 0)
     model, rows = fitted(name, encoded(lists, device)), encoded([[4, 5], [71]], device, ids=IDS + 2)
     before = model.top_k(batch_of(encoded([[4, 5], []], device)), 10)
@@ -244,3 +244,26 @@ def test_a_model_that_an_earlier_version_saved_recommends_the_same(name, device)
     top = hr.Recommender.load(SAMPLES / name, device=device).predict(pa.table(known["users"]), top_k=3)
     assert top["items"].to_pylist() == known[name]["items"]
     np.testing.assert_allclose(top["scores"].to_pylist(), known[name]["scores"], atol=1e-6)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_recommender_filters_finds_similar_items_and_takes_new_ones(name, device, tmp_path):
+    recommender, user = (
+        hr.Recommender.load(SAMPLES / name, device=device),
+        {"item": [["pen"]], "minutes": [[1.0]]},
+    )
+
+    def best(recommender, **filters):
+        return recommender.predict(pa.table(user), **filters)["items"][0].as_py()
+
+    ranked = best(recommender)
+    assert best(recommender, block=ranked[:1], top_k=2) == ranked[1:3]
+    assert best(recommender, allow=["pen", ranked[-1], "kite"]) == ranked[-1:]
+    assert recommender.similar_items(["pen"])["items"].to_pylist() == [ranked]
+
+    recommender.with_items(pa.table({"item": ["kite", "gas"], "stock": [1, 1]})).save(tmp_path / "run")
+    grown = hr.Recommender.load(tmp_path / "run", device=device)
+    assert set(best(grown, where=[("stock", ">", 0)])) == {"gas", "kite"}
+    assert [item for item in best(grown) if item != "kite"] == ranked == best(recommender)
+    with pytest.raises(hr.HeadraceError, match="vectors"):
+        recommender.item_vectors()
