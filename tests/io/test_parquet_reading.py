@@ -122,7 +122,10 @@ def test_the_public_test_files(device, public_data):
     paths = sorted((public_data / "parquet-testing").glob("*.parquet"))
     assert paths
     for path in paths:
-        dataset, expected = hr.Dataset(path, device=device), pq.read_table(path)
+        dataset, expected = (
+            hr.Dataset(path, device=device),
+            pq.read_table(path, coerce_int96_timestamp_unit="us"),
+        )
         assert_same(dataset.to_arrow(), expected)
         assert_same(dataset.slice(1, -1).to_arrow(), expected[1:-1])
 

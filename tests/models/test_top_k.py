@@ -51,7 +51,7 @@ def brute_force(scores, k, allowed, excluded):
     kind=st.sampled_from(["ties", "near", "uneven", "normal"]),
     items=st.sampled_from([1, 5, 33, 1024, 1500, 70_000]),
     width=st.sampled_from([3, 64, 300]),
-    rows=st.sampled_from([1, 40]),
+    rows=st.sampled_from([1, 40, 150]),
     k=st.sampled_from([1, 10, 100, 2000]),
     share_allowed=st.sampled_from([None, 0.0, 0.002, 0.5]),
     excludes=st.booleans(),
@@ -59,7 +59,7 @@ def brute_force(scores, k, allowed, excluded):
     seed=st.integers(0, 99),
 )
 def test_it_equals_brute_force(place, kind, items, width, rows, k, share_allowed, excludes, is_boosted, seed):
-    random, items = np.random.default_rng(seed), min(items, 5_000_000 // width)
+    random, items = np.random.default_rng(seed), min(items, 5_000_000 // max(width, rows))
     vectors = vectors_of(kind, random, items, width).astype(np.float32)
     queries = vectors_of("normal" if kind == "normal" else "ties", random, rows, width).astype(np.float32)
     exact = queries.astype(np.float64) @ vectors.T

@@ -124,12 +124,12 @@ def test_given_vocabularies_stay_as_they_are():
         (["x"] >> ops.FillMedian() >> ops.Normalize(), [3], "Normalize of 'x'.*output of FillMedian of 'x'"),
         (["x"] >> ops.Categorify(2) >> ops.JoinGroupby(), [3], "JoinGroupby of 'x'.*output of Categorify"),
         (["x"] >> ops.Categorify(), [0.5], "'x' has a value that its vocabulary of int64 cannot hold"),
-        (["x"] >> ops.Categorify(), ["a"], "'x' is string, but its vocabulary was fitted on int64"),
+        (["x"] >> ops.Categorify(), ["a"], "'x' was int64 when the workflow was fitted.*'a'"),
         (["x"] >> ops.Categorify(dtype="int8"), range(200), "203 ids, which int8 cannot hold"),
         (["x"] >> ops.FillMedian(), [True], "FillMedian cannot add the new values of 'x'"),
         (
             (["x"] >> ops.Categorify()) + (["x"] >> ops.Normalize() >> ops.Rename(name="y")),
-            [3.0, 2.0**62, np.inf],
+            [3.0, 2.0**52, np.inf],
             "infinite value|cannot hold",
         ),
         (

@@ -108,7 +108,7 @@ def test_a_summary_can_be_recovered_from_its_saved_state_and_merged(tmp_path):
         hr.Workflow.load(tmp_path / "first"),
         *(hr.Workflow(graph).fit(each) for each in (table[2:], table)),
     )
-    plans = [each._plan_for(each.input_schema).steps for each in workflows]
+    plans = [each._fitted.plan_for(each.input_schema).steps for each in workflows]
     assert len(plans[0]) == 4
     for first, second, whole in zip(*plans, strict=True):
         merged = first.op.merge(

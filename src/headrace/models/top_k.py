@@ -25,7 +25,7 @@ NO_ITEM = -1
 
 # Vectors are scaled to about this norm, so that float16 neither overflows nor loses small values.
 _SCALED_NORM = 128
-_BOUNDS_AT_ONCE = {"cpu": 1 << 23, "cuda": 1 << 28}
+_BOUNDS_AT_ONCE = {"cpu": 1 << 23, "cuda": 1 << 29}
 _MAX_QUERIES = {"cpu": 512, "cuda": 1 << 15}
 _CANDIDATES_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 24}
 _VALUES_AT_ONCE = 1 << 22

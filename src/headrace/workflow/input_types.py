@@ -253,8 +253,8 @@ def _rounded(values: pa.Array, dtype: pa.DataType) -> pa.Array:
 
 def _unless_rounded(floats: pa.Array, dtype: pa.DataType) -> pa.Array:
     """The same floats, if none is so large that it may stand for another id than was meant."""
-    numbers = np.abs(floats.to_numpy(zero_copy_only=False))
-    if (is_large := np.isfinite(numbers) & (numbers >= _EXACT_UP_TO[floats.type.bit_width])).any():
+    numbers = np.abs(floats.to_numpy(zero_copy_only=False), dtype=np.float64)
+    if (is_large := (numbers >= _EXACT_UP_TO[floats.type.bit_width]) & (numbers <= 2.0**64)).any():
         raise ValueError(
             f"an id as large as {numbers[is_large][0]:.0f} loses its last digits as a float. In pandas, "
             "the type 'Int64' holds integers and nulls"

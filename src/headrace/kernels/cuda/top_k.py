@@ -12,7 +12,7 @@ MAX_RESIDENT_WIDTH = 256
 """Up to this width, a program keeps its queries in shared memory while the items stream past."""
 WIDTH_STEP = 64
 # Enough programs for each multiprocessor to even out the last wave.
-_PROGRAMS_PER_PROCESSOR = 8
+_PROGRAMS_PER_PROCESSOR = 4
 
 
 class Tiling(NamedTuple):
@@ -28,7 +28,7 @@ def upper_bounds(
     queries: Tensor, items: Tensor, slack: Tensor, radii: Tensor, allowed: Tensor | None, block: int
 ) -> Tensor:
     count, width = queries.shape
-    tiling = tiling_for(count, width, queries.device)
+    tiling = tiling_for(count, width, allowed is not None, queries.device)
     out = queries.new_empty(count, len(items) // block)
     query_tiles, item_tiles = triton.cdiv(count, tiling.queries), len(items) // tiling.items
     wanted = _PROGRAMS_PER_PROCESSOR * _properties(queries.device).multi_processor_count
@@ -57,12 +57,15 @@ def block_scores(out: Tensor, queries: Tensor, vectors: Tensor, blocks: Tensor, 
     )
 
 
-def tiling_for(queries: int, width: int, device: torch.device) -> Tiling:
+def tiling_for(queries: int, width: int, is_filtered: bool, device: torch.device) -> Tiling:
     if queries <= 16:
         return Tiling(16, 64, 4, 2)
     if _properties(device).major != 9:  # Hopper alone has over 200 kB of shared memory.
         return Tiling(64, 64, 4, 2)
-    return Tiling(128, 128, 8, 2 if width == MAX_RESIDENT_WIDTH else 3)
+    if width > MAX_RESIDENT_WIDTH:
+        return Tiling(128, 128, 8, 3)
+    # More queries in a tile mean fewer reads of the items from the L2 cache, which sets the limit.
+    return Tiling(256, 64, 8 if is_filtered else 16, 3) if queries > 128 else Tiling(128, 64, 4, 4)
 
 
 @cache
