@@ -124,7 +124,7 @@ def test_values_worked_by_hand(tmp_path, text, options, expected):
         ("a;b\n0,5;1.234\n", "line 2, column 'b': '1.234' and the other values do not settle"),
         ("a;b\n1;13/01/2024\n1;01/13/2024\n", "do not settle whether the day"),
         ("a;b\n1;é\n".encode() + b"2;\xff\n", "logs, line 3, column 'b': the text is not valid UTF-8"),
-        (b"a;b\n1;x\n2;\x81\n", "logs is not UTF-8, and does not look like Windows-1252"),
+        (b"a;b\n1;x\n2;\x81\n", "logs, line 3: the text is not valid cp1252. Give its encoding"),
         (gzip.compress(b"Title\n\na;b\n1;2\n3\n"), "logs, line 5 has 1 field, not 2"),
         (gzip.compress(PLAIN.encode() * 99)[:-20], "logs is damaged or cut short"),
         ('{"a": 1}\n\n{"a": 2,}\n{"a": 3}\n', "logs, line 3: "),

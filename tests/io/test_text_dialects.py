@@ -211,7 +211,11 @@ def test_another_script_needs_its_encoding(tmp_path, values, encoding, rows):
 
 @pytest.mark.parametrize("rows", [0, 2000])
 @pytest.mark.parametrize(
-    "values", [["é"], ["5€", "£3"], ["“x” \u2013 y…"], ["Été", "Œuvre à côté"], ["x" * 5000 + "ß"]]
+    "values",
+    [
+        *(["é"], ["5€", "£3"], ["“x” \u2013 y…"], ["Été", "Œuvre à côté"], ["x" * 5000 + "ß"]),
+        *(["äöüß"], ["ÄÖÜäöüß"] * 99, list("éèàüç") * 99, ["áéíóú", "æøå", "éèêë"], ["€€€€", "€"]),
+    ],
 )
 def test_western_text_is_read_with_a_warning(tmp_path, caplog, values, rows):
     dataset = opened(tmp_path, cities(values, rows).encode("windows-1252"))

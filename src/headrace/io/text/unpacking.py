@@ -8,7 +8,6 @@ import re
 import threading
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import islice
 
 import pyarrow as pa
 from charset_normalizer import from_bytes
@@ -23,12 +22,9 @@ WESTERN = "cp1252"
 _HEAD_BYTES, _PIECE_BYTES = 1 << 16, 1 << 20
 _CODECS = {rb"\x1f\x8b": "gzip", rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": "zstd", rb"BZh\d1AY&SY": "bz2"}
 _DETECTED = ["utf_8", "utf_16", "utf_32", WESTERN]
-# How much "chaos" the library allows in a sample. Prices and accents in a short Western file measure far more
-# than its default of 0.2, which is kept for long runs of bytes beyond ASCII, as other scripts have.
-_MAX_CHAOS_OF_RUNS, _MAX_CHAOS = 0.2, 1.2
-_SAMPLE_BYTES = 2048
-_BEYOND_ASCII = re.compile(rb"[\x80-\xff].{0,60}\n?")
-_RUN_BEYOND_ASCII = re.compile(rb"(?:[\x81-\x90][\x40-\x7e]|[\x80-\xff]){4,}")
+# Other scripts are runs of bytes beyond ASCII, though Shift-JIS has ASCII in some second places.
+_RUN = re.compile(rb"(?:[\x81-\x90][\x40-\x7e]|[\x80-\xff]){4,}")
+_COMMON_ACCENTS = set("ÄÖÜäöüßáéúùÆØæø".encode(WESTERN))
 _ASK = "Give its encoding, such as encoding='shift_jis' (--encoding shift_jis), or save it as UTF-8."
 
 
@@ -70,26 +66,22 @@ class Unpacker:
 
     def as_utf8(self, file: InputFile) -> InputFile:
         """A UTF-8 copy, if the file is in the remembered encoding or in one that is detected. Else itself."""
-        decoder, evidence, invalid, valid = codecs.getincrementaldecoder("utf-8")("ignore"), b"", 0, 0
+        decoder, sample, invalid, valid = codecs.getincrementaldecoder("utf-8")("ignore"), b"", 0, 0
         for piece in _pieces(file):
             text = decoder.decode(piece)
             invalid += len(piece) - len(text.encode())
             valid += len(text) - len(text.encode("ascii", "ignore"))
-            if len(evidence) < _SAMPLE_BYTES and not piece.isascii():
-                evidence += _lines_beyond_ascii(piece)
+            sample = sample or (b"" if piece.isascii() else piece)
         # Damaged UTF-8 is left for the survey to refuse. Only a remembered encoding explains valid bytes.
         if valid >= invalid or (valid and self._remembered.startswith(("utf-", WESTERN))):
             return file
-        encoding: str | None = self._remembered
-        if self._remembered.startswith("utf-"):
-            # The library judges a few bytes, which must be the telling ones: most of a table is ASCII.
-            runs = b"".join(run + b" " for run in _RUN_BEYOND_ASCII.findall(evidence))
-            header = file.read(0, _SAMPLE_BYTES // 8).tobytes().partition(b"\n")[0]
-            encoding = (
-                _detected(runs * 8, _MAX_CHAOS_OF_RUNS) if runs else _detected(header + b"\n" + evidence)
-            )
-        if encoding is None:
-            raise HeadraceError(f"{file} is not UTF-8, and does not look like Windows-1252 either. {_ASK}")
+        encoding = self._remembered
+        if encoding.startswith("utf-"):
+            # The library judges prose. Given whole rows, it passes Shift-JIS and refuses some Western tables.
+            words = [run for run in _RUN.findall(sample) if len(set(run) - _COMMON_ACCENTS) > 3]
+            if _detected(b" ".join(words[:100] * 8)) is None:
+                raise HeadraceError(f"{file} is not UTF-8, and does not look like Windows-1252. {_ASK}")
+            encoding = WESTERN
         self.encodings[str(file)] = encoding
         return self.copy(file, _recoded(file, encoding))
 
@@ -129,18 +121,9 @@ def _codec_of(head: bytes) -> str | None:
     return next((name for signature, name in _CODECS.items() if re.match(signature, head)), None)
 
 
-def _detected(sample: bytes, max_chaos: float = _MAX_CHAOS) -> str | None:
-    found = from_bytes(sample[:_SAMPLE_BYTES], cp_isolation=_DETECTED, threshold=max_chaos).best()
+def _detected(sample: bytes) -> str | None:
+    found = from_bytes(sample, cp_isolation=_DETECTED).best()
     return None if found is None else codecs.lookup(found.encoding).name
-
-
-def _lines_beyond_ascii(text: bytes) -> bytes:
-    """The first of them, without the far ends of those that are long."""
-    parts, done = [], 0
-    for found in islice(_BEYOND_ASCII.finditer(text), 100):
-        start = max(done, found.start() - 30)
-        parts.append(text[max(start, text.rfind(b"\n", start, found.start()) + 1) : (done := found.end())])
-    return b"".join(parts)
 
 
 def _wide_encoding(head: bytes, remembered: str) -> str | None:
