@@ -102,7 +102,7 @@ def test_a_table_without_files_has_its_columns(deltalake, table):
 
 @pytest.mark.parametrize(
     ("feature", "named"),
-    [("deletionVectors", "deletion vectors"), ("columnMapping", "column mapping"), ("madeUp", "madeUp")],
+    [("columnMapping", "column mapping"), ("madeUp", "madeUp")],
 )
 def test_features_that_change_what_a_file_means_are_refused(deltalake, tmp_path, feature, named):
     deltalake.write_deltalake(tmp_path, pa.table({"x": [1]}))
@@ -121,6 +121,34 @@ def test_features_that_change_what_a_file_means_are_refused(deltalake, tmp_path,
     log.write_text("\n".join(json.dumps({name: each}) for name, each in actions.items()))
     with pytest.raises(hr.HeadraceError, match=f"(?s)Delta table.*{named}"):
         hr.Dataset(tmp_path)
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_deletion_vectors_are_refused_only_while_a_file_has_one(deltalake, tmp_path, remote):
+    enabled = {"delta.enableDeletionVectors": "true"}
+    deltalake.write_deltalake(tmp_path, pa.table({"x": [1, 2, 3]}), configuration=enabled)
+    place = in_memory if remote else str
+    assert xs(place(tmp_path)) == [1, 2, 3]
+
+    (log,) = (tmp_path / "_delta_log").glob("*.json")
+    (file,) = (each["add"] for each in map(json.loads, log.read_text().splitlines()) if "add" in each)
+    vector = {
+        "storageType": "u",
+        "pathOrInlineDv": "0" * 20,
+        "offset": 1,
+        "sizeInBytes": 34,
+        "cardinality": 1,
+    }
+    actions = (
+        {"remove": {"path": file["path"], "dataChange": True}},
+        {"add": file | {"deletionVector": vector}},
+    )
+    log.with_name(f"{1:020}.json").write_text("\n".join(map(json.dumps, actions)))
+    with pytest.raises(hr.HeadraceError, match="deletion vectors"):
+        hr.Dataset(place(tmp_path))
+    deltalake.DeltaTable(tmp_path).create_checkpoint()
+    with pytest.raises(hr.HeadraceError, match="deletion vectors"):
+        hr.Dataset(place(tmp_path))
 
 
 def test_a_damaged_log_or_a_lost_file_is_refused(table):

@@ -23,8 +23,10 @@ from headrace.schema import Schema
 DELTA_LOG = "_delta_log"
 
 # The reader features that leave each file's rows and column names as they seem.
-_HANDLED_FEATURES = {"timestampNtz", "typeWidening", "v2Checkpoint", "vacuumProtocolCheck", "columnMapping"}
-_FEATURE_NAMES = {"deletionVectors": "deletion vectors (deletionVectors)"}
+_HANDLED_FEATURES = {"timestampNtz", "typeWidening", "v2Checkpoint", "vacuumProtocolCheck"}
+# These may be switched on without being used, as Databricks leaves them.
+_HANDLED_IF_UNUSED = {"columnMapping", "deletionVectors"}
+_DELETED_ROWS = "deletion_vector.cardinality"
 _VERSION_DIGITS = 20
 
 
@@ -74,9 +76,9 @@ def _read_log(local: Path, folder: AnyPath) -> DeltaSnapshot:
         ) from error
     try:
         table = DeltaTable(local.absolute().as_uri())
-        _check_features(table, folder)
-        schema = Schema.from_arrow(pa.schema(table.schema().to_arrow()))
         keys, actions = table.metadata().partition_columns, pa.table(table.get_add_actions(flatten=True))
+        _check_features(table, actions, folder)
+        schema = Schema.from_arrow(pa.schema(table.schema().to_arrow()))
         paths = list(map(unquote, actions["path"].to_pylist()))
         values = {key: actions[f"partition.{key}"].cast(pa.string()).to_pylist() for key in keys if paths}
     except (HeadraceError, MemoryError):
@@ -92,11 +94,23 @@ def _read_log(local: Path, folder: AnyPath) -> DeltaSnapshot:
     return DeltaSnapshot(schema, keys, files)
 
 
-def _check_features(table: Any, folder: AnyPath) -> None:
+def _check_features(table: Any, actions: pa.Table, folder: AnyPath) -> None:
+    features = set(table.protocol().reader_features or ())
     if table.metadata().configuration.get("delta.columnMapping.mode", "none") != "none":
         raise _unhandled(folder, "column mapping (columnMapping)")
-    if features := sorted(set(table.protocol().reader_features or ()) - _HANDLED_FEATURES):
-        raise _unhandled(folder, " and ".join(_FEATURE_NAMES.get(each, each) for each in features))
+    if others := sorted(features - _HANDLED_FEATURES - _HANDLED_IF_UNUSED):
+        raise _unhandled(folder, " and ".join(others))
+    if _DELETED_ROWS in actions.column_names:
+        if any(actions[_DELETED_ROWS].to_pylist()):
+            raise HeadraceError(
+                f"The Delta table {folder} marks deleted rows with deletion vectors, which Headrace does not "
+                "read. Apply them with REORG TABLE ... APPLY (PURGE) in Spark, or export it as Parquet."
+            )
+    elif "deletionVectors" in features and actions.num_rows:
+        raise HeadraceError(
+            f"The Delta table {folder} may have deletion vectors, which the installed deltalake does not "
+            "list. Upgrade deltalake."
+        )
 
 
 def _unhandled(folder: AnyPath, feature: str) -> HeadraceError:
