@@ -22,6 +22,7 @@ from headrace.execution.placement import Placement
 from headrace.io.frames import arrow_to_pandas
 from headrace.io.remote import StorageOptions, redacted
 from headrace.io.source import ReadPath
+from headrace.io.text.opening import version_1_fingerprint
 from headrace.io.text.options import TextOptions
 from headrace.io.text.source import log_warnings, text_source_of
 from headrace.runtime.device import DeviceLike
@@ -236,12 +237,14 @@ def _open(
     table = table if columns is None else table.select(columns)
     if text := text_source_of(opened.source):
         log_warnings(text, set(table.schema.names) - (opened.hidden if columns is None else set()))
-
-        def reopen(settings: Mapping[str, Any]) -> LazyTable:
-            return _open(source, options, placement, columns, settings)[0]
-
-        table = replace(table, text=TextOrigin(text.settings(), remembered, reopen))
+        reopen = partial(_reopen, source, options, placement, columns)
+        in_version_1 = partial(version_1_fingerprint, text, options.text, options.dtypes)
+        table = replace(table, text=TextOrigin(text.settings(), remembered, reopen, in_version_1))
     return table, opened.hidden
+
+
+def _reopen(*arguments: Any) -> LazyTable:
+    return _open(*arguments)[0]
 
 
 def dataset_like(remembered: Mapping[str, Any] | None, source: Any, **arguments: Any) -> Dataset:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import torch
@@ -37,17 +38,25 @@ class TextOrigin(NamedTuple):
     """How a table's text files were read: by `settings`, given those that were `remembered`.
 
     `reopen` gives the same rows by other remembered settings. It is None once columns have been computed.
+    `in_version_1` turns a fingerprint of the rows into the one that the first release gave them.
+    All of it can be pickled, as a Dataset can.
     """
 
     settings: Mapping[str, Any]
     remembered: Mapping[str, Any] | None
     reopen: Callable[[Mapping[str, Any]], LazyTable] | None
+    in_version_1: Callable[[str], str]
 
     def then(self, step: Callable[[LazyTable], LazyTable] | None) -> TextOrigin:
-        reopen = self.reopen
-        return self._replace(
-            reopen=(lambda remembered: step(reopen(remembered))) if reopen and step else None
-        )
+        return self._replace(reopen=partial(_reopened, self.reopen, step) if self.reopen and step else None)
+
+
+def _reopened(
+    reopen: Callable[[Mapping[str, Any]], LazyTable],
+    step: Callable[[LazyTable], LazyTable],
+    remembered: Mapping[str, Any],
+) -> LazyTable:
+    return step(reopen(remembered))
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,12 +136,12 @@ class LazyTable:
 
     def select(self, names: Sequence[str]) -> LazyTable:
         schema = self.schema.select([names] if isinstance(names, str) else names)
-        return replace(self, schema=schema, text=self._text_after(lambda table: table.select(schema.names)))
+        return replace(self, schema=schema, text=self._text_after(methodcaller("select", schema.names)))
 
     def slice(self, rows: range) -> LazyTable:
         origin, text = (
             LazySource.of(RowRange(self.source, rows)),
-            self._text_after(lambda table: table.slice(rows)),
+            self._text_after(methodcaller("slice", rows)),
         )
         sliced = replace(self, origin=origin, lineage=self.lineage.then(repr(rows)), text=text)
         return sliced.noting(partial(dict, {"the slice": (rows.start, rows.stop)}))

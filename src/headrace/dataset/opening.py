@@ -21,7 +21,7 @@ from headrace.io.frames import FrameSource, frame_to_arrow, is_frame
 from headrace.io.parquet import ParquetSource
 from headrace.io.parquet.footer import FooterReader
 from headrace.io.parquet.spec import ENCRYPTED_MAGIC, MAGIC
-from headrace.io.remote import AnyPath, RemotePath, StorageOptions, redacted
+from headrace.io.remote import AnyPath, RemotePath, StorageOptions, redacted, unredacted
 from headrace.io.source import Source, frame_indexes
 from headrace.io.text.csv import CsvSource
 from headrace.io.text.json_lines import JsonLinesSource
@@ -106,7 +106,8 @@ def _input_files(listed: Sequence[Listed]) -> list[InputFile]:
 
 
 def _versions(files: Sequence[InputFile]) -> str | None:
-    stamps = [(str(file), file.size, file.version) for file in files]
+    """Only a digest of this is kept, so it may hold the secrets of a URL."""
+    stamps = [(unredacted(file.path), file.size, file.version) for file in files]
     return None if any(file.version == "" for file in files) else repr(stamps)
 
 

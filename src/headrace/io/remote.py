@@ -35,6 +35,11 @@ def redacted(text: object) -> str:
     return _URL.sub(hide, str(text))
 
 
+def unredacted(path: AnyPath) -> str:
+    """The whole path or URL, which must be neither shown nor saved."""
+    return str(path.system.unstrip_protocol(path.key) if isinstance(path, RemotePath) else path)
+
+
 @dataclass(frozen=True, repr=False)
 class RemotePath:
     """A file or folder in an fsspec file system.
@@ -48,7 +53,7 @@ class RemotePath:
     listed: Mapping[str, Any] | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
-        return redacted(self.system.unstrip_protocol(self.key))
+        return redacted(unredacted(self))
 
     def __repr__(self) -> str:
         return f"RemotePath({str(self)!r})"

@@ -115,6 +115,8 @@ class Loader(IterableDataset[Batch]):
             Batcher(schema),
             lazy_table_of(dataset).for_random_access(),
         )
+        text = lazy_table_of(dataset).text
+        self._in_version_1 = text.in_version_1 if text else str
 
         limit = dataset.memory_limit if memory_limit is None else parse_size("memory_limit", memory_limit)
         self._budget = budget_for(self._device, limit)
@@ -190,7 +192,7 @@ class Loader(IterableDataset[Batch]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position. The world size and batch size may differ from those that saved it."""
-        window_rows, position = loaded_state(state, self._settings)
+        window_rows, position = loaded_state(state, self._settings, self._in_version_1)
         self._end_passes()
         # Only a shuffled order depends on the window.
         if self._shuffle and window_rows != self._window.rows:

@@ -1,7 +1,7 @@
 """A loader's place in the data, and its saved form."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, NamedTuple
 
 from headrace.errors import HeadraceError, whole_number
@@ -45,7 +45,9 @@ def saved_state(settings: OrderSettings, window_rows: int, position: Position) -
     }
 
 
-def loaded_state(state: Mapping[str, Any], settings: OrderSettings) -> tuple[int, Position]:
+def loaded_state(
+    state: Mapping[str, Any], settings: OrderSettings, in_version_1: Callable[[str], str]
+) -> tuple[int, Position]:
     """The window and position of a state that was saved with the same settings."""
     try:
         if state["format"] > FORMAT_VERSION:
@@ -64,6 +66,8 @@ def loaded_state(state: Mapping[str, Any], settings: OrderSettings) -> tuple[int
             f"This is not a loader state ({error!r}). Pass what state_dict() returned."
         ) from error
 
+    if saved.data != settings.data and saved.data == in_version_1(settings.data):
+        saved = replace(saved, data=settings.data)
     if (saved.data, saved.num_rows) != (settings.data, settings.num_rows):
         raise HeadraceError(
             f"The loader state was saved over other data ({saved.num_rows:,} rows then, "

@@ -22,6 +22,7 @@ from headrace.io.parquet.spec import MAGIC
 from headrace.io.remote import redacted
 from headrace.io.text.csv.titles import title_lines
 from headrace.io.text.options import TextOptions
+from headrace.io.text.settings import VERSION_1_SETTINGS
 from headrace.io.text.unpacking import first_text
 from headrace.recipes.arguments import check_choice, option
 from headrace.recipes.roles import Role, given_roles
@@ -101,7 +102,9 @@ class Reader:
     def open_held_out(self, train: Split, like: Schema, **parts: Data) -> dict[str, Split]:
         """Those of the validation and test data that are given, read as `train` was."""
         text = lazy_table_of(train.dataset).text
-        reader = replace(self, remembered=text and text.settings)
+        # Version 1 read each input by itself.
+        is_version_1 = self.remembered == VERSION_1_SETTINGS
+        reader = self if is_version_1 else replace(self, remembered=text and text.settings)
         return {
             name: reader.open_split(name, data, like=like) for name, data in parts.items() if data is not None
         }
@@ -197,15 +200,20 @@ def reader_for(
     device: DeviceLike,
     memory_limit: int | str | None,
     scheduler: str | None,
+    as_version_1: bool = False,
 ) -> Iterator[Reader]:
-    """A Reader for a job's `inputs`. If the first is a Dataset, its placement is the default."""
+    """A Reader for a job's `inputs`. If the first is a Dataset, its placement is the default.
+
+    `as_version_1` reads text as the first release did, for a run which that began.
+    """
     with connected(scheduler) as client:
         if isinstance(inputs[0], Dataset):
             own = lazy_table_of(inputs[0]).placement
             device = own.device if device is None else device
             memory_limit = own.memory_limit if memory_limit is None else memory_limit
             client = own.client if client is None else client
-        reader = Reader(text_options, preset, device, memory_limit, client, named)
+        remembered = VERSION_1_SETTINGS if as_version_1 else None
+        reader = Reader(text_options, preset, device, memory_limit, client, named, remembered)
         if not any(map(_paths_in, inputs)):
             TextOptions(**_without_dtypes(text_options)).refuse_for("a frame or a Dataset")
         yield reader

@@ -65,9 +65,28 @@ def model_fingerprint(model: nn.Module, arguments: Mapping[str, Any] | None) -> 
     }
 
 
-def check_identity(checkpoint: Checkpoint, identity: Fingerprint) -> None:
-    if found := changes(checkpoint.state["fingerprint"], identity):
-        raise another_fit(checkpoint, f"{_words_for(found[0].path)} {found[0].text}")
+def check_identity(
+    checkpoint: Checkpoint, identity: Fingerprint, train: Dataset, valid: Dataset | None
+) -> None:
+    """Files that the first release typed otherwise are the same data, if the model's columns are the same."""
+    found = changes(checkpoint.state["fingerprint"], identity)
+    texts = {
+        (name, "digest"): lazy_table_of(rows).text
+        for name, rows in (("train", train), ("valid", valid))
+        if rows is not None
+    }
+    retyped = [
+        each for each in found if (text := texts.get(each.path)) and text.in_version_1(each.now) == each.then
+    ]
+    if others := [each for each in found if each not in retyped]:
+        difference = f"{_words_for(others[0].path)} {others[0].text}"
+        if retyped:
+            difference += (
+                ". The files are the same, but the release that began the fit kept the spaces after "
+                "separators and took JSON's times and decimals for text. To go on, load the workflow that it "
+                "saved instead of fitting one"
+            )
+        raise another_fit(checkpoint, difference)
 
 
 def check_shapes(checkpoint: Checkpoint, saved: Mapping[str, Tensor], live: Mapping[str, Tensor]) -> None:

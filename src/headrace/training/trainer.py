@@ -192,7 +192,7 @@ class Trainer:
             hyperparameters = self._fresh_hyperparameters(task, train, validated=valid is not None)
             cache = hyperparameters.epochs > 1 and fits_on_every_rank(train)
         else:
-            check_identity(checkpoint, identity)
+            check_identity(checkpoint, identity, train, valid)
             hyperparameters = resumed_hyperparameters(checkpoint, self._choices)
             cache = bool(checkpoint.state["loader"].get("cache"))
         # The ranks may have drawn different first weights, or different rows when their models grew.

@@ -10,8 +10,8 @@ from headrace.io.files import InputFile
 from headrace.io.text.csv import CsvSource
 from headrace.io.text.json_lines import JsonLinesSource, is_json
 from headrace.io.text.options import TextOptions
-from headrace.io.text.settings import TextSettings
-from headrace.io.text.source import TextWarning
+from headrace.io.text.settings import VERSION_1_SETTINGS, TextSettings
+from headrace.io.text.source import TextSource, TextWarning
 from headrace.io.text.unpacking import WESTERN, NotUtf8Error, Unpacker
 from headrace.runtime.scratch import Scratch
 from headrace.runtime.threads import on_all_cores
@@ -45,6 +45,21 @@ def open_text(
                 TextWarning(None, f"{file} is not UTF-8, and is read as Windows-1252. {advice}")
             )
     return source
+
+
+def version_1_fingerprint(
+    source: TextSource, options: TextOptions, dtypes: Mapping[str, pa.DataType], fingerprint: str
+) -> str:
+    """A `fingerprint` of rows that come from `source`, as it was in the first release.
+
+    That typed some values otherwise, so this surveys the files again. The rows and their order are the same.
+    """
+    held = {name: dtype for name, dtype in dtypes.items() if name in source.schema}
+    try:
+        earlier = open_text(source.files, options, held, None, VERSION_1_SETTINGS)
+    except HeadraceError:
+        return fingerprint
+    return fingerprint.replace(source.fingerprint(), earlier.fingerprint())
 
 
 def _surveyed(

@@ -142,6 +142,7 @@ def train_next_item(
             device=device,
             memory_limit=memory_limit,
             scheduler=scheduler,
+            as_version_1=run.resumes_version_1(),
         ) as reader,
     ):
         raw = reader.open_split("data", data)

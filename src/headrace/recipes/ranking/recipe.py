@@ -116,6 +116,7 @@ def train_ranking(
             device=device,
             memory_limit=memory_limit,
             scheduler=scheduler,
+            as_version_1=run.resumes_version_1(),
         ) as reader,
     ):
         raw, given = _open_labelled(reader, data, named)
