@@ -2,19 +2,21 @@
 
 import json
 import shutil
-from dataclasses import dataclass, field, make_dataclass
+from dataclasses import dataclass, field, make_dataclass, replace
 
 import pytest
+import torch
 
 import headrace as hr
 from headrace import ops
 from headrace.inference.request import PredictOptions
-from headrace.io.fingerprint import Change, Default, changes, fields_of, to_json
+from headrace.io.fingerprint import Change, Default, changes, code_digest, fields_of, to_json
 from headrace.io.fingerprint_v1 import read_options_text
 from headrace.io.text.options import TextOptions
 from headrace.models.ranking.base import RankingConfig
 from headrace.models.ranking.dcn import DCNConfig
 from tests.released import cases
+from tests.released.own_code import Clicks
 from tests.training.test_checkpoints import BATCH_SIZE, ROWS, fit
 
 STAGING = ".headrace-draft"
@@ -149,3 +151,71 @@ def test_changes_are_found_at_any_depth():
     ]:
         assert changes(saved, same | {name: value}) == [Change((name,), saved[name], to_json(value))]
     assert changes(saved | {"gone": 1}, same) == [Change(("gone",), 1, None)]
+
+
+class Renamed(torch.nn.Module):
+    """`Clicks`, under another name and in another file."""
+
+    def __init__(self, schema):
+        super().__init__()
+        self.items = torch.nn.Embedding(schema["item"].cardinality, 3)
+        self.top = torch.nn.Linear(4, 1)
+
+    def forward(self, batch):
+        inputs = torch.cat([self.items(batch["item"].long()), batch["price"].float()[:, None]], dim=1)
+        return self.top(inputs).squeeze(1)
+
+
+class Negated(Clicks):
+    def forward(self, batch):
+        return -super().forward(batch)
+
+
+def test_an_own_class_is_known_by_its_methods_and_constants():
+    assert code_digest([Renamed]) == code_digest([Clicks]) != code_digest([Negated])
+    first, same, other = (type(f"C{n}", (Clicks,), {"reads": [name]}) for n, name in enumerate("aab"))
+    assert code_digest([first]) == code_digest([same]) != code_digest([other])
+
+
+def own_fit(folder, kind, resume=False):
+    return replace(cases.FITS["own_module_frame"], model=kind).run(folder, weights_seed=1, resume=resume)
+
+
+def test_a_renamed_class_resumes_a_checkpoint_and_another_with_its_tensors_does_not(tmp_path):
+    history = own_fit(tmp_path, Clicks).history
+    with pytest.raises(hr.HeadraceError, match="the model was 'Clicks', and is now 'Negated'"):
+        own_fit(tmp_path, Negated, resume=True)
+    resumed = own_fit(tmp_path, Renamed, resume=True)
+    assert (resumed.history, resumed.timings.rows) == (history, 0)
+
+
+def test_a_renamed_class_resumes_the_first_releases_checkpoint_with_a_warning(tmp_path, caplog):
+    sample = cases.CHECKPOINTS / "own_module_frame"
+    shutil.copytree(sample / "checkpoints", tmp_path, dirs_exist_ok=True)
+    trainer = own_fit(tmp_path, Renamed, resume=True)
+    expected = json.loads((sample / "history.json").read_text())
+    assert trainer.history == [pytest.approx(each, rel=1e-3) for each in expected]
+    assert "was 'Clicks', and is now 'Renamed'" in caplog.text
+
+
+def test_a_renamed_class_resumes_predictions_and_another_with_its_weights_does_not(tmp_path, monkeypatch):
+    def fail(*arguments):
+        raise KeyboardInterrupt
+
+    job, recommender = cases.JOB_CASES["own_module_frame"], cases.own_recommender()
+
+    def run(kind):
+        model = kind(recommender.workflow.output_schema)
+        model.load_state_dict(recommender.model.state_dict())
+        return replace(job, recommender=lambda: hr.Recommender(recommender.workflow, model)).run(
+            None, tmp_path
+        )
+
+    with monkeypatch.context() as patched:
+        patched.setattr("headrace.io.commit.job_committer.JobCommitter.commit", fail)
+        with pytest.raises(KeyboardInterrupt):
+            run(Clicks)
+    with pytest.raises(hr.HeadraceError, match="name was 'Clicks', and is now 'Negated'"):
+        run(Negated)
+    expected = json.loads((cases.JOBS / "own_module_frame/output.json").read_text())
+    assert run(Renamed).to_arrow()["score"].to_pylist() == pytest.approx(expected["score"], rel=1e-4)

@@ -1,7 +1,8 @@
 """Fingerprints, which answer "is this the same job?" for checkpoints, predictions and interrupted writes.
 
-A fingerprint is JSON: the facts that a result depends on, under keys that never change. No Python class is
-named in it. A fact that is too large to keep is a digest, under a key that has "digest" in it.
+A fingerprint is JSON: the facts that a result depends on, under keys that never change. No class of
+Headrace's is named in it. A fact that is too large to keep is a digest, under a key that has "digest" in it.
+A user's model has a name and a `code_digest`, and either may change if the other does not.
 
 A later release may add a fact, such as a model's new argument. While that is at its default, it matches
 a saved fingerprint that lacks it:
@@ -18,11 +19,13 @@ a saved fingerprint that lacks it:
 from __future__ import annotations
 
 import dataclasses
+import dis
 import hashlib
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -32,6 +35,9 @@ Fingerprint = dict[str, Any]
 Step = str | Callable[[], str | None] | None
 """A description, or a function that makes one when it is needed. None where there can be none."""
 
+CODE = "code_digest"
+
+_LIBRARIES = ("builtins", "torch", "headrace")
 _BATCH_ROWS = 1 << 17
 # Sums that were computed on another device or number of ranks differ in their last bits.
 _TOLERANCE = 1e-4
@@ -66,6 +72,9 @@ def changes(saved: Any, fingerprint: Any, path: tuple[str, ...] = ()) -> list[Ch
     if isinstance(saved, dict) and isinstance(now, Mapping):
         now = {str(key): fact for key, fact in now.items()}
         keys = [key for key in {**saved, **now} if key in saved or not isinstance(now[key], Default)]
+        if path == ("model",):
+            is_same_code = CODE in saved and saved[CODE] == now.get(CODE)
+            keys = [key for key in keys if key != CODE and not (is_same_code and key == "name")]
         found = []
         for key in keys:
             if key in saved and key in now:
@@ -127,6 +136,42 @@ def _as_json(fact: object) -> Any:
 
 def _is_digest(path: tuple[str, ...]) -> bool:
     return any("digest" in key for key in path[:2])
+
+
+def code_digest(classes: Iterable[type]) -> str:
+    """Covers the methods and constants of a user's classes, but not their names, comments or place."""
+    described = []
+    for kind in dict.fromkeys(classes):
+        own = [base for base in kind.__mro__ if base.__module__.partition(".")[0] not in _LIBRARIES]
+        names = {base.__name__ for base in own}
+        members = [
+            (name, _code_of(member, names))
+            for base in own
+            for name, member in sorted(vars(base).items())
+            if isinstance(member, FunctionType) or not name.startswith(("__", "_abc_"))
+        ]
+        described.append((members, [base.__name__ for base in kind.__mro__ if base not in own]))
+    return hashlib.sha256(repr(described).encode()).hexdigest()
+
+
+def _code_of(member: Any, class_names: set[str]) -> object:
+    """What a member of a class does, as nested lists."""
+    if isinstance(member, FunctionType):
+        wrapped = vars(member).get("__wrapped__")
+        member = [member.__code__, member.__defaults__, member.__kwdefaults__, wrapped]
+    elif isinstance(member, CodeType):
+        member = [(each.opname, each.argval) for each in dis.get_instructions(member)]
+    elif isinstance(member, staticmethod | classmethod):
+        member = [member.__func__]
+    elif isinstance(member, property):
+        member = [member.fget]
+    elif isinstance(member, dict):
+        member = list(member.items())
+    elif isinstance(member, set | frozenset):
+        member = sorted(member, key=repr)
+    if isinstance(member, list | tuple):
+        return [_code_of(part, class_names) for part in member]
+    return None if isinstance(member, str) and member in class_names else repr(member)
 
 
 @dataclass(frozen=True)

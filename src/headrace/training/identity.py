@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import logging
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -13,12 +14,22 @@ from torch import Tensor, nn
 
 from headrace.dataset import Dataset, lazy_table_of
 from headrace.errors import HeadraceError
-from headrace.io.fingerprint import Default, Fingerprint, changes, field_defaults, with_defaults
+from headrace.io.fingerprint import (
+    CODE,
+    Default,
+    Fingerprint,
+    changes,
+    code_digest,
+    field_defaults,
+    with_defaults,
+)
 from headrace.models.features import declared_features
 from headrace.models.scoring import unwrapped
 from headrace.tasks.family import Task
-from headrace.tasks.registry import family_of
+from headrace.tasks.registry import family_of, family_saved_as
 from headrace.training.checkpoints import Checkpoint
+
+_log = logging.getLogger(__name__)
 
 _SAMPLE_ROWS = 1000
 # How a refusal names each fact, by the start of its path. Nothing saved depends on these words.
@@ -55,14 +66,13 @@ def identity_of(
 def model_fingerprint(model: nn.Module, arguments: Mapping[str, Any] | None) -> Fingerprint:
     """The model's name and `arguments`, with those marked that are at their defaults.
 
-    A registered class goes by the first name that it ever had. Any other has only its Python name.
+    A registered class goes by the first name that it ever had. Any other has its Python name and its code.
     """
     model = unwrapped(model)
     names = [name for name, saved in family_of(model).saved_classes.items() if saved is type(model)]
-    return {
-        "name": names[-1] if names else type(model).__name__,
-        "arguments": None if arguments is None else _marked(arguments, model),
-    }
+    name = names[-1] if names else type(model).__name__
+    code = {} if names else {CODE: code_digest(map(type, model.modules()))}
+    return {"name": name, **code, "arguments": None if arguments is None else _marked(arguments, model)}
 
 
 def check_identity(
@@ -78,7 +88,10 @@ def check_identity(
     retyped = [
         each for each in found if (text := texts.get(each.path)) and text.in_version_1(each.now) == each.then
     ]
-    if others := [each for each in found if each not in retyped]:
+    others = [each for each in found if each not in retyped]
+    if [each.path for each in others] == [("model", "name")] and _seems_renamed(checkpoint, identity):
+        _log.warning("The model of %s %s. It is taken to be renamed.", checkpoint.folder, others[0].text)
+    elif others:
         difference = f"{_words_for(others[0].path)} {others[0].text}"
         if retyped:
             difference += (
@@ -87,6 +100,12 @@ def check_identity(
                 "saved instead of fitting one"
             )
         raise another_fit(checkpoint, difference)
+
+
+def _seems_renamed(checkpoint: Checkpoint, identity: Fingerprint) -> bool:
+    """An older checkpoint has only the tensors to know a user's class by, and loading compares those."""
+    then, now = checkpoint.state["fingerprint"]["model"], identity["model"]
+    return CODE in now and CODE not in then and family_saved_as(str(then.get("name"))) is None
 
 
 def check_shapes(checkpoint: Checkpoint, saved: Mapping[str, Tensor], live: Mapping[str, Tensor]) -> None:
