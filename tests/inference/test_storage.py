@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import shutil
 from contextlib import nullcontext
 from importlib import import_module
@@ -224,3 +225,28 @@ def test_the_sample_with_checksums_gives_its_scores(device):
 def test_the_sample_with_a_revised_op_follows_the_new_rule():
     rows = pa.table({"constant": ["a", "a", "a"], "item": ["a", "b", "c"]})
     assert hr.Workflow.load(SAMPLES / "workflow_v2").transform(rows).to_pydict() == {"item": [3, 4, 5]}
+
+
+def test_metrics_are_saved_again_until_the_model_is_trained_further(tmp_path):
+    graph = (["item"] >> ops.Categorify()) + (["y"] >> ops.AddTags(["target"]))
+    workflow = hr.Workflow(graph)
+    rows = workflow.fit_transform(hr.Dataset(ROWS.append_column("y", pa.array([0, 1, 0])), device="cpu"))
+    hr.Recommender(workflow, hr.models.DLRM(rows.schema)).save(tmp_path / "a", metrics={"auc": 0.75})
+    loaded = load(tmp_path / "a")
+    scores(loaded)
+    pickle.loads(pickle.dumps(loaded)).save(tmp_path / "b")
+    assert load(tmp_path / "b").metrics == {"auc": 0.75}
+    hr.Trainer(loaded.model, epochs=1, device="cpu").fit(rows)
+    loaded.save(tmp_path / "c")
+    assert load(tmp_path / "c").metrics is pickle.loads(pickle.dumps(loaded)).metrics is None
+
+
+def test_a_subclass_that_takes_only_a_workflow_and_a_model_loads(tmp_path):
+    class Own(hr.Recommender):
+        def __init__(self, workflow, model):
+            super().__init__(workflow, model)
+            self.metrics = {"calls": 0}
+
+    recommender(0).save(tmp_path / "model")
+    loaded = Own.load(tmp_path / "model", device="cpu")
+    assert (type(loaded), scores(loaded), loaded.metrics) == (Own, scores(recommender(0)), {"calls": 0})

@@ -66,7 +66,7 @@ class _Prepared(NamedTuple):
 class Recommender:
     """A fitted workflow and the model trained on its output. Rows are scored where the model is.
 
-    Any number of threads may call `predict` at once. `metrics` are those of its training, if they are known.
+    Any number of threads may call `predict` at once.
     `catalogue` is the item table that a recipe was given, if any, with its raw columns in `catalogue.rows`.
 
     >>> from headrace import ops
@@ -98,7 +98,20 @@ class Recommender:
         self._features()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_prepared": None}
+        return vars(self) | {"_prepared": None, "_metrics": self.metrics, "_measured": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._measured = self._weight_versions()
+
+    @property
+    def metrics(self) -> Mapping[str, Any] | None:
+        """Those of its training, if they are known. They are forgotten once the model is trained further."""
+        return self._metrics if self._metrics is None or self._measured == self._weight_versions() else None
+
+    @metrics.setter
+    def metrics(self, metrics: Mapping[str, Any] | None) -> None:
+        self._metrics, self._measured = metrics, self._weight_versions()
 
     def predict(
         self,
@@ -219,7 +232,10 @@ class Recommender:
         items = self._items("with_items")
         with self._scoring() as device:
             workflow, model, catalogue = with_items(items, table, device)
-        return type(self)(workflow, model, metrics=self.metrics, catalogue=catalogue)
+        other = copy.copy(self)
+        other.workflow, other.model, other.catalogue = workflow, model, catalogue
+        other.metrics = self.metrics
+        return other
 
     def save(
         self,
@@ -228,8 +244,9 @@ class Recommender:
         overwrite: bool = False,
         metrics: Mapping[str, Any] | None = None,
     ) -> None:
-        """Write a folder, which appears only when whole. `metrics` go beside the model as metrics.json."""
+        """Write a folder, which appears only when whole. `metrics`, or else its own, go in metrics.json."""
         self._features()
+        metrics = self.metrics if metrics is None else metrics
         save_recommender(
             folder, self.workflow, self.model, metrics, overwrite=overwrite, catalogue=self.catalogue
         )
@@ -253,9 +270,9 @@ class Recommender:
         saved = load_recommender(
             folder, allow_imports, memory_limit, shard_on=place if shard_tables else None
         )
-        return cls(
-            saved.workflow, saved.model.to(place).eval(), metrics=saved.metrics, catalogue=saved.catalogue
-        )
+        recommender = cls(saved.workflow, saved.model.to(place).eval())  # A subclass may take only these.
+        recommender.metrics, recommender.catalogue = recommender.metrics or saved.metrics, saved.catalogue
+        return recommender
 
     def _features(self) -> Schema:
         """The workflow's outputs that the model reads. Checked at each use: a workflow can be refitted."""
@@ -322,6 +339,10 @@ class Recommender:
             self.model.module if isinstance(self.model, DistributedDataParallel) else self.model
         )
         return module
+
+    def _weight_versions(self) -> list[object]:
+        counts = [None if each.is_inference() else each._version for each in self.model.parameters()]
+        return [id(self.model), *counts]
 
     def _device(self) -> torch.device | None:
         tensors = chain(self.model.parameters(), self.model.buffers())
