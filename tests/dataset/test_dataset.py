@@ -129,3 +129,14 @@ def test_files_open_while_another_thread_is_halfway_through_importing_pandas(tmp
     folder = write_files(tmp_path / "data", [2, 3])
     monkeypatch.setitem(sys.modules, "pandas", ModuleType("pandas"))
     assert hr.Dataset(folder, device="cpu").num_rows == 5
+
+
+def test_a_subclass_and_its_attributes_outlast_every_lazy_step():
+    class Named(hr.Dataset):
+        name = None
+
+    raw, workflow = Named(pa.table({"a": [5, 6], "b": [1, 2]})), hr.Workflow(["a"] >> hr.ops.Categorify())
+    raw.name = "clicks"
+    steps = [raw.select(["a"]), raw.slice(1), raw.with_device("cpu"), workflow.fit_transform(raw)]
+    for each in (*steps, workflow.transform(raw)):
+        assert (type(each), each.name) == (Named, "clicks")

@@ -130,7 +130,7 @@ class Dataset:
 
     def select(self, columns: Sequence[str]) -> Dataset:
         """Only these columns. The others are neither read nor computed."""
-        return dataset_of(lazy_table_of(with_hidden(self)).select(columns))
+        return dataset_of(lazy_table_of(with_hidden(self)).select(columns), like=self)
 
     def slice(self, start: int, stop: int | None = None) -> Dataset:
         """The rows `[start:stop]`."""
@@ -263,13 +263,13 @@ def lazy_table_of(dataset: Dataset) -> LazyTable:
 def with_hidden(dataset: Dataset) -> Dataset:
     """The dataset with any saved index among its columns, for a reader that takes columns by name."""
     schema = dataset._with_hidden
-    return dataset if schema is None else dataset_of(replace(dataset._table, schema=schema))
+    return dataset if schema is None else dataset_of(replace(dataset._table, schema=schema), like=dataset)
 
 
-def dataset_of(table: LazyTable) -> Dataset:
-    """The user's handle on a LazyTable."""
-    dataset = Dataset.__new__(Dataset)
-    dataset._table = table
+def dataset_of(table: LazyTable, like: Dataset | None = None) -> Dataset:
+    """The user's handle on a LazyTable. It keeps the class and the user's own attributes of `like`."""
+    dataset = Dataset.__new__(Dataset) if like is None else copy.copy(like)
+    dataset._table, dataset._with_hidden = table, None
     return dataset
 
 

@@ -93,7 +93,7 @@ class Workflow:
         fitted = self._fitted
         if isinstance(data, Dataset):
             dataset = data if device is None else data.with_device(device)
-            return dataset_of(fitted.transform(lazy_table_of(with_hidden(dataset))))
+            return dataset_of(fitted.transform(lazy_table_of(with_hidden(dataset))), like=dataset)
         if (rows := len(_checked_frame(data))) > MAX_FRAME_ROWS:
             table = frame_to_arrow(data, None if fitted.inputs is None else fitted.inputs.names)
             return self._like(data, self.transform(Dataset(table, device=device)).to_arrow())
@@ -108,8 +108,10 @@ class Workflow:
     def fit_transform(self, data: Any) -> Any:
         """`fit` and then `transform`, except that TargetEncoding leaves out each row's own fold."""
         stages, plan = self._fit(data)
-        result = dataset_of(stages.outputs(plan, plan.output_schema))
-        return result if isinstance(data, Dataset) else self._like(data, result.to_arrow())
+        outputs = stages.outputs(plan, plan.output_schema)
+        if isinstance(data, Dataset):
+            return dataset_of(outputs, like=data)
+        return self._like(data, dataset_of(outputs).to_arrow())
 
     def decode(self, column: str, ids: Any) -> NDArray[np.object_]:
         """The values behind a Categorify column's ids, in the same shape. Reserved ids give None."""
