@@ -247,3 +247,19 @@ def test_a_url_is_refused_without_its_signature():
         with pytest.raises(hr.HeadraceError, match="is a URL") as refusal:
             use("memory://models/out?signature=secret")
         assert "secret" not in str(refusal.value)
+
+
+def test_a_path_at_which_no_folder_could_be_is_refused(tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    for path in (tmp_path / "loop", tmp_path / ("x" * 300)):
+        for use in (lambda path: save(path, "new"), lambda path: read_whole(path, versions_in)):
+            with pytest.raises(hr.HeadraceError, match=f"Cannot open {path}"):
+                use(path)
+
+
+@pytest.mark.skipif(os.geteuid() == 0, reason="root may delete from any folder")
+def test_an_old_version_with_a_read_only_folder_is_removed_too(out):
+    save(out, "old")
+    (out / "inner").chmod(0o555)
+    save(out, "new")
+    assert (versions_in(out), beside(out)) == ({"new"}, ["out"])

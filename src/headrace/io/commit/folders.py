@@ -23,6 +23,7 @@ import logging
 import os
 import re
 import shutil
+import stat
 import sys
 import time
 import uuid
@@ -129,7 +130,7 @@ def read_whole(path: str | os.PathLike[str], read: Callable[[Path], Result]) -> 
 
     Nothing is written, so the folder may be read-only. `read` must deal with a folder that does not exist.
     """
-    _refuse_url(path)
+    _local(path)
     folder, result = _read_consistently(wanted := Path(path).expanduser(), read)
     if folder != wanted:
         _log.warning("A save into %s has not finished, so the version before it was read: %s", path, folder)
@@ -226,7 +227,11 @@ def remove_folder(folder: Path, *, named_after: Path | None = None) -> None:
     """Delete a folder, which first loses its name so that half of it is never taken for the whole."""
     # NFS cannot remove a file that a process still maps. A later sweep will.
     with suppress(OSError):
-        shutil.rmtree(folder.rename(_hidden_beside(named_after or folder, "removed")))
+        hidden = folder.rename(_hidden_beside(named_after or folder, "removed"))
+        for inner, _, _ in os.walk(hidden):
+            if not os.access(inner, os.W_OK):  # Nothing can be deleted from a read-only folder.
+                Path(inner).chmod(stat.S_IRWXU)
+        shutil.rmtree(hidden)
 
 
 def flush(path: AnyPath) -> None:
@@ -279,14 +284,17 @@ def _exchange(first: Path, second: Path) -> bool:
     return renameat2 is not None and renameat2(_AT_FDCWD, names[0], _AT_FDCWD, names[1], _EXCHANGE) == 0
 
 
-def _refuse_url(path: str | os.PathLike[str]) -> None:
+def _local(path: str | os.PathLike[str]) -> Path:
+    """The resolved path. It refuses one at which no folder could be."""
     if "://" in str(path):
         raise HeadraceError(f"{redacted(str(path))} is a URL. Give a folder on a mounted file system.")
-
-
-def _local(path: str | os.PathLike[str]) -> Path:
-    _refuse_url(path)
-    return Path(path).expanduser().resolve()
+    target = Path(os.path.realpath(Path(path).expanduser()))
+    try:
+        target.stat()
+    except OSError as error:
+        if error.errno in (errno.ELOOP, errno.ENAMETOOLONG, errno.EACCES):
+            raise HeadraceError(f"Cannot open {path}: {error.strerror}. Give another path.") from error
+    return target
 
 
 def _hidden_beside(target: Path, state: str) -> Path:
