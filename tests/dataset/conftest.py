@@ -1,20 +1,24 @@
 import errno
+import time
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 
 import headrace as hr
 from headrace.dataset.write_task import WriteTask
+from headrace.io.commit import lock
 from headrace.io.commit.staging import StagingFolder
 
 
 @pytest.fixture
 def rows_written(monkeypatch):
-    """The length of each piece that is written."""
+    """The length of each task that is written."""
     lengths, write = [], WriteTask.write
 
-    def counted(piece, start_pass):
-        lengths.append(len(piece.rows))
-        return write(piece, start_pass)
+    def counted(task, start_pass):
+        lengths.append(len(task.rows))
+        return write(task, start_pass)
 
     monkeypatch.setattr(WriteTask, "write", counted)
     return lengths
@@ -38,3 +42,26 @@ def interrupt(monkeypatch):
                 dataset.to_parquet(*arguments, **options)
 
     return interrupted
+
+
+@pytest.fixture
+def alive(monkeypatch):
+    """In its block, a committer renews its lease exactly while another writer waits to see if it does."""
+    monkeypatch.setattr(lock, "_RENEWAL_SECONDS", 0.05)
+
+    @contextmanager
+    def renewing(committer):
+        lease = committer._lock
+
+        def until_renewed(seconds):
+            before = lease._read()
+            while lease._read() == before:
+                lease._rewriting.release()
+                time.sleep(seconds)
+                lease._rewriting.acquire()
+
+        with lease._rewriting, monkeypatch.context() as patched:
+            patched.setattr(lock, "time", SimpleNamespace(sleep=until_renewed))
+            yield
+
+    return renewing

@@ -19,7 +19,6 @@ import headrace as hr
 from headrace import ops
 from headrace.dataset import dataset_of, lazy_table_of
 from headrace.dataset.output import Output, _sample_sizes, commit, plan_tasks, sample_ranges
-from headrace.io.commit import lock
 from headrace.io.commit.destination import MARKER, STAGING, Destination
 from headrace.io.commit.output_committer import OutputCommitter
 from headrace.io.fingerprint import UNKNOWN
@@ -248,15 +247,15 @@ def test_shares_of_hive_folders_make_few_files(tmp_path):
     assert sorted(ids(tmp_path)) == list(range(ROWS))
 
 
-def test_a_file_system_without_locks_still_has_one_writer(tmp_path, monkeypatch):
+def test_a_file_system_without_locks_still_has_one_writer(tmp_path, monkeypatch, alive):
     def no_locks(*arguments):
         raise OSError(errno.ENOLCK, "No locks available")
 
     monkeypatch.setattr(fcntl, "flock", no_locks)
-    monkeypatch.setattr(lock, "_RENEWAL_SECONDS", 0.25)
     dataset = hr.Dataset(pa.table({"id": [1]}))
     with (
-        OutputCommitter(Destination(tmp_path, False), UNKNOWN),
+        OutputCommitter(Destination(tmp_path, False), UNKNOWN) as first,
+        alive(first),
         pytest.raises(hr.HeadraceError, match="Another process"),
     ):
         dataset.to_parquet(tmp_path)
@@ -272,11 +271,19 @@ import headrace as hr
 from headrace.io import fingerprint
 from headrace.io.commit import output_committer
 
+began, commit = threading.Event(), output_committer.OutputCommitter.commit
+
+def commit_during_digest(self, parts):
+    began.wait()
+    commit(self, parts)
+
 def late_digest(self):
+    began.set()
     threading.main_thread().join()
     print("late")
     ThreadPoolExecutor().submit(print)
 
+output_committer.OutputCommitter.commit = commit_during_digest
 output_committer._SECONDS_BEFORE_RECORD, fingerprint.Lineage.digest = 0, late_digest
 print(hr.Dataset(pa.table({"id": [1, 2]}), device="cpu").to_parquet(sys.argv[1]).num_rows)
 """

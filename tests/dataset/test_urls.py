@@ -10,7 +10,6 @@ import pyarrow.parquet as pq
 import pytest
 
 import headrace as hr
-from headrace.io.commit import lock
 from headrace.io.commit.destination import STAGING, Destination
 from headrace.io.commit.output_committer import OutputCommitter
 from headrace.io.fingerprint import UNKNOWN
@@ -106,11 +105,10 @@ def test_an_unfinished_output_is_refused_and_resumed(store, interrupt, rows_writ
     assert store.names("out") == [f"part-0000{number}.parquet" for number in range(3)]
 
 
-def test_a_live_writer_keeps_its_folder_and_a_stalled_one_loses_it(store, monkeypatch):
-    monkeypatch.setattr(lock, "_RENEWAL_SECONDS", 0.25)
+def test_a_live_writer_keeps_its_folder_and_a_stalled_one_loses_it(store, alive):
     dataset, out = hr.Dataset(pa.table({"id": [1]})), f"{store.url}/out"
     with OutputCommitter(Destination(as_path(out, store.options), True), UNKNOWN) as first:
-        with pytest.raises(hr.HeadraceError, match="Another process is writing"):
+        with alive(first), pytest.raises(hr.HeadraceError, match="Another process is writing"):
             dataset.to_parquet(out, storage_options=store.options)
         with first._lock._rewriting:
             dataset.to_parquet(out, storage_options=store.options)

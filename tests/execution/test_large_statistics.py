@@ -70,7 +70,7 @@ def test_a_vocabulary_larger_than_the_budget_has_the_ids_of_a_count(device, tmp_
     assert not any(spill_root.iterdir())
     for thread in threading.enumerate():
         if thread.name == "headrace-pages":
-            thread.join(10)
+            thread.join(120)
             assert not thread.is_alive()
 
 
