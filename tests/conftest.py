@@ -27,20 +27,26 @@ SLOW_FILES = [
     "io/test_parquet_reading.py",
     "kernels/test_caching.py",
     "kernels/test_cuda_sources.py",
+    "kernels/test_sanitizer.py",
     "loader/test_memory.py",
     "loader/test_stopping.py",
     "models/next_item/test_cases.py",
     "runtime/test_forking.py",
     "test_*benchmark*.py",
     "test_docs.py",
+    "test_wheel.py",
     "workflow/test_partial_fit.py",
 ]
+
+# The tests of the release are never edited, so they cannot mark themselves.
+SLOW_TESTS = ["test_a_training_command_resumes"]
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if any(item.path.match(f"tests/{pattern}") for pattern in SLOW_FILES):
+        is_in_slow_file = any(item.path.match(f"tests/{pattern}") for pattern in SLOW_FILES)
+        if is_in_slow_file or item.originalname in SLOW_TESTS:
             item.add_marker(pytest.mark.slow)
 
 

@@ -24,7 +24,7 @@ def metrics_in(folder):
 
 
 def test_train_predict_and_transform(headrace, device):
-    logs, chance = click_logs(10_000)
+    logs, probability = click_logs(10_000)
     pyarrow.csv.write_csv(logs, "logs.csv")
     trained = headrace("train ctr logs.csv --label click --ignore platform --out run")
     assert trained.status == 0, trained.err
@@ -41,7 +41,7 @@ def test_train_predict_and_transform(headrace, device):
     for part, rows in {"valid": slice(8000, 9000), "test": slice(9000, None)}.items():
         auc, loss = roc_auc_score(labels[rows], scores[rows]), log_loss(labels[rows], scores[rows])
         assert metrics_in("run")[part] == pytest.approx({"rows": 1000, "auc": auc, "logloss": loss}, abs=1e-4)
-        assert auc > roc_auc_score(labels[rows], chance[rows]) - 0.1
+        assert auc > roc_auc_score(labels[rows], probability[rows]) - 0.1
 
     assert headrace("transform run logs.csv --out features").status == 0
     price = pq.read_table("features")["price"].to_numpy()
@@ -148,6 +148,7 @@ def test_a_mistake_gets_one_message_and_changes_nothing(headrace, line, message)
     assert everything() == before
 
 
+@pytest.mark.slow
 def test_help_answers_without_importing_torch():
     command = [sys.executable, "-X", "importtime", "-m", "headrace", "--help"]
     source = {"PYTHONPATH": str(Path(hr.__file__).parents[1])}

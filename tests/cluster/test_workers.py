@@ -249,7 +249,7 @@ def test_local_cluster_listens_on_loopback_and_stops_with_its_client(logs, monke
         features().fit(dataset)
 
 
-def test_statistics_travel_in_slabs(client, logs, monkeypatch):
+def test_statistics_travel_in_blocks(client, logs, monkeypatch):
     monkeypatch.setattr("headrace.execution.dask.broadcast._BLOCK_BYTES", 50_000)
     workflow = features().fit(hr.Dataset(logs))
     actual, expected = (

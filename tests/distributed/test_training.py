@@ -137,7 +137,7 @@ def test_a_killed_job_ends_with_the_weights_of_one_left_alone(run, device):
 def test_a_job_goes_on_with_more_ranks(run):
     found, expected = run.wider[0]["resumed"]["history"], run.first[0]["unbroken"]["history"]
     assert found[0] == pytest.approx(expected[0], rel=0.02, abs=0.02)
-    assert [check["epoch"] for check in found] == [1, 2, 3]
+    assert [entry["epoch"] for entry in found] == [1, 2, 3]
     loss = next(name for name in found[0] if name.startswith("train_"))
     assert found[-1][loss] == pytest.approx(expected[-1][loss], rel=0.05)
     assert found[-1][loss] < found[0][loss]

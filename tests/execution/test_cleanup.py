@@ -39,7 +39,7 @@ def test_only_the_result_stays_and_only_until_it_is_dropped(device, spill_root):
         assert result.num_rows == 5000
         (folder,) = spill_root.iterdir()
         assert stat.S_IMODE(folder.stat().st_mode) == 0o700
-        # The result is 440 kB, and the rows that were dealt 800 kB.
+        # The result is 440 kB, and the rows that were partitioned 800 kB.
         assert sum(file.stat().st_size for file in folder.iterdir()) < 480_000
         del result
         assert not folder.exists()
@@ -86,6 +86,7 @@ def test_a_missing_tmpdir_is_an_error(monkeypatch, spill_root):
         Scratch()
 
 
+@pytest.mark.slow
 def test_the_folder_of_a_killed_process_goes_and_that_of_a_live_one_stays(spill_root):
     (spill_root / "headrace-spill-notes").mkdir()
     command = [sys.executable, "-c", HOLDER]

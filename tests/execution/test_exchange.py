@@ -67,7 +67,7 @@ def test_spilling_changes_neither_values_nor_order(device, tmp_path, spill_root,
         del spilled
 
 
-def test_ranges_that_are_too_large_are_dealt_again(device, monkeypatch):
+def test_ranges_that_are_too_large_are_partitioned_again(device, monkeypatch):
     monkeypatch.setattr(exchange, "_MAX_RANGES", 2)
     table = events(KEYS["sorted"])
     lags = run(["n"] >> ops.DifferenceLag("time"), table.slice(0, ROWS), device).compute()

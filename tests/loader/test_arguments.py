@@ -32,6 +32,7 @@ def test_a_bad_argument_is_named(arguments, message):
 
 @pytest.mark.parametrize("start_method", ["fork", "spawn"])
 @pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.slow
 def test_dataloader_workers_are_refused(tmp_path, start_method):
     loader = hr.Loader(numbered(tmp_path, [10], "cpu"), 5)
     wrapped = DataLoader(loader, batch_size=None, num_workers=1, multiprocessing_context=start_method)

@@ -44,6 +44,7 @@ def test_the_local_rank_picks_the_gpu(monkeypatch, visible, local_rank, index):
         assert devices.resolve_device(None) == devices.resolve_device("cuda") == torch.device("cuda", index)
 
 
+@pytest.mark.slow
 def test_importing_makes_no_cuda_call():
     script = "import sys, torch; from headrace import *; assert not torch.cuda.is_initialized(); "
     assert subprocess.run([sys.executable, "-c", script + "assert 'cupy' not in sys.modules"]).returncode == 0

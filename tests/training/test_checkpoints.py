@@ -35,13 +35,13 @@ def test_the_first_format_goes_on_from_inside_an_epoch(device, tmp_path):
     assert trainer.timings.rows == 2 * ROWS - 8 * BATCH_SIZE
     expected = json.loads((SAMPLE / "history.json").read_text())
     tolerance = 1e-5 if device.type == "cpu" else 0.02
-    assert trainer.history == [pytest.approx(check, rel=tolerance) for check in expected]
+    assert trainer.history == [pytest.approx(validation, rel=tolerance) for validation in expected]
 
 
 def test_a_finished_fit_goes_on_for_more_epochs_and_keeps_one_checkpoint(device, tmp_path):
     fit(tmp_path, device, checkpoint_steps=5)
     longer = fit(tmp_path, device, resume=True, epochs=3)
-    assert ([check["epoch"] for check in longer.history], longer.timings.rows) == ([1, 2, 3], ROWS)
+    assert ([validation["epoch"] for validation in longer.history], longer.timings.rows) == ([1, 2, 3], ROWS)
     assert len(list(tmp_path.iterdir())) == 1
 
 
@@ -92,7 +92,7 @@ def test_tensorboard_gets_every_check_and_the_schedule(tmp_path):
     trainer = fit(None, "cpu", log_dir=tmp_path, optimization=hr.Optimization(schedule="linear"))
     logged = events.EventAccumulator(str(tmp_path)).Reload()
     found = [(each.step, pytest.approx(each.value)) for each in logged.Scalars("valid/logloss")]
-    assert found == [(6 * check["epoch"], check["logloss"]) for check in trainer.history]
+    assert found == [(6 * validation["epoch"], validation["logloss"]) for validation in trainer.history]
     rates = [each.value for each in logged.Scalars("train/learning_rate")]
     assert rates == pytest.approx([0.002 * 7 / 12, 0.002 / 12])
 

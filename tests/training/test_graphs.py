@@ -56,7 +56,7 @@ def test_replayed_steps_train_as_launched_ones_and_hooks_are_still_called(rows, 
         rules = hr.Optimization(schedule="linear", clip_norm=1.0, average_decay=0.9)
         trainer = hr.Trainer(model, epochs=3, batch_size=128, optimization=rules, device="cuda:0")
         trainer.fit(data, valid=data)
-        return [value for check in trainer.history for name, value in check.items() if "loss" in name]
+        return [value for entry in trainer.history for name, value in entry.items() if "loss" in name]
 
     launched = history(hooked=True)
     assert (len(replays), sum(calls)) == (0, 3 * 17)

@@ -60,7 +60,7 @@ def test_stops_early_and_restores_the_best_weights(noise, device):
     threads = threading.active_count()
     trainer = hr.Trainer(dlrm(noise), epochs=50, table_learning_rate=2.0, patience=3, device=device)
     best = trainer.fit(train, valid=valid)
-    losses = [check["logloss"] for check in trainer.history]
+    losses = [entry["logloss"] for entry in trainer.history]
     assert len(losses) == np.argmin(losses) + 1 + 3 < 50
     assert best["logloss"] == min(losses) < losses[-1]
     assert trainer.evaluate(valid) == pytest.approx(best, rel=1e-4)

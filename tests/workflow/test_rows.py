@@ -158,7 +158,7 @@ def test_a_loader_gives_every_row_once_in_an_order_that_ignores_chunking(device,
 
 
 def write_encoded_sessions(events, out, device):
-    """Every kind of summary goes between the ranks, and folds are dealt after the rows have changed."""
+    """Every kind of summary goes between the ranks, and folds are drawn after the rows have changed."""
     grouped = sessions()
     maxima = grouped["click_max"] >> ops.JoinGroupby("gap_sum", ["max"]) >> ops.FillMedian()
     graph = (
@@ -167,6 +167,7 @@ def write_encoded_sessions(events, out, device):
     hr.Workflow(graph).fit_transform(hr.Dataset(events, device=device)).to_parquet(out, output_files=2)
 
 
+@pytest.mark.slow
 def test_two_ranks_write_what_one_process_does(device, events, tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

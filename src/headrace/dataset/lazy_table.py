@@ -27,7 +27,7 @@ from headrace.io.fingerprint import UNKNOWN, Lineage, Step
 from headrace.io.remote import AnyPath, StorageOptions
 from headrace.io.source import Source
 from headrace.io.text.settings import would_differ
-from headrace.io.views import Beside, Compute, Derived, Needs, RowRange
+from headrace.io.views import Beside, Compute, Computed, Needs, RowRange
 from headrace.schema import Schema
 
 Facts = Mapping[str, object]
@@ -166,7 +166,7 @@ class LazyTable:
         `compute(table, names)` makes exactly `names` from them. It runs in several threads at once,
         each bound to `table.device` and its own stream, and must not change its input.
         """
-        origin = self.origin.viewed(partial(Derived, schema=schema, needs=needs, compute=compute))
+        origin = self.origin.viewed(partial(Computed, schema=schema, needs=needs, compute=compute))
         return replace(self, schema=schema, origin=origin, lineage=UNKNOWN, text=self._text_after(None))
 
     def change_rows(self, change: RowChange) -> LazyTable:

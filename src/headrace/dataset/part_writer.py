@@ -47,7 +47,7 @@ class _OpenFile:
 
     @property
     def held_bytes(self) -> int:
-        return self.writer.held_bytes + min(self.size, self.sink.most_buffered)
+        return self.writer.held_bytes + min(self.size, self.sink.max_buffered)
 
 
 class PartWriter:
@@ -69,8 +69,8 @@ class PartWriter:
     ) -> None:
         self._record = record or staging.add
         self._writer, self._staging, self._settled_row, self._pool = writer, staging, first_row, scan.pool
-        self._most_unwritten = min(max_unwritten, scan.budget.host // 8)
-        self._most_held = scan.budget.host // 8
+        self._max_unwritten = min(max_unwritten, scan.budget.host // 8)
+        self._max_held = scan.budget.host // 8
         self._unwritten = self._held = 0
         self._tasks: deque[tuple[Future[None], int]] = deque()
         self._open: dict[str, _OpenFile] = {}
@@ -97,7 +97,7 @@ class PartWriter:
         self._append(file, file.writer.add(groups))
         self._open[folder] = file
         self._held += file.held_bytes
-        while self._held > self._most_held and len(self._open) > 1:
+        while self._held > self._max_held and len(self._open) > 1:
             self.finish(next(iter(self._open)))
 
     def finish(self, folder: str) -> None:
@@ -149,7 +149,7 @@ class PartWriter:
 
         self._tasks.append((self._pool.submit_host(run, work), nbytes))
         self._unwritten += nbytes
-        while self._tasks and (self._unwritten - nbytes > self._most_unwritten or self._tasks[0][0].done()):
+        while self._tasks and (self._unwritten - nbytes > self._max_unwritten or self._tasks[0][0].done()):
             oldest, written = self._tasks.popleft()
             oldest.result()
             self._unwritten -= written

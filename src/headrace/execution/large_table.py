@@ -21,7 +21,7 @@ from headrace.execution.spill import Spilled
 from headrace.execution.stores import Counts, Provenance
 from headrace.execution.word_index import BLOCKS_AT_ONCE, WordIndex
 from headrace.io.source import Source
-from headrace.io.views import Derived, RowRange
+from headrace.io.views import Computed, RowRange
 from headrace.runtime.device import CPU
 from headrace.runtime.memory import Budget
 from headrace.runtime.scratch import Scratch
@@ -134,7 +134,7 @@ def _ranked(source: Source, rank: Callable[[Table], Tensor]) -> Source:
         columns = table.columns | {_RANK.name: Numbers(_RANK.dtype, rank(table))}
         return Table(columns, table.num_rows, table.device).select(names)
 
-    return Derived(source, Schema([*source.schema, _RANK]), lambda names: source.schema.names, compute)
+    return Computed(source, Schema([*source.schema, _RANK]), lambda names: source.schema.names, compute)
 
 
 def _sorted(keys: Sequence[str], table: Table) -> Table:

@@ -20,7 +20,7 @@ from headrace.runtime.threads import spread
 BLOCKS_AT_ONCE = 4
 
 
-class _Block(NamedTuple):
+class _MappedBlock(NamedTuple):
     words: Counts
     rows: pa.RecordBatch
     file: pa.Buffer
@@ -49,13 +49,15 @@ class WordIndex:
         found = list(chain.from_iterable(spread(lambda share: list(map(search, share)), shares)))
         return pa.Table.from_batches(found) if found else self._store.mapped([], self._names)
 
-    def _mapped(self) -> tuple[list[_Block], Counts]:
+    def _mapped(self) -> tuple[list[_MappedBlock], Counts]:
         """The blocks, and the first and last word of each."""
         blocks, ends = [], []
         for batch, file in self._store.mapped_blocks():
             for first in range(0, batch.num_rows, self._block_rows):
                 rows = batch.slice(first, self._block_rows)
-                blocks.append(_Block(words := rows[self._word].to_numpy(), rows.select(self._names), file))
+                blocks.append(
+                    _MappedBlock(words := rows[self._word].to_numpy(), rows.select(self._names), file)
+                )
                 ends.append((words[0], words[-1]))
                 drop_pages(file)
         return blocks, np.array(ends, np.int64).reshape(-1, 2)

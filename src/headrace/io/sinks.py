@@ -15,7 +15,7 @@ _BLOCK_BYTES = 16 << 20
 class LocalSink:
     """A local output file. It holds no descriptor between writes, so any number may be open."""
 
-    most_buffered = 0
+    max_buffered = 0
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -32,7 +32,7 @@ class LocalSink:
 class StreamSink:
     """An upload to a URL. It can only be appended to, so bytes that come early wait for their turn."""
 
-    most_buffered = 2 * _BLOCK_BYTES
+    max_buffered = 2 * _BLOCK_BYTES
 
     def __init__(self, path: RemotePath) -> None:
         self._path, self._size, self._turn = path, 0, threading.Lock()

@@ -41,7 +41,7 @@ class RowRange(SourceView):
         ]
 
 
-class Derived(SourceView):
+class Computed(SourceView):
     """A source of the same rows with computed columns. `LazyTable.derive` describes the arguments."""
 
     def __init__(self, parent: Source, schema: Schema, needs: Needs, compute: Compute) -> None:

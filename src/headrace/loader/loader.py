@@ -132,8 +132,8 @@ class Loader(IterableDataset[Batch]):
         self._start = self._position = Position()
         self._use_window(window)
         if self._cache:
-            order, pieces = self._plan(rank, 0, [Phase(world_size, self._batch_size, 0)])
-            self._cache.check_fits(order, _windows(pieces), self._window)
+            order, slices = self._plan(rank, 0, [Phase(world_size, self._batch_size, 0)])
+            self._cache.check_fits(order, _windows(slices), self._window)
 
     @property
     def device(self) -> torch.device:
@@ -276,7 +276,7 @@ class Loader(IterableDataset[Batch]):
     def _plan(self, rank: int, epoch: int, phases: Sequence[Phase]) -> tuple[EpochOrder, list[WindowSlice]]:
         seed, blocks = self._seed if self._shuffle else None, phases[0].world_size if self._cache else None
         order = EpochOrder(self._window.units, self._window.rows, seed, epoch, blocks)
-        return order, list(order.pieces(self._schedule(phases).taken(rank, phases[-1].steps_done)))
+        return order, list(order.slices(self._schedule(phases).taken(rank, phases[-1].steps_done)))
 
     def _batches(self) -> Generator[Batch, None, None]:
         stats, clock = self._stats, time.perf_counter()
@@ -284,17 +284,17 @@ class Loader(IterableDataset[Batch]):
         epoch, phases = self._start.epoch, self._start.continued_by(world_size, self._batch_size)
         if world_size > 1 and can_meet() and (rank, world_size) == _place_among_ranks(None, None):
             self._agree_with_ranks(epoch, phases)
-        schedule, (order, pieces) = self._schedule(phases), self._plan(rank, epoch, phases)
+        schedule, (order, slices) = self._schedule(phases), self._plan(rank, epoch, phases)
         steps, first_step = schedule.steps, phases[-1].steps_done
         beginning, next_epoch = Position(epoch), Position(epoch + 1)
         if first_step == steps:
             self._start = self._position = next_epoch
         with ThreadPool(self._device) as pool:
             if self._cache:
-                self._cache.fill(pool, order, _windows(pieces), self._window)
+                self._cache.fill(pool, order, _windows(slices), self._window)
                 stats.waiting_seconds += time.perf_counter() - clock
             prefetch = PrefetchPlan(ahead=1) if self._cache else self._prefetch
-            runs = _runs(pieces, prefetch.together)
+            runs = _runs(slices, prefetch.together)
             prefetcher = Prefetcher(pool, partial(self._make_window, order), runs, prefetch.ahead, stats)
             try:
                 for done, rows in enumerate(schedule.batch_sizes(rank, first_step), first_step + 1):
@@ -320,18 +320,18 @@ class Loader(IterableDataset[Batch]):
         with device_scope(self._device):
             return self._batcher.empty(self._device)
 
-    def _make_window(self, order: EpochOrder, pieces: Sequence[WindowSlice]) -> Batch:
-        """The rows of some pieces, end to end."""
+    def _make_window(self, order: EpochOrder, slices: Sequence[WindowSlice]) -> Batch:
+        """The rows of some slices of windows, end to end."""
         if self._cache:
-            (piece,) = pieces
-            return self._batcher.batch(self._cache.tables[piece.window], self._rows_of(piece))
+            (only,) = slices
+            return self._batcher.batch(self._cache.tables[only.window], self._rows_of(only))
         if not self._shuffle:
-            parts = [piece.window[piece.wanted.start : piece.wanted.stop] for piece in pieces]
+            parts = [each.window[each.wanted.start : each.wanted.stop] for each in slices]
             return self._batcher.batch(self._read([span for part in parts for span in order.spans(part)]))
-        spans = [span for piece in pieces for span in order.spans(piece.window)]
-        firsts = accumulate((len(piece.window) for piece in pieces), initial=0)
+        spans = [span for each in slices for span in order.spans(each.window)]
+        firsts = accumulate((len(each.window) for each in slices), initial=0)
         rows = torch.cat(
-            [self._rows_of(piece).add_(first) for piece, first in zip(pieces, firsts, strict=False)]
+            [self._rows_of(each).add_(first) for each, first in zip(slices, firsts, strict=False)]
         )
         if self._device.type == "cpu" and self._source.is_columnar and not self._prefetch.part:
             at_once = max(1, _VALUES_IN_CACHE // sum(span.rows for span in spans))
@@ -340,11 +340,11 @@ class Loader(IterableDataset[Batch]):
             )
         return self._batcher.batch(self._read(spans), rows)
 
-    def _rows_of(self, piece: WindowSlice) -> torch.Tensor:
-        start, stop = piece.wanted.start, piece.wanted.stop
-        if piece.key is None:
+    def _rows_of(self, window_slice: WindowSlice) -> torch.Tensor:
+        start, stop = window_slice.wanted.start, window_slice.wanted.stop
+        if window_slice.key is None:
             return torch.arange(start, stop, dtype=torch.int32, device=self._device)
-        return shuffled_positions(len(piece.window), piece.key, start, stop, self._device)
+        return shuffled_positions(len(window_slice.window), window_slice.key, start, stop, self._device)
 
     def _read(self, spans: list[Span]) -> Table:
         return read_window(self._source, spans, self._names, self._device, self._prefetch.part)
@@ -356,16 +356,16 @@ class Loader(IterableDataset[Batch]):
         return batch
 
 
-def _runs(pieces: Sequence[WindowSlice], longest: int) -> Iterator[Sequence[WindowSlice]]:
+def _runs(slices: Sequence[WindowSlice], longest: int) -> Iterator[Sequence[WindowSlice]]:
     """The first runs are short, so that the first batch comes early."""
     start, length = 0, 1
-    while start < len(pieces):
-        yield pieces[start : start + length]
+    while start < len(slices):
+        yield slices[start : start + length]
         start, length = start + length, min(length + 1, longest)
 
 
-def _windows(pieces: Sequence[WindowSlice]) -> list[range]:
-    return list(dict.fromkeys(piece.window for piece in pieces))
+def _windows(slices: Sequence[WindowSlice]) -> list[range]:
+    return list(dict.fromkeys(each.window for each in slices))
 
 
 def _place_among_ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:

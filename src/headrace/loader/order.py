@@ -57,7 +57,7 @@ class EpochOrder:
         cuts = np.array([rows * index // count for index in range(count + 1)])
         self._cuts = np.unique(cuts if blocks else self._starts[self._starts.searchsorted(cuts)])
 
-    def pieces(self, positions: Sequence[range]) -> Iterator[WindowSlice]:
+    def slices(self, positions: Sequence[range]) -> Iterator[WindowSlice]:
         for part in positions:
             first, last = self._cuts.searchsorted(part.start, "right") - 1, self._cuts.searchsorted(part.stop)
             for start, stop in pairwise(self._cuts[first : last + 1].tolist()):

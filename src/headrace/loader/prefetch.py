@@ -22,7 +22,7 @@ _Made = tuple[Batch, "torch.cuda.Event | None"]
 
 
 class Prefetcher:
-    """Calls `make(run)` for each run of pieces in a pool, `ahead` at a time, and hands out the rows."""
+    """Calls `make(run)` for each run of slices in a pool, `ahead` at a time, and hands out the rows."""
 
     def __init__(
         self,

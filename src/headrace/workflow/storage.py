@@ -62,7 +62,7 @@ class _State(TypedDict):
     columns: list[str]
 
 
-class _Record(TypedDict):
+class _SavedWorkflow(TypedDict):
     nodes: list[_Node]
     inputs: list[SavedColumn] | None
     states: list[_State]
@@ -132,7 +132,7 @@ def _read(folder: Path, allow_imports: bool, memory_limit: int | None) -> Fitted
             return read_table(stored)
 
     with reading(file, _FIX):
-        check_type(record, _Record, "workflow")
+        check_type(record, _SavedWorkflow, "workflow")
         nodes: list[Node] = []
         reader = OpReader(nodes, table, allow_imports)
         for saved in record["nodes"]:

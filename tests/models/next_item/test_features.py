@@ -133,8 +133,11 @@ def test_labels_are_learnt_beside_the_next_item_and_null_ones_skipped(device):
     bought, spent = torch.tensor([True, False, True]), torch.tensor([2.0, -1.0, NAN])
     batch = batch_of(lists, device, bought=bought, spent=spent)
     assert model.target_counts(batch).tolist() == [4, 3, 2]
-    chances, amounts = (each.cpu() for each in model.predict_labels(batch).values())
-    by_hand = [-chances.where(bought, 1 - chances).log().sum(), (amounts - spent)[:2].square().sum()]
+    probabilities, amounts = (each.cpu() for each in model.predict_labels(batch).values())
+    by_hand = [
+        -probabilities.where(bought, 1 - probabilities).log().sum(),
+        (amounts - spent)[:2].square().sum(),
+    ]
     assert_close(model.losses(batch)[1:], torch.stack(by_hand))
 
     predicted = train(model, batch, 80, 0.01).predict_labels(batch_of(lists, device))

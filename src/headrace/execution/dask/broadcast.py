@@ -30,7 +30,7 @@ Label = str
 """A broadcast's name, a slash, and an item's number."""
 
 
-class _Block(WorkerPlugin):
+class _HeldBytes(WorkerPlugin):
     """A stretch of one large item's bytes."""
 
     def __init__(self, data: bytes) -> None:
@@ -49,7 +49,7 @@ class Broadcast(WorkerPlugin):
     def item(self, number: int, plugins: Mapping[str, Any]) -> Any:
         if number not in self._opened:
             sealed = self._sealed[number]
-            blocks = [_Block(sealed)] if isinstance(sealed, bytes) else [plugins[name] for name in sealed]
+            blocks = [_HeldBytes(sealed)] if isinstance(sealed, bytes) else [plugins[name] for name in sealed]
             self._opened[number] = _Unpickler(io.BytesIO(b"".join(block.data for block in blocks))).load()
             del self._sealed[number]
             for block in blocks:
@@ -170,7 +170,7 @@ class Broadcaster:
             first = len(plugins)
             for start in range(0, len(item), _BLOCK_BYTES):
                 plugins.append(f"{name}.{len(plugins)}")
-                _register(client, plugins[-1], _Block(item[start : start + _BLOCK_BYTES]))
+                _register(client, plugins[-1], _HeldBytes(item[start : start + _BLOCK_BYTES]))
             contents.append(plugins[first:])
         _register(client, name, Broadcast(contents))
 

@@ -64,7 +64,7 @@ class DaskJob:
             _known[client] = _ClientState(Broadcaster(client))
         self._client, self._known, self._label = client, _known[client], label
         self._settings = pickle.dumps((device, memory_limit))
-        self._statistics_room = self._most_room = 0
+        self._statistics_room = self._max_room = 0
         self._asked: dict[str, Future[Any]] = {}
         self._rates: dict[str, float] = {}
         self._running: dict[Future[Any], _Running] = {}
@@ -91,10 +91,10 @@ class DaskJob:
             ranked = sorted(self._survey(), key=lambda worker: -worker.budget.smallest)
             able = [worker for worker in ranked if worker.budget.host >= self._statistics_room]
             if able and able[0].budget.smallest >= needs:
-                self._most_room = max(self._most_room, able[0].budget.smallest)
+                self._max_room = max(self._max_room, able[0].budget.smallest)
                 return able
             # A worker that had the room may be restarting.
-            if needs >= self._most_room or time.monotonic() > deadline:
+            if needs >= self._max_room or time.monotonic() > deadline:
                 if able:
                     raise self._fits_nowhere(f"{self._label}: one piece of the work", needs, able[0])
                 raise self._fits_nowhere("The fitted statistics", self._statistics_room, ranked[0])
@@ -184,7 +184,7 @@ class DaskJob:
                 return [results[number] for number in sorted(results)]
             for future in self._ended(self._running):
                 number, task, worker, since = self._running.pop(future)
-                roomy = int(self._most_room * _NEARLY_LARGEST)
+                roomy = int(self._max_room * _NEARLY_LARGEST)
                 # What a small worker refuses gets one more try, so that a large one has the last word.
                 if worker.budget.smallest < roomy and _is_refused(future):
                     waiting.insert(0, (number, task._replace(needs=roomy)))

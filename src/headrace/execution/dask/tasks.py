@@ -53,12 +53,12 @@ class RowSplitter:
         self._bounds = list(accumulate(columns.source.segment_rows, initial=0))
         self._row_bytes = columns.estimated_bytes(rows) // max(1, len(rows)) + 1
         even = -(-len(rows) // (workers * _TASKS_PER_WORKER))
-        self._most_rows = min(even, _MAX_BYTES // self._row_bytes)
+        self._max_rows = min(even, _MAX_BYTES // self._row_bytes)
 
     def cut(self, worker: WorkerContext, speed: float) -> range:
         """The next rows for a worker that has `speed` times that of the fastest."""
         affordable = int(worker.budget.smallest * _SHARE_OF_BUDGET) // self._row_bytes
-        count = max(1, min(affordable, max(_MIN_ROWS, int(self._most_rows * speed))))
+        count = max(1, min(affordable, max(_MIN_ROWS, int(self._max_rows * speed))))
         # Both parts of a cut row group would decode its dictionaries.
         whole = self._bounds[bisect_right(self._bounds, self.left.start + count) - 1] - self.left.start
         count = whole if 2 * whole > count else count
