@@ -14,7 +14,7 @@ def parser(description: str) -> argparse.ArgumentParser:
     )
     default = Path(os.environ.get("HEADRACE_TEST_DATA", "shared/data"), "amazon-beauty")
     made.add_argument(
-        "--data", type=Path, default=default, help="the folder of Beauty.txt (default: %(default)s)"
+        "--data", type=Path, default=default, help="the data set's folder (default: %(default)s)"
     )
     made.add_argument("--users", type=int, help="use only the first users, for a quick try")
     made.add_argument("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
