@@ -20,7 +20,9 @@ def test_a_step_worked_by_hand(device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize(("count", "length"), [(0, 4), (1, 1), (32, 17), (33, 32), (64, 3), (5000, 70)])
+@pytest.mark.parametrize(
+    ("count", "length"), [(0, 4), (1, 1), (32, 17), (33, 32), (64, 3), (5000, 70), (333, 256)]
+)
 @pytest.mark.parametrize("table_rows", [1, 2000])
 def test_skewed_rows_move_as_with_a_dense_gradient(device, dtype, count, length, table_rows):
     random = np.random.default_rng(count)

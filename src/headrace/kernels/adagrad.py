@@ -8,6 +8,7 @@ from headrace.kernels.cpu import adagrad as cpu
 from headrace.kernels.sorting import order_of_integers
 
 MAX_ROWS = 2**31
+_LONG_ROW = 192
 
 
 def update_rows(table: Tensor, squares: Tensor, rate: Tensor, rows: Tensor, gradients: Tensor) -> None:
@@ -26,4 +27,7 @@ def update_rows(table: Tensor, squares: Tensor, rate: Tensor, rows: Tensor, grad
     in_order, places = torch.sort(rows.int(), stable=True)
     sums, tiles, size = torch.empty_like(gradients), -(-count // cuda.WARP), table.itemsize
     cuda.launch(f"adagrad.sum_tiles_{size}", tiles * length, sums, in_order, places, gradients, count, length)
-    cuda.launch(f"adagrad.update_rows_{size}", count, table, squares, rate, sums, in_order, count, length)
+    # A warp updates its rows one after another, so long rows are spread over more warps.
+    span = cuda.WARP if length < _LONG_ROW else 2
+    given = table, squares, rate, sums, in_order, count, length, span
+    cuda.launch(f"adagrad.update_rows_{size}", -(-count // span) * cuda.WARP, *given)

@@ -35,14 +35,15 @@ __device__ i64 end_of_run(const i32* rows, i64 count, i32 row, i64 tile) {
     return end;
 }
 
-// A warp for each tile, which updates the rows whose runs begin there.
+// A warp for each `span` places of a tile, which updates the rows whose runs begin there.
 template <typename T>
-__device__ void update_rows(T* table, T* squares, const T* rate, T* sums, const i32* rows, i64 count, i64 length) {
-    const i64 own = thread_index(), tile = own / TILE;
-    const int lane = own % TILE;
-    const bool begins_run = own < count && (own == 0 || rows[own] != rows[own - 1]);
+__device__ void update_rows(T* table, T* squares, const T* rate, T* sums, const i32* rows, i64 count, i64 length,
+                            i64 span) {
+    const int lane = thread_index() % TILE;
+    const i64 first = thread_index() / TILE * span, own = first + lane, tile = first / TILE;
+    const bool begins_run = lane < span && own < count && (own == 0 || rows[own] != rows[own - 1]);
     for (u32 runs = __ballot_sync(ALL_LANES, begins_run); runs; runs &= runs - 1) {
-        const i64 place = tile * TILE + __ffs(runs) - 1, row = rows[place];
+        const i64 place = first + __ffs(runs) - 1, row = rows[place];
         const i64 end = end_of_run(rows, count, row, tile + 1);
         const T earlier = lane == 0 ? squares[row] : 0;
         T* sum = sums + place * length;
@@ -66,8 +67,9 @@ __device__ void update_rows(T* table, T* squares, const T* rate, T* sums, const 
     KERNEL sum_tiles_##BYTES(T* sums, const i32* rows, const i64* uses, const T* gradients, i64 count, i64 length) { \
         sum_tiles(sums, rows, uses, gradients, count, length); \
     } \
-    KERNEL update_rows_##BYTES(T* table, T* squares, const T* rate, T* sums, const i32* rows, i64 count, i64 length) { \
-        update_rows(table, squares, rate, sums, rows, count, length); \
+    KERNEL update_rows_##BYTES(T* table, T* squares, const T* rate, T* sums, const i32* rows, i64 count, i64 length, \
+                               i64 span) { \
+        update_rows(table, squares, rate, sums, rows, count, length, span); \
     }
 ADAGRAD(4, float)
 ADAGRAD(8, double)

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 _MAX_COUNT = 4
+# Tensor cores need the rows of a product to be aligned.
+_ALIGNMENT = 8
 # AdamW moves a weight by about the learning rate in a step, and a boost may need to be several units.
 _TABLE_GAIN = 10.0
 
@@ -52,7 +54,8 @@ class RepeatBoost(nn.Module):
 
     def forward(self, states: Tensor, recent: RecentItems, products: Tensor, leanings: Tensor) -> Tensor:
         """`products` are the items' dot products with the query, and `leanings` are from `leanings_of`."""
-        terms = (states @ self.of_state.T).float()
+        count = len(self.of_state)
+        terms = (states @ pad(self.of_state, (0, 0, 0, -count % _ALIGNMENT)).T)[:, :count].float()
         terms = terms + _TABLE_GAIN * self.of_length.view(self.window + 1, -1).index_select(0, recent.lengths)
         by_lag, by_count, slope = terms.split([self.window, _MAX_COUNT, 1], dim=1)
         by_count = by_count.gather(1, recent.counts.clamp(max=_MAX_COUNT) - 1)

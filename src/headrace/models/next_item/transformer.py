@@ -2,6 +2,7 @@
 
 The tokens are cut into blocks of at least `max_length`. All that a token may see is then in its own
 block or the next one on either side, so one fused attention call over those windows serves the batch.
+In bfloat16 on a GPU, a causal one runs in the kernels of `kernels.transformer` instead.
 """
 
 import math
@@ -14,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention, silu
 
 from headrace.errors import HeadraceError
+from headrace.kernels import transformer as kernels
 from headrace.models.layers import working_dtype
 from headrace.models.next_item.config import NextItemConfig
 from headrace.models.next_item.encoders import INITIAL_STD, IdVectors
@@ -39,6 +41,7 @@ class _AttentionMask(nn.Module):
     """Builds the attention mask, with a penalty that grows with distance (ALiBi)."""
 
     steps: Tensor
+    slopes: Tensor
     penalties: Tensor
 
     def __init__(self, config: NextItemConfig) -> None:
@@ -53,6 +56,7 @@ class _AttentionMask(nn.Module):
         if self.causal:
             penalties.masked_fill_((distances < 0) | (distances >= config.max_length), LEFT_OUT)
         self.register_buffer("steps", steps, persistent=False)
+        self.register_buffer("slopes", slopes, persistent=False)
         self.register_buffer("penalties", penalties, persistent=False)
 
     def forward(self, tokens: Tokens, dtype: torch.dtype) -> _Windows:
@@ -145,8 +149,13 @@ class Transformer(nn.Module):
         # In a permutation, the token before one that asks for an event is the one that shows it.
         self.shift = None if config.objective == "permutation" else _TokenShift(config.width)
         self.layers = nn.ModuleList(_Layer(config) for _ in range(config.layers))
+        self._can_fuse = self.sight.causal and kernels.can_fuse(
+            config.width, config.attention_heads, config.max_length
+        )
 
     def forward(self, inputs: Tensor, tokens: Tokens) -> Tensor:
+        if inputs.is_cuda and self._is_fused(inputs):
+            return self._fused(inputs.float(), tokens)
         if self.positions is not None:
             inputs = inputs + self.positions(tokens.from_end)
         states: Tensor = self.dropout(inputs * math.sqrt(inputs.shape[1]))
@@ -156,6 +165,34 @@ class Transformer(nn.Module):
         with _attention_kernels(states.device):
             for layer in self.layers:
                 states = layer(states, windows)
+        return states
+
+    def _is_fused(self, inputs: Tensor) -> bool:
+        if not self._can_fuse or torch.compiler.is_compiling() or working_dtype(inputs) != torch.bfloat16:
+            return False
+        # The kernels pass over most modules, and would skip their hooks.
+        has_hooks = any(each._forward_hooks or each._forward_pre_hooks for each in self.modules())
+        return self.sight.slopes.dtype == torch.float32 and not has_hooks
+
+    def _fused(self, inputs: Tensor, tokens: Tokens) -> Tensor:
+        assert self.shift is not None
+        first = tokens.first.where(tokens.is_live, tokens.index)
+        states, rounded = kernels.shift(inputs, self.shift.shares, first, self.dropout.p * self.training)
+        for layer in self.layers:
+            assert isinstance(layer, _Layer)
+            attention, feed_forward, dropout = (
+                layer.attention,
+                layer.feed_forward,
+                layer.dropout.p * self.training,
+            )
+            mixed = kernels.attend(attention.inputs(rounded), first, self.sight.slopes, tokens.limit, dropout)
+            norm = layer.attention_norm
+            states, rounded = kernels.add_norm(
+                states, attention.output(mixed), norm.weight, norm.bias, dropout
+            )
+            changes = feed_forward.output(kernels.gate(feed_forward.inputs(rounded), dropout))
+            norm = layer.feed_forward_norm
+            states, rounded = kernels.add_norm(states, changes, norm.weight, norm.bias, dropout)
         return states
 
 
