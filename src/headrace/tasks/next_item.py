@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -21,6 +21,7 @@ from headrace.metrics import Metrics
 from headrace.metrics.top_k import Evaluation, metrics_of, rank_counts
 from headrace.models import NextItem, NextItemHead
 from headrace.models.features import check_supplies
+from headrace.models.next_item.heads import MAX_ITEMS_IN_FULL
 from headrace.models.scoring import unwrapped
 from headrace.ops.conversion import numbers_of
 from headrace.runtime.memory import budget_for, format_size
@@ -41,6 +42,8 @@ _BYTES_PER_WEIGHT = 6 * 4
 _EVENTS_FOR_TWO_LAYERS = 500_000
 # On a CPU the softmax is nearly all the work.
 _MAX_ITEMS_IN_FULL_ON_CPU, _SAMPLES_ON_CPU = 16_384, 4096
+# The events that a repeat boost looks back over. Its cost grows with the square of their number.
+_SHORT_REPEATS, _LONG_REPEATS = 16, 32
 
 _MIN_EPOCHS, _MAX_EPOCHS = 2, 50
 # With nothing to say when overfitting starts, stop well before it usually does.
@@ -192,8 +195,25 @@ class Amount:
     items: int
 
 
-def default_arguments(amount: Amount, device: torch.device, budget: int) -> dict[str, Any]:
+def default_arguments(
+    amount: Amount, device: torch.device, budget: int, *, exclude_seen: bool = False
+) -> dict[str, Any]:
     """For NextItem, within `budget` bytes of the device."""
+    arguments = version_1_arguments(amount, device, budget)
+    is_large = amount.items > MAX_ITEMS_IN_FULL
+    repeats = _SHORT_REPEATS if amount.events < _SHORT_REPEATS * amount.sessions else _LONG_REPEATS
+    head = replace(
+        arguments["heads"][0],
+        repeats=0 if exclude_seen else repeats,
+        popularity_prior=1.0 if is_large else 0.0,
+        cold_start=True,
+        sparse=is_large,
+    )
+    return arguments | {"heads": [head]}
+
+
+def version_1_arguments(amount: Amount, device: torch.device, budget: int) -> dict[str, Any]:
+    """What the first release chose. Its checkpoints resume only with these, so they never change."""
     width = _WIDTH[device.type]
     while width > _MIN_WIDTH and amount.items * width * _BYTES_PER_WEIGHT > budget:
         width //= 2

@@ -26,6 +26,12 @@ COUNTS = [0, 0, 0, 9, 0, 4, 4, 1, 7, 0, 2, 3, 1, 1, 0, 5, 1, 2, 8, 1]
 LISTS = [[3, 5, 3], [2, 2], [], [4], [7, 8, 9, 10, 11, 12, 13, 15], [18]]
 
 
+@pytest.fixture(autouse=True, params=["all scores", "index"])
+def each_way(request, monkeypatch):
+    if request.param == "index":
+        monkeypatch.setattr(top_k, "_MAX_SCORES_WITHOUT_INDEX", (0, 0))
+
+
 def counted_model(device, **arguments):
     model = stirred_model(device, **arguments)
     model.popularity.copy_(torch.tensor(COUNTS))
@@ -88,8 +94,8 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_the_index_is_made_once_for_each_state_of_the_weights(device, monkeypatch, change):
-    made, original = [], top_k.ItemIndex
-    monkeypatch.setattr(top_k, "ItemIndex", lambda vectors: made.append(1) or original(vectors))
+    made, original = [], top_k.ItemSearch.__init__
+    monkeypatch.setattr(top_k.ItemSearch, "__init__", lambda *given: made.append(original(*given)))
     model, batch = counted_model(device), batch_of(LISTS, device)
     before = all_scores(model, batch)
     assert torch.equal(all_scores(model.train(), batch), before)

@@ -15,7 +15,7 @@ from headrace.models.next_item.packing import PackedSessions
 from headrace.models.next_item.repeats import RecentItems, RepeatBoost, recent_products
 from headrace.models.next_item.softmax import LEFT_OUT, Rivals, Sampler, Targets, cross_entropy
 
-_MAX_ITEMS_IN_FULL = 200_000
+MAX_ITEMS_IN_FULL = 200_000
 _CANDIDATE_REPLACEMENTS = 512
 _TINY = 1e-12
 # With `cold_start`, the probability that a step shows an item by its features alone.
@@ -48,7 +48,7 @@ class ItemStatistics:
 
 
 def is_sampled(head: NextItemHead, items: int) -> bool:
-    return head.softmax == "sampled" or (head.softmax == "auto" and items > _MAX_ITEMS_IN_FULL)
+    return head.softmax == "sampled" or (head.softmax == "auto" and items > MAX_ITEMS_IN_FULL)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from headrace.loader import Ragged
 from headrace.models.next_item.heads import ItemKeys
 from headrace.models.next_item.softmax import rows_at_once
-from headrace.models.top_k import NO_ITEM, ItemIndex
+from headrace.models.top_k import NO_ITEM, ItemIndex, top_k_of_scores
 
 MISS = 2**31 - 1
 
@@ -19,6 +19,8 @@ MISS = 2**31 - 1
 _UNKNOWN = -1000.0
 # With fewer items, scoring them all is as quick as searching for the best.
 _MIN_ITEMS_PER_RANK = 4096
+# Likewise for all the scores of a batch, on a CPU and on a GPU.
+_MAX_SCORES_WITHOUT_INDEX = (2**21, 2**24)
 
 
 @dataclass(frozen=True)
@@ -58,19 +60,12 @@ class ItemSearch:
 
     def top_k(self, queries: Queries, k: int, allowed: Tensor | None) -> tuple[Tensor, Tensor]:
         """A query or a vector that is not finite gives scores of NaN, so that the caller sees it."""
-        assert queries.vectors is not None
-        k = min(k, len(self.keys) - self._first_item)
-        known = self._is_known if allowed is None else self._is_known & allowed
-        vectors = pad(queries.vectors, (0, self._vectors.shape[1] - self.keys.shape[1]), value=1.0)
-        search = partial(self._index.top_k, vectors, k, excluded=queries.seen, boosts=queries.boosts)
-        ids, scores = search(allowed=known)
-        if self._has_unknown and (ids[:, -1] == NO_ITEM).any():
-            # So large a bias in the index would loosen its bounds, so these items are searched apart.
-            others = self._is_item & ~self._is_known if allowed is None else self._is_item & ~known & allowed
-            more_ids, more = search(allowed=others)
-            places = torch.arange(k, device=ids.device) - (ids != NO_ITEM).sum(1, keepdim=True)
-            ids = torch.where(places < 0, ids, more_ids.gather(1, places.clamp(min=0)))
-            scores = torch.where(places < 0, scores, more.gather(1, places.clamp(min=0)) + _UNKNOWN)
+        k, count = min(k, len(self.keys) - self._first_item), len(queries.is_unknown)
+        if count * len(self.keys) <= _MAX_SCORES_WITHOUT_INDEX[self.keys.is_cuda]:
+            every_score = self._scores(queries, slice(0, count))
+            ids, scores = top_k_of_scores(every_score, k, allowed=allowed, excluded=queries.seen)
+        else:
+            ids, scores = self._search(queries, k, allowed)
         if len(rows := queries.is_unknown.nonzero().squeeze(1)):
             ids[rows] = popular = self._most_popular(rows, k, allowed, queries.seen)
             scores[rows] = self._popularity[popular].log1p().masked_fill_(popular == NO_ITEM, -math.inf)
@@ -94,13 +89,7 @@ class ItemSearch:
             by_popularity = self._popularity.float().masked_fill_(~self._is_item, -math.inf)
         for start in range(0, len(targets), step):
             rows = slice(start, start + step)
-            if queries.vectors is None:
-                scores = self.keys.new_empty(len(targets[rows]), count)
-            else:
-                scores = torch.addmm(self._biases, queries.vectors[rows], self.keys.T)
-            if queries.boosts is not None:
-                owners, places = _elements(queries.boosts[0], rows)
-                scores[owners, queries.boosts[0].values[places]] += queries.boosts[1][places]
+            scores = self._scores(queries, rows)
             if by_popularity is not None:
                 scores[queries.is_unknown[rows].nonzero().squeeze(1)] = by_popularity
             if queries.seen is not None:
@@ -111,6 +100,31 @@ class ItemSearch:
             behind = scores.lt_(own).sum(1, dtype=torch.float64 if count > 2**24 else None).long()
             ranks[rows] = (count - behind).masked_fill_(~(own.squeeze(1) > -math.inf), MISS)
         return ranks
+
+    def _scores(self, queries: Queries, rows: slice) -> Tensor:
+        if queries.vectors is None:
+            return self.keys.new_empty(len(queries.is_unknown[rows]), len(self.keys))
+        scores = torch.addmm(self._biases, queries.vectors[rows], self.keys.T)
+        if queries.boosts is not None:
+            owners, places = _elements(queries.boosts[0], rows)
+            scores[owners, queries.boosts[0].values[places]] += queries.boosts[1][places]
+        return scores
+
+    def _search(self, queries: Queries, k: int, allowed: Tensor | None) -> tuple[Tensor, Tensor]:
+        assert queries.vectors is not None
+        vectors = pad(queries.vectors, (0, self._vectors.shape[1] - self.keys.shape[1]), value=1.0)
+        search = partial(self._index.top_k, vectors, k, excluded=queries.seen, boosts=queries.boosts)
+        allowed = self._is_item if allowed is None else self._is_item & allowed
+        ids, scores = search(allowed=allowed & self._is_known)
+        if not (self._has_unknown and (ids[:, -1] == NO_ITEM).any()):
+            return ids, scores
+        # So large a bias in the index would loosen its bounds, so the unknown items are searched apart.
+        more_ids, more = search(allowed=allowed & ~self._is_known)
+        places = torch.arange(k, device=ids.device) - (ids != NO_ITEM).sum(1, keepdim=True)
+        is_kept, places = places < 0, places.clamp(min=0)
+        return ids.where(is_kept, more_ids.gather(1, places)), scores.where(
+            is_kept, more.gather(1, places) + _UNKNOWN
+        )
 
     @cached_property
     def _index(self) -> ItemIndex:

@@ -34,7 +34,7 @@ from headrace.reporting.results import log_line, log_table
 from headrace.runtime.device import CPU, DeviceLike
 from headrace.runtime.memory import budget_for
 from headrace.schema import Schema
-from headrace.tasks.next_item import Amount, default_arguments, max_step_events
+from headrace.tasks.next_item import Amount, default_arguments, max_step_events, version_1_arguments
 from headrace.training.randomness import seeded
 from headrace.training.trainer import Trainer
 
@@ -167,7 +167,9 @@ def train_next_item(
         # A resumed run needs the same width, whatever memory is free by then.
         budget = run.remembered("budget", budget_for(place, raw.dataset.memory_limit).device)
         chosen = {"body": model, "objective": objective or _BODIES[model], "exclude_seen": exclude_seen}
-        built = _build_model(splits, chosen | sizes, budget=budget, items=table, seed=seed)
+        built = _build_model(
+            splits, chosen | sizes, budget=budget, items=table, seed=seed, resumes_version_1=is_old
+        )
         run.note_done("Making sessions and fitting the features")
         if rows := [[each.name, str(each.dtype), each.role, each.reason] for each in built.roles]:
             log_table([["feature", "type", "role", "why"], *rows])
@@ -218,6 +220,7 @@ def _build_model(
     budget: int,
     items: RawItemTable | None,
     seed: int,
+    resumes_version_1: bool,
 ) -> _Built:
     """`chosen` has arguments of NextItem, to lay over those that suit the data. None leaves one as it is."""
     features = splits.features
@@ -226,7 +229,10 @@ def _build_model(
     amount = Amount(
         sum(part.num_rows for part in parts), features.events, len(ItemIds(features.workflow, item))
     )
-    arguments = default_arguments(amount, parts[0].device, budget)
+    if resumes_version_1:
+        arguments = version_1_arguments(amount, parts[0].device, budget)
+    else:
+        arguments = default_arguments(amount, parts[0].device, budget, exclude_seen=chosen["exclude_seen"])
     arguments |= {name: value for name, value in chosen.items() if value is not None}
     if amount.events == amount.sessions:
         raise HeadraceError(
