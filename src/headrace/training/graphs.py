@@ -39,11 +39,14 @@ class GraphedStep:
         self._step, self._device = step, device
         self._recordings: list[_Recording] = []
         self._unrecorded_steps: Counter[int] = Counter()
+        self._sizes_seen: set[tuple[int, ...]] = set()
 
     def __call__(self, batch: Batch) -> None:
         recording = self._recording_for(batch)
         if recording is None:
             self._unrecorded_steps[batch.num_rows] += 1
+            if not self._recordings:
+                self._sizes_seen.add(tuple(list_sizes(batch)))
             self._step(batch)
         else:
             recording.slot.fill(batch)
@@ -63,7 +66,9 @@ class GraphedStep:
             return best
         if batch.num_rows == 0 or self._unrecorded_steps[batch.num_rows] < _STEPS_BEFORE_CAPTURE:
             return None
-        self._recordings.append(self._record(BatchSlot(batch, _SLACK)))
+        # If the lists are all of one length, room to spare would only add work.
+        is_constant = not self._recordings and self._sizes_seen == {tuple(sizes)}
+        self._recordings.append(self._record(BatchSlot(batch, 1.0 if is_constant else _SLACK)))
         return self._recordings[-1]
 
     def _record(self, slot: BatchSlot) -> _Recording:

@@ -6,6 +6,7 @@ import pickle
 import pyarrow as pa
 import pytest
 import torch
+from torch.nn.functional import normalize
 
 import headrace as hr
 from headrace.models import NextItemHead
@@ -55,7 +56,7 @@ def test_allowed_items_keep_their_order_and_scores(device, exclude_seen, kept):
 
 @pytest.mark.parametrize("described", [False, True])
 def test_the_vectors_dot_products_are_the_scores(device, described):
-    head = NextItemHead(popularity_prior=0.5, cold_start=True)
+    head = NextItemHead(popularity_prior=0.5, session_mean=0.3, cold_start=True)
     model = counted_model(device, heads=[head], item_table=item_table(20) if described else None)
     batch = batch_of(LISTS, device)
     products = model.query_vectors(batch) @ model.item_vectors().T
@@ -71,6 +72,15 @@ def test_ranks_within_a_limit_equal_those_from_all_scores(device, monkeypatch, e
     assert limited.clamp(max=6).tolist() == ranks.clamp(max=6).tolist()
     assert (limited == MISS).sum() > (ranks == MISS).sum()
     assert (ranks <= 5).sum() > 10
+
+
+def test_session_mean_turns_the_query_towards_the_known_items_of_the_session(device):
+    plain, drawn = (counted_model(device, heads=[NextItemHead(session_mean=each)]) for each in (0, 0.5))
+    batch, keys = batch_of([[7], [18, 3, 5, 4, 2, 3, 8]], device), plain.item_vectors()[:, :16]
+    queries = plain.query_vectors(batch)[:, :16]
+    means = torch.stack([keys[7], keys[[3, 5, 3, 8]].mean(0)])
+    expected = normalize(normalize(queries) + 0.5 * normalize(means)) * queries.norm(dim=1, keepdim=True)
+    assert_close(drawn.query_vectors(batch)[:, :16], expected)
 
 
 def fit(model, batch):

@@ -9,7 +9,7 @@ from headrace.errors import HeadraceError, whole_number
 
 OBJECTIVES = ("causal", "masked", "permutation", "replaced")
 # Stored digests hold the fields and the repr of heads from before there were these options.
-_STORED_IF_SET = ("repeats", "popularity_prior", "cold_start", "sparse")
+_STORED_IF_SET = ("repeats", "popularity_prior", "session_mean", "cold_start", "sparse")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +25,8 @@ class NextItemHead:
         samples: The items drawn in each step of a sampled softmax.
         repeats: Learn a boost for the items of a session's latest so many events. 0 turns it off.
         popularity_prior: This times the log of an item's training events is added to its score.
+        session_mean: In prediction, the query's direction gets this times that of the mean of the session's
+            latest items. Training does not use it.
         cold_start: Prepare for items without training events. They are never negatives, and they are scored
             by their features in the item table, on which training makes the model rely.
         sparse: Under a sampled softmax, give the items' vectors sparse gradients, so that a step touches only
@@ -39,6 +41,7 @@ class NextItemHead:
     samples: int = 8192
     repeats: int = 0
     popularity_prior: float = 0.0
+    session_mean: float = 0.0
     cold_start: bool = False
     sparse: bool = False
 
@@ -51,6 +54,7 @@ class NextItemHead:
         object.__setattr__(self, "samples", whole_number("samples", self.samples, minimum=1))
         object.__setattr__(self, "repeats", whole_number("repeats", self.repeats, minimum=0))
         _check_number("popularity_prior", self.popularity_prior)
+        _check_number("session_mean", self.session_mean)
 
     def __repr__(self) -> str:
         shown = ", ".join(f"{name}={value!r}" for name, value in _stored_fields(self).items())

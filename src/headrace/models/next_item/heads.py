@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, mse_loss, rms_norm
 
 from headrace.loader import Batch
+from headrace.models.layers import working_dtype
 from headrace.models.next_item.config import BinaryHead, NextItemConfig, NextItemHead
 from headrace.models.next_item.items import ItemVectors
 from headrace.models.next_item.packing import PackedSessions
@@ -98,15 +99,11 @@ class ItemKeys:
             own_keys = keys.index_select(0, own) if self.boost is not None or head.cold_start else None
 
         own_logits = rivals = None
-        if own_keys is not None:
-            target_keys = own_keys if self.boost is None else own_keys.index_select(0, events)
-            own_logits = (queries * target_keys).sum(1) + statistics.priors[targets]
-            if self.boost is not None:
-                recent, logits, boosts = self._recent(self.boost, states, queries, own_keys, sessions, events)
-                is_target = recent.ids == targets.unsqueeze(1)
-                own_logits = own_logits + (boosts * is_target).sum(1)
-                logits = (logits + boosts).masked_fill(is_target | (recent.ids == 0), LEFT_OUT)
-                rivals = Rivals(columns_of(recent.ids), logits)
+        if self.boost is not None and own_keys is not None:
+            own_logits, rivals = self._boosted(self.boost, states, queries, own_keys, sessions, events)
+            rivals = Rivals(columns_of(rivals.columns), rivals.logits)
+        elif own_keys is not None:
+            own_logits = (queries * own_keys).sum(1) + statistics.priors[targets]
         counted, log_weights = targets >= self.first_item, log_weights + priors
         wanted = Targets(columns_of(targets), counted, head.label_smoothing)
         loss = cross_entropy(queries, keys, log_weights, wanted, own_logits, rivals)
@@ -126,7 +123,7 @@ class ItemKeys:
         logits = self.queries(states) @ self.keys(sample.ids).T + biases
         return sample.ids[(logits - torch.empty_like(logits).exponential_().log_()).argmax(1)]
 
-    def _recent(
+    def _boosted(
         self,
         boost: RepeatBoost,
         states: Tensor,
@@ -134,17 +131,19 @@ class ItemKeys:
         event_keys: Tensor,
         sessions: PackedSessions,
         events: Tensor,
-    ) -> tuple[RecentItems, Tensor, Tensor]:
-        """The items before each of `events`, their logits, and the boosts to those."""
+    ) -> tuple[Tensor, Rivals]:
+        """The logit of the item of each of `events`, and by id those of the other items just before it."""
         starts = sessions.offsets[torch.searchsorted(sessions.offsets[1:], events.contiguous(), right=True)]
         recent = RecentItems.of(sessions.ids, starts, events, boost.window, self.first_item)
-        products = recent_products(queries, events, event_keys, boost.window)
-        leanings = boost.leanings_of(event_keys).gather(0, recent.events.flatten()).view_as(products)
-        return (
-            recent,
-            products + self.statistics.priors[recent.ids],
-            boost(states, recent, products, leanings),
+        dtype, targets, priors = working_dtype(queries), sessions.ids[events], self.statistics.priors
+        keys = event_keys.to(dtype)
+        own, products = recent_products(queries.to(dtype), events, keys, boost.window).split(
+            [1, boost.window], 1
         )
+        leanings = boost.leanings_of(keys).gather(0, recent.events.flatten()).view_as(products)
+        boosts, is_target = boost(states, recent, products, leanings), recent.ids == targets.unsqueeze(1)
+        logits = (products + priors[recent.ids] + boosts).masked_fill(is_target | (recent.ids == 0), LEFT_OUT)
+        return own.squeeze(1) + priors[targets] + (boosts * is_target).sum(1), Rivals(recent.ids, logits)
 
     def _directions(self, vectors: Tensor) -> Tensor:
         """For cosines, of squared length `width`. That takes one kernel, where `normalize` takes many."""

@@ -34,6 +34,8 @@ from headrace.models.next_item.top_k import ItemSearch, Queries
 from headrace.models.scoring import evaluation_mode
 from headrace.schema import ColumnSchema, Schema
 
+_EVENTS_IN_MEAN = 16
+
 
 class NextItem(nn.Module):
     """Predicts the next item of a session. A row is one session, whose lists run from old to new.
@@ -206,9 +208,10 @@ class NextItem(nn.Module):
         """
         with self._predicting():
             sessions = PackedSessions(batch, self.item)
-            queries = self._catalogue().queries(self._summaries(sessions, drop_last=False))
-            is_unknown = self._is_unknown(sessions, sessions.lengths).unsqueeze(1)
-            return torch.cat([queries.masked_fill(is_unknown, 0), ~is_unknown, is_unknown], dim=1)
+            queries = self._queries(sessions, self._item_search(), False, True, False)
+            assert queries.vectors is not None
+            is_unknown = queries.is_unknown.unsqueeze(1)
+            return torch.cat([queries.vectors.masked_fill(is_unknown, 0), ~is_unknown, is_unknown], dim=1)
 
     def item_vectors(self) -> Tensor:
         """[ids, width + 2]: each item's key, its bias, and the log of 1 + its training events."""
@@ -327,6 +330,12 @@ class NextItem(nn.Module):
             keys = search.keys[recent.ids]
             values = boost(states, recent, (keys @ queries.unsqueeze(2)).squeeze(2), boost.leanings_of(keys))
             boosts = Ragged(recent.ids[is_listed], pad(is_listed.sum(1).cumsum(0), (1, 0))), values[is_listed]
+        if share := self.config.item_head.session_mean:
+            lags = torch.arange(
+                1, min(_EVENTS_IN_MEAN, self._objective.events_shown) + 1, device=stops.device
+            )
+            latest = sessions.ids[(stops.unsqueeze(1) - lags).clamp_(min=0)] * (lags <= shown.unsqueeze(1))
+            queries = search.drawn_towards(queries, latest, share)
         return Queries(queries, self._is_unknown(sessions, shown), seen, boosts)
 
     def _detection_loss(

@@ -68,14 +68,14 @@ class RepeatBoost(nn.Module):
 
 
 def recent_products(queries: Tensor, stops: Tensor, keys: Tensor, window: int) -> Tensor:
-    """Each query's dot products with the `window` keys before its stop, latest first.
+    """Each query's dot products with the key at its stop, and with the `window` keys before it, latest first.
 
     Queries that share a stop get nonsense. Laid out by their stops, a block of queries needs only two blocks
     of keys, so one batched product serves all and no key is copied for each query.
     """
     size, width = -(-len(keys) // window) * window, keys.shape[1]
-    placed = queries.new_zeros(size, width).index_add(0, stops, queries).view(-1, window, width)
+    placed = queries.new_zeros(size, width).index_copy_(0, stops, queries).view(-1, window, width)
     blocks = pad(keys, (0, 0, window, size - len(keys))).view(-1, window, width).transpose(1, 2)
     products = torch.cat([placed @ blocks[:-1], placed @ blocks[1:]], dim=2).view(size, 2 * window)
-    columns = (stops % window).unsqueeze(1) + torch.arange(window - 1, -1, -1, device=stops.device)
+    columns = (stops % window).unsqueeze(1) + torch.arange(window, -1, -1, device=stops.device)
     return products.index_select(0, stops).gather(1, columns).float()

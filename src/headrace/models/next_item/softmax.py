@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 
+from headrace.kernels.softmax import softmax_rows
 from headrace.models.layers import working_dtype
 
 # A CPU is fastest on what fits its cache, and a GPU on few launches.
@@ -139,7 +140,7 @@ class _CrossEntropy(torch.autograd.Function):
             if own_logits is not None:
                 logits.scatter_(1, columns[rows], own_logits[rows, None].to(dtype))
             picked.append(logits.gather(1, columns[rows]))
-            errors = logits.softmax(1)
+            errors = softmax_rows(logits)
             del logits
             probabilities.append(errors.gather(1, columns[rows]))
             if learns:

@@ -6,7 +6,7 @@ from functools import cached_property, partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import normalize, pad
 
 from headrace.loader import Ragged
 from headrace.models.next_item.heads import ItemKeys
@@ -57,6 +57,11 @@ class ItemSearch:
         """A copy, in which an unknown item's bias puts it last, and one more column has popularity."""
         columns = torch.stack([self._biases.clamp(min=2 * _UNKNOWN), self._popularity.log1p()], dim=1)
         return torch.cat([self.keys, columns], dim=1)
+
+    def drawn_towards(self, queries: Tensor, ids: Tensor, share: float) -> Tensor:
+        """Add to each query's direction `share` of that of the known items in its row of `ids`."""
+        sums = (self._is_known[ids].unsqueeze(1).float() @ self.keys[ids]).squeeze(1)
+        return normalize(normalize(queries) + share * normalize(sums)) * queries.norm(dim=1, keepdim=True)
 
     def top_k(self, queries: Queries, k: int, allowed: Tensor | None) -> tuple[Tensor, Tensor]:
         """A query or a vector that is not finite gives scores of NaN, so that the caller sees it."""
