@@ -95,10 +95,11 @@ def test_criteo_from_raw_logs_to_predictions(headrace, public_data):
 def test_demo_says_that_it_is_synthetic_and_leaves_nothing(headrace, monkeypatch):
     monkeypatch.setattr("headrace.cli.demo._ROWS", 500)
     monkeypatch.setattr("headrace.cli.demo._SESSIONS", 100)
+    monkeypatch.setattr("headrace.cli.demo._USERS", 60)
     outcome = headrace("demo")
     assert outcome.status == 0
     assert "synthetic" in outcome.out
-    assert all(shown in outcome.out for shown in ("AUC", "NDCG@10", "sku-"))
+    assert all(shown in outcome.out for shown in ("AUC", "NDCG@10", "sku-", "two-tower", "music-3"))
     assert not list(Path().iterdir())
 
 

@@ -145,13 +145,17 @@ def test_the_model_that_is_kept_has_counted_every_event_once(device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dies_after", [20, 65])
-def test_a_run_that_is_stopped_in_either_fit_resumes_to_the_same_model(tmp_path, monkeypatch, dies_after):
+@pytest.mark.parametrize("dies_after", [20, 70, -3])
+def test_a_run_that_is_stopped_in_any_fit_resumes_to_the_same_model(tmp_path, monkeypatch, dies_after):
     monkeypatch.setattr(splits_module, "MIN_USERS_TO_CHOOSE", 50)
     monkeypatch.setattr("headrace.recipes.retrieval.fits.MIN_USERS_TO_CHOOSE", 50)
     arguments = QUICK | {"time": "time", "device": "cpu"}
-    whole = hr.train_retrieval(EVENTS, **arguments)
-    steps, losses = iter(range(dies_after, -1, -1)), TwoTowerTask.losses
+    calls, losses = [], TwoTowerTask.losses
+    with monkeypatch.context() as patch:
+        patch.setattr(TwoTowerTask, "losses", lambda *given: calls.append(given[0]) or losses(*given))
+        whole = hr.train_retrieval(EVENTS, **arguments)
+    assert len(set(calls)) >= 3, "It tries other temperatures, and then fits on all the events."
+    steps = iter(range(dies_after % len(calls), -1, -1))
     with monkeypatch.context() as patch:
         patch.setattr(TwoTowerTask, "losses", lambda *given: 1 / next(steps) and losses(*given))
         with pytest.raises(ZeroDivisionError):
@@ -159,6 +163,19 @@ def test_a_run_that_is_stopped_in_either_fit_resumes_to_the_same_model(tmp_path,
     resumed = hr.train_retrieval(EVENTS, **arguments, out=tmp_path / "run", resume=True)
     assert resumed.metrics == whole.metrics
     assert resumed.model.item_vectors().equal(whole.model.item_vectors())
+
+
+@pytest.mark.parametrize("best", [0.06, 0.111, 0.15, 0.21, 0.5])
+def test_the_temperature_moves_toward_the_one_that_validates_best(monkeypatch, best):
+    def measure(task, batches, rows):
+        quality = 1 / (1 + abs(math.log(task._model.config.temperature / best)))
+        return {"rows": 1000} | {f"{name}@{k}": quality for name in ("recall", "ndcg") for k in (10, 20)}
+
+    monkeypatch.setattr(TwoTowerTask, "measure", measure)
+    monkeypatch.setattr("headrace.recipes.retrieval.recipe.BASELINES", {})
+    arguments = KEYS | {"valid": EVENTS, "test": EVENTS, "epochs": 1, "batch_size": 256, "exclude_seen": True}
+    found = hr.train_retrieval(EVENTS, **arguments, width=4, device="cpu").model.config.temperature
+    assert found == pytest.approx(np.clip(best, 0.15 / 1.35**2, 0.15 * 1.35**2), rel=0.05)
 
 
 def test_events_of_weight_0_are_neither_learnt_nor_targets(device):
@@ -205,6 +222,7 @@ def test_a_few_events_train_without_being_measured():
         (EVENTS, {"test": EVENTS.assign(user_id=-1)}, "further events of the same users"),
         (EVENTS, {"ignore": "price"}, "ignore= names columns of an item table"),
         (EVENTS, {"model": "ease", "epochs": 2}, "epochs= is for the two-tower model"),
+        (EVENTS, {"temperature": 0}, "temperature must be a number of at least"),
         (EVENTS, {"model": "als"}, "model= must be one of"),
         (EVENTS.rename(columns={"user_id": "items"}), {"user": "items"}, "own column 'items'"),
     ],

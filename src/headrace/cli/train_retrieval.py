@@ -63,6 +63,9 @@ def train_retrieval(
     test: _HeldOut = None,
     model: Annotated[RetrievalModel, Option(help="The others are baselines.")] = RetrievalModel.TWO_TOWER,
     width: _Count = None,
+    temperature: Annotated[
+        float | None, Option(metavar="T", help="Of the softmax. By default it follows from the data.")
+    ] = None,
     epochs: _Count = None,
     batch_size: _Count = None,
     learning_rate: Annotated[float | None, Option(metavar="RATE", help="By default 0.01.")] = None,
@@ -96,6 +99,7 @@ def train_retrieval(
         test=test,
         model=model.value,
         width=width,
+        temperature=temperature,
         epochs=epochs,
         batch_size=batch_size,
         learning_rate=learning_rate,

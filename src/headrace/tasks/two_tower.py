@@ -25,14 +25,16 @@ from headrace.tasks.hyperparameters import Choices, Hyperparameters
 from headrace.tasks.retrieval import RetrievalMeasurer
 from headrace.tasks.top_items import TopItems, top_items_options
 
-LEARNING_RATE, TABLE_LEARNING_RATE = 0.01, 0.03
+LEARNING_RATE, TABLE_LEARNING_RATE = 0.01, 0.2
 
 _WIDTH = {"cpu": 256, "cuda": 512}
 _MIN_WIDTH = 16
 # A dense table has a gradient, AdamW's moments and copies. A sparse one has its best copy and the index.
 _BYTES_PER_WEIGHT = {"full": 12 * 4, "sampled": 4 * 4}
 _MAX_ITEMS_IN_FULL = {"cpu": 8192, "cuda": 131_072}
-_TEMPERATURE, _TEMPERATURE_WITH_REPEATS, _MIN_REPEATED_SHARE = 0.15, 0.08, 0.1
+# The more items a softmax must tell apart, the sharper it must be.
+_MIN_TEMPERATURE, _MAX_TEMPERATURE, _TEMPERATURE_OF_ONE_ITEM, _TEMPERATURE_POWER = 0.07, 0.15, 0.75, -0.2
+_MAX_TEMPERATURE_WITH_REPEATS, _MIN_REPEATED_SHARE = 0.08, 0.1
 
 _STEPS_PER_EPOCH = 30
 _MIN_BATCH, _MAX_BATCH = 8, {"cpu": 256, "cuda": 1024}
@@ -140,10 +142,14 @@ def default_arguments(
     # To pick a user's own few items out of a sum of many, the softmax must be sharper.
     repeated = 1 - int(counts.popularity.sum()) / max(1, counts.events)
     repeats_matter = not exclude_seen and repeated >= _MIN_REPEATED_SHARE
+    highest = _MAX_TEMPERATURE_WITH_REPEATS if repeats_matter else _MAX_TEMPERATURE
+    temperature = (
+        _TEMPERATURE_OF_ONE_ITEM * max(1, int(counts.popularity.count_nonzero())) ** _TEMPERATURE_POWER
+    )
     return {
         "width": width,
         "softmax": softmax,
-        "temperature": _TEMPERATURE_WITH_REPEATS if repeats_matter else _TEMPERATURE,
+        "temperature": round(min(highest, max(_MIN_TEMPERATURE, temperature)), 3),
         "exclude_seen": exclude_seen,
     }
 

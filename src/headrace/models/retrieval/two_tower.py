@@ -29,7 +29,14 @@ from headrace.schema import Schema, Tags
 
 _MAX_ITEMS_IN_FULL = 200_000
 _INPUT_POWER = -0.3
+_MIN_TEMPERATURE = 0.001
 _READS = "it reads only the items and their weight, and takes features of items from item_table"
+
+
+def checked_temperature(given: object) -> float:
+    if not (isinstance(given, int | float) and _MIN_TEMPERATURE <= given < math.inf):
+        raise HeadraceError(f"temperature must be a number of at least {_MIN_TEMPERATURE}, not {given!r}.")
+    return float(given)
 
 
 @dataclass(frozen=True)
@@ -48,8 +55,7 @@ class TwoTowerConfig:
     def __post_init__(self) -> None:
         for name, minimum in (("width", 2), ("samples", 1), ("max_length", 2)):
             object.__setattr__(self, name, whole_number(name, getattr(self, name), minimum=minimum))
-        if not (isinstance(self.temperature, int | float) and 0 < self.temperature < math.inf):
-            raise HeadraceError(f"temperature must be a number above 0, not {self.temperature!r}.")
+        object.__setattr__(self, "temperature", checked_temperature(self.temperature))
         if not (isinstance(self.id_dropout, int | float) and 0 <= self.id_dropout < 1):
             raise HeadraceError(f"id_dropout must be at least 0 and less than 1, not {self.id_dropout!r}.")
         if self.softmax not in ("full", "sampled"):
@@ -94,7 +100,7 @@ class TwoTower(nn.Module):
         item: str | None = None,
         weight: str | None = None,
         width: int = 256,
-        temperature: float = 0.15,
+        temperature: float = 0.12,
         softmax: str = "auto",
         samples: int = 1024,
         max_length: int = 1024,

@@ -1,14 +1,16 @@
 """`train_retrieval`: read the events, hold some out, train, measure beside the baselines, and save."""
 
 from collections.abc import Mapping
+from functools import partial
 from itertools import chain
 from pathlib import PurePath
 from typing import Any
 
+from headrace.dataset import Dataset
 from headrace.errors import HeadraceError, whole_number
 from headrace.inference import Recommender
 from headrace.models.retrieval.histories import HistoryColumns
-from headrace.models.retrieval.two_tower import TwoTower
+from headrace.models.retrieval.two_tower import TwoTower, checked_temperature
 from headrace.recipes.arguments import (
     Columns,
     as_spelled,
@@ -22,7 +24,7 @@ from headrace.recipes.checks import warn_if_files_are_shared
 from headrace.recipes.item_table import ItemTableOptions
 from headrace.recipes.reading import Data, reader_for
 from headrace.recipes.retrieval.events import UserEventColumns
-from headrace.recipes.retrieval.fits import fit_named_baseline, fit_two_tower
+from headrace.recipes.retrieval.fits import TwoTowerFits, fit_named_baseline
 from headrace.recipes.retrieval.splits import RetrievalSplits
 from headrace.recipes.roles import ColumnRole, Role, given_roles
 from headrace.recipes.run import Folder, TrainingRun, place_of_training, same_on_every_rank
@@ -39,6 +41,8 @@ from headrace.training.randomness import seeded
 _TWO_TOWER = "two-tower"
 _SHOWN = [f"{name}@{k}" for k in (10, 20) for name in ("recall", "ndcg")]
 _RECENCY = 0.5
+# Up to here, a fit takes well under a minute.
+_MAX_EVENTS_TO_FIT_AGAIN = {"cpu": 300_000, "cuda": 5_000_000}
 
 
 @same_on_every_rank
@@ -62,6 +66,7 @@ def train_retrieval(
     test: Data = None,
     model: str = "two-tower",
     width: int | None = None,
+    temperature: float | None = None,
     epochs: int | None = None,
     batch_size: int | None = None,
     learning_rate: float | None = None,
@@ -107,8 +112,10 @@ def train_retrieval(
         )
     check_choice("model", model, [_TWO_TOWER, *BASELINES])
     check_counts(width=width, epochs=epochs, batch_size=batch_size)
-    training: dict[str, Any] = {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate}
-    for name, value in (training | {"width": width, "log_dir": log_dir}).items():
+    if temperature is not None:
+        checked_temperature(temperature)
+    sizes = {"width": width, "temperature": temperature, "epochs": epochs, "batch_size": batch_size}
+    for name, value in (sizes | {"learning_rate": learning_rate, "log_dir": log_dir}).items():
         if value is not None and model != _TWO_TOWER:
             raise HeadraceError(f"{option(name)} is for the two-tower model, and not {model}. Leave it out.")
     seed = whole_number("seed", seed, minimum=0)
@@ -156,39 +163,50 @@ def train_retrieval(
         run.note_done("Grouping and dividing the events")
         if rows := [[each.name, str(each.dtype), each.role, each.reason] for each in item_roles]:
             log_table([["feature", "type", "role", "why"], *rows])
-        towers, kind = None, model
+        log_line(
+            summary := f"Training the {model} model on {counts.events:,} events of {counts.users:,} users "
+            f"and {read.cardinality - read.first_item:,} items, on {place_of_training(place)}. "
+            f"{splits.description}"
+        )
         if model == _TWO_TOWER:
             # A resumed run needs the same width, whatever memory is free by then.
             budget = run.remembered("budget", budget_for(place, events.memory_limit).device)
             arguments = default_arguments(counts, place, budget, exclude_seen=exclude_seen)
             arguments |= {"width": width or arguments["width"], "recency": _RECENCY if columns.time else 0}
-            with seeded(seed, CPU):
-                towers = TwoTower(
-                    read.schema, item=read.item, weight=read.weight, item_table=item_table, **arguments
-                )
-            kind = f"two towers of width {towers.config.width} with a {towers.config.softmax} softmax"
-        item_count = read.cardinality - read.first_item
-        log_line(
-            summary := f"Training on {counts.events:,} events of {counts.users:,} users, on "
-            f"{place_of_training(place)}. The model is {kind}, for {item_count:,} items. {splits.description}"
-        )
-
-        if towers is None:
+            first = arguments.pop("temperature")
+            log_line(f"It has the width {arguments['width']} and a {arguments['softmax']} softmax.")
+            build = partial(_two_tower, read, item_table, arguments, seed)
+            fitted = TwoTowerFits(build, splits, run, seed, epochs, batch_size, learning_rate, log_dir).fit(
+                temperature or first,
+                tries_others=temperature is None and counts.events <= _MAX_EVENTS_TO_FIT_AGAIN[place.type],
+            )
+        else:
             fitted = fit_named_baseline(model, splits, exclude_seen=exclude_seen, is_kept=True)
             run.note_done("Training and testing")
-        else:
-            fitted = fit_two_tower(towers, splits, run, seed=seed, log_dir=log_dir, **training)
         metrics = fitted.metrics | _cheap_baselines(model, splits, counts, exclude_seen=exclude_seen)
         run.note_done("The baselines")
         log_table(shown := _metrics_table(model, metrics), numbers_from=2)
 
         def report() -> Report:
-            rates = feature_rates(fitted.model, splits.whole.rows)
+            tested = splits.held_out.get("test")
+            rates = {} if tested is None else feature_rates(fitted.model, tested.as_histories(columns))
             own = ColumnRole(columns.item, keys[columns.item].dtype, Role.CATEGORICAL, "the item")
             title = f"Recommendations for {PurePath(raw.origin).name}"
             return Report(title, summary, shown, fitted.history, [own, *item_roles], rates, run.seconds)
 
         return run.finish(workflow, fitted.model, metrics, report, catalogue)
+
+
+def _two_tower(
+    read: HistoryColumns,
+    item_table: Dataset | None,
+    arguments: Mapping[str, Any],
+    seed: int,
+    temperature: float,
+) -> TwoTower:
+    with seeded(seed, CPU):
+        columns = {"item": read.item, "weight": read.weight, "item_table": item_table}
+        return TwoTower(read.schema, temperature=temperature, **{**columns, **arguments})
 
 
 def _cheap_baselines(

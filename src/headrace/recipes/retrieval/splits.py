@@ -56,6 +56,12 @@ class HeldOutItems(NamedTuple):
     is_later: bool
     """Whether the targets come after all the histories, as they will in use."""
 
+    def as_histories(self, columns: UserEventColumns) -> Dataset:
+        """The rows with their targets in place of their items, to count the unknown ones."""
+        targets = [TARGETS] >> ops.Rename({TARGETS: columns.item})
+        rows: Dataset = Workflow(targets + columns.lists[1:]).transform(self.rows)
+        return rows
+
 
 class _Events(NamedTuple):
     """The events of a chunk of rows, end to end."""
