@@ -211,6 +211,19 @@ def test_a_glob_skips_what_a_folder_skips(tmp_path, remote):
         assert xs(f"{top}/{named}") == [2], named
 
 
+@pytest.mark.parametrize("remote", [False, True])
+def test_files_of_unfinished_or_replaced_writes_are_skipped(tmp_path, remote):
+    for write_id in (1, 2, 3):
+        write(tmp_path / f"part-0-tid-{write_id}-a.parquet", write_id)
+        (tmp_path / f"_started_{write_id}").touch()
+    for write_id, removed in ((1, []), (2, ["part-0-tid-1-a.parquet"])):
+        (tmp_path / f"_committed_{write_id}").write_text(json.dumps({"added": [], "removed": removed}))
+    for suffix in ("tmp", "inprogress", "crdownload"):
+        write(tmp_path / f"more.parquet.{suffix}", 4)
+    folder = in_memory(tmp_path) if remote else tmp_path
+    assert xs(folder) == xs(f"{folder}/*") == xs(f"{folder}/**/*.parquet") == [2]
+
+
 def test_a_hive_key_may_begin_with_an_underscore(tmp_path):
     write(tmp_path / "_c0=5" / "a.parquet", 1)
     assert hr.Dataset(tmp_path).to_arrow().to_pydict() == {"x": [1], "_c0": [5]}

@@ -7,6 +7,8 @@ from datetime import UTC, date, datetime
 import pyarrow as pa
 import pytest
 
+import headrace as hr
+from headrace import ops
 from headrace.io.text import json_lines, json_syntax
 from tests.io.csv_reading import opened, refused, source_of
 
@@ -57,6 +59,70 @@ def test_an_odd_value_is_found_in_any_block(tmp_path, early):
     source = source_of(tmp_path, as_csv([early] * 900 + ["1", "2", "about 3", "4"]), block_bytes=1000)
     [(_, message)] = source.warnings
     assert "line 904, column 'v': 'about 3'" in message
+
+
+@pytest.mark.parametrize(("saved", "first_line"), [(as_csv, 2), (as_json, 1)])
+@pytest.mark.parametrize("early", ["", "NULL", "-"])
+def test_first_rows_without_values_hide_no_odd_one(tmp_path, caplog, saved, first_line, early):
+    opened(tmp_path, saved([early] * 900 + ["1.5", "2", "x1"]))
+    assert f"line {first_line + 902}, column 'v': 'x1'" in caplog.text
+
+
+def test_a_word_that_fills_the_first_rows_is_named(tmp_path):
+    source = source_of(tmp_path, as_csv(["unknown"] * 900 + list(range(900))), block_bytes=1000)
+    [(_, message)] = source.warnings
+    assert "line 2, column 'v': 'unknown'" in message
+
+
+@pytest.mark.parametrize("saved", [as_csv, as_json])
+@pytest.mark.parametrize("other", [5, 5.5])
+def test_a_word_for_null_may_spell_a_number(tmp_path, device, saved, other):
+    assert values_of(tmp_path, saved([-999, other]), device, null_words=["-999"]) == [None, other]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("n,v\n1,2\nn,v\n3,4\n", "line 3 repeats the header"),
+        ("user,item\n\nann,mug,extra\nbob,pen,3\ncy,cup,4\n", "line 1 is skipped as a title"),
+        ("user\nann,mug\nbob,3\ncy,4\n", "line 1 is skipped as a title"),
+        ('{"data": [{"a": 1}, {"a": 2}], "page": 1}', "is read as one row"),
+        ('{"a": {"0": 1, "1": 2}}', "is read as one row"),
+    ],
+)
+def test_rows_that_may_be_laid_out_otherwise_give_a_warning(tmp_path, caplog, text, message):
+    opened(tmp_path, text)
+    assert message in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"ORC\x0a\x03\0", "ORC format"),
+        (b"Obj\x01\x04", "Avro format"),
+        (b"ARROW1\0\0\xff", "Feather"),
+        (b"\xd0\xcf\x11\xe0\xa1", "Excel"),
+        ("<!DOCTYPE html>\n<p>Denied</p>\n", "HTML"),
+        ("version https://git-lfs.github.com/spec/v1\nsize 12\n", "git lfs pull"),
+        ("[[1,2],[3,4]]", "rows are arrays"),
+        ("{'a': 1, 'b': 2}\n{'a': 3, 'b': 4}\n", "json.dumps"),
+        ('{"a": [-Infinity]}', "line 1"),
+    ],
+)
+def test_what_is_no_table_is_refused_by_its_name(tmp_path, content, message):
+    with refused(message):
+        opened(tmp_path, content)
+
+
+def test_an_empty_array_has_no_rows(tmp_path):
+    (tmp_path / "0.json").write_text("[]\n")
+    assert hr.Dataset(tmp_path).num_rows == 0
+    (tmp_path / "1.json").write_text('[{"v": 1}]')
+    assert hr.Dataset(tmp_path).to_arrow().to_pylist() == [{"v": 1}]
+
+
+def test_the_separator_of_hive_is_found(tmp_path):
+    assert values_of(tmp_path, "n\x01v\n1\x01a, b\n") == ["a, b"]
 
 
 @pytest.mark.parametrize(
@@ -138,6 +204,17 @@ def test_json_in_doubt_takes_the_options_of_csv(tmp_path):
     assert values_of(tmp_path, as_json([None, "01/02/2024"]), day_first=True) == [None, date(2024, 2, 1)]
     with refused("contradict each other"):
         values_of(tmp_path, as_json([1.234, "0,5"]))
+
+
+@pytest.mark.parametrize("fitted_on", ["csv", "json"])
+def test_a_workflow_reads_both_formats_as_it_read_its_own(tmp_path, device, fitted_on):
+    rows = [{"id": str(7 + n % 3), "word": ["a", "N/A", "NULL", "a"][n % 4]} for n in range(12)]
+    (tmp_path / "csv").write_text("id,word\n" + "".join(f"{row['id']},{row['word']}\n" for row in rows))
+    (tmp_path / "json").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    data = {name: hr.Dataset(tmp_path / name, device=device) for name in ("csv", "json")}
+    for op in (ops.Categorify(), ops.HashBucket(1000)):
+        workflow = hr.Workflow(["id", "word"] >> op).fit(data[fitted_on])
+        assert workflow.transform(data["csv"]).to_arrow().equals(workflow.transform(data["json"]).to_arrow())
 
 
 def test_json_keeps_its_own_strings(tmp_path, caplog):

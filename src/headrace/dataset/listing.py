@@ -12,15 +12,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from headrace.dataset.hive import FolderKeys, keys_in
-from headrace.dataset.table_formats import is_delta_table
+from headrace.dataset.table_formats import is_delta_table, uncommitted_files
 from headrace.errors import HeadraceError
 from headrace.io.commit.destination import MARKER
 from headrace.io.delta import DeltaSnapshot, read_snapshot
 from headrace.io.files import unreadable
 from headrace.io.remote import AnyPath, RemotePath, StorageOptions, as_path, redacted
 
-# What Hadoop, Spark and Merlin leave beside the data. A hive key may begin with an underscore.
-_HIDDEN = re.compile(r"\..*|_[^=]*|.*(_\$folder\$|\._COPYING_)|schema\.pbtxt")
+# What other tools leave beside the data, or are still writing. A hive key may begin with an underscore.
+_HIDDEN = re.compile(
+    r"\..*|_[^=]*|.*(_\$folder\$|\._COPYING_)|schema\.pbtxt|[^=]+\.\w+\.(tmp|inprogress|crdownload)"
+)
 
 
 class Listed(NamedTuple):
@@ -120,21 +122,24 @@ class _Lister:
             )
             yield from sorted(found, key=lambda each: _natural_order(each.path))
             return
+        uncommitted = uncommitted_files(folder, names)
         for path in sorted(entries, key=_natural_order):
-            if not _is_hidden(path.name):
+            if not (_is_hidden(path.name) or path.name in uncommitted):
                 yield from self._files_under(path, depth) if path.is_dir() else [_plain(path, depth)]
 
     def _files_matching(self, pattern: AnyPath, depth: int) -> Iterator[Listed]:
         asked = [part for part in pattern.parts[depth:-1] if part.startswith(("_", "."))]
         places: dict[AnyPath, _InTable | None] = {}
+        uncommitted: set[AnyPath] = set()
 
         def place_of(folder: AnyPath) -> _InTable | None:
             if folder not in places:
+                # On a store, one listing costs less than a probe for each format.
                 if len(folder.parts) > depth:
-                    place_of(
-                        folder.parent
-                    )  # On a store, one listing costs less than a probe for each format.
-                places[folder] = self.place_of(folder, {each.name for each in folder.iterdir()})
+                    place_of(folder.parent)
+                names = {each.name for each in folder.iterdir()}
+                places[folder] = self.place_of(folder, names)
+                uncommitted.update(folder / name for name in uncommitted_files(folder, names))
             return places[folder]
 
         for path in sorted(_matches(pattern), key=_natural_order):
@@ -148,7 +153,8 @@ class _Lister:
             if path.is_dir():
                 yield from self._files_under(path, depth)
             elif (place := place_of(path.parent)) is None:
-                yield _plain(path, depth)
+                if path not in uncommitted:
+                    yield _plain(path, depth)
             elif (name := "/".join((*place.names, path.name))) in place.table.files:
                 yield _in_table(path, place.table, name, depth)
 

@@ -1,5 +1,6 @@
 """Recognises the folders of table formats, in which a log and not the listing says which files count."""
 
+import json
 import re
 from collections.abc import Collection
 from contextlib import suppress
@@ -48,6 +49,24 @@ def is_delta_table(folder: AnyPath, names: Collection[str] | None) -> bool:
         if any(map(own_name.fullmatch, names or ())):
             raise _unread(folder, kind)
     return False
+
+
+def uncommitted_files(folder: AnyPath, names: Collection[str]) -> set[str]:
+    """Those of a folder's `names` that Databricks' markers show to be of an unfinished write, or replaced."""
+    found: set[str] = set()
+    for marker in names:
+        write = marker.removeprefix("_started_")
+        if marker.startswith("_started_") and f"_committed_{write}" not in names:
+            found.update(name for name in names if f"-tid-{write}-" in name)
+        elif marker.startswith("_committed_"):
+            try:
+                found.update(json.loads((folder / marker).read_bytes())["removed"])
+            except (ValueError, LookupError, TypeError):
+                raise HeadraceError(
+                    f"{folder / marker} should list the files that a write replaced, but cannot be read. "
+                    "Restore it, or name the files to read."
+                ) from None
+    return found
 
 
 def _unread(folder: AnyPath, kind: str) -> HeadraceError:

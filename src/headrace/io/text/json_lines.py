@@ -44,9 +44,16 @@ BLOCK_BYTES = 4 << 20
 _START = re.compile(
     rb'(?:\xef\xbb\xbf)?\s*+(?P<array>\[\s*+)?\{(?P<indented>\r?\n)?\s*+(?:\}|"(?:[^"\\\n]|\\.)*+"\s*+:)'
 )
+_EMPTY_ARRAY = re.compile(rb"(?P<array>\[)\s*+\]\s*+\Z")
 _KEY = re.compile(rb'"([^"\\]*+)"\s*+:')
 _LONG_INTEGER = re.compile(rb"[:,\[\s]-?\d{16,}\s*+[,}\]]")
 _CHANGED = re.compile(r"(?s)Column\(/(.*)\) changed from \w+ to \w+(?: in row (\d+))?")
+_FIXES = {
+    "64 bits": "Put it in quotes",
+    "parsing a number": "Write a finite number, or null",
+    "specified twice": "Give each key once",
+    "parsing a string": "Mend its backslash escapes",
+}
 # Every key takes a value in every row, if only a null.
 _MAX_CELLS_PER_BYTE = 16
 
@@ -125,6 +132,13 @@ class JsonLinesSource(TextSource):
         self.schema = common_schema(
             [(str(files[0]), Schema.from_arrow(pa.schema(typed)))], as_text | dict(dtypes)
         )
+        if self.segment_rows == [1] and _wraps_rows(self._stored):
+            message = (
+                "is one object, and is read as one row. If it holds many, save each as an object of its own"
+            )
+            self.warnings.append(
+                TextWarning(None, f"{files[0]} {message}, as pandas' orient='records' does.")
+            )
 
     def read(self, spans: Sequence[Span], names: Sequence[str], device: torch.device) -> Table:
         if not names:
@@ -213,6 +227,8 @@ class JsonLinesSource(TextSource):
 
     def _parsed_field(self, field: pa.Field, dtype: pa.DataType | None) -> pa.Field | None:
         """How pyarrow should parse a key, or None if that would lose something that `dtype` keeps."""
+        if field.type in (pa.int64(), pa.float64()) and self._kinds_of_null_words():
+            return None
         if dtype is None or not is_bytes(dtype):
             return field if "double" in str(dtype) else self._with_exact_integers(field)
         # Version 1 cast a decimal to text, which gave 9.5 for 9.50.
@@ -227,7 +243,7 @@ class JsonLinesSource(TextSource):
         suspects = [
             block for block, each in zip(self._blocks, self._surveys, strict=True) if each.has_long_integers
         ]
-        if all(_largest(_parse_keys(block.text(), pa.schema([field]))[0]) <= 2**53 for block in suspects):
+        if all(_largest(_parse_keys(block.text(), pa.schema([field]))[0]) < 2**53 for block in suspects):
             return field
         exact = field.with_type(pa.list_(pa.uint64()) if is_list else pa.uint64())
         try:
@@ -253,9 +269,14 @@ class JsonLinesSource(TextSource):
                 parsed_as[name] = pa.string()
                 self.warnings.append(TextWarning(name, self._quoted_id_warning(name, found)))
         self._type_columns(kinds, parsed_as)
+        # JSON has a null of its own, so no word stands for it, unless a model was trained on CSV.
+        words = self._options.null_words
+        if self._remembered.sep:
+            words = ["", *(kind.NULLS_AMONG_TEXT if words is None else words)]
+        self._settled = replace(self._settled, null_words=words or [])
         for name, column in self._columns.items():
-            if is_bytes(column.dtype):  # JSON has a null of its own, so no word needs to stand for it.
-                self._columns[name] = replace(column, null_words=tuple(self._options.null_words or ()))
+            if is_bytes(column.dtype):
+                self._columns[name] = replace(column, null_words=tuple(words or ()))
             else:  # No kernel parses JSON's integers.
                 self._columns[name] = replace(column, kinds=column.kinds | kind.PADDED)
 
@@ -271,8 +292,15 @@ class JsonLinesSource(TextSource):
         )
 
 
+def _wraps_rows(schema: pa.Schema) -> bool:
+    """As an API's {"data": [...]} does, or pandas' to_json with a key for each row."""
+    has_objects = any(pa.types.is_list(each) and pa.types.is_struct(each.value_type) for each in schema.types)
+    return has_objects or all(map(pa.types.is_struct, schema.types))
+
+
 def _start_of(file: InputFile) -> re.Match[bytes] | None:
-    return _START.match(file.read(0, 1 << 12).tobytes())
+    head = file.read(0, 1 << 12).tobytes()
+    return _START.match(head) or _EMPTY_ARRAY.match(head)
 
 
 def _cut(file: InputFile, unpacker: Unpacker) -> Iterator[_Block]:
@@ -400,10 +428,10 @@ def _located(block: _Block, text: bytes, schema: pa.Schema | None) -> HeadraceEr
         except pa.ArrowInvalid as error:
             faulty, cause = middle, str(error)
     cause = re.sub(r"^.*(?:parse error|_ERROR): |\.? in row \d+$|\.\s.*", "", cause).rstrip(".")
-    return HeadraceError(
-        f"{block.file}, {block.unit} {block.first_line + fine}: {cause}. "
-        f"Make each {block.unit} one JSON object."
+    fix = next(
+        (each for sign, each in _FIXES.items() if sign in cause), f"Make each {block.unit} one JSON object"
     )
+    return HeadraceError(f"{block.file}, {block.unit} {block.first_line + fine}: {cause}. {fix}.")
 
 
 def _wider(left: pa.Field, right: pa.Field) -> pa.Field | None:

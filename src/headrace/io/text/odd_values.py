@@ -6,9 +6,7 @@ A sample of the first rows tells what was meant, so that ordinary text costs no 
 import re
 import shlex
 import unicodedata
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -43,6 +41,9 @@ _ALMOST = {
 # 007, +4930123456 and 5f3ab2c1 are ids, which are rightly text.
 _CODE = re.compile(r"-?[0-9]+|\+[0-9]{7,}|[0-9a-fA-F]{6,}")
 
+_VALUES = kind.INTEGER | kind.DECIMAL | kind.COMMA | kind.DATE | kind.LOCAL_TIME | kind.ZONED_TIME
+_MIN_DISTINCT, _JUDGED_VALUES, _MAX_DISTINCT = 10, 40, 500
+
 _DATE_NAME = re.compile(r"(?i)(?<!up)(?<!di)date$|(?:\b|_)day$")
 # The years 1990 to 2049, as a spreadsheet counts days.
 _FIRST_SERIAL, _LAST_SERIAL = 32874, 54789
@@ -57,25 +58,24 @@ class BlockText(NamedTuple):
 
 
 def odd_value_warning(
-    column: TextColumn, sample: BlockText, blocks: Iterable[BlockText], options: TextOptions
+    column: TextColumn, sample: BlockText, blocks: Callable[[], Iterable[BlockText]], options: TextOptions
 ) -> str | None:
     """The warning for a column whose inferred type is text, or None if it looks like text."""
-    blocks = iter(blocks)
-    if not (values := _distinct(sample.read(), options)):
-        if (first := next((each for each in blocks if each.kinds & ~NULLS), None)) is None:
-            return None
-        sample, blocks = first, chain([first], blocks)
-        values = _distinct(sample.read().drop_null()[:100], options)
-    kinds = kind.kinds_of_each(pa.array(values, pa.string())).tolist()
-    meanings = Counter(map(_meaning, values, kinds))
-    meant = next((each for each in _PLAIN_FORMS if 2 * meanings[each] >= len(values) > 0), None)
+    values = _distinct(sample.read(), options)
+    meant, usual = _most_meant(values)
+    if meant is None and len(values) < _MIN_DISTINCT and not (values and all(map(_CODE.fullmatch, values))):
+        # The first rows may all be empty, or say "unknown". The survey knows which block has something else.
+        telling = _VALUES if values else ~NULLS
+        if later := next((each for each in reversed([*blocks()]) if each.kinds & telling), None):
+            meant, usual = _most_meant(_distinct(later.read(), options))
     if meant is None:
         return _spelling_warning(column, sample, values)
-    usual = next(own for value, own in zip(values, kinds, strict=True) if _meaning(value, own) == meant)
-    found = _first_misfit(blocks, 0 if usual & kind.TEXT else usual, options)
+    found = _first_misfit(blocks(), 0 if usual & kind.TEXT else usual, options)
     if found is None or (_CODE.fullmatch(found[1].strip()) and not column.kinds & kind.SURE_POINT):
         return None
     place, value = found
+    if value.strip("\ufeff ") == column.name:
+        return f"{place} repeats the header, so column {column.name!r} is text. Delete every such line."
     other_fix = ""
     if not re.search(r"[\d,]", value):
         other_fix = f" If it means no value, give null_words={[value]!r} (--null-words={shlex.quote(value)})."
@@ -110,7 +110,18 @@ def serial_date_warning(column: TextColumn, sample: BlockText) -> str | None:
 
 def _distinct(text: pa.Array, options: TextOptions) -> list[str]:
     nulls = {"", *kind.NULL_WORDS, *(options.null_words or ())}
-    return [value for value in text.drop_null().unique().to_pylist() if value.strip() not in nulls]
+    return [
+        value for value in text.unique().drop_null()[:_MAX_DISTINCT].to_pylist() if value.strip() not in nulls
+    ]
+
+
+def _most_meant(values: Sequence[str]) -> tuple[str | None, int]:
+    """What at least half of the first values look like, and the kind of one that does."""
+    values = values[:_JUDGED_VALUES]
+    kinds = kind.kinds_of_each(pa.array(values, pa.string())).tolist()
+    meanings = list(map(_meaning, values, kinds))
+    meant = next((each for each in _PLAIN_FORMS if 2 * meanings.count(each) >= len(values) > 0), None)
+    return meant, kinds[meanings.index(meant)] if meant else 0
 
 
 def _meaning(value: str, kinds: int) -> str | None:
@@ -156,6 +167,9 @@ def _spelling_warning(column: TextColumn, sample: BlockText, values: Sequence[st
 
     if values and all(value[0] == value[-1] == "'" for value in values):
         return warning(values[0], "keeps its single quotes", 'To drop them, give quote="\'" (--quote "\'")')
+    joined = "".join(values)
+    if joined.isascii() and joined.isalnum() and joined == joined.lower():  # As most ids are.
+        return None
     by_plain_form: dict[str, str] = {}
     for value in values:
         if value != value.strip():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 from headrace.errors import HeadraceError
@@ -76,7 +76,10 @@ class TextSettings:
         return settings
 
     def to_json(self) -> dict[str, Any]:
-        return {name: list(each) if isinstance(each, tuple) else each for name, each in asdict(self).items()}
+        saved = {
+            name: list(each) if isinstance(each, list | tuple) else each for name, each in vars(self).items()
+        }
+        return saved | {"columns": {name: dict(vars(each)) for name, each in self.columns.items()}}
 
     @property
     def is_version_1(self) -> bool:

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from headrace.io.files import InputFile
 from headrace.io.source import Source, SourceView
 from headrace.io.text import value_kinds as kind
-from headrace.io.text.column_types import TextColumn, declared_type, text_columns
+from headrace.io.text.column_types import NULLS, TextColumn, declared_type, text_columns
 from headrace.io.text.odd_values import BlockText, may_be_serial_dates, odd_value_warning, serial_date_warning
 from headrace.io.text.options import TextOptions
 from headrace.io.text.settings import ColumnSettings, TextSettings
@@ -50,9 +50,10 @@ class TextSource(Source):
 
     def settings(self) -> dict[str, Any]:
         """How every ambiguity was settled, as JSON that `open_text` takes as `remembered`."""
-        columns = {each.name: ColumnSettings(str(each.dtype)) for each in self.schema}
-        for name, column in self._columns.items():
-            columns[name] = replace(column.settings, type=columns[name].type)
+        columns = {}
+        for each in self.schema:
+            own = self._columns[each.name].settings if each.name in self._columns else ColumnSettings()
+            columns[each.name] = ColumnSettings(str(each.dtype), own.decimal, own.day_first)
         return replace(self._settled, encoding=self.encoding, columns=columns).to_json()
 
     @abstractmethod
@@ -77,7 +78,9 @@ class TextSource(Source):
         for name, sample in self._samples(sampled).items():
             column = self._columns[name]
             if is_bytes(column.dtype):
-                message = odd_value_warning(column, sample, self._blocks_of(name, kinds[name]), self._options)
+                message = odd_value_warning(
+                    column, sample, partial(self._blocks_of, name, kinds[name]), self._options
+                )
             else:
                 message = serial_date_warning(column, sample)
             if message:
@@ -98,6 +101,12 @@ class TextSource(Source):
     def _column_text(self, segment: int, name: str) -> pa.Array:
         return self._text(segment, [name])[name].combine_chunks()
 
+    def _kinds_of_null_words(self) -> int:
+        """Those of the user's words that the survey takes for numbers or times, such as -999."""
+        words = pa.array(self._options.null_words or [], pa.string())
+        spelled = int(np.bitwise_or.reduce(kind.kinds_of_each(words), initial=0))
+        return 0 if self._remembered.is_version_1 else spelled & ~NULLS & ~kind.TEXT
+
     def _without_null_words(
         self, kinds: Mapping[str, Array], declared: Mapping[str, pa.DataType]
     ) -> dict[str, Array]:
@@ -111,6 +120,10 @@ class TextSource(Source):
 
         names = [name for name, own in kinds.items() if (own & kind.TEXT).any()]
         revised = dict(kinds)
+        if spelled := self._kinds_of_null_words():
+            for name, own in kinds.items():
+                if name not in names and (own & spelled).any():
+                    revised[name] = own | kind.NULL_WORD | kind.PADDED
         for name, sample in self._samples(names).items():
             if (name in declared and is_bytes(declared[name])) or kinds_of(sample.read()) & kind.TEXT:
                 continue

@@ -21,7 +21,7 @@ from headrace.kernels.cpu.primitives import Bytes, compiled, load8
 
 # The comma follows the other characters because it is the likeliest to be part of a value.
 _CANDIDATES = ("\t", ";", "|", ",")
-_MOVIELENS = "::"
+_MOVIELENS, _HIVE = "::", "\x01"
 _LINES_SNIFFED = 50
 _PIECE_BYTES = 1 << 20
 _SPACE = ord(" ")
@@ -100,7 +100,7 @@ def _bare_lines(head: str, quote: str, escape: str) -> list[str]:
 
 def _separator(lines: list[str], width: int, remembered: TextSettings) -> str:
     """The one that best explains the lines, which should have `width` fields unless that is 0."""
-    more = [] if remembered.is_version_1 else [_MOVIELENS, *filter(None, [remembered.sep])]
+    more = [] if remembered.is_version_1 else [_MOVIELENS, _HIVE, *filter(None, [remembered.sep])]
     widths = {each: [line.count(each) + 1 for line in lines] for each in (*_CANDIDATES, *more)}
 
     def merit(each: str) -> tuple[bool, bool, bool, bool, int, bool]:

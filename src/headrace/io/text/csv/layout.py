@@ -29,10 +29,21 @@ _BLANK_LINES = re.compile(rb"(?: *+\r?\n)*+(?: *+\Z)?")
 _NUMBER_OR_EMPTY = re.compile(r"(?:-?\d+(?:\.\d+)?)?")
 # What pandas calls its own index when it reads that back.
 _INDEX = re.compile(r"Unnamed: 0(?:\.\d+)?")
+_NAME = r'"?[a-z]\w*"?'
 _NO_HEADER = "If the file has no header, name its columns with names=[...] (--names)."
 _OTHER_FORMATS = {
     rb"\xfd7zXZ": "is compressed with xz. Decompress it first.",
     rb"PK\x03\x04": "is a zip archive or a spreadsheet. Unpack it, or save it as CSV.",
+    rb"\x04\x22\x4d\x18": "is compressed with LZ4. Decompress it first.",
+    rb"\xd0\xcf\x11\xe0": "is an Excel workbook. Save it as CSV.",
+    rb"(?s)ORC.*\0": "is in the ORC format, which Headrace does not read. Save it as Parquet.",
+    rb"Obj\x01": "is in the Avro format, which Headrace does not read. Save it as Parquet.",
+    rb"ARROW1\0": "is an Arrow or Feather file. Save it as Parquet, or pass its table from pyarrow.",
+    rb"SQLite format 3\0": "is an SQLite database. Export its table as CSV or Parquet.",
+    rb"(?i)\s*+<(?:!doctype html|html\b|\?xml )": "is HTML or XML, as a failed download may be. Give CSV.",
+    rb"version https://git-lfs": "is a Git LFS pointer. Fetch the file itself with git lfs pull.",
+    rb"\[\s*+\[\s*+[-\d\"]": "is JSON whose rows are arrays. Save an object for each row.",
+    rb"\[?\{'[^'\n]*+': ": "holds Python's dictionaries, which are not JSON. Write each with json.dumps.",
     rb"PAR1\x15": "is Parquet, not CSV. Give it a name that ends in .parquet.",
     rb'(?:(?://|#|```).*+\n\s*+)++\[?\s*+\{\s*+"[^"\n]*+"\s*+:': (
         "is JSON under a comment or a code fence, which JSON does not allow. Delete every such line."
@@ -60,6 +71,8 @@ class CsvLayout:
     """False where fields are still padded with spaces, since the first rows hold only numbers."""
     row_numbers: frozenset[str] = frozenset()
     """The columns in which pandas or R saved an index without a name."""
+    has_found_title: bool = False
+    """Whether the skipped lines were taken for a title without the user's word."""
 
     @property
     def separator(self) -> str:
@@ -116,7 +129,18 @@ def read_layout(
         _log.info("The header of %s is on line %s, and the title above it is skipped.", file, line)
     names = tuple(name or f"column {number}" for number, name in enumerate(header, 1))
     indexes = frozenset(filter(_INDEX.fullmatch, names)) | frozenset(names[: not header[0]])
-    return CsvLayout(file, dialect, names, start + length, line + breaks, True, above, is_trimmed, indexes)
+    return CsvLayout(
+        file,
+        dialect,
+        names,
+        start + length,
+        line + breaks,
+        True,
+        above,
+        is_trimmed,
+        indexes,
+        options.skip_lines is None,
+    )
 
 
 def layout_warnings(layout: CsvLayout) -> Iterator[str]:
@@ -127,6 +151,17 @@ def layout_warnings(layout: CsvLayout) -> Iterator[str]:
         yield (
             f"{file}, line {header_line} is taken for the header, although {values[0]!r} looks like a value. "
             + _NO_HEADER
+        )
+    sep = re.escape(layout.dialect.sep)
+    if (
+        layout.has_found_title
+        and layout.skipped
+        and re.fullmatch(rf"{_NAME}(?:{sep} ?{_NAME})*\r?", layout.skipped[0])
+    ):
+        yield (
+            f"{file}, line 1 is skipped as a title, and line {header_line} is taken for the header. "
+            f"If that is right, give skip_lines={len(layout.skipped)} (--skip-lines). If not, give each row "
+            "one field for each name."
         )
     if len(layout.names) == 1:
         return
