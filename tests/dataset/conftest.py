@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 import headrace as hr
-from headrace.dataset.write_task import WriteTask
+from headrace.dataset.output import WriteTask
 from headrace.io.commit import lock
 from headrace.io.commit.staging import StagingFolder
 

@@ -27,7 +27,7 @@ from headrace.io.text.options import TextOptions
 from headrace.io.text.source import log_warnings, text_source_of
 from headrace.runtime.device import DeviceLike
 from headrace.runtime.memory import parse_size
-from headrace.runtime.tuning import takes_tuning
+from headrace.runtime.merlin_arguments import takes_tuning
 from headrace.schema import Schema, as_dtype
 
 

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
@@ -11,18 +11,23 @@ from typing import Any
 
 from headrace.dataset.hive import split_by_folder
 from headrace.dataset.lazy_table import LazyTable
-from headrace.dataset.write_task import FULL_FILES_PER_KEY, WriteTask
+from headrace.dataset.part_writer import PartWriter
 from headrace.distributed.ranks import check_same_on_every_rank, from_first_rank, on_every_rank, on_first_rank
 from headrace.errors import HeadraceError
-from headrace.execution.passes import SourceColumns, WorkerContext
+from headrace.execution.passes import Pass, SourceColumns, WorkerContext
 from headrace.io.commit.destination import Destination
 from headrace.io.commit.output_committer import OutputCommitter, abandon
 from headrace.io.commit.staging import Manifest, PartFile, StagingFolder
-from headrace.io.parquet.writer import ROW_GROUP_ROWS, ParquetWriter, parquet_writer
+from headrace.io.parquet.writer import ROW_GROUP_ROWS, ParquetWriter, RowGroup, parquet_writer
 from headrace.io.remote import StorageOptions, as_path, same_protocol
 from headrace.schema import Schema
 from headrace.table import Table
 from headrace.version import __version__
+
+StartPass = Callable[[range], Pass]
+
+# A manifest needs the file of every key closed. With this many full files for each, the short ones are few.
+_FULL_FILES_PER_KEY = 4
 
 Samples = Sequence[Sequence[tuple[str, int]]]
 
@@ -61,6 +66,63 @@ class Output:
 
     def description(self) -> str:
         return f"{__version__} {self!r}"
+
+
+@dataclass(frozen=True)
+class WriteTask:
+    """A range of rows that becomes finished part files. It can run in any process, and again after a failure.
+
+    A file starts at each row of `cuts`, and wherever one would outgrow `file_size`.
+    """
+
+    rows: range
+    cuts: tuple[int, ...]
+    file_size: float
+    writer: ParquetWriter[Any]
+    keys: Schema
+    staging: StagingFolder
+
+    def write(self, start_pass: StartPass) -> list[Manifest]:
+        scan = start_pass(self.rows)
+        with closing(PartWriter(self.writer, self.staging, self.rows.start, scan)) as files, scan:
+            (self._write_by_key if self.keys else self._write_in_order)(scan, files)
+            files.settle(self.rows.stop)
+            return files.manifests()
+
+    def _write_in_order(self, scan: Pass, files: PartWriter) -> None:
+        def encode(table: Table, first_row: int) -> list[RowGroup]:
+            inner = [cut - first_row for cut in self.cuts if 0 < cut - first_row < table.num_rows]
+            tables = (table.slice(start, stop) for start, stop in pairwise([0, *inner, table.num_rows]))
+            return [group for each in tables for group in self.writer.row_groups(each)]
+
+        row, filled, cuts = self.rows.start, 0, set(self.cuts)
+        for groups in scan.map("Writing", encode):
+            first = 0
+            for index, group in enumerate(groups):
+                if filled and (row in cuts or filled + group.nbytes > self.file_size):
+                    files.add("", groups[first:index])
+                    files.settle(row)
+                    first, filled = index, 0
+                row, filled = row + group.num_rows, filled + group.nbytes
+            files.add("", groups[first:])
+
+    def _write_by_key(self, scan: Pass, files: PartWriter) -> None:
+        def encode(table: Table, first_row: int) -> tuple[int, list[tuple[str, RowGroup]]]:
+            tables = split_by_folder(table, self.keys)
+            groups = [(folder, group) for folder, rows in tables for group in self.writer.row_groups(rows)]
+            return first_row + table.num_rows, groups
+
+        folders, unsettled = set(), 0
+        for stop, groups in scan.map("Writing", encode):
+            for folder, group in groups:
+                if files.size(folder) + group.nbytes > self.file_size:
+                    files.finish(folder)
+                files.add(folder, [group])
+                folders.add(folder)
+                unsettled += group.nbytes
+            if unsettled >= _FULL_FILES_PER_KEY * self.file_size * len(folders):
+                files.settle(stop)
+                folders, unsettled = set(), 0
 
 
 def destination_of(
@@ -215,7 +277,7 @@ def _estimated_count(output: Output, num_rows: int, samples: Samples) -> int:
     sizes, sampled = [size for sample in samples for size in sample], sum(map(len, sample_ranges(num_rows)))
     files = sum(nbytes for _, nbytes in sizes) * num_rows / sampled / output.file_size
     if output.keys:
-        return max(1, int(files / FULL_FILES_PER_KEY / len({folder for folder, _ in sizes})))
+        return max(1, int(files / _FULL_FILES_PER_KEY / len({folder for folder, _ in sizes})))
     return math.ceil(files)
 
 

@@ -26,7 +26,7 @@ from headrace.runtime.threads import ThreadPool
 from headrace.schema import Schema
 from headrace.table import Lists, Table
 from headrace.table.dtypes import bytes_per_value
-from headrace.table.parts import KeyInParts
+from headrace.table.table import KeyInParts
 
 # The rows exist as gathered, as sorted, and as the result.
 _COPIES = 3

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeVar
+from itertools import chain
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakSet
 
 import numpy as np
@@ -19,16 +20,22 @@ from headrace.execution.passes import Pass
 from headrace.execution.row_keys import ROW_KEY, WithRowKey
 from headrace.execution.spill import Spilled
 from headrace.execution.stores import Counts, Provenance
-from headrace.execution.word_index import BLOCKS_AT_ONCE, WordIndex
 from headrace.io.source import Source
 from headrace.io.views import Computed, RowRange
+from headrace.kernels.buffers import download
+from headrace.kernels.cpu.searching import matching_rows
+from headrace.kernels.sorting import order_of_integers
 from headrace.runtime.device import CPU
+from headrace.runtime.mapped_files import drop_pages
 from headrace.runtime.memory import Budget
+from headrace.runtime.prepared import Prepared
 from headrace.runtime.scratch import Scratch
-from headrace.runtime.threads import ThreadPool
+from headrace.runtime.threads import ThreadPool, spread
 from headrace.schema import ColumnSchema, Schema
 from headrace.table import Numbers, Table
 from headrace.table.ordering import order_by, sort_fields
+
+_BLOCKS_AT_ONCE = 4
 
 Result = TypeVar("Result")
 
@@ -36,7 +43,7 @@ PLACE = ROW_KEY.name
 """The column of an index that has each row's place in the table."""
 
 _RANK = ColumnSchema("\0rank", pa.int64())
-_WINDOWS_PER_BUDGET, _MAX_WINDOW_BYTES = 4 * BLOCKS_AT_ONCE, 64 << 20
+_WINDOWS_PER_BUDGET, _MAX_WINDOW_BYTES = 4 * _BLOCKS_AT_ONCE, 64 << 20
 
 
 @dataclass(frozen=True)
@@ -139,3 +146,46 @@ def _ranked(source: Source, rank: Callable[[Table], Tensor]) -> Source:
 
 def _sorted(keys: Sequence[str], table: Table) -> Table:
     return taken(table, order_by([field for name in keys for field in sort_fields(table[name])]))
+
+
+class _MappedBlock(NamedTuple):
+    words: Counts
+    rows: pa.RecordBatch
+    file: pa.Buffer
+
+
+class WordIndex:
+    """Finds rows by a 64-bit word, in a store sorted by it. The files stay mapped, but no pages do."""
+
+    def __init__(self, store: Spilled, word: str, block_rows: int) -> None:
+        self._store, self._word, self._block_rows = store, word, block_rows
+        self._names, self._prepared = [name for name in store.schema.names if name != word], Prepared()
+
+    def matching(self, words: Tensor) -> pa.Table:
+        """Every row that has one of the words. Other keys may share a word, so the caller must compare."""
+        wanted = download(words.index_select(0, order_of_integers(words)).unique_consecutive())
+        blocks, ends = self._prepared.get("blocks", CPU, self._mapped)
+        starts, stops = wanted.searchsorted(ends[:, 0]), wanted.searchsorted(ends[:, 1], "right")
+
+        def search(number: int) -> pa.RecordBatch:
+            block = blocks[number]
+            rows = block.rows.take(matching_rows(block.words, wanted[starts[number] : stops[number]]))
+            drop_pages(block.file)
+            return rows
+
+        shares = np.array_split(np.flatnonzero(starts < stops), _BLOCKS_AT_ONCE)
+        found = list(chain.from_iterable(spread(lambda share: list(map(search, share)), shares)))
+        return pa.Table.from_batches(found) if found else self._store.mapped([], self._names)
+
+    def _mapped(self) -> tuple[list[_MappedBlock], Counts]:
+        """The blocks, and the first and last word of each."""
+        blocks, ends = [], []
+        for batch, file in self._store.mapped_blocks():
+            for first in range(0, batch.num_rows, self._block_rows):
+                rows = batch.slice(first, self._block_rows)
+                blocks.append(
+                    _MappedBlock(words := rows[self._word].to_numpy(), rows.select(self._names), file)
+                )
+                ends.append((words[0], words[-1]))
+                drop_pages(file)
+        return blocks, np.array(ends, np.int64).reshape(-1, 2)

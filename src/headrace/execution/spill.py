@@ -11,7 +11,7 @@ import pyarrow as pa
 import torch
 
 from headrace.execution.stores import Provenance, Store
-from headrace.runtime.mapping import drop_pages, lightly_mapped_files, mapped_files
+from headrace.runtime.mapped_files import drop_pages, lightly_mapped_files, mapped_files
 from headrace.runtime.scratch import Scratch, spill_errors
 from headrace.schema import Schema, is_list_type
 from headrace.table import Column, Strings, Table

@@ -34,7 +34,7 @@ from headrace.ops.mixins.joint_finish import FinishedTogether
 from headrace.ops.mixins.partial_fit import Extendable, too_large_to_extend
 from headrace.ops.mixins.spilling import Spillable
 from headrace.ops.vocabulary import FusedVocabularies, IdLayout, Vocabulary, saved_details, vocabulary_within
-from headrace.runtime.tuning import STATISTICS_TUNING, ignores_tuning
+from headrace.runtime.merlin_arguments import STATISTICS_TUNING, ignores_tuning
 from headrace.schema import ColumnSchema, Schema, as_dtype
 from headrace.table import Column, Table
 from headrace.table.dtypes import is_opaque

@@ -29,7 +29,7 @@ from headrace.table.concat import concat
 from headrace.table.groups import Groups
 from headrace.table.numbers import quantities_of
 from headrace.table.ordering import sort_fields
-from headrace.table.parts import KeyInParts
+from headrace.table.table import KeyInParts
 
 # The aggregations that can be merged from parts, for a key whose rows do not fit in memory.
 _MERGEABLE = ("count", "sum", "mean", "min", "max", "std", "var")

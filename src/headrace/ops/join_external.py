@@ -19,8 +19,8 @@ from headrace.ops.conversion import both
 from headrace.ops.given_keys import check_precision, differ_only_in_unit, in_unit_of
 from headrace.ops.mixins.ids import ReadsIds
 from headrace.runtime.device import CPU
+from headrace.runtime.merlin_arguments import ignores_tuning
 from headrace.runtime.prepared import Prepared
-from headrace.runtime.tuning import ignores_tuning
 from headrace.schema import Schema
 from headrace.table import Column, Table
 from headrace.table.groups import Groups

@@ -16,7 +16,7 @@ from headrace.ops.by_key import ByKeyOp
 from headrace.ops.conversion import converted, numbers_of, zero_where_missing
 from headrace.ops.graph import Columns, Node
 from headrace.ops.summaries import Summary, table_of
-from headrace.runtime.tuning import STATISTICS_TUNING, ignores_tuning
+from headrace.runtime.merlin_arguments import STATISTICS_TUNING, ignores_tuning
 from headrace.schema import ColumnSchema, Schema, Tags
 from headrace.table import Column, Numbers, Table
 from headrace.table.concat import concat_flat

@@ -17,8 +17,8 @@ from headrace.ops.base import Unit
 from headrace.ops.conversion import both, numbers_of, zero_where_missing
 from headrace.ops.mixins.ids import ReadsIds
 from headrace.ops.mixins.numbers import ReadsNumbers
+from headrace.runtime.merlin_arguments import ignores_tuning
 from headrace.runtime.prepared import Prepared
-from headrace.runtime.tuning import ignores_tuning
 from headrace.schema import ColumnSchema, Schema, Tags
 from headrace.table import Column, Lists, Numbers, Table
 

@@ -20,7 +20,7 @@ from headrace.ops.graph import Columns, Node
 from headrace.ops.non_finite import cannot_fit
 from headrace.ops.summaries import Summary, table_of
 from headrace.runtime.device import CPU
-from headrace.runtime.tuning import STATISTICS_TUNING, ignores_tuning
+from headrace.runtime.merlin_arguments import STATISTICS_TUNING, ignores_tuning
 from headrace.schema import ColumnSchema, Schema, Tags
 from headrace.table import Column, Numbers, Table
 from headrace.table.dtypes import storage_dtype

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
 import torch
@@ -72,3 +73,13 @@ class Table:
         return cls(
             dict(zip(names, columns, strict=True)), sum(table.num_rows for table in tables), first.device
         )
+
+
+@dataclass(eq=False)
+class KeyInParts(Table):
+    """The rows of one very large key, which are read part by part. As a table it is only the first row."""
+
+    each_part: Callable[[Callable[[Table], Any]], list[Any]]
+    """Gives a function's results, which must be small, for the key's rows, part by part and in order."""
+    refusal: str
+    """What to tell the user if the work needs all the rows at once."""

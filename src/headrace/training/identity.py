@@ -80,7 +80,7 @@ def check_identity(
 ) -> None:
     """Files that the first release typed otherwise are the same data, if the model's columns are the same."""
     found = changes(checkpoint.state["fingerprint"], identity)
-    texts = {
+    texts: dict[tuple[str, ...], Any] = {
         (name, "digest"): lazy_table_of(rows).text
         for name, rows in (("train", train), ("valid", valid))
         if rows is not None
