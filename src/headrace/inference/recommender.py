@@ -209,7 +209,10 @@ class Recommender:
             return self._items("similar_items").similar(items, top_k, allow, block, where, device)
 
     def item_vectors(self) -> pa.Table:
-        """Each item and its `vector`, whose dot products with `query_vectors` give the order of `predict`."""
+        """Each item and its `vector`, whose dot products with `query_vectors` give the order of `predict`.
+
+        They leave out only a next-item model's boost to the items that a session has just had.
+        """
         with self._scoring():
             return self._items("item_vectors").vectors()
 

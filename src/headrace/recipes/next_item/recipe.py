@@ -10,6 +10,7 @@ from headrace.dataset import Dataset
 from headrace.errors import HeadraceError, whole_number
 from headrace.inference import Recommender
 from headrace.inference.catalogue import Catalogue
+from headrace.metrics import Metrics
 from headrace.models import NextItem
 from headrace.models.item_ids import ItemIds
 from headrace.recipes.arguments import (
@@ -48,6 +49,7 @@ _BODIES = {
 }
 _OBJECTIVES = ("causal", "masked", "permutation", "replaced")
 _MIN_PIECE_EVENTS = 512
+_SESSION_MEANS = (0.25, 0.5)
 _SHOWN = [f"{name}@{k}" for k in (10, 20) for name in ("hr", "ndcg", "mrr")]
 
 
@@ -186,7 +188,7 @@ def train_next_item(
             log_dir=log_dir,
         )
         to_train = splits.training if is_old else _in_pieces(splits, built, budget)
-        metrics = _train_and_test(splits, to_train, trainer, resume=resume)
+        metrics = _train_and_test(splits, to_train, trainer, resume=resume, resumes_version_1=is_old)
         log_table(shown := _metrics_table(metrics), numbers_from=2)
         if window is None:
             run.note_done("Setting up and testing", trainer.timings)
@@ -262,11 +264,18 @@ def _in_pieces(splits: EventSplits | TimeSplits, built: _Built, budget: int) -> 
 
 
 def _train_and_test(
-    splits: EventSplits | TimeSplits, training: list[Dataset], trainer: Trainer, *, resume: bool
+    splits: EventSplits | TimeSplits,
+    training: list[Dataset],
+    trainer: Trainer,
+    *,
+    resume: bool,
+    resumes_version_1: bool,
 ) -> dict[str, Any]:
     """What metrics.json holds. Of windows, the last is "test", and "valid" is the mean of those before it."""
     if isinstance(splits, EventSplits):
         valid = trainer.fit(training[0], valid=splits.valid, resume=resume)
+        if not resumes_version_1:
+            valid = _choose_session_mean(trainer, splits.valid, valid)
         parts = {"valid": splits.valid, "test": splits.test}
         popularity = {name: popularity_baseline(trainer, part) for name, part in parts.items()}
         return {"valid": valid, "test": trainer.evaluate(splits.test), "popularity": popularity}
@@ -284,6 +293,26 @@ def _train_and_test(
         trainer, zip(training, list(splits.windows.values())[1:], strict=True), resume=resume
     )
     return summary(results.windows) | {"popularity": summary(results.popularity)}
+
+
+def _choose_session_mean(trainer: Trainer, sessions: Dataset, best: Metrics) -> Metrics:
+    """Raise the head's `session_mean` while that does better on `sessions`, and give the metrics then.
+
+    It cannot be learnt with the weights, which do best without it on the sessions that they have memorised.
+    """
+    model = trainer.model
+    assert isinstance(model, NextItem)
+    for share in _SESSION_MEANS:
+        config = model.config
+        model.config = replace(
+            config, heads=(replace(config.item_head, session_mean=share), *config.label_heads)
+        )
+        metrics = trainer.evaluate(sessions)
+        if metrics["ndcg@10"] <= best["ndcg@10"]:
+            model.config = config
+            break
+        best = metrics
+    return best
 
 
 def _summary_of(built: _Built, device: str) -> str:
