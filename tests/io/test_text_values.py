@@ -88,9 +88,10 @@ def test_a_word_for_null_may_spell_a_number(tmp_path, device, saved, other):
         ("user\nann,mug\nbob,3\ncy,4\n", "line 1 is skipped as a title"),
         ('{"data": [{"a": 1}, {"a": 2}], "page": 1}', "is read as one row"),
         ('{"a": {"0": 1, "1": 2}}', "is read as one row"),
+        ('{"v": ["a", "b"]}\n{"v": ["e\\u0301"]}', "line 2, column 'v': 'e\u0301' has its accents"),
     ],
 )
-def test_rows_that_may_be_laid_out_otherwise_give_a_warning(tmp_path, caplog, text, message):
+def test_what_may_have_been_meant_otherwise_gives_a_warning(tmp_path, caplog, text, message):
     opened(tmp_path, text)
     assert message in caplog.text
 

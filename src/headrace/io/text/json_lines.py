@@ -30,6 +30,7 @@ from headrace.io.text import value_kinds as kind
 from headrace.io.text.column_types import inferred_type
 from headrace.io.text.conversion import as_text_advice, cast_text, dtypes_advice
 from headrace.io.text.limits import MAX_LINE_BYTES, MAX_NESTING, check_columns, check_line, check_nesting
+from headrace.io.text.odd_values import list_spelling_warning
 from headrace.io.text.options import TextOptions
 from headrace.io.text.settings import TextSettings
 from headrace.io.text.source import TextSource, TextWarning
@@ -56,6 +57,7 @@ _FIXES = {
 }
 # Every key takes a value in every row, if only a null.
 _MAX_CELLS_PER_BYTE = 16
+_SAMPLED_LISTS = 100
 
 
 class _Block(NamedTuple):
@@ -132,13 +134,7 @@ class JsonLinesSource(TextSource):
         self.schema = common_schema(
             [(str(files[0]), Schema.from_arrow(pa.schema(typed)))], as_text | dict(dtypes)
         )
-        if self.segment_rows == [1] and _wraps_rows(self._stored):
-            message = (
-                "is one object, and is read as one row. If it holds many, save each as an object of its own"
-            )
-            self.warnings.append(
-                TextWarning(None, f"{files[0]} {message}, as pandas' orient='records' does.")
-            )
+        self._warn_of_nesting()
 
     def read(self, spans: Sequence[Span], names: Sequence[str], device: torch.device) -> Table:
         if not names:
@@ -198,6 +194,20 @@ class JsonLinesSource(TextSource):
 
     def _place(self, segment: int, row: int) -> str:
         return self._blocks[segment].place(row)
+
+    def _warn_of_nesting(self) -> None:
+        if self.segment_rows == [1] and _wraps_rows(self._stored):
+            message = (
+                "is one object, and is read as one row. If it holds many, save each as an object of its own"
+            )
+            self.warnings.append(
+                TextWarning(None, f"{self.files[0]} {message}, as pandas' orient='records' does.")
+            )
+        if names := [each.name for each in self._stored if each.type == pa.list_(pa.string())]:
+            first = self._text(0, names, _SAMPLED_LISTS)[:_SAMPLED_LISTS]
+            for name in names:
+                if odd := list_spelling_warning(name, first[name].combine_chunks(), partial(self._place, 0)):
+                    self.warnings.append(TextWarning(name, odd))
 
     def _was_text(self, field: pa.Field) -> bool:
         return self._remembered.column(field.name).is_text and not pa.types.is_nested(field.type)

@@ -40,6 +40,7 @@ _ALMOST = {
 }
 # 007, +4930123456 and 5f3ab2c1 are ids, which are rightly text.
 _CODE = re.compile(r"-?[0-9]+|\+[0-9]{7,}|[0-9a-fA-F]{6,}")
+_HEXADECIMAL = re.compile(r"[0-9]*+[a-f][0-9a-f]*+")
 
 _VALUES = kind.INTEGER | kind.DECIMAL | kind.COMMA | kind.DATE | kind.LOCAL_TIME | kind.ZONED_TIME
 _MIN_DISTINCT, _JUDGED_VALUES, _MAX_DISTINCT = 10, 40, 500
@@ -62,6 +63,8 @@ def odd_value_warning(
 ) -> str | None:
     """The warning for a column whose inferred type is text, or None if it looks like text."""
     values = _distinct(sample.read(), options)
+    if _HEXADECIMAL.fullmatch("".join(values)) and min(map(len, values)) >= 6:
+        return None
     meant, usual = _most_meant(values)
     if meant is None and len(values) < _MIN_DISTINCT and not (values and all(map(_CODE.fullmatch, values))):
         # The first rows may all be empty, or say "unknown". The survey knows which block has something else.
@@ -69,7 +72,7 @@ def odd_value_warning(
         if later := next((each for each in reversed([*blocks()]) if each.kinds & telling), None):
             meant, usual = _most_meant(_distinct(later.read(), options))
     if meant is None:
-        return _spelling_warning(column, sample, values)
+        return _spelling_warning(column.name, sample, values)
     found = _first_misfit(blocks(), 0 if usual & kind.TEXT else usual, options)
     if found is None or (_CODE.fullmatch(found[1].strip()) and not column.kinds & kind.SURE_POINT):
         return None
@@ -88,6 +91,13 @@ def odd_value_warning(
         f"column is text. Write every value {_PLAIN_FORMS[meant]}.{other_fix} If text is right, "
         f"{as_text_advice(column.name)}."
     )
+
+
+def list_spelling_warning(name: str, lists: pa.Array, place_of: Callable[[int], str]) -> str | None:
+    """The warning for the text in the first rows' lists, if some of it seems to be spelled in two ways."""
+    text, rows = pc.list_flatten(lists), pc.list_parent_indices(lists)
+    sample = BlockText(0, lambda: text, lambda index: place_of(rows[index].as_py()))
+    return _spelling_warning(name, sample, _distinct(text, TextOptions()), "nothing needs doing")
 
 
 def may_be_serial_dates(column: TextColumn) -> bool:
@@ -155,14 +165,14 @@ def _first_misfit(blocks: Iterable[BlockText], seen: int, options: TextOptions) 
     return None
 
 
-def _spelling_warning(column: TextColumn, sample: BlockText, values: Sequence[str]) -> str | None:
+def _spelling_warning(name: str, sample: BlockText, values: Sequence[str], silencing: str = "") -> str | None:
     """Text is kept as it is, so a stray space or quote makes another category."""
 
     def warning(value: str, fault: str, fix: str) -> str:
         place = sample.place_of(sample.read().index(value).as_py())
         return (
-            f"{place}, column {column.name!r}: {shortened(value)!r} {fault}. {fix}. "
-            f"If it is right as it is, {as_text_advice(column.name)}."
+            f"{place}, column {name!r}: {shortened(value)!r} {fault}. {fix}. "
+            f"If it is right as it is, {silencing or as_text_advice(name)}."
         )
 
     if values and all(value[0] == value[-1] == "'" for value in values):
