@@ -265,14 +265,15 @@ def write_catalogue(folder: Path, catalogue: Catalogue) -> str:
     return str(checksum_of(parse_record(record, _RECORD, FORMAT_VERSION)))
 
 
-def read_catalogue(folder: Path, checksum: str, fix: str) -> Catalogue:
-    """The catalogue that `write_catalogue` gave this checksum for. It needs no transformers."""
+def read_catalogue(folder: Path, checksum: str | None, fix: str) -> Catalogue:
+    """With a `checksum`, it must be the one that `write_catalogue` gave. It needs no transformers."""
     with reading(folder / _RECORD, fix):
         record = parse_record((folder / _RECORD).read_bytes(), folder / _RECORD, FORMAT_VERSION)
         check_type(record, _Record, "catalogue")
-        if checksum_of(record) != checksum:
+        if checksum not in (None, checksum_of(record)):
             raise ValueError("it is not the one that was saved with the model")
-        item, saved, files = record["item"], record["encoder"], record["checksums"]["files"]
+        item, saved = record["item"], record["encoder"]
+        files = record["checksums"]["files"] if checksum_of(record) else {}
     for name, expected in files.items():
         with reading(folder / name, fix):
             if (workflow_checksum if name == _WORKFLOW else file_checksum)(folder / name) != expected:
@@ -283,9 +284,8 @@ def read_catalogue(folder: Path, checksum: str, fix: str) -> Catalogue:
         return Catalogue(rows, item)
     text_encoder = None
     if saved["text_model"] is not None:
-        own = [folder / name for name in files if name.startswith(f"{_TEXT_MODEL}/")]
         with reading(folder / _TEXT_MODEL, fix):
-            text_encoder = TextEncoder.read(saved["text_model"], folder / _TEXT_MODEL, own)
+            text_encoder = TextEncoder.read(saved["text_model"], folder / _TEXT_MODEL)
     workflow = Workflow.load(folder / _WORKFLOW)
     return Catalogue(
         rows, item, ItemEncoder(workflow, item, saved["multi_valued"], saved["text"], text_encoder)

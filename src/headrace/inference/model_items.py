@@ -31,7 +31,8 @@ class ModelItems:
     """The items of a model that recommends them. Threads may share it, within `evaluation_mode`."""
 
     def __init__(self, workflow: Workflow, model: nn.Module, catalogue: Catalogue | None) -> None:
-        self.model: Any = unwrapped(model)
+        module: Any = unwrapped(model)
+        self.model = module
         self._family = family_of(model)
         assert self._family.recommends is not None
         self.recommends, self.catalogue = self._family.recommends, catalogue

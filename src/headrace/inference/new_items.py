@@ -33,16 +33,18 @@ def with_items(items: ModelItems, table: Any, device: torch.device) -> tuple[Wor
             "The model reads features of items, but was saved without the catalogue that encodes them, so "
             "with_items cannot give it more. Train it again with items (--items)."
         )
-    rows = checked_rows(_rows_of(table), ids.name, ids.dtype, _ORIGIN)
-    catalogue, rows = (items.catalogue or Catalogue(rows.slice(0, 0), ids.name)).with_rows(rows, _ORIGIN)
+    given = checked_rows(_rows_of(table), ids.name, ids.dtype, _ORIGIN)
+    catalogue, rows = (items.catalogue or Catalogue(given.slice(0, 0), ids.name)).with_rows(given, _ORIGIN)
     workflow = ids.workflow_with(rows[ids.name])
     model = _grown_copy(items.model, workflow.output_schema)
-    if (features := items.recommends.features_of(model)) is not None and rows.num_rows:
+    if (features := items.recommends.features_of(model)) is not None:
         assert catalogue.encoder is not None
-        own = ItemIds(workflow, model.item).ids_of(rows[ids.name])
         encoder = catalogue.encoder
-        encoded = encoder.encode(encoder.inputs(rows, device, _ORIGIN), own)
-        _replace_features(features, encoded, model.schema[model.item], own.long())
+        # A change of stock needs no encoding, and so no text model.
+        if rows.num_rows and not set(encoder.names).isdisjoint(given.column_names):
+            own = ItemIds(workflow, model.item).ids_of(rows[ids.name])
+            encoded = encoder.encode(encoder.inputs(rows, device, _ORIGIN), own)
+            _replace_features(features, encoded, model.schema[model.item], own.long())
     elif new := int((ids.ids_of(rows[ids.name]) < ids.first_id).sum()):
         _log.warning(
             "The model reads no features of items, so it knows nothing of the %s new ones. They can be "

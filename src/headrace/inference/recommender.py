@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import operator
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -220,6 +221,12 @@ class Recommender:
         """Each session or user among the raw rows of `frame`, and its `vector`."""
         items = self._items("query_vectors")
         items.check_has_vectors("query_vectors")
+        if items.recommends.boosts_seen(items.model):
+            warnings.warn(
+                "The model boosts the items that a session has just had, and no vector holds that boost. Dot "
+                "products give predict's scores for all other items, and its order with exclude_seen=True.",
+                stacklevel=2,
+            )
         options = PredictOptions.for_model(self._module(), (), None, None)
         with self._scoring() as device:
             predictor, arrays, rows = self._predictor_for("query_vectors", frame, options, device)
@@ -231,6 +238,13 @@ class Recommender:
 
         `table` is anything that `predict` takes, or a Dataset. In a column that it lacks, a known item keeps
         its value. This Recommender stays as it is, and other threads may go on using it meanwhile.
+
+        >>> import headrace as hr
+        >>> sales = pa.table({"who": [1, 2, 2], "what": ["pen", "pen", "ink"]})
+        >>> popular = hr.train_retrieval(sales, user="who", item="what", model="popularity")
+        >>> stocked = popular.with_items({"what": ["pen", "ink"], "stock": [0, 5]})
+        >>> stocked.predict([{"who": 1, "what": "pen"}], where=[("stock", ">", 0)])["items"].to_pylist()
+        [['ink']]
         """
         items = self._items("with_items")
         with self._scoring() as device:

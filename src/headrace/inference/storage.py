@@ -185,8 +185,9 @@ def _read(
                 f"{folder / _WORKFLOW} is not the workflow that was saved with {folder / _CONFIG}. "
                 "Restore it, or save the two together with Recommender(workflow, model).save."
             )
-    checksum = checksum_of(config) and config["checksums"]["files"].get(_CATALOGUE)
-    catalogue = read_catalogue(folder / _CATALOGUE, checksum, _FIX) if checksum else None
+    checksum = config["checksums"]["files"].get(_CATALOGUE) if checksum_of(config) else None
+    has_catalogue = checksum or (not checksum_of(config) and is_catalogue(folder / _CATALOGUE))
+    catalogue = read_catalogue(folder / _CATALOGUE, checksum, _FIX) if has_catalogue else None
     metrics = _read_metrics(folder / _METRICS)
     return SavedRecommender(workflow, model, metrics, _version(folder, config), catalogue)
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
@@ -81,18 +81,17 @@ class TextEncoder:
             with tempfile.TemporaryDirectory() as copy:
                 model.save_pretrained(copy)
                 tokenizer.save_pretrained(copy)
-                return cls.read(
-                    settings, Path(copy), [each for each in Path(copy).rglob("*") if each.is_file()]
-                )
+                return cls.read(settings, Path(copy))
 
     @classmethod
-    def read(cls, settings: TextSettings, folder: Path, files: Sequence[Path]) -> TextEncoder:
+    def read(cls, settings: TextSettings, folder: Path) -> TextEncoder:
         """The files are mapped: they take no memory until they are used, and outlive their folder."""
 
         def mapped(file: Path) -> pa.Buffer:
             with pa.memory_map(str(file)) as stream:
                 return stream.read_buffer()
 
+        files = [each for each in folder.rglob("*") if each.is_file()]
         return cls(settings, {file.relative_to(folder).as_posix(): mapped(file) for file in sorted(files)})
 
     def write(self, folder: Path) -> list[Path]:

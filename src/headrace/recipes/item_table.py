@@ -4,16 +4,18 @@ import logging
 import operator
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 
 from headrace import ops
 from headrace.dataset import Dataset
-from headrace.distributed.ranks import on_every_rank
+from headrace.distributed.ranks import from_first_rank, on_every_rank
 from headrace.distributed.world import current_world
 from headrace.errors import HeadraceError, unknown_column
 from headrace.inference.catalogue import (
@@ -35,8 +37,9 @@ from headrace.recipes.reading import Data, Reader
 from headrace.recipes.roles import ColumnRole, Role, assign_roles
 from headrace.runtime.device import CPU
 from headrace.schema import ColumnSchema, Schema, Tags
-from headrace.table.dtypes import is_text
+from headrace.table.dtypes import is_numeric, is_text
 from headrace.workflow import Workflow
+from headrace.workflow.input_types import ids_in_type
 
 _log = logging.getLogger(__name__)
 
@@ -107,15 +110,27 @@ class ItemTableOptions:
                     "Give a column of text."
                 )
         rows = opened.dataset.to_arrow().rename_columns({key: item.name})
-        if (
-            not schema[key].is_list
-            and (is_keyless := rows[item.name].is_null(nan_is_null=True).to_numpy()).any()
-        ):
-            _log.warning("%s rows of %s lack %r, and are left out.", f"{is_keyless.sum():,}", origin, key)
-            rows = rows.filter(~is_keyless)
-        rows = checked_rows(rows, item.name, rows[item.name].type, origin)
-        text_encoder = TextEncoder.fetch(self.text_model) if text else None
+        rows = checked_rows(_with_keys(rows, item, origin), item.name, item.dtype, origin)
+        # One download gives all ranks one revision, and transformers writes files only on the first.
+        text_encoder = from_first_rank(lambda: TextEncoder.fetch(self.text_model)) if text else None
         return RawItemTable(rows, item.name, origin, schema, multi_valued, text, text_encoder)
+
+
+def _with_keys(rows: pa.Table, item: ColumnSchema, origin: str) -> pa.Table:
+    """The rows whose key could be an event's item: it is not null, and the events' type holds it."""
+    keys = rows[item.name].combine_chunks()
+    if is_numeric(keys.type):
+        with suppress(ValueError):  # Floats that have lost digits are refused later, by name.
+            keys = ids_in_type(keys, item.dtype)
+    if lacking := pc.sum(is_keyless := keys.is_null(nan_is_null=True)).as_py():
+        _log.warning(
+            "%s rows of %s have no %r that an event could have, and are left out.",
+            f"{lacking:,}",
+            origin,
+            item.name,
+        )
+        return rows.filter(pc.invert(is_keyless))
+    return rows
 
 
 class EncodedItems(NamedTuple):
@@ -147,8 +162,7 @@ class RawItemTable:
 
     def with_ids(self, workflow: Workflow, item: str) -> Workflow:
         """A copy of a workflow that was fitted on events, in which the items without any have ids too."""
-        ids = ItemIds(workflow, item)
-        keys = checked_rows(self.rows.select([self.item]), self.item, ids.dtype, self.origin)[self.item]
+        ids, keys = ItemIds(workflow, item), self.rows[self.item]
         if not (has_events := ids.ids_of(keys) >= ids.first_id).any():
             raise self._no_events()
         if cold := int((~has_events).sum()):

@@ -133,12 +133,14 @@ class Recommends:
     Attributes:
         bias_columns: If the models have `item_vectors()` and `query_vectors(batch)`, how many numbers at the
             end of an item's vector are no part of its direction. None if they have no vectors.
+        boosts_seen: Whether a model adds something to the dot products of a row's own items.
         similar_items: From the model, some ids, k and a mask of allowed ids, the ids and scores of the most
             similar other items. By default they are found by the cosine of the directions.
         item_features: The part of a model that holds its item table, if it can take one.
     """
 
     bias_columns: int | None = None
+    boosts_seen: Callable[[Any], bool] = lambda model: False
     similar_items: Callable[[Any, Tensor, int, Tensor], tuple[Tensor, Tensor]] | None = None
     item_features: Callable[[Any], ItemVectors | None] = lambda model: None
 

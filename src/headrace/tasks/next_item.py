@@ -279,7 +279,11 @@ NEXT_ITEM = Family(
     task=NextItemTask,
     scorer=_SessionsTopItems,
     score_options=top_items_options,
-    recommends=Recommends(bias_columns=2, item_features=lambda model: _bare(model).items),
+    recommends=Recommends(
+        bias_columns=2,
+        boosts_seen=lambda model: _bare(model).repeat_boost is not None and not _bare(model).exclude_seen,
+        item_features=lambda model: _bare(model).items,
+    ),
     output_name="sessions' next items",
     saved_classes={"NextItem": NextItem},
     # The catalogue has an id for every item, also for those that no training event has.
