@@ -138,6 +138,7 @@ def test_a_layer_that_would_be_skipped_is_refused(folder):
     [
         ({"text": "title", "items": None}, "text= names columns of an item table"),
         ({}, "text_model= .* Give both"),
+        ({"text": "title", "text_model": "./absent"}, "no such folder"),
         ({"text": "titel"}, "no column 'titel'.*text="),
         ({"text": "price", "items": ITEMS}, "text= names 'price', which is double"),
         ({"text": "title", "multi_valued": "title"}, "both multi_valued= and text="),

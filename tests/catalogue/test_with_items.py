@@ -13,6 +13,7 @@ import headrace as hr
 from headrace import ops
 from tests.catalogue.shop import (
     COLD,
+    EVENTS,
     FAMILIES,
     ITEMS,
     ROWS,

@@ -71,6 +71,8 @@ class TextEncoder:
             name, revision, folder = source, None, Path(source).expanduser()
             if folder.is_dir():
                 name, tokenizer, model = folder.resolve().name, *_load(str(folder))
+            elif source.startswith(("/", ".", "~")):
+                raise ValueError("there is no such folder")
             else:
                 name, _, wanted = source.partition("@")
                 download = import_module("huggingface_hub").snapshot_download
