@@ -115,7 +115,9 @@ def train_retrieval(
     if temperature is not None:
         checked_temperature(temperature)
     sizes = {"width": width, "temperature": temperature, "epochs": epochs, "batch_size": batch_size}
-    for name, value in (sizes | {"learning_rate": learning_rate, "log_dir": log_dir, "text": of_table.text or None}).items():
+    for name, value in (
+        sizes | {"learning_rate": learning_rate, "log_dir": log_dir, "text": of_table.text or None}
+    ).items():
         if value is not None and model != _TWO_TOWER:
             raise HeadraceError(f"{option(name)} is for the two-tower model, and not {model}. Leave it out.")
     seed = whole_number("seed", seed, minimum=0)
