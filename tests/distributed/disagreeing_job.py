@@ -2,8 +2,10 @@
 
 import json
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 
@@ -14,6 +16,15 @@ from headrace import ops
 class Scaled(torch.nn.Module):
     def forward(self, batch):
         return batch["price"]
+
+
+@dataclass(frozen=True)
+class Times(ops.TensorOp):
+    factor: int
+    helper: object = None
+
+    def transform(self, values):
+        return values * self.factor
 
 
 def outcome(work):
@@ -39,7 +50,40 @@ def main(folder):
         features = hr.Workflow(graph + ["row"]).fit_transform(unlike)  # noqa: RUF005
         features.to_parquet(folder / "unlike", shuffle=True, file_size="100KB")
 
+    def write(graph, path=out):
+        hr.Workflow(graph).fit_transform(raw).to_parquet(path)
+
+    def joined(**columns):
+        return ["user"] >> ops.JoinExternal(pa.table({"user": [1, 2], **columns}), on="user")
+
+    def with_own_device_and_cache():
+        device, seen, kinds = f"cuda:{rank}", {}, {"a", "b", "c", "d"}
+
+        def unchanged(values):
+            seen[device] = device, kinds
+            return values
+
+        sizes = pa.table(
+            {"user": [1, 2, 3], "size": [0.1, 0.2 + rank * 1e-12, None], "tags": [["a"], [], None]}
+        )
+        same_rows = pa.concat_tables([sizes[:1], sizes[1:]]) if rank else sizes
+        numbers = ["price"] >> ops.LambdaOp(unchanged) >> Times(2, object()) >> ops.Normalize()
+        write(numbers + (["user"] >> ops.JoinExternal(same_rows, on="user")), folder / "own")
+
+    words = [str(number) for number in range(20_000)]
+    words[1 + rank], words[2 - rank] = "1", "2"
+    codes = {"a": rank, "b": 1 - rank}
     attempts = {
+        "constant": lambda: write(["price"] >> ops.LambdaOp([lambda c: c + 1, lambda c: c + 2][rank])),
+        "closure": lambda: write(["price"] >> ops.Filter(lambda rows: rows["price"] > rank / 2)),
+        "mapping": lambda: write(["item"] >> ops.LambdaOp(lambda c: c.map(codes), dtype="float32")),
+        "own op": lambda: write(["price"] >> Times(rank)),
+        "given vocabulary": lambda: write(["item"] >> ops.Categorify(vocabs={"item": words})),
+        "joined text": lambda: write(joined(name=["a", "bc"[rank]])),
+        "joined numbers": lambda: write(joined(size=[1.0 + rank, 2.0 - rank])),
+        "joined sign": lambda: write(joined(size=[1.0, [2.0, -2.0][rank]])),
+        "partial_fit": lambda: hr.Workflow.load(folder / f"workflow-{rank}").partial_fit(raw),
+        "own": with_own_device_and_cache,
         "seed": lambda: raw.to_parquet(out, shuffle=True, seed=rank),
         "shuffle": lambda: raw.to_parquet(out, shuffle=rank == 1),
         "files": lambda: raw.to_parquet(out, output_files=2 + rank),

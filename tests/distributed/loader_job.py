@@ -67,6 +67,23 @@ def main(folder, device):
             if rank == 0:
                 dist.barrier()
 
+    def overtaken(loader):
+        """Rank 1 begins when rank 0 has had its first batch."""
+        if rank == 1:
+            dist.barrier()
+        batches = iter(loader)
+        for number in range(len(loader)):
+            try:
+                yield next(batches)
+            finally:
+                for _ in range(2 - rank if number == 0 else 0):
+                    dist.barrier()
+
+    def from_other_lines(batch_size, **options):
+        if rank == 0:
+            return one_after_the_other(batch_size=batch_size, **options)
+        return one_after_the_other(batch_size=batch_size, **options)
+
     outcomes, rank = {}, current_world().rank
     limit = ["1GB", "2MB"][rank]
     meeting.MAX_WAIT_SECONDS = PATIENT
@@ -100,6 +117,9 @@ def main(folder, device):
         next(iter(shared))
     case("limits, one rank late", partial(one_after_the_other, memory_limit=limit, seed=7))
     case("seed, one rank late", partial(one_after_the_other, seed=rank))
+    case("seed, the early rank", lambda: rows_of(overtaken(make(4001, seed=rank))))
+    case("seed, from other lines", partial(from_other_lines, 4002, seed=rank))
+    case("limits, from other lines", partial(from_other_lines, 4003, memory_limit=limit))
     meeting.MAX_WAIT_SECONDS = PATIENT
     shared.set_epoch(3)
     case("limits, after one rank looked alone", lambda: rows_of(shared))

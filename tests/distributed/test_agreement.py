@@ -15,6 +15,15 @@ from tests.distributed.launching import torchrun
 
 ROWS = 60_000
 NAMED = {
+    "constant": "the code's checksum in the workflow's op #1 on 'price'",
+    "closure": "rank in the workflow's op #1 on 'price' is '0' on rank 0, but '1'",
+    "mapping": "codes in the workflow's op #1 on 'item'",
+    "own op": "factor in the workflow's op #1 on 'price' is '0' on rank 0",
+    "given vocabulary": "the tables .* op #1 on 'item'",
+    "joined text": "the tables .* op #1 on 'user'",
+    "joined numbers": "the tables .* op #1 on 'user'",
+    "joined sign": "the tables .* op #1 on 'user'",
+    "partial_fit": "the statistics of the workflow's op #1 on 'item'",
     "seed": "the shuffle's seed is 0 on rank 0, but 1 on rank 1",
     "shuffle": "the shuffle's seed is absent on rank 0, but 0 on rank 1",
     "files": "output_files is 2 on rank 0, but 3 on rank 1",
@@ -62,3 +71,7 @@ def test_every_rank_refuses_and_names_the_difference(job, attempt):
 def test_unlike_budgets_write_every_row_once(job):
     for found in job[1]:
         assert (found["budgets"], found["rows"]) == ("done", list(range(ROWS)))
+
+
+def test_a_ranks_own_device_cache_and_rounding_are_no_difference(job):
+    assert [found["own"] for found in job[1]] == ["done", "done"]

@@ -46,6 +46,7 @@ def job(device, tmp_path_factory):
         "limits, resumed",
         "limits, one rank late",
         "limits, after one rank looked alone",
+        "limits, from other lines",
         "free memory",
         "what cannot matter",
     ],
@@ -80,3 +81,25 @@ def test_a_late_rank_still_refuses_a_difference_and_says_when_it_exceeds_its_lim
     _, second, printed, _ = job
     assert NAMED["seed"] in second["seed, one rank late"]
     assert "exceeds its memory_limit" in printed
+
+
+def test_ranks_that_did_not_meet_are_compared_as_the_pass_ends(job):
+    first, second, *_ = job
+    assert NAMED["seed"] in first["seed, the early rank"]
+    assert NAMED["seed"] in second["seed, from other lines"]
+
+
+@pytest.mark.parametrize(
+    ("options", "count"),
+    [
+        ({"memory_limit": "1MB"}, 1),
+        ({"memory_limit": "1GB"}, 0),
+        ({"memory_limit": "1MB", "shuffle_window": 99}, 0),
+    ],
+)
+def test_ranks_that_cannot_meet_warn_of_a_window_that_their_own_limit_chose(caplog, options, count):
+    rows = hr.Dataset(pa.table({"row": np.arange(50_000)}))
+    with hr.Loader(rows, 64, shuffle=True, rank=1, world_size=2, **options) as loader:
+        for _ in range(2):
+            next(iter(loader))
+    assert sum("the same shuffle_window" in message for message in caplog.messages) == count

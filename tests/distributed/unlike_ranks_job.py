@@ -35,10 +35,16 @@ class Counting(nn.Module):
         return self.bias.expand(batch.num_rows)
 
 
+class Tempered(Counting):
+    def __init__(self, temperature, rank):
+        super().__init__()
+        self.rank, self.temperature = rank, temperature
+
+
 def times_seen(folder, device, memory_limit, **settings):
     """For a fit and then an evaluation, the distinct numbers of times that a row was seen on all ranks."""
     data = labelled(hr.Dataset(folder / "rows.parquet", device=device, memory_limit=memory_limit))
-    trainer, report = hr.Trainer(Counting(), device=device, **settings), []
+    trainer, report = hr.Trainer(Tempered(1, hr.init().rank), device=device, **settings), []
     for run in (trainer.fit, trainer.evaluate):
         trainer.model.seen[:] = 0
         run(data)
@@ -122,6 +128,7 @@ def refusals(folder, device, rank):
         "dropout": lambda: trainer(hr.models.DLRM(data.schema, dropout=rank / 2)).fit(data),
         "the class": lambda: trainer(hr.models.DCN(data.schema) if rank else None).fit(data),
         "Dropout(p=0.5": lambda: trainer(nn.Sequential(Counting(), nn.Dropout(rank / 2))).fit(data),
+        "attribute temperature": lambda: trainer(Tempered(1 + rank, rank)).fit(data),
         "embedding.table.weight": lambda: trainer(frozen).fit(data),
         "item table's 'size'": lambda: trainer(described[rank]).fit(data),
         "slice": lambda: trainer().fit(data.slice(rank, rank + 4)),

@@ -322,3 +322,121 @@ def test_sessions_of_unseen_items_get_a_warning(device, tmp_path):
     recommender, raw = hr.Recommender(workflow, model), hr.Dataset(events(np.arange(40) + 5), device=device)
     (message,) = warnings_of(lambda: recommender.predict_to_parquet(raw, tmp_path))
     assert message.startswith("Many ids were not seen in training: 'item_list' (100%). The predictions")
+
+
+@pytest.mark.parametrize("extra", [pd.DataFrame({"x": [7, None]}), pd.DataFrame({"x": [None]}), one(["7"])])
+@pytest.mark.parametrize("op", [ops.HashBucket(1000), ops.Categorify()])
+def test_partial_fit_keeps_the_type_of_ids(op, extra):
+    workflow = hr.Workflow(["x"] >> op).fit(one([5, 6]))
+    before = workflow.transform(one([5, 6, None])).to_pydict()
+    workflow.partial_fit(extra).partial_fit(pd.DataFrame({"x": [8, None]}))
+    assert workflow.input_schema["x"].dtype == pa.int64()
+    assert transformed(workflow, pd.DataFrame({"x": [5, 6, None]}), "cpu") == before
+
+
+@pytest.mark.parametrize(
+    ("trained_on", "options", "given", "expected"),
+    [
+        ("1;1.234,5\n", {}, ["2.500", "1.234,5", "", None], [2500, 1234.5, None, None]),
+        ("1;1.234,5\n", {}, ["2.500"], [2500]),
+        ("1;1.234,5\n", {}, ["2.5"], [2.5]),
+        ("1;1,234.5\n", {}, ["2,500", "2.500"], [2500, 2.5]),
+        ("1;-\n2;3.5\n", {"null_words": ["-"]}, ["-", "4.5"], [None, 4.5]),
+        ("1;14/03/2024\n", {}, ["01/02/2024"], [datetime(2024, 2, 1).date()]),
+        ("1;03/14/2024\n", {}, ["01/02/2024"], [datetime(2024, 1, 2).date()]),
+    ],
+)
+def test_text_in_a_frame_is_read_as_the_training_file_was(
+    device, tmp_path, trained_on, options, given, expected
+):
+    (tmp_path / "train.csv").write_text("n;x\n" + trained_on)
+    workflow = hr.Workflow(["x"] >> ops.Derive(x=hr.col("x"))).fit(
+        hr.Dataset(tmp_path / "train.csv", **options)
+    )
+    assert transformed(workflow, one(given), device) == {"x": expected}
+
+
+def test_a_null_in_place_of_a_list_is_an_empty_list_and_a_single_value_is_refused(device, tmp_path):
+    workflow = hr.Workflow(["x"] >> ops.Categorify()).fit(one([[1, 2], [3]]))
+    recommender = hr.Recommender(workflow, hr.models.DCN(workflow.output_schema).to(device))
+    (tmp_path / "rows.jsonl").write_text('{"x": null}\n')
+    written = recommender.predict_to_parquet(
+        hr.Dataset(tmp_path / "rows.jsonl", device=device), tmp_path / "out"
+    )
+    assert written.to_arrow()["score"].to_pylist() == pytest.approx(
+        recommender.predict(one([[]]))["score"].to_pylist()
+    )
+    with pytest.raises(
+        hr.HeadraceError, match=r"'x' is int64, but the model was trained on list.*Give a list"
+    ):
+        recommender.predict(one([1]))
+
+
+def test_uuids_in_text_and_the_wide_integers_of_polars_are_ids(tmp_path):
+    polars = pytest.importorskip("polars")
+    (tmp_path / "rows.csv").write_text(f"n,x\n1,{UUID(int=7)}\n2,\n")
+    assert hr.Dataset(tmp_path / "rows.csv", dtypes={"x": "uuid"}).head()["x"].to_pylist() == [
+        UUID(int=7),
+        None,
+    ]
+    workflow = hr.Workflow(["x"] >> ops.Categorify()).fit(one([2**63 + 5], pa.uint64()))
+    assert workflow.transform(polars.DataFrame([{"x": 2**63 + 5}, {"x": None}]))["x"].to_list() == [3, 1]
+    with pytest.raises(hr.HeadraceError, match=r"no type for some of \['x'\]"):
+        workflow.transform(polars.DataFrame([{"x": 2**70}]))
+
+
+@pytest.mark.parametrize(
+    ("times", "is_in_order"),
+    [
+        (["2024-03-01", "2024-03-01 10:00:00"], True),
+        (["2024-03-01T09:00:00Z", "2024-03-01T10:00:00Z"], True),
+        (["0999", "1000"], True),
+        (["first", "second"], True),
+        (["2024-03-01T09:00:00", "2024-03-01 10:00:00"], False),
+        (["2024-03-01 11:00:00+05:00", "2024-03-01 10:00:00+00:00"], False),
+        (["2024-03-01 9:00:00", "2024-03-01 10:00:00"], False),
+        (pa.array(["02/03/2024", "01/04/2024"]).dictionary_encode(), False),
+        ([999, 1000], False),
+    ],
+)
+def test_times_as_text_order_a_session_or_get_a_warning(device, times, is_in_order):
+    fitted = pa.table({"user": [1], "item": [1], "time": ["2024-01-01 00:00:00"]})
+    workflow = hr.Workflow(["user", "item"] >> ops.Groupby("user", sort_cols="time")).fit(fitted)
+    rows, found = pa.table({"user": [1, 1], "item": [1, 2], "time": times}), []
+    messages = warnings_of(
+        lambda: found.extend(workflow.transform(rows, device=device)["item_list"].to_pylist())
+    )
+    assert (found == [[1, 2]]) == is_in_order
+    assert ["sorts by 'time', which is text" in each for each in messages] == [True] * (not is_in_order)
+
+
+@pytest.mark.parametrize(
+    ("function", "fitted", "given", "expected"),
+    [
+        (lambda ids: ids.astype(str), one([5]), pd.DataFrame({"x": [5, None]}), ["5", None]),
+        (lambda ids: "n" + ids.astype(str), one([5.0]), one([5]), ["n5.0"]),
+        (
+            lambda sizes: sizes.map(lambda size: "large" if size > 2 else "small"),
+            one([5]),
+            one([2.5]),
+            ["large"],
+        ),
+        (lambda times: times.dt.hour, one([START]), one([None]), [None]),
+    ],
+)
+def test_a_function_gets_the_fitted_type_where_that_matters(device, function, fitted, given, expected):
+    workflow = hr.Workflow(["x"] >> ops.LambdaOp(function)).fit(fitted)
+    assert transformed(workflow, given, device) == {"x": expected}
+
+
+def test_a_file_that_is_opened_again_gives_its_warning_once(tmp_path, caplog):
+    lines = (f"{row % 3};{'about 1' if row == 5 else row};{['no', 'yes'][row % 2]}\n" for row in range(100))
+    (tmp_path / "rows.csv").write_text("x;price;click\n" + "".join(lines))
+    workflow = hr.Workflow(["x"] >> ops.Categorify()).fit(one(["007"]))
+    for work in (
+        lambda: workflow.transform(hr.Dataset(tmp_path / "rows.csv")),
+        lambda: hr.train_ranking(tmp_path / "rows.csv", label="click", categorical="price", epochs=1),
+    ):
+        caplog.clear()
+        work()
+        assert sum("'about 1' cannot be read" in message for message in caplog.messages) == 1

@@ -97,3 +97,12 @@ def test_the_check_does_not_grow_with_the_chunks_or_change_the_result(device):
         return len(calls) - ROWS // chunk_rows
 
     assert extra_calls(3) == extra_calls(6) < 30
+
+
+@pytest.mark.parametrize(
+    "function", [lambda c: c - c.mean(), lambda c: c / c.max(), lambda c: c > 3 * c.std()]
+)
+def test_dependence_that_only_rare_values_show_is_found(device, function):
+    rows = hr.Dataset(pa.table({"x": (np.arange(5000) == 1234) * 1.0}), device=device)
+    with pytest.warns(UserWarning, match="depends on the chunk"):
+        hr.Workflow(["x"] >> ops.LambdaOp(function)).transform(rows).to_arrow()

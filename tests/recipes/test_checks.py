@@ -161,3 +161,18 @@ def test_a_test_file_inside_the_training_folder_is_warned_of(device, caplog):
         pq.write_table(logs_with(), f"logs/{name}.parquet")
     (warning,) = warnings_of_training("logs", caplog, device, test="logs/new.parquet")
     assert "new.parquet is part of both the training data and test=" in warning
+
+
+def test_times_in_seconds_that_are_out_of_order_are_warned_of(device, caplog):
+    seconds = 1_700_000_000 + np.arange(ROWS)
+    assert warnings_of_training(logs_with(timestamp=seconds), caplog, device) == []
+    (warning,) = warnings_of_training(logs_with(timestamp=seconds[::-1]), caplog, device)
+    assert "By 'timestamp', some training rows are later" in warning
+
+
+@pytest.mark.parametrize("name", ["index", "Unnamed: 0"])
+def test_an_index_that_has_become_a_column_is_warned_of(device, caplog, name):
+    logs = logs_with(**{name: np.arange(ROWS)})
+    assert warnings_of_training(logs, caplog, device, continuous=[name]) == []
+    (warning,) = warnings_of_training(logs, caplog, device)
+    assert f"{name!r} looks like a frame's index" in warning

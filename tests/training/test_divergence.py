@@ -155,3 +155,12 @@ def test_an_item_vector_that_overflows_is_refused_at_once(bad):
     table = hr.Workflow((["picture"] >> ops.AddTags(["embedding"])) + "item").fit_transform(items)
     with pytest.raises(hr.HeadraceError, match=r"'picture' of the item table .* 1 of its items.*--ignore"):
         hr.models.NextItem(schema_of(), width=8, item_table=table)
+
+
+@pytest.mark.parametrize(("value", "count"), [(math.inf, 1), (1e300, 1), (1e6, 0), (None, 0)])
+def test_a_huge_value_that_the_model_takes_as_an_outlier_is_named(device, caplog, value, count):
+    rows = hr.Dataset(pa.table({"x": [0.5, value] * 8, "y": [0, 1] * 8}), device=device)
+    graph = (["x"] >> ops.AddTags(["continuous"])) + (["y"] >> ops.AddTags(["target"]))
+    data = hr.Workflow(graph).fit_transform(rows)
+    hr.Trainer(hr.models.DCN(data.schema), epochs=1, device=device).fit(data)
+    assert sum("'x' of the training data holds" in message for message in caplog.messages) == count

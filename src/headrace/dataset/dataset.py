@@ -24,7 +24,7 @@ from headrace.io.remote import StorageOptions, redacted
 from headrace.io.source import ReadPath
 from headrace.io.text.opening import version_1_fingerprint
 from headrace.io.text.options import TextOptions
-from headrace.io.text.source import log_warnings, text_source_of
+from headrace.io.text.source import each_warning_once, log_warnings, text_source_of
 from headrace.runtime.device import DeviceLike
 from headrace.runtime.memory import parse_size
 from headrace.runtime.merlin_arguments import takes_tuning
@@ -236,15 +236,18 @@ def _open(
     table = table.noting(partial(dict, {"filters": options.filters, **asdict(options.text)}))
     table = table if columns is None else table.select(columns)
     if text := text_source_of(opened.source):
-        log_warnings(text, set(table.schema.names) - (opened.hidden if columns is None else set()))
-        reopen = partial(_reopen, source, options, placement, columns)
+        logged: set[str] = set()
+        with each_warning_once(logged):
+            log_warnings(text, set(table.schema.names) - (opened.hidden if columns is None else set()))
+        reopen = partial(_reopen, logged, source, options, placement, columns)
         in_version_1 = partial(version_1_fingerprint, text, options.text, options.dtypes)
         table = replace(table, text=TextOrigin(text.settings(), remembered, reopen, in_version_1))
     return table, opened.hidden
 
 
-def _reopen(*arguments: Any) -> LazyTable:
-    return _open(*arguments)[0]
+def _reopen(logged: set[str], *arguments: Any) -> LazyTable:
+    with each_warning_once(logged):
+        return _open(*arguments)[0]
 
 
 def dataset_like(remembered: Mapping[str, Any] | None, source: Any, **arguments: Any) -> Dataset:

@@ -5,7 +5,8 @@ rank writes its facts to the store, and waits only a short while for those of th
 still reads what the earlier ranks wrote and decided.
 
 Ranks meet when they come from the same lines of the user's program, first visit with first visit and so on.
-So what one rank does alone is not mistaken for what the others do next.
+So what one rank does alone is not mistaken for what the others do next. Ranks that did not meet are compared
+again when their work is done.
 """
 
 import hashlib
@@ -17,11 +18,12 @@ import sysconfig
 import time
 import traceback
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import timedelta
 from functools import cache
 from pathlib import PurePath
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch.distributed.rendezvous import _torchelastic_use_agent_store, rendezvous
@@ -35,6 +37,13 @@ _MAX_POLL_SECONDS = 0.05
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 _log = logging.getLogger(__name__)
+
+
+class Meeting(NamedTuple):
+    """The `number` that all ranks are to use. `keys` are where they write, if some had not come in time."""
+
+    number: int
+    keys: list[str] | None = None
 
 
 def calling_package() -> str:
@@ -51,8 +60,10 @@ def can_meet() -> bool:
     return has_store and current_world().size > 1 and not ranks._is_forked_from_rank
 
 
-def agree_on_smallest(what: str, facts: Mapping[str, Any], offer: int, *, program: str, alone: str) -> int:
-    """Refuse `facts` that differ from another rank's, and return the number that all ranks are to use.
+def agree_on_smallest(
+    what: str, facts: Mapping[str, Any], offer: int, *, program: str, alone: str
+) -> Meeting:
+    """Refuse `facts` that differ from another rank's, and settle the number that all ranks are to use.
 
     That is the smallest `offer` of the ranks that came in time. `what` is a plural, such as "Loaders".
     `program` is a package that counts as the user's even if it is installed. `alone` tells the user how to do
@@ -74,23 +85,53 @@ def agree_on_smallest(what: str, facts: Mapping[str, Any], offer: int, *, progra
                 *(world.rank, MAX_WAIT_SECONDS, what, alone),
             )
         posted = _read(store, keys)
-        (first_rank, (first, _)), *others = posted.items()
-        for rank, (other, _) in others:
-            for name in first:
-                if first[name] != other.get(name):
-                    raise HeadraceError(
-                        f"Ranks {first_rank} and {rank} were given different {what}: {name} is "
-                        f"{first[name]!r} on rank {first_rank}, but {other.get(name)!r} on rank {rank}. "
-                        f"Give every rank the same: Headrace divides the rows itself. {alone}"
-                    )
-        if len(posted) < world.size:  # The others may do the same work from other lines.
-            posted = _read(store, by_facts) | posted
-        smallest = min(number for _, number in posted.values())
+        _refuse_differences(what, posted, alone)
+        offers = [number for _, number in posted.values()]
+        if missed := len(posted) < world.size:
+            # The others may do the same work from other lines, and those that have begun cannot change.
+            others = _read(store, by_facts).values()
+            begun = [number for _, number, *has_begun in others if has_begun]
+            offers = begun or offers + [number for _, number in others]
+        smallest = min(offers)
         decision = int(store.compare_set(f"{site}/{visit}/decision", "", str(smallest)))
-        store.set(by_facts[world.rank], json.dumps([facts, decision]))
-        return decision
+        store.set(by_facts[world.rank], json.dumps([facts, decision, True]))
+        return Meeting(decision, keys if missed else None)
     except dist.DistError:  # The process that held the store has ended, so this rank is on its own.
-        return offer
+        return Meeting(offer)
+
+
+def compare_at_end(
+    what: str, meeting: Meeting, work: object, facts: Mapping[str, Any], *, alone: str
+) -> None:
+    """For a rank that began without some others, refuse the `facts` of any that have come since.
+
+    If they never came, those count that did their share of the same `work` alone too, from other lines.
+    """
+    if meeting.keys is None:
+        return
+    world = current_world()
+    with suppress(dist.DistError):
+        store, name = _store(), _digest([what, "alone", work])
+        if len(posted := _read(store, meeting.keys)) < world.size:
+            _refuse_differences(what, posted, alone)
+            visit = store.add(f"{name}/visits/{world.rank}", 1)
+            keys = [f"{name}/{visit}/{rank}" for rank in range(world.size)]
+            store.set(keys[world.rank], json.dumps([facts, meeting.number]))
+            # What only some ranks did was not shared.
+            posted = _read(store, keys if store.check(keys) else keys[world.rank : world.rank + 1])
+        _refuse_differences(what, posted, alone)
+
+
+def _refuse_differences(what: str, posted: Mapping[int, Any], alone: str) -> None:
+    (first_rank, (first, _)), *others = posted.items()
+    for rank, (other, _) in others:
+        for name in first:
+            if first[name] != other.get(name):
+                raise HeadraceError(
+                    f"Ranks {first_rank} and {rank} were given different {what}: {name} is "
+                    f"{first[name]!r} on rank {first_rank}, but {other.get(name)!r} on rank {rank}. "
+                    f"Give every rank the same: Headrace divides the rows itself. {alone}"
+                )
 
 
 def _store() -> Any:

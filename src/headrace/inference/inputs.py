@@ -12,7 +12,7 @@ import pyarrow as pa
 import torch
 
 from headrace.dataset import LazyTable
-from headrace.errors import unknown_column
+from headrace.errors import HeadraceError, unknown_column
 from headrace.inference.monitor import InputCounts, InputMonitor
 from headrace.loader import Batch
 from headrace.loader.batching import Batcher
@@ -73,6 +73,7 @@ class InputPipeline:
         for name in needed:
             if name not in raw:
                 raise unknown_column(name, raw.names, "the data, and the model needs it")
+        _check_lists(fitted, plan, features)
         self.raw_names = list(dict.fromkeys([*needed, *raw_kept]))
         self._batcher = Batcher(self._features, is_brief=True)
         self._frames = FramePlan(plan, plan.output_schema.select(self._outputs), conversions)
@@ -149,6 +150,21 @@ class InputPipeline:
             table = applied(step, outputs_in_use(step, self._in_use), inputs)
             origins = origins.repeat_interleave(step.op.repeats(inputs).long(), output_size=table.num_rows)
         return computed(self.plan.outputs, table, self._outputs), origins
+
+
+def _check_lists(fitted: FittedGraph, plan: Plan, features: Sequence[str]) -> None:
+    """A workflow takes lists for single values and the reverse, but a model does not."""
+    if fitted.inputs is None:
+        return
+    trained_on = fitted.plan_for(fitted.inputs).output_schema
+    changed = [name for name in features if plan.output_schema[name].is_list != trained_on[name].is_list]
+    for name in plan.needs(changed):
+        given, wanted = plan.selected_inputs[name], fitted.inputs[name]
+        if given.is_list != wanted.is_list:
+            raise HeadraceError(
+                f"Column {name!r} is {given.dtype}, but the model was trained on {wanted.dtype}. "
+                f"Give {'a list' if wanted.is_list else 'one value'} in each row."
+            )
 
 
 def _unmarked(names: Sequence[str]) -> list[str]:

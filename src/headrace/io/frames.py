@@ -84,7 +84,17 @@ def _from_python(name: object, values: Any) -> pa.Array | pa.ChunkedArray:
 
 def _from_polars(frame: Any) -> pa.Table:
     """Polars keeps UUIDs as Python objects, and would give Arrow their addresses."""
-    table, objects = frame.to_arrow(), sys.modules["polars"].Object
+    polars = sys.modules["polars"]
+    try:
+        table, objects = frame.to_arrow(), polars.Object
+    except pa.ArrowInvalid as error:
+        # Arrow has no Int128, which Polars infers for ids from 2**63 on.
+        wide = [name for name, dtype in frame.schema.items() if str(dtype) == "Int128"]
+        narrow = frame.cast(dict.fromkeys(wide, polars.UInt64), strict=False)
+        if not wide or not narrow.null_count().equals(frame.null_count()):
+            error.args += (f"Arrow has no type for some of {wide or frame.columns}",)
+            raise _unreadable_frame(error) from error
+        return _from_polars(narrow)
     for place, field in enumerate(table.schema if pa.binary(8) in table.schema.types else ()):
         if frame.schema[field.name] == objects:
             try:

@@ -19,7 +19,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from headrace.dataset import Dataset, lazy_table_of
-from headrace.distributed.meeting import agree_on_smallest, calling_package, can_meet
+from headrace.distributed.meeting import agree_on_smallest, calling_package, can_meet, compare_at_end
 from headrace.distributed.world import current_world
 from headrace.errors import HeadraceError, whole_number
 from headrace.io.source import Span
@@ -125,6 +125,12 @@ class Loader(IterableDataset[Batch]):
             window = default_window(self._source, self._names, self._batch_size, limit)
         else:
             window = self._measure(whole_number("shuffle_window", shuffle_window, minimum=1))
+        self._is_window_limited = (
+            shuffle_window is None
+            and limit is not None
+            and world_size > 1
+            and window.rows < default_window(self._source, self._names, self._batch_size, None).rows
+        )
         self._given_window = None if shuffle_window is None else window.rows
         self._program = calling_package()
         self._stats = LoaderStats()
@@ -237,8 +243,11 @@ class Loader(IterableDataset[Batch]):
         if self._cache:
             self._cache.tables.clear()
 
-    def _agree_with_ranks(self, epoch: int, phases: Sequence[Phase]) -> None:
-        """Refuse whatever would make the ranks divide the rows differently, and settle on one window."""
+    def _agree_with_ranks(self, epoch: int, phases: Sequence[Phase]) -> Callable[[], None]:
+        """Refuse whatever would make the ranks divide the rows differently, and settle on one window.
+
+        The result compares them again at the end of the pass, in case some ranks were not there.
+        """
         steps_done = sum(phase.steps_done for phase in phases)
         facts: dict[str, Any] = {
             "the number of rows": self._source.num_rows,
@@ -253,9 +262,15 @@ class Loader(IterableDataset[Batch]):
             facts |= {"seed": self._seed, "the epoch": epoch, "cache": self._cache is not None}
             # Within an epoch, another window would put other rows at the positions that are left.
             facts["shuffle_window"] = self._window.rows if steps_done else self._given_window
-        rows = agree_on_smallest("Loaders", facts, self._window.rows, program=self._program, alone=_ALONE)
-        if not self._shuffle or rows == self._window.rows:
-            return
+        meeting = agree_on_smallest("Loaders", facts, self._window.rows, program=self._program, alone=_ALONE)
+        if self._shuffle:
+            if meeting.number != self._window.rows:
+                self._follow_window(meeting.number)
+            facts["shuffle_window"] = meeting.number
+        work = [self._settings.data, self._source.num_rows, self._batch_size, self._shuffle]
+        return partial(compare_at_end, "Loaders", meeting, work, facts, alone=_ALONE)
+
+    def _follow_window(self, rows: int) -> None:
         window = self._measure(rows)
         if rows > self._window.rows and window.memory_needed() > self._budget.smallest:
             _log.warning(
@@ -282,8 +297,17 @@ class Loader(IterableDataset[Batch]):
         stats, clock = self._stats, time.perf_counter()
         rank, world_size = self._place()
         epoch, phases = self._start.epoch, self._start.continued_by(world_size, self._batch_size)
+        compare_again = None
         if world_size > 1 and can_meet() and (rank, world_size) == _place_among_ranks(None, None):
-            self._agree_with_ranks(epoch, phases)
+            compare_again = self._agree_with_ranks(epoch, phases)
+        elif world_size > 1 and self._shuffle and self._is_window_limited:
+            self._is_window_limited = False  # One warning is enough.
+            _log.warning(
+                "memory_limit has cut the shuffle window to %d rows, and this Loader cannot compare that "
+                "with the other ranks'. If their limits differ, rows are lost and repeated. Give every rank "
+                "the same shuffle_window.",
+                self._window.rows,
+            )
         schedule, (order, slices) = self._schedule(phases), self._plan(rank, epoch, phases)
         steps, first_step = schedule.steps, phases[-1].steps_done
         beginning, next_epoch = Position(epoch), Position(epoch + 1)
@@ -307,6 +331,8 @@ class Loader(IterableDataset[Batch]):
                         self._start = self._position = next_epoch
                         prefetcher.drop_windows()
                         pool.close()
+                        if compare_again:
+                            compare_again()
                     stats.rows, stats.batches, now = stats.rows + rows, stats.batches + 1, time.perf_counter()
                     stats.seconds, clock = stats.seconds + now - clock, now
                     yield batch

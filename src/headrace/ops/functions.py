@@ -133,6 +133,18 @@ class LambdaOp(RunsUserCode):
         self._warn_if_chunk_matters(inputs, self._computed, self.label or getattr(self.f, "__name__", None))
         return outputs
 
+    def tells_apart(self, inputs: Schema, name: str, dtype: pa.DataType) -> bool:
+        """Whether the same whole number in another `dtype` gives another result, as `astype(str)` does."""
+        sample = pa.table({each.name: _made_up(each.dtype) for each in inputs})
+        other = sample.set_column(sample.column_names.index(name), name, _made_up(dtype))
+        with suppress(Exception), warnings.catch_warnings(action="ignore"):
+            first, second = (
+                [self._call(arrow_to_pandas(rows), column.name) for column in vars(self)["_outputs"]]
+                for rows in (sample, other)
+            )
+            return any(is_bytes(one.type) and one != two for one, two in zip(first, second, strict=True))
+        return False
+
     def _computed(self, inputs: Table) -> dict[str, Column]:
         frame, outputs = as_pandas(inputs), {}
         for column in vars(self)["_outputs"]:

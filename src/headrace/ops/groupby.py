@@ -22,6 +22,7 @@ from headrace.ops.arguments import by_column, names_in, one_of
 from headrace.ops.base import KeyedOp, Unit
 from headrace.ops.conversion import converted, numbers_of, zero_where_missing
 from headrace.ops.mixins.ids import ReadsIds
+from headrace.ops.text_times import warn_if_misordered
 from headrace.runtime.threads import spread_on
 from headrace.schema import Schema
 from headrace.table import Column, Numbers, Table
@@ -129,6 +130,8 @@ class Groupby(KeyedOp, ReadsIds):
         return outputs
 
     def _groups(self, inputs: Table) -> Groups:
+        if self.sort_cols:
+            warn_if_misordered(self, self.sort_cols[0], inputs[self.sort_cols[0]])
         ascending = self.ascending or not self.sort_cols
         then_by = [
             field for name in self.sort_cols or () for field in sort_fields(inputs[name], ascending=ascending)

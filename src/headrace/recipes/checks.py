@@ -18,12 +18,14 @@ from headrace.distributed.ranks import on_every_rank
 from headrace.distributed.world import current_world, is_later_rank
 from headrace.errors import HeadraceError
 from headrace.ops.conversion import both, numbers_of
+from headrace.ops.text_times import DATE, ISO_TIME, NUMBER, conflicting_forms
 from headrace.recipes.arguments import option
 from headrace.recipes.roles import ColumnRole, Role, is_named_like_an_id
 from headrace.recipes.splits import Split, Splits
+from headrace.schema import ColumnSchema
 from headrace.table import Table
 from headrace.table.arrow import to_arrow
-from headrace.table.dtypes import is_text
+from headrace.table.dtypes import is_numeric, is_text
 
 Found = TypeVar("Found")
 
@@ -34,15 +36,11 @@ MAX_FEATURE = torch.finfo(torch.float32).max
 _MIN_SHARE_OF_QUANTITIES = 0.8
 _SAMPLE_ROWS = 1000
 _NAMES_SHOWN = 12
+_NAMES_OF_TIMES = frozenset({"timestamp", "ts", "event_time", "event_timestamp", "created_at", "unix_time"})
+# What pandas, Polars and R call an index once it has become a column.
+_NAMES_OF_ROW_NUMBERS = r"index|level_\d+|Unnamed: 0(\.\d+)?|row_nr|\.\.\.1"
 
-_NUMBER = r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?"
 _AMOUNT = r"[-+]?[$€£¥] ?[\d.,]+|[-+]?[\d.,]+ ?[$€£¥%]|[-+]?\d{1,3}([ ,.'\x{a0}\x{202f}]\d{3})+([.,]\d+)?"
-_DATE = r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}([T ]\d.*)?"
-_ISO_TIME = (
-    r"\d{4}(?P<dash>[-/])(?:0[1-9]|1[0-2])[-/](?:0[1-9]|[12]\d|3[01])"
-    r"(?:(?P<gap>[T ])[0-2]\d(?::\d\d(?::\d\d(?:[.,]\d+)?)?)?"
-    r"(?P<zone> ?(?:Z|[A-Z]{3,4}|[+-]\d\d(?::?\d\d)?))?)?"
-)
 
 
 def check_magnitudes(part: Split, roles: Sequence[ColumnRole], how_to_drop: Callable[[str], str]) -> None:
@@ -90,13 +88,9 @@ def check_times(part: Split, name: str) -> None:
             f"{named} {firsts['other']!r:.60} in {part.origin} is neither a number nor a date such as "
             f"2024-05-09 13:00:00. Mend or empty such values, {advice}"
         )
-    # A day without a time sorts before all of its times, however those are written.
-    for day in [form for form in counts if form.endswith("day")]:
-        if any(form.startswith(day + " ") for form in counts):
-            del counts[day]
-    if len(counts) > 1 or counts.keys() & {"number", "date"}:
+    if conflict := conflicting_forms(counts):
         raise HeadraceError(
-            f"{named} it is text in {part.origin}, and {firsts[min(counts, key=counts.__getitem__)]!r:.60} "
+            f"{named} it is text in {part.origin}, and {firsts[min(conflict, key=counts.__getitem__)]!r:.60} "
             "would not sort by time. Store it as numbers or timestamps, or write every value in one time "
             f"zone and like 2024-05-09 13:00:00, {advice}"
         )
@@ -105,16 +99,27 @@ def check_times(part: Split, name: str) -> None:
 def warn_of_surprising_roles(
     roles: Sequence[ColumnRole], given: Mapping[str, Role], rows: Dataset, sample: pa.Table
 ) -> None:
-    """Name the columns that are left out unasked, and the quantities that stray text has made categorical."""
+    """Name the columns that are left out unasked, row numbers, and quantities that stray text has spoilt."""
     inferred = [column for column in roles if column.name not in given]
     warn_of_unused([f"{each.name!r} ({each.reason})" for each in inferred if each.role == Role.IGNORE])
     for column in inferred:
+        if _numbers_the_rows(column, sample):
+            _warn(
+                f"The feature {column.name!r} looks like a frame's index. If the rows were ever sorted by "
+                f"their label, it gives the label away. Name it in {option('ignore')}, or in "
+                f"{option('continuous')} if it is a feature."
+            )
         if is_text(column.dtype) and (stray := _stray_among_quantities(column.name, rows, sample)):
             _warn(
                 f"The feature {column.name!r} looks like numbers or dates, but it is text, because of values "
                 f"such as {stray!r:.60}. It is therefore taken as categorical. Mend or empty such values, or "
                 f"name it in {option('categorical')} if that is right."
             )
+
+
+def _numbers_the_rows(column: ColumnRole, sample: pa.Table) -> bool:
+    is_named_so = pa.types.is_integer(column.dtype) and re.fullmatch(_NAMES_OF_ROW_NUMBERS, column.name)
+    return bool(is_named_so and 2 * pc.count_distinct(sample[column.name]).as_py() > len(sample))
 
 
 def warn_of_unused(columns: Sequence[str]) -> None:
@@ -132,9 +137,7 @@ def warn_if_not_in_order_of_time(splits: Splits) -> None:
     names = [
         each.name
         for each in train.schema
-        if (pa.types.is_timestamp(each.dtype) or pa.types.is_date(each.dtype))
-        and each.name in test.schema
-        and test.schema[each.name].dtype == each.dtype
+        if _holds_times(each) and each.name in test.schema and test.schema[each.name].dtype == each.dtype
     ]
     if not names:
         return
@@ -145,6 +148,12 @@ def warn_if_not_in_order_of_time(splits: Splits) -> None:
             f"than the model will be in use. Sort the rows from old to new, or give later ones as "
             f"{option('valid')} and {option('test')}."
         )
+
+
+def _holds_times(column: ColumnSchema) -> bool:
+    if pa.types.is_timestamp(column.dtype) or pa.types.is_date(column.dtype):
+        return True
+    return is_numeric(column.dtype) and column.name.lower() in _NAMES_OF_TIMES
 
 
 def warn_if_files_are_shared(train: Split, held_out: Mapping[str, Split]) -> None:
@@ -179,10 +188,8 @@ def _matches(texts: pa.Array | pa.ChunkedArray, *patterns: str) -> pa.Array | pa
 def _forms_of_times(texts: pa.Array) -> list[tuple[str, object, int]]:
     """Each way in which the times are written, with its first value and its count."""
     texts = texts.cast(pa.binary())
-    forms = pc.if_else(
-        _matches(texts, _NUMBER), "number", pc.if_else(_matches(texts, _DATE), "date", "other")
-    )
-    iso = pc.extract_regex(texts, f"^{_ISO_TIME}$")
+    forms = pc.if_else(_matches(texts, NUMBER), "number", pc.if_else(_matches(texts, DATE), "date", "other"))
+    iso = pc.extract_regex(texts, f"^{ISO_TIME}$")
     dash, gap, zone = (each.cast(pa.string()) for each in iso.flatten())
     # A Z sorts after any digits that another value has in its place.
     length = pc.if_else(pc.equal(zone, "Z"), pc.binary_length(texts).cast(pa.string()), "")
@@ -203,13 +210,13 @@ def _stray_among_quantities(name: str, rows: Dataset, sample: pa.Table) -> str |
     texts = sample[name].drop_null().cast(pa.string())
     if len(texts) == 0:
         return None
-    dates, quantities = (pc.mean(_matches(texts, *each)).as_py() for each in ([_DATE], [_NUMBER, _AMOUNT]))
+    dates, quantities = (pc.mean(_matches(texts, *each)).as_py() for each in ([DATE], [NUMBER, _AMOUNT]))
     is_quantity = quantities >= _MIN_SHARE_OF_QUANTITIES and not is_named_like_an_id(name)
     if not is_quantity and dates < _MIN_SHARE_OF_QUANTITIES:
         return None
 
     def strays(values: pa.Array | pa.ChunkedArray) -> list[str]:
-        is_stray = pc.invert(_matches(values, _NUMBER if is_quantity else _DATE))
+        is_stray = pc.invert(_matches(values, NUMBER if is_quantity else DATE))
         return list(values.filter(is_stray)[:1].to_pylist())
 
     found = strays(texts) or _findings(

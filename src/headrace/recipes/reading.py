@@ -23,6 +23,7 @@ from headrace.io.remote import redacted
 from headrace.io.text.csv.titles import title_lines
 from headrace.io.text.options import TextOptions
 from headrace.io.text.settings import VERSION_1_SETTINGS
+from headrace.io.text.source import each_warning_once
 from headrace.io.text.unpacking import first_text
 from headrace.recipes.arguments import check_choice, option
 from headrace.recipes.roles import Role, given_roles
@@ -206,7 +207,7 @@ def reader_for(
 
     `as_version_1` reads text as the first release did, for a run which that began.
     """
-    with connected(scheduler) as client:
+    with connected(scheduler) as client, each_warning_once(set()):
         if isinstance(inputs[0], Dataset):
             own = lazy_table_of(inputs[0]).placement
             device = own.device if device is None else device

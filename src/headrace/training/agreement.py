@@ -5,10 +5,13 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
+from headrace.distributed.user_code import settings_of
 from headrace.models.features import declared_features
 from headrace.models.scoring import needs_every_rank, unwrapped
 from headrace.schema import Schema
 from headrace.tasks.registry import family_of
+
+_LIBRARIES = ("torch.", "torchrec.", "fbgemm_gpu.", "transformers.", "headrace.")
 
 
 def model_facts(model: nn.Module) -> dict[str, object]:
@@ -29,6 +32,10 @@ def model_facts(model: nn.Module) -> dict[str, object]:
         facts |= {
             f"the layer {name!r}": f"{type(each).__name__}({each.extra_repr()})" for name, each in layers
         }
+    for name, module in model.named_modules():
+        if not type(module).__module__.startswith(_LIBRARIES):
+            place = f"{name}." if name else ""
+            facts |= {f"the attribute {place}{key}": value for key, value in settings_of(module).items()}
     return facts | {f"the digest of {name}": _digest(each) for name, each in family.held_data(model).items()}
 
 

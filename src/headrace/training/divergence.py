@@ -1,8 +1,9 @@
 """Why a loss is not a finite number: a column whose values the model cannot take, or else the learning rate.
 
-The data is searched only after a loss has gone bad, so a healthy fit pays nothing for it.
+All the data is searched only after a loss has gone bad, so a healthy fit pays nothing for that.
 """
 
+import logging
 from collections.abc import Mapping
 
 import pyarrow as pa
@@ -10,15 +11,39 @@ from torch import Tensor, nn
 
 from headrace.dataset import Dataset
 from headrace.distributed.ranks import on_every_rank
+from headrace.distributed.world import is_later_rank
 from headrace.loader import Loader
 from headrace.models.features import MAX_MAGNITUDE
 from headrace.schema import ColumnSchema, Tags
 from headrace.tasks.registry import family_of
 
+_log = logging.getLogger(__name__)
+
 _BATCH_ROWS = 8192
+_ROWS_CHECKED_FIRST = 1 << 18
 _LOWER_THE_RATE = (
     "Lower learning_rate (--learning-rate), and check that the continuous columns are standardised."
 )
+
+
+def warn_of_huge_values(model: nn.Module, train: Dataset) -> None:
+    """A model that takes missing values may take infinity as an outlier too, and then no loss goes bad.
+
+    Only float64 columns are read: the ops that scale give float32, and report such values themselves.
+    """
+    unscaled = [
+        each.name
+        for each in train.schema
+        if Tags.CONTINUOUS in each.tags and each.value_dtype == pa.float64()
+    ]
+    if unscaled and family_of(model).takes_missing_values:
+        too_large, _ = _unusable_columns(train.select(unscaled).slice(0, _ROWS_CHECKED_FIRST))
+        for name, value in {} if is_later_rank() else too_large.items():
+            _log.warning(
+                "The column %r of the training data holds %g, which is too large to learn from. Mend or "
+                "drop such rows, or bound the column with ops.Clip.",
+                *(name, value),
+            )
 
 
 def advice_on_divergence(model: nn.Module, datasets: Mapping[str, Dataset]) -> str:

@@ -25,7 +25,7 @@ from headrace.tasks.registry import family_of
 from headrace.training.agreement import model_facts
 from headrace.training.batches import EvaluationBatches, TrainingBatches, fits_on_every_rank
 from headrace.training.checkpoints import Checkpoint, Checkpoints
-from headrace.training.divergence import advice_on_divergence
+from headrace.training.divergence import advice_on_divergence, warn_of_huge_values
 from headrace.training.fit_state import FitState, resumed_hyperparameters
 from headrace.training.identity import check_identity, identity_of
 from headrace.training.logs import reporting, summary_writer
@@ -146,6 +146,7 @@ class Trainer:
                         f"Leave out {' and '.join(given)}."
                     )
                 return task.fit(train, valid)
+            warn_of_huge_values(self.model, train)
             loop = self._loop(task, train, valid, checkpoints, checkpoint, stack)
             self.history, self.timings = loop.state.progress.history, loop.timings
             return loop.run()

@@ -10,7 +10,7 @@ import torch
 
 from headrace.dataset import LazyTable
 from headrace.errors import HeadraceError, unknown_column
-from headrace.io.text.settings import for_columns
+from headrace.io.text.settings import TextSettings, for_columns
 from headrace.ops.graph import Node
 from headrace.schema import Schema, Tags
 from headrace.table import Table
@@ -49,7 +49,9 @@ class FittedGraph:
         self.graph, self.inputs, self.states, self.text_settings = graph, inputs, states, text_settings
         # The caches do not refer back to this object, so its spill files go as soon as it does.
         self._plan_for_types = lru_cache(_MAX_CACHED_PLANS)(partial(_plan_for_types, graph, inputs, states))
-        self._frame_plan = lru_cache(_MAX_CACHED_PLANS)(partial(_frame_plan, graph, inputs, states))
+        self._frame_plan = lru_cache(_MAX_CACHED_PLANS)(
+            partial(_frame_plan, graph, inputs, states, text_settings)
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The plans stay behind, since they hold hash indexes that belong to this process's devices."""
@@ -75,7 +77,9 @@ class FittedGraph:
 
     def conversions_for(self, given: Schema) -> dict[str, Conversion]:
         """Those that bring these columns to the fitted types."""
-        return {} if self.inputs is None else conversions_for(given, self.inputs, self.plan_for)
+        if self.inputs is None:
+            return {}
+        return conversions_for(given, self.inputs, self.plan_for, TextSettings.from_json(self.text_settings))
 
     @property
     def remembered_text(self) -> Mapping[str, Any] | None:
@@ -182,11 +186,12 @@ def _frame_plan(
     graph: Node,
     fitted: Schema | None,
     states: Mapping[StateKey, Any],
+    text_settings: Mapping[str, Any] | None,
     names: tuple[str, ...],
     types: tuple[pa.DataType, ...],
 ) -> FramePlan:
     given = Schema.from_arrow(pa.schema(zip(names, types, strict=True)))
-    own = FittedGraph(graph, fitted, states)
+    own = FittedGraph(graph, fitted, states, text_settings)
     conversions = own.conversions_for(given)
     plan = own.plan_for(converted_schema(given, conversions))
     return FramePlan(plan, _computable(plan, given), conversions)

@@ -6,7 +6,7 @@ A column is converted only where its type could change a result, so one that is 
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -16,8 +16,14 @@ import pyarrow.compute as pc
 from headrace.dataset import LazyTable
 from headrace.errors import HeadraceError
 from headrace.io.casting import booleans_of
-from headrace.ops import Groupby, HashBucket, HashedCross, ListSlice
+from headrace.io.text.column_types import text_columns
+from headrace.io.text.conversion import cast_text
+from headrace.io.text.options import TextOptions
+from headrace.io.text.settings import TextSettings
+from headrace.io.text.value_kinds import kinds_of_all
+from headrace.ops import Groupby, HashBucket, HashedCross, LambdaOp, ListSlice
 from headrace.ops.base import RowOp
+from headrace.ops.expressions import Expression
 from headrace.schema import ColumnSchema, Schema
 from headrace.table import Table
 from headrace.table.arrow import from_arrow, to_arrow
@@ -42,6 +48,8 @@ class Conversion:
     """Whether a prediction's `keep` gives the converted values: only integers for ids that were text."""
 
     def __call__(self, array: pa.Array) -> pa.Array:
+        if isinstance(array, pa.NullArray):
+            return pa.nulls(len(array), self.target.dtype)
         if not self.target.is_list:
             return self._values(array)
         lengths = pc.list_value_length(array).fill_null(0).to_numpy()
@@ -62,24 +70,45 @@ class Conversion:
 
 
 def conversions_for(
-    given: Schema, fitted: Schema, plan_for: Callable[[Schema], Plan]
+    given: Schema, fitted: Schema, plan_for: Callable[[Schema], Plan], text: TextSettings
 ) -> dict[str, Conversion]:
-    """Those that the `given` columns need. `plan_for` gives the workflow's plan for some types."""
+    """Those that the `given` columns need.
+
+    `plan_for` gives the workflow's plan for some types, and `text` is how the fit's rows were read.
+    """
     found = {}
     for column in given:
-        if column.name not in fitted or column.is_list != fitted[column.name].is_list:
+        if column.name not in fitted:
             continue
         own, wanted = column.value_dtype, fitted[column.name].value_dtype
-        if own == wanted or pa.null() in (own, wanted) or (is_text(own) and is_text(wanted)):
+        if column.is_list != fitted[column.name].is_list:
+            if column.dtype == pa.null():  # Nothing shows that these nulls stand for lists.
+                found[column.name] = Conversion(fitted[column.name], wanted, cast_array, False)
+            continue
+        if own == wanted or wanted == pa.null() or (is_text(own) and is_text(wanted)):
             continue
         if chosen := _choose(own, wanted, _Uses(column, fitted, plan_for)):
+            dtype, convert = chosen
+            if convert is _parsed and column.name in text.columns:
+                convert = partial(_parsed_as_remembered, text, column.name)
             found[column.name] = Conversion(
-                column.with_value_dtype(chosen[0]),
-                wanted,
-                chosen[1],
-                is_text(wanted) and pa.types.is_integer(own),
+                column.with_value_dtype(dtype), wanted, convert, is_text(wanted) and pa.types.is_integer(own)
             )
     return found
+
+
+def types_after_partial_fit(earlier: Schema, plan: Plan) -> Schema:
+    """The plan's inputs, in their `earlier` types if the new rows had none, or another kind of id."""
+
+    def keeps_type(column: ColumnSchema) -> bool:
+        new, old = column.value_dtype, earlier[column.name].value_dtype
+        is_other_id = column.name in plan.id_inputs and key_type(new) != key_type(old)
+        return bool(old != pa.null() and (new == pa.null() or is_other_id))
+
+    return Schema(
+        replace(each, dtype=earlier[each.name].dtype) if each.name in earlier and keeps_type(each) else each
+        for each in plan.selected_inputs
+    )
 
 
 def converted_schema(given: Schema, conversions: Mapping[str, Conversion]) -> Schema:
@@ -183,6 +212,27 @@ class _Uses:
             key_type(each.schema.value_dtype) for each in other
         ]
 
+    @property
+    def reaches_a_function(self) -> bool:
+        """Whether a Python function gets it, which cannot tell the type of a column of nothing but nulls."""
+        return any(
+            self._is_raw(value)
+            for step in self._plan.steps
+            if callable(function := getattr(step.op, "f", None)) and not isinstance(function, Expression)
+            for value in values_behind(step.inputs)
+        )
+
+    @property
+    def changes_a_spelling(self) -> bool:
+        """Whether a function would make other text of it in its present type, such as 5.0 for 5."""
+        return any(
+            step.op.tells_apart(step.input_schema, value.name, self._column.dtype)
+            for step in self._plan.steps
+            if isinstance(step.op, LambdaOp)
+            for value in step.inputs
+            if self._is_raw(value.origin)
+        )
+
     def _is_raw(self, value: Value) -> bool:
         return value.step is None and value.name == self._column.name
 
@@ -208,6 +258,8 @@ def _choose(
     own: pa.DataType, wanted: pa.DataType, uses: _Uses
 ) -> tuple[pa.DataType, Callable[[pa.Array, pa.DataType], pa.Array]] | None:
     """The type to convert to and the function that does it, or None if the values can stay as they are."""
+    if own == pa.null():
+        return (wanted, in_type) if uses.reaches_a_function else None
     if is_text(wanted) and pa.types.is_integer(own):
         return pa.string(), cast_array
     if is_numeric(own) and is_numeric(wanted):
@@ -221,9 +273,8 @@ def _choose(
         is_whole = pa.types.is_boolean(wanted) or (
             pa.types.is_integer(wanted) and (uses.is_id or uses.is_only_compared)
         )
-        return key_type(wanted) if is_whole else wanted if pa.types.is_floating(
-            wanted
-        ) else pa.float64(), _parsed
+        as_float = wanted if pa.types.is_floating(wanted) else pa.float64()
+        return key_type(wanted) if is_whole else as_float, _parsed
     if uses.is_only_compared:
         return None
     if is_text(wanted):
@@ -236,13 +287,13 @@ def _choose(
 def _choose_for_numbers(
     own: pa.DataType, wanted: pa.DataType, uses: _Uses
 ) -> tuple[pa.DataType, Callable[[pa.Array, pa.DataType], pa.Array]] | None:
-    """Ops take any number for another, but for those that hash. Floats may have lost an id's last digits."""
+    """Ops take any number for another, unless they hash or spell it. Floats may have lost an id's digits."""
     if pa.types.is_floating(wanted):
         is_rounded = pa.types.is_floating(own) and uses.is_id
-        return (wanted, _rounded) if is_rounded or uses.changes_a_hash else None
+        return (wanted, _rounded) if is_rounded or uses.changes_a_hash or uses.changes_a_spelling else None
     if not pa.types.is_floating(own):
         return None
-    if uses.changes_a_hash:
+    if uses.changes_a_hash or uses.changes_a_spelling:
         return pa.int64() if pa.types.is_boolean(wanted) else key_type(wanted), _as_id
     return (own, _unless_rounded) if uses.is_id else None
 
@@ -257,7 +308,7 @@ def _unless_rounded(floats: pa.Array, dtype: pa.DataType) -> pa.Array:
     if (is_large := (numbers >= _EXACT_UP_TO[floats.type.bit_width]) & (numbers <= 2.0**64)).any():
         raise ValueError(
             f"an id as large as {numbers[is_large][0]:.0f} loses its last digits as a float. In pandas, "
-            "the type 'Int64' holds integers and nulls"
+            "the types 'Int64' and 'UInt64' hold integers and nulls"
         )
     return floats
 
@@ -287,6 +338,21 @@ def _as_time(values: pa.Array, dtype: pa.DataType) -> pa.Array:
         unit = {"s": "second", "ms": "millisecond", "us": "microsecond", "ns": "nanosecond"}[dtype.unit]
         values = pc.floor_temporal(values.cast(pa.timestamp(values.type.unit)), unit=unit).cast(values.type)
     return values.cast(options=pc.CastOptions(dtype, allow_time_truncate=True))
+
+
+def _parsed_as_remembered(settings: TextSettings, name: str, text: pa.Array, dtype: pa.DataType) -> pa.Array:
+    """Text from a frame or from Parquet, read as the same text in a CSV file would be."""
+    text = pc.utf8_trim_whitespace(text.cast(pa.string()))
+    text = pc.if_else(pc.is_in(text, pa.array(["", *(settings.null_words or ())])), None, text)
+    column = text_columns({name: kinds_of_all(text)}, {name: dtype}, TextOptions(), settings)[name]
+    if not column.is_localised:
+        return _parsed(text, dtype)
+    try:
+        return cast_text(text, column, str)
+    except HeadraceError:  # Its advice is for files.
+        raise ValueError(
+            f"they are not all written as in the fit, or in one clear way: {text.drop_null()[:3].to_pylist()}"
+        ) from None
 
 
 def _parsed(text: pa.Array, dtype: pa.DataType) -> pa.Array:

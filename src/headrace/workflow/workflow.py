@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,9 +22,11 @@ from headrace.ops.graph import Columns, as_node
 from headrace.runtime.device import CPU, DeviceLike, device_scope, resolve_device
 from headrace.runtime.memory import parse_size
 from headrace.schema import Schema
+from headrace.workflow.facts import plan_facts
 from headrace.workflow.fitted_graph import MAX_FRAME_ROWS, FittedGraph, not_fitted
 from headrace.workflow.fitting import fit_states, refuse_new_statistics, states_to_extend
 from headrace.workflow.graph_text import workflow_text
+from headrace.workflow.input_types import types_after_partial_fit
 from headrace.workflow.merlin_import import import_states
 from headrace.workflow.plan import IMPORTED, Plan, StateKey
 from headrace.workflow.stages import Stages
@@ -73,7 +76,8 @@ class Workflow:
         """
         table = self._fitted.as_fitted(lazy_table_of(_as_dataset(data)))
         inputs = self._fitted.inputs_for(table.schema)
-        earlier = states_to_extend(Plan(self._fitted.graph, inputs, self._fitted.states))
+        before = Plan(self._fitted.graph, inputs, self._fitted.states)
+        earlier, table = states_to_extend(before), table.noting(partial(plan_facts, before.fitted_steps))
         fixed = {key: state for key, state in self._fitted.states.items() if key not in earlier}
         states, plan = fit_states(self._fitted.graph, inputs, Stages(table), fixed, earlier)
         if self._fitted.inputs is not None:
@@ -81,7 +85,8 @@ class Workflow:
                 [step for step in plan.fitted_steps if step.key in states], {*earlier, *fixed}
             )
         text = self._fitted.text_settings or (table.text and table.text.settings)
-        self._fitted = FittedGraph(self._fitted.graph, plan.selected_inputs, earlier | states, text)
+        inputs = types_after_partial_fit(self._fitted.inputs or Schema(), plan)
+        self._fitted = FittedGraph(self._fitted.graph, inputs, earlier | states, text)
         return self
 
     def transform(self, data: Any, *, device: DeviceLike = None) -> Any:

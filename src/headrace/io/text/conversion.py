@@ -10,6 +10,7 @@ from headrace.errors import HeadraceError
 from headrace.io.casting import booleans_of
 from headrace.io.text import value_kinds as kind
 from headrace.io.text.column_types import TextColumn
+from headrace.table.casts import cast_array
 from headrace.table.dtypes import is_bytes, is_numeric
 
 _CHARACTERS_SHOWN = 60
@@ -78,7 +79,7 @@ def _cast(text: pa.Array, column: TextColumn) -> pa.Array:
         # pyarrow takes 0x10 for 16, but neither +5 nor 5.0 for 5.
         _require(pc.match_substring_regex(text, r"^[+-]?\d+(\.0*)?$"))
         text = pc.replace_substring_regex(text, r"^\+|\.0*$", "")
-    values = text.cast(dtype)
+    values = cast_array(text, dtype)
     if pa.types.is_floating(dtype):
         # pyarrow turns what is too large into infinity.
         infinite = text.filter(pc.is_inf(values.cast(pa.float64())))

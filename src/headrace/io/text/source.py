@@ -3,6 +3,8 @@
 import logging
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,6 +24,7 @@ from headrace.kernels.cpu.primitives import Array
 from headrace.table.dtypes import is_bytes
 
 _log = logging.getLogger(__name__)
+_logged: ContextVar[set[str]] = ContextVar("logged text warnings")
 
 _SAMPLE_VALUES, _MIN_SAMPLE_ROWS, _MAX_SAMPLE_ROWS = 5000, 10, 500
 
@@ -144,9 +147,20 @@ def text_source_of(source: Source) -> TextSource | None:
     return source if isinstance(source, TextSource) else None
 
 
+@contextmanager
+def each_warning_once(logged: set[str]) -> Iterator[None]:
+    """For code that opens files again. `logged` collects the messages, unless an outer block does."""
+    token = _logged.set(_logged.get(logged))
+    try:
+        yield
+    finally:
+        _logged.reset(token)
+
+
 def log_warnings(source: Source, names: Collection[str]) -> None:
     """Log what may have been misread in these columns, if the source reads text."""
-    text = text_source_of(source)
+    text, logged = text_source_of(source), _logged.get(set())
     for column, message in text.warnings if text else ():
-        if column is None or column in names:
+        if (column is None or column in names) and message not in logged:
+            logged.add(message)
             _log.warning("%s", message)

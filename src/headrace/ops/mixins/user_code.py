@@ -19,7 +19,7 @@ import torch
 
 from headrace.ops.base import Op
 from headrace.ops.graph import Node
-from headrace.table import Column, Opaque, Table
+from headrace.table import Column, Numbers, Opaque, Table
 from headrace.table.ordering import present_rows
 
 Compute = Callable[[Table], dict[str, Column]]
@@ -85,12 +85,16 @@ class RunsUserCode(Op):
 
 
 def _sample_of(chunk: Table) -> pa.Table:
-    """Evenly spaced rows, and one with a null for each column, since functions often fill those."""
+    """Evenly spaced rows, with a null and the extremes of each column: functions often fill or clip those."""
     count = min(chunk.num_rows, _ROWS_PER_CHUNK)
     spaced = torch.arange(count, device=chunk.device) * (chunk.num_rows - 1) // max(1, count - 1)
     masks = [present_rows(each) for each in chunk.columns.values() if not isinstance(each, Opaque)]
     nulls = [mask.byte().argmin().view(1) for mask in masks if mask is not None]
-    rows = torch.cat([spaced, *nulls]).unique()
+    numbers = [
+        each.values.double().nan_to_num() for each in chunk.columns.values() if isinstance(each, Numbers)
+    ]
+    extremes = [torch.stack([each.argmin(), each.argmax()]) for each in numbers]
+    rows = torch.cat([torch.cat([spaced, *nulls]).unique(), *extremes])
     columns = {name: column.take(rows).expanded() for name, column in chunk.columns.items()}
     return Table(columns, len(rows), chunk.device).to_arrow()
 
