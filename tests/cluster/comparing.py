@@ -10,7 +10,8 @@ def features():
     prices = ["price"] >> ops.FillMedian() >> ops.LogOp() >> ops.Normalize()
     ids = ["user", "item"] >> ops.Categorify(freq_threshold=2)
     rates = ["user"] >> ops.TargetEncoding("click", kfold=3)
-    return hr.Workflow(prices + ids + rates + ["row"])
+    bins = ["price"] >> ops.QuantileBins(20) >> ops.Rename(postfix="_bin")
+    return hr.Workflow(prices + ids + rates + bins + ["row"])
 
 
 def assert_equal(actual, expected):

@@ -95,6 +95,21 @@ COLUMN_CASES = {
     ),
     "bucketize large integers": Case(ops.Bucketize([-math.inf, BIG + 1, 1e30]), [BIG, BIG + 1], [1, 2]),
     "bucketize unsigned": Case(ops.Bucketize([-1, 2**63]), pa.array([0, 2**64 - 1], U64), [1, 2]),
+    "quantile bins": Case(
+        ops.QuantileBins(3),
+        [6, 5, 4, 3, 2, 1, None],
+        [1, 1, 2, 3, 3, 0],
+        [-9, 2, 3, 5, 99, None],
+        schema={"x": {"cardinality": 4}},
+    ),
+    "a frequent value has its own bin": Case(
+        ops.QuantileBins(3), [1.0, 2, 5, 5, 5, 5, 8, 9], [1, 2, 3, 0], [4.999, 5.0, 5.001, NAN]
+    ),
+    "a bin for each of few values": Case(
+        ops.QuantileBins(9), [-math.inf, -0.0, 0.0, 7, math.inf], [1, 2, 2, 3, 4]
+    ),
+    "bins fitted on nulls": Case(ops.QuantileBins(9), pa.nulls(2), [1, 0], [2.5, None]),
+    "bins of untyped nulls": Case(ops.QuantileBins(2), [1, 2], [0], pa.nulls(1)),
     "bucketize lists": Case(ops.Bucketize([2]), [[1, 2], None], [[0, 1], None]),
     "F9": Case(ops.HashBucket(1000), [42] * 4, [own_code.bucket(42, 1000)] * 4),
     "hash of a narrow integer": Case(

@@ -28,7 +28,13 @@ def test_the_sample_with_every_op_still_opens(device):
     result = workflow.transform(pa.table(saved["input"]), device=device).to_pydict()
     assert result == {name: approximately(values) for name, values in saved["output"].items()}
     held = {type(node.op).__name__ for node in in_order(workflow._fitted.graph) if isinstance(node, Apply)}
-    assert set(ops.__all__) - held == {"TensorOp", "FittedTensorOp", "get_embedding_sizes"}
+    assert set(ops.__all__) - held == {"TensorOp", "FittedTensorOp", "get_embedding_sizes", "QuantileBins"}
+
+
+def test_the_sample_with_quantile_bins_still_opens(device):
+    workflow = hr.Workflow.load(SAMPLE.with_name("workflow_quantile_bins"))
+    rows = pa.table({"x": [0, 5, 6, None]})
+    assert workflow.transform(rows, device=device)["x"].to_pylist() == [1, 2, 3, 0]
 
 
 @pytest.mark.parametrize(

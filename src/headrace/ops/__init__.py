@@ -26,6 +26,7 @@ from headrace.ops.metadata import (
 from headrace.ops.normalize import Normalize
 from headrace.ops.numeric import Clip, LogOp
 from headrace.ops.profiles import DataStats, ValueCount
+from headrace.ops.quantile_bins import QuantileBins
 from headrace.ops.ranges import NormalizeMinMax, ReduceDtypeSize
 from headrace.ops.similarity import ColumnSimilarity
 from headrace.ops.target_encoding import TargetEncoding
@@ -57,6 +58,7 @@ __all__ = [
     "LogOp",
     "Normalize",
     "NormalizeMinMax",
+    "QuantileBins",
     "ReduceDtypeSize",
     "Rename",
     "TagAsItemFeatures",
