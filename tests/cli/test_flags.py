@@ -17,12 +17,18 @@ def logs(headrace, monkeypatch):
 
 
 @pytest.mark.parametrize("labels", ["--label click --label buy", "--label click,buy", "--label 'Click, BUY'"])
-def test_several_labels_are_refused_and_the_advice_works(headrace, labels):
-    outcome = headrace(f"{TRAIN} {labels}")
-    assert outcome.status == 2
-    assert "--label names 'click', 'buy', but several labels are not supported" in outcome.err
-    assert "--ignore" in outcome.err
-    assert not Path("run").exists()
+def test_several_labels_are_all_predicted_and_none_is_a_feature(headrace, labels):
+    assert headrace(f"{TRAIN} {labels}").status == 0
+    assert set(hr.Recommender.load("run").model.schema.names) == {"a", "b", "c", "x,y"}
+    assert headrace("predict run logs.csv --out scores").status == 0
+    assert pq.read_table("scores").column_names == ["score", "score_click", "score_buy"]
+
+
+def test_the_flags_of_targets_reach_the_model(headrace):
+    assert headrace(f"{TRAIN} --label click --regression b,a --weight c --group buy").status == 0
+    loaded = hr.Recommender.load("run")
+    assert loaded.model.targets.columns == ("click", "b", "a", "c")
+    assert {"group_auc_click", "rmse_a"} <= loaded.metrics["test"].keys()
 
 
 def test_a_label_may_have_a_comma_in_its_name(headrace):

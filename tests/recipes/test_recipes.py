@@ -78,7 +78,7 @@ def test_every_kind_of_input_gives_the_same_model_and_nothing_is_written_or_prin
         ({"label": None}, "with label="),
         ({"ignore": "prize"}, "no column 'prize' in the frame given as data, but ignore= names it"),
         ({"ignore": [3]}, "ignore= must name columns"),
-        ({"label": ["click", "platform"]}, "several labels are not supported.*ignore="),
+        ({"label": ["click", "platform"]}, "label 'platform' must be 0 or 1"),
         ({"dtypes": {"prize": "float32"}}, "no column 'prize'.*dtypes= names it"),
         ({"model": "wide"}, "model= must be one of 'dlrm', 'dcn'"),
         ({"preset": "avazu"}, "preset= must be one of 'criteo'"),

@@ -57,6 +57,7 @@ class ShopWeights(nn.Module):
 CASES = {
     "DLRM": ("ranking", clicks, lambda schema: hr.models.DLRM(schema, width=4, dropout=0.2)),
     "DCN": ("ranking", clicks, lambda schema: hr.models.DCN(schema, width=4, cross_rank=3)),
+    "MMoE": ("multi-task", clicks, lambda schema: hr.models.MMoE(schema, width=4, dropout=0.2)),
     "NextItem": ("next-item", sessions, lambda schema: hr.models.NextItem(schema, width=16, max_length=4)),
     "TwoTower": ("two-tower", histories, lambda schema: hr.models.TwoTower(schema, exclude_seen=True)),
     "Popularity": ("baseline", skewed_histories, hr.models.Popularity),

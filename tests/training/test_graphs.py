@@ -42,7 +42,7 @@ def test_a_slot_shows_each_batch_at_the_same_addresses(rows, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["DLRM", "DCN", "NextItem"])
+@pytest.mark.parametrize("kind", ["DLRM", "DCN", "MMoE", "NextItem"])
 def test_replayed_steps_train_as_launched_ones_and_hooks_are_still_called(rows, kind, monkeypatch):
     data, replays, calls = encoded(rows, "cuda:0"), [], []
     replay = torch.cuda.CUDAGraph.replay
@@ -77,3 +77,21 @@ def test_replayed_sparse_steps_learn_and_validation_sees_them(rows, monkeypatch)
     assert len(replays) > 3 * 14
     assert trainer.history[-1]["train_loss"] < trainer.history[0]["train_loss"]
     assert hr.Trainer(copy.deepcopy(model), device="cuda:0").evaluate(data) == pytest.approx(best)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("interaction", ["dot", "cross"])
+def test_steps_with_several_weighted_targets_are_replayed(rows, interaction, monkeypatch):
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    shop = rows["shop"].to_numpy()
+    rows = rows.append_column("spent", pa.array(100 * shop, mask=shop == 4))
+    rows = rows.append_column("w", pa.array(shop % 3))
+    workflow = hr.Workflow((["items", "shop"] >> ops.Categorify()) + ["y", "spent", "w"])
+    data = workflow.fit_transform(hr.Dataset(rows, device="cuda:0"))
+    torch.manual_seed(0)
+    model = hr.models.MMoE(data.schema, labels="y", regression="spent", weight="w", interaction=interaction)
+    trainer = hr.Trainer(model, epochs=3, batch_size=128, device="cuda:0")
+    trainer.fit(data, valid=data)
+    assert len(replays) > 3 * 14
+    assert trainer.history[-1]["rmse"] < trainer.history[0]["rmse"]

@@ -3,9 +3,10 @@ import math
 import numpy as np
 import pytest
 import torch
-from sklearn.metrics import log_loss, roc_auc_score
+from sklearn.metrics import log_loss, ndcg_score, roc_auc_score
 
-from headrace.metrics.binary import EXACT_ROWS, binary_metrics
+from headrace.metrics.binary import EXACT_ROWS, binary_metrics, weighted_auc
+from headrace.metrics.ranking import ScoredRows, group_metrics
 
 
 def measure(logits, labels, device, batch_size):
@@ -54,3 +55,26 @@ def test_scores_that_crowd_into_few_bins_are_still_told_apart(device, centre, sp
     assert measure(logits, labels, device, 2**19)["auc"] == pytest.approx(
         roc_auc_score(labels, logits), abs=1e-4
     )
+
+
+@pytest.mark.parametrize("rows", [3000, EXACT_ROWS + 1], ids=["exact", "binned"])
+def test_weighted_auc(device, rows):
+    logits, labels = noisy_scores(3000, 1)
+    weights = np.random.default_rng(1).random(3000) * 1e-6
+    batch = tuple(torch.as_tensor(each, device=device) for each in (logits, labels, weights))
+    expected = roc_auc_score(labels, logits, sample_weight=weights)
+    assert weighted_auc(lambda: [batch], rows, device) == pytest.approx(expected)
+
+
+def test_tied_rows_of_a_group_share_their_places(device):
+    logits, labels = noisy_scores(300, 0)
+    columns = logits, labels.astype(float), np.ones(300), np.arange(300) % 5
+    batch = ScoredRows(*(torch.as_tensor(each, device=device) for each in columns))
+    by_group = labels.reshape(-1, 5).T, logits.reshape(-1, 5).T
+    expected = {
+        "group_auc": np.mean(list(map(roc_auc_score, *by_group))),
+        "ndcg@10": ndcg_score(*by_group, k=10),
+    }
+    assert group_metrics(lambda: [batch]) == pytest.approx(expected)
+    nothing = batch._replace(weights=batch.weights * 0)
+    assert all(map(math.isnan, group_metrics(lambda: [nothing]).values()))

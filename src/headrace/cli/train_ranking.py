@@ -40,8 +40,11 @@ def train_ranking(
     data: Data,
     out: Out,
     text: TextFlags,
-    label: Annotated[
-        list[str] | None, Option(metavar="COL", help="The column of 0 and 1 to predict.")
+    label: Annotated[list[str] | None, columns_option("Columns of 0 and 1 to predict.")] = None,
+    regression: Annotated[list[str] | None, columns_option("Columns of numbers to predict.")] = None,
+    weight: Annotated[str | None, Option(metavar="COL", help="How much each row counts.")] = None,
+    group: Annotated[
+        str | None, Option(metavar="COL", help="Also measure the order within each of its values.")
     ] = None,
     categorical: Annotated[list[str] | None, columns_option("Columns to treat as ids.")] = None,
     continuous: Annotated[list[str] | None, columns_option("Columns to treat as quantities.")] = None,
@@ -72,6 +75,9 @@ def train_ranking(
         data,
         out=out,
         label=label,
+        regression=regression,
+        weight=weight,
+        group=group,
         shard_tables=shard_tables,
         valid=valid,
         test=test,

@@ -15,7 +15,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from headrace.distributed.collectives import all_gather_cat, all_reduce
 from headrace.metrics import Metrics
 
-Scored = Iterable[tuple[Tensor, Tensor]]
+Scored = Iterable[tuple[Tensor, ...]]
 
 EXACT_ROWS = 2**20
 AUC_TOLERANCE = 1e-4
@@ -31,31 +31,47 @@ def binary_metrics(scored: Callable[[], Scored], rows: int, device: torch.device
 
     `auc` is NaN unless both labels occur.
     """
-    if rows <= EXACT_ROWS:
-        counts, loss = _count_exactly(scored())
-    else:
-        edges = _first_edges(device)
-        counts, loss = _count_in_bins(scored(), edges)
-        while (finer := _finer_edges(edges, counts)) is not None:
-            edges = finer
-            counts, loss = _count_in_bins(scored(), edges)
+    counts, loss = _counts(scored, rows, device, torch.int64)
     counted = int(counts.sum())
     return {"rows": counted, "auc": _auc(counts), "logloss": all_reduce(loss).item() / counted}
 
 
-def _count_exactly(scored: Scored) -> tuple[Tensor, Tensor]:
+def weighted_auc(scored: Callable[[], Scored], rows: int, device: torch.device) -> float:
+    """Likewise from logits, labels and float64 weights, of which all ranks have at most `rows`."""
+    return _auc(_counts(scored, rows, device, torch.float64)[0])
+
+
+def _counts(
+    scored: Callable[[], Scored], rows: int, device: torch.device, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """All ranks' negatives and positives in each bin, and this rank's unweighted loss."""
+    if rows <= EXACT_ROWS:
+        return _count_exactly(scored(), dtype)
+    edges = _first_edges(device)
+    counts, loss = _count_in_bins(scored(), edges, dtype)
+    while (finer := _finer_edges(edges, counts)) is not None:
+        edges = finer
+        counts, loss = _count_in_bins(scored(), edges, dtype)
+    return counts, loss
+
+
+def _count_exactly(scored: Scored, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     # Copies, because a view would keep the loader's whole window alive.
-    kept = [(logits.to(torch.float32, copy=True), (labels == 1).byte()) for logits, labels in scored]
-    logits, labels = (torch.cat(parts) for parts in zip(*kept, strict=True))
-    keys, all_labels = all_gather_cat(_keys(logits), labels)
+    kept = [
+        (logits.to(torch.float32, copy=True), (labels == 1).byte(), *weights)
+        for logits, labels, *weights in scored
+    ]
+    logits, labels, *weights = (torch.cat(parts) for parts in zip(*kept, strict=True))
+    keys, all_labels, *weights = all_gather_cat(_keys(logits), labels, *weights)
     distinct, bins = keys.unique(return_inverse=True)
-    return _count(bins.new_zeros(len(distinct), 2), bins, all_labels == 1), _loss(logits, labels)
+    counts = bins.new_zeros(len(distinct), 2, dtype=dtype)
+    return _count(counts, bins, all_labels == 1, *weights), _loss(logits, labels)
 
 
-def _count_in_bins(scored: Scored, edges: Tensor) -> tuple[Tensor, Tensor]:
-    counts, loss = edges.new_zeros(len(edges) - 1, 2), edges.new_zeros((), dtype=torch.float64)
-    for logits, labels in scored:
-        _count(counts, torch.bucketize(_keys(logits), edges[1:], right=True), labels == 1)
+def _count_in_bins(scored: Scored, edges: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    counts, loss = edges.new_zeros(len(edges) - 1, 2, dtype=dtype), edges.new_zeros((), dtype=torch.float64)
+    for logits, labels, *weights in scored:
+        _count(counts, torch.bucketize(_keys(logits), edges[1:], right=True), labels == 1, *weights)
         loss += _loss(logits, labels)
     return all_reduce(counts), loss
 
@@ -75,7 +91,7 @@ def _first_edges(device: torch.device) -> Tensor:
 
 def _finer_edges(edges: Tensor, counts: Tensor) -> Tensor | None:
     """None if AUC from these counts is within the tolerance."""
-    negatives, positives = (counts.double() / counts.sum(0).clamp(min=1)).unbind(1)
+    negatives, positives = (counts.double() / counts.sum(0)).nan_to_num().unbind(1)
     widths = edges.diff()
     doubts = negatives * positives * (widths > 1) / 2
     if doubts.sum() <= AUC_TOLERANCE:
@@ -91,9 +107,9 @@ def _loss(logits: Tensor, labels: Tensor) -> Tensor:
     return binary_cross_entropy_with_logits(logits.double(), labels.double(), reduction="sum")
 
 
-def _count(counts: Tensor, bins: Tensor, positive: Tensor) -> Tensor:
+def _count(counts: Tensor, bins: Tensor, positive: Tensor, weights: Tensor | None = None) -> Tensor:
     """Add each row to `counts[bin, label]`."""
-    counts.view(-1).index_add_(0, 2 * bins + positive, torch.ones_like(bins))
+    counts.view(-1).index_add_(0, 2 * bins + positive, torch.ones_like(bins) if weights is None else weights)
     return counts
 
 

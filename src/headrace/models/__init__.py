@@ -3,6 +3,7 @@
 from headrace.models.next_item import BinaryHead, NextItem, NextItemHead, RegressionHead
 from headrace.models.ranking.dcn import DCN
 from headrace.models.ranking.dlrm import DLRM
+from headrace.models.ranking.mmoe import MMoE
 from headrace.models.retrieval.ease import EASE
 from headrace.models.retrieval.item_knn import ItemKNN
 from headrace.models.retrieval.popularity import Popularity
@@ -14,6 +15,7 @@ __all__ = [
     "EASE",
     "BinaryHead",
     "ItemKNN",
+    "MMoE",
     "NextItem",
     "NextItemHead",
     "Popularity",

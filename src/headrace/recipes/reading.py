@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -39,6 +39,7 @@ from headrace.workflow import Workflow, fitted_graph_of
 Data = Any
 """A file, folder, glob or URL, a list of those, an Arrow, pandas or Polars frame, or a Dataset."""
 
+_LABEL_ROWS = 10_000
 _CRITEO_LABEL = "label"
 _CRITEO_COUNTS = [f"I{number}" for number in range(1, 14)]
 _CRITEO_IDS = [f"C{number}" for number in range(1, 27)]
@@ -110,15 +111,15 @@ class Reader:
             name: reader.open_split(name, data, like=like) for name, data in parts.items() if data is not None
         }
 
-    def with_boolean_label(self, opened: Split, data: Data, label: str) -> Split:
-        """`data`, opened again if its label is words such as yes and no."""
-        if not is_text(opened.dataset.schema[label].dtype):
-            return opened
-        try:
-            booleans_of(opened.dataset.select([label]).head(1)[label])
-        except pa.ArrowInvalid:
-            return opened
-        return replace(opened, dataset=self._open(data, {label: pa.bool_()}))
+    def with_boolean_labels(self, opened: Split, data: Data, labels: Sequence[str]) -> Split:
+        """`data`, opened again if some of its labels are words such as yes and no."""
+        words = {}
+        for label in labels:
+            if is_text(opened.dataset.schema[label].dtype):
+                with suppress(pa.ArrowInvalid):
+                    booleans_of(opened.dataset.select([label]).head(_LABEL_ROWS)[label].drop_null()[:1])
+                    words[label] = pa.bool_()
+        return replace(opened, dataset=self._open(data, words)) if words else opened
 
     def for_side_table(self) -> "Reader":
         """A table of items has its own header and separator, and is read in this process."""

@@ -28,6 +28,8 @@ class Role(StrEnum):
     """What a column is used for. Each is also the name of the argument that gives it."""
 
     LABEL = "label"
+    REGRESSION = "regression"
+    WEIGHT = "weight"
     CATEGORICAL = "categorical"
     CONTINUOUS = "continuous"
     IGNORE = "ignore"

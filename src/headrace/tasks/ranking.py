@@ -20,6 +20,7 @@ from headrace.errors import HeadraceError
 from headrace.loader import Batch
 from headrace.metrics import Metrics
 from headrace.metrics.binary import binary_metrics
+from headrace.metrics.ranking import ByGroup, ScoredRows, group_metrics, label_metrics
 from headrace.models import DCN, DLRM
 from headrace.models.features import check_supplies, declared_features
 from headrace.models.ranking.base import TABLE, RankingModel
@@ -57,7 +58,29 @@ _COPIES_OF_DENSE, _COPIES_OF_TABLE = 7, 2
 _NEGLIGIBLE_BYTES = 256 << 20
 
 
-class BinaryTask:
+class RankingTask:
+    """What the tasks of all ranking models share: their evaluation, batch sizes and hyperparameters."""
+
+    def __init__(self, model: nn.Module, device: torch.device, evaluation: object = None) -> None:
+        if evaluation is not None and not isinstance(evaluation, ByGroup):
+            raise HeadraceError(
+                f"evaluation is for next-item models, but {type(model).__name__} is measured by AUC. "
+                "Leave it out."
+            )
+        self._model, self._device = model, device
+        self._group_columns = [] if evaluation is None else [evaluation.column]
+
+    def default_hyperparameters(
+        self, train: Dataset, choices: Choices, *, validated: bool
+    ) -> Hyperparameters:
+        limit = _rows_that_fit(_row_bytes(self._model, train.schema), train.device, train.memory_limit)
+        return default_hyperparameters(train.num_rows, choices, validated=validated, rows_that_fit=limit)
+
+    def evaluation_rows(self, dataset: Dataset) -> int:
+        return _scoring_rows(_row_bytes(self._model, dataset.schema), dataset.device, dataset.memory_limit)
+
+
+class BinaryTask(RankingTask):
     """Trains by binary cross-entropy, and measures by log loss and AUC."""
 
     # Log loss is steadier than AUC, and also rewards calibration.
@@ -65,27 +88,13 @@ class BinaryTask:
     loss_name = "logloss"
     head_weights = (1.0,)
 
-    def __init__(self, model: nn.Module, device: torch.device, evaluation: object = None) -> None:
-        if evaluation is not None:
-            raise HeadraceError(
-                f"evaluation is for next-item models, but {type(model).__name__} is measured by AUC. "
-                "Leave it out."
-            )
-        self._model, self._device = model, device
-
     def select(self, dataset: Dataset, where: str) -> Dataset:
         label = label_name(dataset.schema, where)
         if (features := declared_features(self._model)) is not None:
             check_supplies(dataset.schema, features, where)
-            dataset = dataset.select([*features.names, label])
+            dataset = dataset.select([*features.names, label, *self._group_columns])
         count_positives(dataset, label, where)
         return dataset
-
-    def default_hyperparameters(
-        self, train: Dataset, choices: Choices, *, validated: bool
-    ) -> Hyperparameters:
-        limit = _rows_that_fit(_row_bytes(self._model, train.schema), train.device, train.memory_limit)
-        return default_hyperparameters(train.num_rows, choices, validated=validated, rows_that_fit=limit)
 
     def prepare(self, train: Dataset) -> None:
         """There is nothing to count."""
@@ -97,14 +106,18 @@ class BinaryTask:
         logits = logits_of(self._model, batch)
         return binary_cross_entropy_with_logits(logits, _labels(batch).float(), reduction="sum").view(1)
 
-    def evaluation_rows(self, dataset: Dataset) -> int:
-        return _scoring_rows(_row_bytes(self._model, dataset.schema), dataset.device, dataset.memory_limit)
-
     def measure(self, batches: Iterable[Batch], rows: int) -> Metrics:
         def scored() -> Iterator[tuple[Tensor, Tensor]]:
             return ((self._logits(batch), _labels(batch)) for batch in batches)
 
-        return binary_metrics(scored, rows, self._device)
+        if not self._group_columns:
+            return binary_metrics(scored, rows, self._device)
+        kept = list(map(self._with_groups, batches))
+        return {"rows": rows} | label_metrics(lambda: kept, rows, self._device) | group_metrics(lambda: kept)
+
+    def _with_groups(self, batch: Batch) -> ScoredRows:
+        labels, groups = _labels(batch).to(torch.float64, copy=True), batch[self._group_columns[0]].clone()
+        return ScoredRows(self._logits(batch), labels, torch.ones_like(labels), groups)
 
     def _logits(self, batch: Batch) -> Tensor:
         if batch.num_rows or needs_every_rank(self._model):
@@ -156,27 +169,30 @@ def check_fits_budget(
     *,
     batch_size: int | None,
     counts_table: bool,
+    arguments: Mapping[str, Any] | None = None,
 ) -> None:
     """Refuse a model of the default size that could not be trained in `budget` bytes, before it is built.
 
     DLRM's first top layer has a weight for each pair of categorical features, so it grows as their square.
-    `batch_size` is this rank's, if the user chose one.
+    `batch_size` is this rank's, if the user chose one. `arguments` are an MMoE's.
     """
+    own = arguments or {}
+    unpaired_class, unpaired = (model_class, {**own, "interaction": "cross"}) if own else (DCN, {})
 
-    def needs(model_class: type[RankingModel], rows: int) -> int:
+    def needs(model_class: type[RankingModel], arguments: Mapping[str, Any], rows: int) -> int:
         with torch.device("meta"):
-            model = model_class.from_saved(features, {})
+            model = model_class.from_saved(features, arguments)
         weights = {name: each.nbytes for name, each in model.named_parameters()}
         table = _COPIES_OF_TABLE * weights.pop(TABLE, 0) * counts_table
         return _COPIES_OF_DENSE * sum(weights.values()) + table + rows * model.activation_bytes()
 
     allowed, rows = max(budget, _NEGLIGIBLE_BYTES), batch_size or _MIN_BATCH_SIZE
-    if (needed := needs(model_class, rows)) <= allowed:
+    if (needed := needs(model_class, own, rows)) <= allowed:
         return
     ways = ["raise memory_limit (--memory-limit)", "leave some columns out (--ignore)"]
-    if needs(model_class, _MIN_BATCH_SIZE) <= allowed:
+    if needs(model_class, own, _MIN_BATCH_SIZE) <= allowed:
         ways.insert(0, "leave out batch_size (--batch-size)")
-    elif needs(DCN, rows) <= allowed:
+    elif needs(unpaired_class, unpaired, rows) <= allowed:
         ways.insert(0, "use model='dcn' (--model dcn), which does not pair the columns")
     raise HeadraceError(
         f"Training a {model_class.__name__} on {len(features.excluding_by_tag(Tags.TARGET)):,} features in "
@@ -219,7 +235,8 @@ def label_name(schema: Schema, where: str) -> str:
         found = ", ".join(map(repr, names)) or "none"
         raise HeadraceError(
             f"Exactly one column of {where} must be tagged 'target', but it has {found}. "
-            "Tag the label in the workflow with ops.AddTags(['target']), and pass the transformed Dataset."
+            "Tag the label in the workflow with ops.AddTags(['target']), and pass the transformed Dataset. "
+            "For several, use hr.models.MMoE."
         )
     return names[0]
 

@@ -1,1 +1,1 @@
-"""Models that give one score for each row."""
+"""Models that give each row a score for each of its targets."""

@@ -1,4 +1,4 @@
-"""What DLRM and DCN share: all but the way in which the columns' vectors interact.
+"""What the ranking models share: all but the way in which the columns' vectors interact.
 
     categorical -> one embedding per column --+-> interaction -> top layers -+-> logit
     continuous  -> bottom layers -------------+                              |
@@ -30,7 +30,7 @@ TABLE = "embedding.table.weight"
 
 @dataclass(frozen=True)
 class RankingConfig:
-    """The arguments that both models take, as they are saved."""
+    """The arguments that all the models take, as they are saved."""
 
     width: int
     bottom_layers: Sequence[int]
@@ -65,7 +65,9 @@ class RankingModel(nn.Module):
     # The forward pass never waits for the device, and its shapes follow from those of the batch.
     is_capturable = True
 
-    def __init__(self, schema: Schema, config: RankingConfig, table_device: DeviceLike) -> None:
+    def __init__(
+        self, schema: Schema, config: RankingConfig, table_device: DeviceLike, outputs: int = 1
+    ) -> None:
         super().__init__()
         self.schema, self.config = tagged_features(schema), config
         unread = schema.excluding_by_name(self.schema.names)
@@ -88,21 +90,12 @@ class RankingModel(nn.Module):
             if config.plain:
                 self.bottom.append(nn.ReLU())
             else:
-                self.curves = WidenedLinear(self.encoding.width, 1, bias=False)
+                self.curves = WidenedLinear(self.encoding.width, outputs, bias=False)
                 nn.init.zeros_(self.curves.weight)
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, batch: Batch) -> Tensor:
-        bottom, terms = None, []
-        if self.encoding is not None:
-            continuous = self.encoding(batch)
-            bottom = self.bottom(continuous)
-            if not self.config.plain:
-                terms.append(self.curves(continuous))
-        if self.embedding is None:
-            rows = continuous.new_empty(batch.num_rows, 0, self.config.width)
-        else:
-            rows = self.dropout(self.embedding(batch))
+        bottom, rows, terms = self._encode(batch)
         return torch.cat([*terms, *self._interact(bottom, rows)], dim=1).sum(1)
 
     def grow(self, schema: Schema) -> None:
@@ -125,6 +118,18 @@ class RankingModel(nn.Module):
     @classmethod
     def from_saved(cls, schema: Schema, arguments: Mapping[str, Any]) -> Self:
         return cls(schema, **arguments)
+
+    def _encode(self, batch: Batch) -> tuple[Tensor | None, Tensor, list[Tensor]]:
+        """The continuous features' vector, the table's rows, and the curves' term of the output, if any."""
+        bottom, terms = None, []
+        if self.encoding is not None:
+            continuous = self.encoding(batch)
+            bottom = self.bottom(continuous)
+            if not self.config.plain:
+                terms.append(self.curves(continuous))
+        if self.embedding is None:
+            return bottom, continuous.new_empty(batch.num_rows, 0, self.config.width), terms
+        return bottom, self.dropout(self.embedding(batch)), terms
 
     def _interact(self, bottom: Tensor | None, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Two terms of the logit: the top's output, and the sum of the weights in the table's `rows`."""

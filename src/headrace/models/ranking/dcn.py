@@ -58,7 +58,7 @@ class DCN(RankingModel):
         )
         super().__init__(schema, config, table_device)
         size = self.vector_count * config.width
-        self.cross = nn.ModuleList(_Cross(size, config.cross_rank) for _ in range(config.cross_layers))
+        self.cross = nn.ModuleList(CrossLayer(size, config.cross_rank) for _ in range(config.cross_layers))
         first, *others = (*config.top_layers, 1)
         self.top = perceptron(nn.Linear(size, first), others, dropout=config.dropout)
 
@@ -75,7 +75,9 @@ class DCN(RankingModel):
         return 8 * (len(self.cross) + 1) * self.vector_count * self.config.width
 
 
-class _Cross(nn.Module):
+class CrossLayer(nn.Module):
+    """One low-rank cross layer."""
+
     def __init__(self, size: int, rank: int) -> None:
         super().__init__()
         self.down = nn.Linear(size, rank, bias=False)

@@ -1,1 +1,1 @@
-"""The ranking recipe: from raw rows with a 0/1 label to a trained DLRM or DCN."""
+"""The ranking recipe: from raw rows with labels to a trained DLRM, DCN or MMoE."""

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Sequence
 from functools import reduce
 
+import numpy as np
 import pyarrow as pa
 
 from headrace import ops
@@ -16,14 +17,59 @@ _MAX_TABLE_ROWS = 2**26
 _BYTES_PER_TABLE_ROW = 80  # An embedding of the default dimension, and its optimiser's state.
 _MIN_IDS = 64
 
+# With fewer rows, the embeddings of bins learn more noise than signal.
+_MIN_ROWS_FOR_BINS = 30_000
+_MAX_BINS, _MIN_ROWS_PER_BIN = 256, 500
+_MIN_REPEATS, _MIN_SHARE_REPEATED = 20, 0.1
+_GROUP_HASHES = 2**63 - 1
 
-def default_workflow(roles: Sequence[ColumnRole], sample: pa.Table, *, rows: int, budget: int) -> Workflow:
+GROUP = "headrace_group"
+"""The output that holds a hash of each row's group."""
+TARGET_ROLES = (Role.LABEL, Role.REGRESSION, Role.WEIGHT)
+
+
+def default_workflow(
+    roles: Sequence[ColumnRole],
+    sample: pa.Table,
+    *,
+    rows: int,
+    budget: int,
+    group: str | None = None,
+    with_bins: bool = True,
+) -> Workflow:
     """An unfitted workflow for `rows` training rows like `sample`, whose model fits `budget` bytes."""
 
-    categorical = sum(column.role == Role.CATEGORICAL for column in roles)
-    nodes = encoded(roles, sample, rows, max_ids=most_ids_per_column(max(1, categorical), budget))
-    labels = [column.name for column in roles if column.role == Role.LABEL]
-    return Workflow(reduce(operator.add, [*nodes, labels >> ops.AddTags([Tags.TARGET])]))
+    def named(*wanted: Role) -> list[str]:
+        return [column.name for column in roles if column.role in wanted]
+
+    max_ids = most_ids_per_column(max(1, len(named(Role.CATEGORICAL))), budget)
+    nodes = encoded(roles, sample, rows, max_ids=max_ids)
+    taken = {column.name for column in roles}
+    spiky = [name for name in named(Role.CONTINUOUS) if _has_spikes(sample[name])]
+    if with_bins and rows >= _MIN_ROWS_FOR_BINS and spiky:
+        names = {name: _unused(f"{name}_bin", taken) for name in spiky}
+        nodes.append(
+            spiky >> ops.QuantileBins(min(_MAX_BINS, rows // _MIN_ROWS_PER_BIN)) >> ops.Rename(names)
+        )
+    if group is not None:
+        nodes.append([group] >> ops.HashBucket(_GROUP_HASHES) >> ops.Rename(name=GROUP))
+    # A weight is tagged as a target too, so that no model takes it for a feature.
+    return Workflow(reduce(operator.add, [*nodes, named(*TARGET_ROLES) >> ops.AddTags([Tags.TARGET])]))
+
+
+def _has_spikes(column: pa.ChunkedArray) -> bool:
+    """Whether many rows hold a value that recurs, so that particular values may mean something."""
+    values = column.cast(pa.float64(), safe=False).to_numpy()
+    counts = np.unique(values[~np.isnan(values)], return_counts=True)[1]
+    return bool(
+        len(counts) > 2 and counts[counts >= _MIN_REPEATS].sum() >= _MIN_SHARE_REPEATED * counts.sum()
+    )
+
+
+def _unused(name: str, taken: set[str]) -> str:
+    while name in taken:
+        name += "_"
+    return name
 
 
 def most_ids_per_column(columns: int, budget: int) -> int:
