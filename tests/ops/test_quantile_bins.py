@@ -2,11 +2,14 @@
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import headrace as hr
 from headrace import ops
 from headrace.ops.quantile_bins import SAMPLE_ROWS
+from tests.distributed.launching import torchrun
+from tests.ops import quantile_bins_job
 from tests.ops.harness import chunks_of
 
 
@@ -30,6 +33,15 @@ def test_sampled_bins_are_even_isolate_spikes_and_ignore_chunking(device):
     with chunks_of(30_001):
         again = hr.Workflow(["x"] >> ops.QuantileBins(50)).fit(rows.with_device("cpu"))
     assert (ids_of(again, values) == ids).all()
+
+
+@pytest.mark.slow
+def test_two_ranks_find_the_bins_that_one_does(device, tmp_path):
+    values, rows = np.random.default_rng(0).normal(size=2 * SAMPLE_ROWS), tmp_path / "rows.parquet"
+    pq.write_table(pa.table({"x": values}), rows)
+    torchrun(quantile_bins_job.__file__, rows, tmp_path / "saved", ranks_by_node=[2], device=device)
+    alone = hr.Workflow(["x"] >> ops.QuantileBins(50)).fit(hr.Dataset(rows, device="cpu"))
+    assert (ids_of(hr.Workflow.load(tmp_path / "saved"), values) == ids_of(alone, values)).all()
 
 
 def test_without_ties_the_bins_are_numpys_quantiles():
