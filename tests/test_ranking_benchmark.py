@@ -3,11 +3,13 @@
 import json
 from dataclasses import asdict
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 
 import headrace as hr
-from benchmarks.ranking import cases, run
+from benchmarks.ranking import cases, quality, run
 from benchmarks.ranking.plain import Sizes
 from tests.models.ranking_rows import IDS, SCHEMA, batch_on, scrambled
 
@@ -42,3 +44,16 @@ def test_scores_in_another_order_are_wrong(tmp_path, monkeypatch):
     monkeypatch.setattr(cases, "read_output", lambda folder: read(folder)[::-1])
     status, results = results_of(tmp_path, "cpu", "--cases=predict")
     assert (status, results[0]["note"]) == (1, "WRONG: the scores differ")
+
+
+@pytest.mark.parametrize("engine", ["headrace", "lightgbm"])
+def test_the_quality_benchmark_scores_each_label_of_each_test_row(tmp_path, engine):
+    pytest.importorskip(engine)
+    shop = np.random.default_rng(0).integers(4, size=900)
+    rows = pd.DataFrame({"shop": shop.astype(str), "a": shop % 2, "b": shop // 2})
+    problem = quality.Problem(rows[:700], rows[700:800], rows[800:], {"a": 1, "b": 1}, [], ["shop"])
+    if engine == "headrace":
+        scores = quality.in_headrace(problem, tmp_path, ["--epochs", "5"])
+    else:
+        scores = quality.in_lightgbm(problem, tmp_path, 0)
+    assert (scores.round().to_numpy() == problem.test[["a", "b"]].to_numpy()).all()

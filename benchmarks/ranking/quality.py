@@ -1,0 +1,158 @@
+"""Run `headrace train ranking` and `headrace predict` on public data, beside LightGBM.
+
+The metrics are computed here by scikit-learn, from the written predictions. Arguments after `--` go to the
+first command. The exit status is 1 if a mean falls short of its target. It needs `pip install lightgbm`.
+"""
+
+import argparse
+import io
+import json
+import statistics
+import sys
+import time
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import pandas as pd
+from sklearn.metrics import log_loss, roc_auc_score
+
+from benchmarks.arguments import add_names
+from headrace.cli.app import app
+
+# Each label takes the setting, and the number of trees, with the lowest validation loss.
+LIGHTGBM_SETTINGS = [
+    {"num_leaves": 7, "min_data_in_leaf": 50, "cat_smooth": 50},
+    {"num_leaves": 31, "min_data_in_leaf": 20, "cat_smooth": 10},
+]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Three sets of rows, the test AUC that each label must reach, and the roles of the other columns."""
+
+    train: pd.DataFrame
+    valid: pd.DataFrame
+    test: pd.DataFrame
+    targets: dict[str, float]
+    options: list[str]
+    categorical: list[str]
+
+
+def census(folder: Path, targets: dict[str, float]) -> Problem:
+    rows, test = (pd.read_parquet(folder / "census" / f"{name}.parquet") for name in ("train", "test"))
+    unused = [name for name in ("high_income", "never_married") if name not in targets]
+    rows, test, end = rows.drop(columns=unused), test.drop(columns=unused), len(rows) - len(rows) // 10
+    text = [name for name in rows if not pd.api.types.is_numeric_dtype(rows[name])]
+    return Problem(rows[:end], rows[end:], test, targets, [], [*text, "industry_code", "occupation_code"])
+
+
+def criteo(folder: Path) -> Problem:
+    counts, ids = [f"I{number}" for number in range(1, 14)], [f"C{number}" for number in range(1, 27)]
+    types = dict.fromkeys(counts, "Int64") | dict.fromkeys(ids, "string")
+    rows = pd.read_csv(
+        folder / "criteo" / "sample.train", sep="\t", names=["label", *counts, *ids], dtype=types
+    )
+    tenth, options = len(rows) // 10, ["--continuous", ",".join(counts)]  # As `--preset criteo` has them.
+    return Problem(
+        rows[: -2 * tenth], rows[-2 * tenth : -tenth], rows[-tenth:], {"label": 0.755}, options, ids
+    )
+
+
+PROBLEMS = {
+    "census-income": lambda folder: census(folder, {"high_income": 0.9545}),
+    "census-both": lambda folder: census(folder, {"high_income": 0.9545, "never_married": 0.9945}),
+    "criteo": criteo,
+}
+
+
+def in_headrace(problem: Problem, folder: Path, options: list[str]) -> pd.DataFrame:
+    """In this process, so that imports and compilation are paid once. No command sees the test labels."""
+    labels = list(problem.targets)
+    train, valid, test, model, scores = (
+        folder / name for name in ("train.parquet", "valid.parquet", "test.parquet", "model", "scores")
+    )
+    problem.train.to_parquet(train, index=False)
+    problem.valid.to_parquet(valid, index=False)
+    problem.test.drop(columns=labels).to_parquet(test, index=False)
+    training = ["train", "ranking", train, "--valid", valid, "--test", valid, "--label", ",".join(labels)]
+    with redirect_stdout(io.StringIO()):
+        for command in (
+            [*training, "--out", model, *problem.options, *options],
+            ["predict", model, test, "--out", scores],
+        ):
+            app(list(map(str, command)), standalone_mode=False)
+    written = pd.read_parquet(scores)
+    return pd.DataFrame({name: written[f"score_{name}" if len(labels) > 1 else "score"] for name in labels})
+
+
+def in_lightgbm(problem: Problem, folder: Path, seed: int) -> pd.DataFrame:
+    """One model for each label, on the CPU."""
+    import lightgbm
+
+    types = {name: pd.CategoricalDtype(problem.train[name].dropna().unique()) for name in problem.categorical}
+
+    def features(rows: pd.DataFrame) -> pd.DataFrame:
+        known = {name: rows[name].where(rows[name].isin(each.categories)) for name, each in types.items()}
+        return rows.drop(columns=list(problem.targets)).assign(**known).astype(types)
+
+    def fitted(label: str, settings: dict[str, int]) -> lightgbm.Booster:
+        shared = {"objective": "binary", "learning_rate": 0.05, "feature_fraction": 0.5, "lambda_l2": 5}
+        train = lightgbm.Dataset(features(problem.train), problem.train[label])
+        valid = train.create_valid(features(problem.valid), problem.valid[label])
+        stopping = [lightgbm.early_stopping(50, verbose=False)]
+        parameters = shared | settings | {"seed": seed, "verbosity": -1}
+        return lightgbm.train(parameters, train, 3000, [valid], callbacks=stopping)
+
+    scores = {}
+    for label in problem.targets:
+        models = [fitted(label, settings) for settings in LIGHTGBM_SETTINGS]
+        best = min(models, key=lambda model: model.best_score["valid_0"]["binary_logloss"])
+        scores[label] = best.predict(features(problem.test))
+    pd.DataFrame(scores).to_parquet(folder / "scores.parquet")
+    return pd.read_parquet(folder / "scores.parquet")
+
+
+def main() -> int:
+    own, options = sys.argv[1:], []
+    if "--" in own:
+        own, options = own[: own.index("--")], own[own.index("--") + 1 :]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="a folder with census/ and criteo/")
+    add_names(parser, "--problems", PROBLEMS)
+    add_names(parser, "--engines", ["headrace", "lightgbm"])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    given, falls_short = parser.parse_args(own), False
+    for name in given.problems:
+        problem = PROBLEMS[name](given.data)
+        for engine in given.engines:
+            aucs: dict[str, list[float]] = {label: [] for label in problem.targets}
+            for seed in given.seeds:
+                began = time.perf_counter()
+                with TemporaryDirectory() as folder:
+                    if engine == "headrace":
+                        scores = in_headrace(problem, Path(folder), ["--seed", str(seed), *options])
+                    else:
+                        scores = in_lightgbm(problem, Path(folder), seed)
+                run = {
+                    "problem": name,
+                    "engine": engine,
+                    "seed": seed,
+                    "seconds": time.perf_counter() - began,
+                }
+                for label, own_aucs in aucs.items():
+                    own_aucs.append(roc_auc_score(problem.test[label], scores[label]))
+                    loss = log_loss(problem.test[label], scores[label])
+                    print(
+                        json.dumps(run | {"label": label, "auc": own_aucs[-1], "logloss": loss}), flush=True
+                    )
+            for label, target in problem.targets.items():
+                mean = statistics.mean(aucs[label])
+                falls_short |= engine == "headrace" and mean < target
+                print(f"{name}, {label}, {engine}: mean AUC {mean:.4f}, target {target}", flush=True)
+    return int(falls_short)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
