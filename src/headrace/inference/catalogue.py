@@ -27,7 +27,7 @@ from headrace.io.commit.records import (
     record_bytes,
 )
 from headrace.models.features import MAX_MAGNITUDE
-from headrace.models.text_encoder import TextEncoder, TextSettings
+from headrace.models.text_encoder import EncoderSettings, TextEncoder
 from headrace.runtime.device import CPU
 from headrace.schema import ColumnSchema, Schema, is_list_type
 from headrace.table.casts import CAST_ERRORS, cast_array
@@ -232,7 +232,7 @@ def _in_one_type(
 class _SavedEncoder(TypedDict):
     multi_valued: list[str]
     text: list[str]
-    text_model: TextSettings | None
+    text_model: EncoderSettings | None
 
 
 class _Record(TypedDict):

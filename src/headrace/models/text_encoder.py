@@ -40,7 +40,7 @@ _TEXTS_AT_ONCE = 1 << 14
 _MAX_TOKENS_IF_UNSTATED = 512
 
 
-class TextSettings(TypedDict):
+class EncoderSettings(TypedDict):
     """How the model's states become a vector. `name` and `revision` only record where it came from."""
 
     name: str
@@ -56,7 +56,7 @@ class TextSettings(TypedDict):
 class TextEncoder:
     """An encoder's `settings` and the content of its files. Threads may share it."""
 
-    def __init__(self, settings: TextSettings, files: Mapping[str, pa.Buffer]) -> None:
+    def __init__(self, settings: EncoderSettings, files: Mapping[str, pa.Buffer]) -> None:
         self.settings, self._files = settings, files
         self._lock, self._loaded = ForkSafeLock(), dict[torch.device, tuple[Any, Any]]()
 
@@ -86,7 +86,7 @@ class TextEncoder:
                 return cls.read(settings, Path(copy))
 
     @classmethod
-    def read(cls, settings: TextSettings, folder: Path) -> TextEncoder:
+    def read(cls, settings: EncoderSettings, folder: Path) -> TextEncoder:
         """The files are mapped: they take no memory until they are used, and outlive their folder."""
 
         def mapped(file: Path) -> pa.Buffer:
@@ -217,7 +217,9 @@ def _load(source: str, **options: Any) -> tuple[Any, Any]:
     return tokenizer, model
 
 
-def _settings_of(folder: Path, name: str, revision: str | None, tokenizer: Any, config: Any) -> TextSettings:
+def _settings_of(
+    folder: Path, name: str, revision: str | None, tokenizer: Any, config: Any
+) -> EncoderSettings:
     """Those that sentence-transformers' files ask for. Without them, the mean of the tokens' states."""
 
     def stated(file: str) -> Any:
@@ -241,7 +243,7 @@ def _settings_of(folder: Path, name: str, revision: str | None, tokenizer: Any, 
         elif kind != "Transformer":
             raise ValueError(f"it has a {kind} layer after its encoder, which Headrace does not apply")
     positions = max(0, getattr(config, "max_position_embeddings", 0)) or _MAX_TOKENS_IF_UNSTATED
-    return TextSettings(
+    return EncoderSettings(
         name=name,
         revision=revision,
         pooling=pooling,
