@@ -14,6 +14,7 @@ import headrace as hr
 from headrace.recipes.ranking.features import default_workflow
 from headrace.recipes.roles import Role, assign_roles
 from headrace.recipes.run import TrainingRun
+from headrace.training.loop import CheckpointSchedule, Loop
 from tests.distributed.launching import torchrun
 
 ROWS = 2000
@@ -106,6 +107,33 @@ def test_weights_decide_what_is_learnt_and_nulls_do_not(device):
     trained = hr.train_ranking(rows, label="y", weight="w", epochs=6, device=device)
     scores = trained.predict(pa.table({"shop": [0, 1]}))
     assert scores.to_pydict() == {"score": pytest.approx([0.9, 0.25], abs=0.06)}
+
+
+def test_an_interrupted_run_resumes_to_the_same_model(tmp_path, monkeypatch):
+    arguments = ROLES | {"epochs": 2, "device": "cpu"}
+    whole, save = hr.train_ranking(LOGS, **arguments), Loop._save
+
+    def save_and_stop(loop):
+        save(loop)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(CheckpointSchedule, "is_due", lambda schedule, steps, at_validation: steps == 30)
+        patch.setattr(Loop, "_save", save_and_stop)
+        with pytest.raises(KeyboardInterrupt):
+            hr.train_ranking(LOGS, **arguments, out=tmp_path / "run")
+    resumed = hr.train_ranking(LOGS, **arguments, out=tmp_path / "run", resume=True)
+    assert resumed.metrics["test"] == pytest.approx(whole.metrics["test"], rel=1e-5)
+
+
+def test_labels_of_words_may_start_empty_and_features_may_all_be_continuous(device, tmp_path):
+    lines = (
+        f"{row % 2}.5,{'' if row % 3 == 0 else ('no', 'yes')[row % 2]},{row % 2}\n" for row in range(600)
+    )
+    (tmp_path / "logs.csv").write_text("x,buy,click\n" + "".join(lines))
+    trained = hr.train_ranking(tmp_path / "logs.csv", label="buy,click", epochs=3, device=device)
+    assert trained.model.targets.labels == ("buy", "click")
+    assert trained.metrics["test"]["auc_buy"] == 1
 
 
 def test_a_target_without_held_out_values_has_undefined_metrics(device):

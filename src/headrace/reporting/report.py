@@ -23,7 +23,12 @@ from headrace.version import __version__
 _MAX_ROWS = 1_000_000
 _IDS = IdLayout.standard(buckets=1)
 _CURVES = {
-    "Loss": {"train_logloss": "training", "train_loss": "training", "logloss": "validation"},
+    "Loss": {
+        "train_logloss": "training",
+        "train_loss": "training",
+        "logloss": "validation",
+        "loss": "validation",
+    },
     "Validation": {"auc": "AUC", "hr@10": "HR@10", "ndcg@10": "NDCG@10"},
 }
 
@@ -106,13 +111,14 @@ def _chart(title: str, lines: Mapping[str, str], history: Sequence[Metrics]) -> 
     """SVG that holds no text of the user's, or nothing if the history has none of the lines."""
     from matplotlib.figure import Figure
 
-    if not (names := [name for name in lines if history and name in history[0]]):
+    # Of two metrics with one label, the later is drawn.
+    if not (names := {label: name for name, label in lines.items() if history and name in history[0]}):
         return ""
     figure = Figure((5, 3.2), layout="constrained")
     axes = figure.subplots()
-    for name in names:
+    for label, name in names.items():
         points = [(each["epoch"], each[name]) for each in history]
-        axes.plot(*zip(*points, strict=True), marker=".", label=lines[name])
+        axes.plot(*zip(*points, strict=True), marker=".", label=label)
     axes.set(title=title, xlabel="epoch")
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)

@@ -158,7 +158,7 @@ def train_ranking(
 
         train_rows, valid_rows, test_rows = (features.workflow.transform(part.dataset) for part in splits)
         model_class, arguments = _model_for(model, targets)
-        columns = Schema(each for each in train_rows.schema if each.name != GROUP)
+        columns = Schema(each for each in train_rows.schema if group is None or each.name != GROUP)
         _check_fits_budget(model_class, arguments, train_rows.select(columns.names), batch_size, shard_tables)
         summary = f"Training on {train_rows.num_rows:,} rows, on {place_of_training(train_rows.device)}."
         log_line(summary)
