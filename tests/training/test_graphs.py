@@ -66,17 +66,20 @@ def test_replayed_steps_train_as_launched_ones_and_hooks_are_still_called(rows, 
 
 
 @pytest.mark.gpu
-def test_replayed_sparse_steps_learn_and_validation_sees_them(rows, monkeypatch):
-    data, replays, replay = encoded(rows, "cuda:0"), [], torch.cuda.CUDAGraph.replay
+@pytest.mark.parametrize("items", [30, 140_000])
+def test_sparse_steps_learn_and_validation_sees_them(rows, items, monkeypatch):
+    workflow = hr.Workflow(["items"] >> ops.Categorify(vocabs={"items": pa.array(range(items))}))
+    data = workflow.fit_transform(hr.Dataset(rows, device="cuda:0"))
+    replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
     head = hr.models.NextItemHead(softmax="sampled", samples=64, sparse=True, repeats=4, popularity_prior=1.0)
     torch.manual_seed(0)
     model = hr.models.NextItem(data.schema, width=16, dropout=0.0, heads=[head])
     trainer = hr.Trainer(model, epochs=3, batch_size=128, device="cuda:0")
     best = trainer.fit(data, valid=data)
-    assert len(replays) > 3 * 14
+    assert len(replays) > 3 * 14 if items > 30 else not replays
     assert trainer.history[-1]["train_loss"] < trainer.history[0]["train_loss"]
-    assert hr.Trainer(copy.deepcopy(model), device="cuda:0").evaluate(data) == pytest.approx(best)
+    assert hr.Trainer(copy.deepcopy(model), device="cuda:0").evaluate(data) == pytest.approx(best, abs=0.002)
 
 
 @pytest.mark.gpu

@@ -26,13 +26,15 @@ from headrace.workflow import Workflow
 
 @dataclass(frozen=True)
 class Criterion:
-    """The metric that decides early stopping."""
+    """The metric that decides early stopping. The metrics named in `plus` are added to it."""
 
     name: str
     higher_is_better: bool
+    plus: tuple[str, ...] = ()
 
     def prefers(self, new: Metrics, old: Metrics) -> bool:
-        return new[self.name] > old[self.name] if self.higher_is_better else new[self.name] < old[self.name]
+        ours, theirs = (sum(each[name] for name in (self.name, *self.plus)) for each in (new, old))
+        return ours > theirs if self.higher_is_better else ours < theirs
 
 
 class Measurer(Protocol):

@@ -1,5 +1,6 @@
 """The family of NextItem: its losses and exact ranking metrics, its top-k output, and its defaults."""
 
+import logging
 import math
 import warnings
 from collections.abc import Iterable
@@ -31,6 +32,8 @@ from headrace.tasks.family import Criterion, Family, Recommends
 from headrace.tasks.hyperparameters import Choices, Hyperparameters
 from headrace.tasks.top_items import TopItems, top_items_options
 
+_log = logging.getLogger(__name__)
+
 # The model bounds its own scores, so these only keep the body's work in the cache, or the launches few.
 _MAX_ROWS = {"cpu": 512, "cuda": 8192}
 _BYTES_PER_STATE = 64
@@ -40,6 +43,7 @@ _MIN_WIDTH = 16
 # The item vectors, with their gradient, AdamW's moments and two copies, must fit the budget.
 _BYTES_PER_WEIGHT = 6 * 4
 _EVENTS_FOR_TWO_LAYERS = 500_000
+_EVENTS_FOR_LESS_SMOOTHING = 4_000_000
 # On a CPU the softmax is nearly all the work.
 _MAX_ITEMS_IN_FULL_ON_CPU, _SAMPLES_ON_CPU = 16_384, 4096
 # The events that a repeat boost looks back over. Its cost grows with the square of their number.
@@ -54,6 +58,9 @@ _MAX_COSTLY_EPOCHS_ON_CPU, _CHEAP_EVENTS_ON_CPU = 25, 4_000_000
 _MIN_STEP_EVENTS, _MAX_STEP_EVENTS = 128, 32_768
 _BYTES_PER_STEP_EVENT = 65_536
 _EVENTS_BETWEEN_VALIDATIONS = 20_000_000
+_LEARNING_RATE = 0.002
+# With a repeat boost, weights decay over this many epochs, within these bounds on AdamW's weight decay.
+_DECAY_EPOCHS, _MIN_DECAY, _MAX_DECAY = 6, 0.1, 0.5
 _AVERAGED_EPOCHS, _AVERAGED_SHARE = 3, 0.12
 # A small dataset has short epochs and noisy validation, so its patience is counted in steps.
 _PATIENCE, _PATIENT_STEPS = 5, 200
@@ -78,7 +85,9 @@ class NextItemTask:
         self._counted: tuple[Dataset, _EventCounts] | None = None
         self.head_weights = model.head_weights
         k = min(evaluation.ks, key=lambda k: abs(k - 10))
-        self.criterion = Criterion(f"ndcg@{k}", higher_is_better=True)
+        # Repeats fill the first ranks and are soon learnt, so NDCG alone hides what is still being learnt.
+        hits = () if model.repeat_boost is None else (f"hr@{max(evaluation.ks)}",)
+        self.criterion = Criterion(f"ndcg@{k}", higher_is_better=True, plus=hits)
 
     def select(self, dataset: Dataset, where: str) -> Dataset:
         model = self._model
@@ -110,7 +119,14 @@ class NextItemTask:
                 f"ops.ListSlice(-{limit}), or use hr.train_next_item, which cuts long sessions into pieces.",
                 stacklevel=5,
             )
-        return default_hyperparameters(amount, choices, self._device, budget, validated=validated)
+        head = self._model.config.item_head
+        if amount.items > MAX_ITEMS_IN_FULL and not head.popularity_prior and current_world().rank == 0:
+            _log.warning(
+                "With %s items, the model learns better and faster if it is built with "
+                "heads=[hr.models.NextItemHead(popularity_prior=1, sparse=True)].",
+                f"{amount.items:,}",
+            )
+        return default_hyperparameters(amount, head, choices, self._device, budget, validated=validated)
 
     def prepare(self, train: Dataset) -> None:
         """Counts add up over fits, since the model still knows the items that only earlier data had."""
@@ -204,6 +220,7 @@ def default_arguments(
     repeats = _SHORT_REPEATS if amount.events < _SHORT_REPEATS * amount.sessions else _LONG_REPEATS
     head = replace(
         arguments["heads"][0],
+        label_smoothing=0.2 if exclude_seen or amount.events >= _EVENTS_FOR_LESS_SMOOTHING else 0.4,
         repeats=0 if exclude_seen else repeats,
         popularity_prior=1.0 if is_large else 0.0,
         cold_start=True,
@@ -231,7 +248,13 @@ def version_1_arguments(amount: Amount, device: torch.device, budget: int) -> di
 
 
 def default_hyperparameters(
-    amount: Amount, choices: Choices, device: torch.device, budget: int, *, validated: bool
+    amount: Amount,
+    head: NextItemHead,
+    choices: Choices,
+    device: torch.device,
+    budget: int,
+    *,
+    validated: bool,
 ) -> Hyperparameters:
     events = amount.events
     epochs = choices.epochs or min(
@@ -242,12 +265,14 @@ def default_hyperparameters(
     batch_size = choices.batch_size or 2 ** max(0, round(math.log2(step_events * amount.sessions / events)))
     steps = math.ceil(amount.sessions / batch_size)
     averaged_steps = min(_AVERAGED_EPOCHS, _AVERAGED_SHARE * epochs) * steps
+    # On large data, a fast decay would wipe out a rare item's vector between its events.
+    decay = min(_MAX_DECAY, max(_MIN_DECAY, 1 / (_LEARNING_RATE * _DECAY_EPOCHS * steps)))
     return Hyperparameters(
         epochs=epochs,
         batch_size=batch_size,
-        learning_rate=0.002,
-        table_learning_rate=0.1,
-        weight_decay=0.1,
+        learning_rate=_LEARNING_RATE,
+        table_learning_rate=0.4 if head.sparse else 0.1,
+        weight_decay=decay if head.repeats else _MIN_DECAY,
         decays_vectors=False,
         betas=(0.9, 0.98),
         average_decay=1 - 1 / max(1, averaged_steps),

@@ -9,6 +9,8 @@ from torch.nn.functional import log_softmax
 import headrace as hr
 from headrace.models import NextItemHead
 from headrace.models.next_item import softmax
+from headrace.tasks.next_item import NextItemTask
+from headrace.training.early_stopping import best_validation
 from headrace.training.step import TrainStep
 from tests.models.next_item.sessions import (
     Operations,
@@ -168,3 +170,10 @@ def test_a_sparse_fit_resumes_to_the_same_weights(tmp_path):
     rebuilt.load_state_dict(model.state_dict())
     assert rebuilt.config == model.config
     assert torch.equal(all_scores(rebuilt, batch_of([[3, 4]])), all_scores(whole, batch_of([[3, 4]])))
+
+
+@pytest.mark.parametrize(("repeats", "best"), [(0, 0), (4, 1)])
+def test_with_a_boost_the_hit_rate_counts_in_early_stopping(repeats, best):
+    task = NextItemTask(new_model(heads=[NextItemHead(repeats=repeats)]), torch.device("cpu"), None)
+    history = [{"ndcg@10": ndcg, "hr@20": hits} for ndcg, hits in ((0.25, 0.5), (0.24, 0.55), (0.1, 0.56))]
+    assert best_validation(history, task.criterion) == best

@@ -20,7 +20,7 @@ MAX_ITEMS_IN_FULL = 200_000
 _CANDIDATE_REPLACEMENTS = 512
 _TINY = 1e-12
 # With `cold_start`, the probability that a step shows an item by its features alone.
-_ID_DROPOUT = 0.25
+_ID_DROPOUT = 0.1
 
 
 class ItemStatistics:

@@ -35,6 +35,8 @@ from headrace.models.scoring import evaluation_mode
 from headrace.schema import ColumnSchema, Schema
 
 _EVENTS_IN_MEAN = 16
+# Adding sparse gradients waits for the device once they have more rows than their table has weights.
+_MIN_SPARSE_WEIGHTS = 2**21
 
 
 class NextItem(nn.Module):
@@ -122,7 +124,6 @@ class NextItem(nn.Module):
         self.repeat_boost = RepeatBoost(config.width, window) if window else None
         self._statistics: Derived[ItemStatistics] = Derived(compares_values=False)
         self._search: Derived[ItemSearch] = Derived()
-        self._choose_gradients()
 
         self.head_names = ("next_item", *self.labels)
         self.head_weights = tuple(float(head.weight) for head in heads)
@@ -130,6 +131,7 @@ class NextItem(nn.Module):
             self.head_names += ("replaced",)
             self.head_weights += self.head_weights[:1]
         self.is_capturable = config.body == "transformer"
+        self._choose_gradients()
 
     def forward(self, batch: Batch) -> Tensor:
         """The same as `losses`, for wrappers such as DistributedDataParallel."""
@@ -276,6 +278,8 @@ class NextItem(nn.Module):
     def _choose_gradients(self) -> None:
         head = self.config.item_head
         self.items.ids.sparse = head.sparse and is_sampled(head, len(self.popularity) - self.first_item)
+        if self.items.ids.sparse and self.items.ids.weight.numel() < _MIN_SPARSE_WEIGHTS:
+            self.is_capturable = False
 
     def _catalogue(self) -> ItemKeys:
         head, described = self.config.item_head, self.items.features is not None
@@ -346,7 +350,7 @@ class NextItem(nn.Module):
         shown = sessions.ids.scatter(0, targets.events, guesses)[tokens.events]
         # No event shows its other features, since those of a replaced one would not match its item.
         bare = replace(tokens, events=torch.full_like(tokens.events, sessions.size))
-        states = self.body(self.inputs(self.items(shown), sessions, bare, None), tokens)
+        states = self.body(self.inputs(self._catalogue().vectors(shown), sessions, bare, None), tokens)
         is_replaced = (shown != sessions.ids[tokens.events]).float()
         logits = detector(states).squeeze(1).float()
         return binary_cross_entropy_with_logits(logits, is_replaced, tokens.is_live.float(), reduction="sum")

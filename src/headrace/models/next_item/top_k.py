@@ -61,7 +61,8 @@ class ItemSearch:
     def drawn_towards(self, queries: Tensor, ids: Tensor, share: float) -> Tensor:
         """Add to each query's direction `share` of that of the known items in its row of `ids`."""
         sums = (self._is_known[ids].unsqueeze(1).float() @ self.keys[ids]).squeeze(1)
-        return normalize(normalize(queries) + share * normalize(sums)) * queries.norm(dim=1, keepdim=True)
+        lengths: Tensor = queries.norm(dim=1, keepdim=True)
+        return normalize(normalize(queries) + share * normalize(sums)) * lengths
 
     def top_k(self, queries: Queries, k: int, allowed: Tensor | None) -> tuple[Tensor, Tensor]:
         """A query or a vector that is not finite gives scores of NaN, so that the caller sees it."""
