@@ -1,5 +1,8 @@
 """NextItemHead's options: repeats, the popularity prior, cold items and sparse gradients."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -177,3 +180,11 @@ def test_with_a_boost_the_hit_rate_counts_in_early_stopping(repeats, best):
     task = NextItemTask(new_model(heads=[NextItemHead(repeats=repeats)]), torch.device("cpu"), None)
     history = [{"ndcg@10": ndcg, "hr@20": hits} for ndcg, hits in ((0.25, 0.5), (0.24, 0.55), (0.1, 0.56))]
     assert best_validation(history, task.criterion) == best
+
+
+def test_a_stored_model_with_every_option_predicts_as_it_did(device):
+    sample = Path(__file__).parents[2] / "samples" / "next_item_head_options"
+    stored = json.loads(sample.with_suffix(".json").read_text())
+    found = hr.Recommender.load(sample, device=device).predict(pa.table(stored["rows"]), top_k=3).to_pydict()
+    assert found["items"] == stored["predictions"]["items"]
+    np.testing.assert_allclose(found["scores"], stored["predictions"]["scores"], atol=1e-4)
