@@ -79,6 +79,7 @@ class TwoTower(nn.Module):
         recency: In a query, the nth latest event weighs n ** -recency. With 0, order does not matter.
         item_table: A row of encoded features for each item id. The model keeps a copy.
         id_dropout: With an item table, the share of items that a step sees by their features alone.
+            Unless it is 0, training also adds noise to pretrained vectors.
         exclude_seen: Whether recommendations leave out what a history already has, unless told. If not,
             the model also learns which items are repeated.
 

@@ -10,6 +10,8 @@ from headrace.models.retrieval.histories import HistoryColumns
 
 # A cosine is too narrow to express popularity, so the bias starts from this power of it.
 _POPULARITY_POWER = 0.5
+# Variances of noise, relative to the mean square of a pretrained vector.
+_NOISE_PER_DIMENSION, _MAX_NOISE = 18.0, 6.0
 _TINY = 1e-12
 _ITEMS_AT_ONCE = 65536
 
@@ -27,6 +29,7 @@ class ItemTower(ItemVectors):
 
     popularity: Tensor
     users: Tensor
+    trained_items: Tensor
     trend: Tensor
     mean_log_popularity: Tensor
 
@@ -39,21 +42,25 @@ class ItemTower(ItemVectors):
         self.first_item = columns.first_item
         self.register_buffer("popularity", torch.zeros(columns.cardinality, dtype=torch.int64))
         self.register_buffer("users", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("trained_items", torch.tensor(columns.cardinality))
         self.register_buffer("trend", torch.zeros(columns.cardinality))
         self.register_buffer("mean_log_popularity", torch.zeros(()))
 
     def add_counts(self, popularity: Tensor, users: int) -> None:
         self.popularity += popularity.to(self.popularity.device)
         self.users += users
-        trained = self.popularity.count_nonzero().clamp(min=1)
-        self.mean_log_popularity.copy_(self.popularity.double().log1p().sum() / trained)
+        self.trained_items.copy_(self.popularity.count_nonzero().clamp(min=1))
+        self.mean_log_popularity.copy_(self.popularity.double().log1p().sum() / self.trained_items)
 
     def forget_counts(self) -> None:
         for counts in (self.popularity, self.users):
             counts.zero_()
 
     def encode(self, ids: Tensor | None, id_dropout: float = 0.0) -> tuple[Tensor, Tensor]:
-        """The unit vectors, which are one number short of the width, and biases of these ids or of all."""
+        """The unit vectors, which are one number short of the width, and biases of these ids or of all.
+
+        With `id_dropout`, that share of them is seen by features alone, and pretrained vectors are noisy.
+        """
         every = torch.arange(len(self.popularity), device=self.users.device) if ids is None else ids
         has_id, log_popularity = self._is_trained(every), self.popularity[every].float().log1p()
         if self.features is None:
@@ -61,7 +68,11 @@ class ItemTower(ItemVectors):
         else:
             if id_dropout:
                 has_id &= torch.rand_like(log_popularity) >= id_dropout
-            vectors, is_known = self(every, has_id), has_id.new_ones(())
+            columns, is_known = self.columns(), has_id.new_ones(())
+            features = {name: columns[name].index_select(0, every) for name in columns}
+            if id_dropout:
+                features = {name: self._with_noise(values) for name, values in features.items()}
+            vectors = self.ids(every) * has_id.unsqueeze(1) + self.features(features.__getitem__)
             log_popularity = torch.where(has_id, log_popularity, self.mean_log_popularity)
         directions, biases = vectors.split([vectors.shape[1] - 1, 1], dim=1)
         # This has a cheaper gradient than `normalize`.
@@ -101,6 +112,16 @@ class ItemTower(ItemVectors):
         super().grow(cardinality, table)
         added = (0, cardinality - len(self.popularity))
         self.popularity, self.trend = pad(self.popularity, added), pad(self.trend, added)
+
+    def _with_noise(self, values: Tensor) -> Tensor:
+        """A long pretrained vector could stand in for an id, and then say nothing of new items.
+
+        Noise keeps its projection general, as a ridge penalty would. With more items, less is needed.
+        """
+        if values.dim() == 1 or not values.is_floating_point():
+            return values
+        variance = (_NOISE_PER_DIMENSION * values.shape[1] / self.trained_items).clamp(max=_MAX_NOISE)
+        return values + torch.randn_like(values) * (variance * values.square().mean(1, keepdim=True)).sqrt()
 
     def _is_trained(self, ids: Tensor) -> Tensor:
         return ((self.popularity[ids] > 0) | (self.users == 0)) & (ids >= self.first_item)
