@@ -44,7 +44,7 @@ def loss_by_a_loop(model, histories):
     def scores(items):
         if model.exclude_seen:
             terms = [
-                keys[each] * items.count(each) ** 0.5 * (popularity[each] + 1) ** -0.3 for each in {*items}
+                keys[each] * items.count(each) ** 0.5 * (popularity[each] + 1) ** -0.15 for each in {*items}
             ]
         else:
             terms = [keys[each] for each in items]

@@ -1,6 +1,7 @@
 import json
 import math
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -62,7 +63,7 @@ def test_with_times_the_latest_of_all_events_are_held_out(device, monkeypatch, a
     monkeypatch.setattr(splits_module, "MIN_USERS_TO_CHOOSE", 50)
     events = EVENTS.assign(item_id=EVENTS.time.rank(method="dense").astype(int))
     if as_text:
-        events["time"] = events.time.dt.strftime("%Y/%m/%dT%H:%M:%S+02:00")
+        events["time"] = events.time.dt.strftime("%Y/%m/%dT%H:%M:%S+02:00").astype("category")
     splits, lists = divided(events.sample(frac=1, random_state=0), device, "time")
     train = [each for row in lists(splits.train.rows) for each in row]
     valid, test = (
@@ -230,3 +231,14 @@ def test_a_few_events_train_without_being_measured():
 def test_mistakes_are_named(events, arguments, message):
     with pytest.raises(hr.HeadraceError, match=message):
         hr.train_retrieval(events, **KEYS | arguments, device="cpu")
+
+
+def test_a_model_of_the_first_format_gives_its_recommendations(device):
+    sample = Path(__file__).parents[1] / "samples" / "two_tower_v1"
+    known = json.loads((sample / "recommended.json").read_text())
+    events = pd.DataFrame(known["events"]).astype({"time": "datetime64[s]"})
+    recommender = hr.Recommender.load(sample, device=device)
+    for name, options in (("top", {"top_k": 3}), ("new", {"top_k": 2, "where": [("new", "==", True)]})):
+        top = recommender.predict(pa.table(events), **options).to_pydict()
+        np.testing.assert_allclose(top.pop("scores"), known[name].pop("scores"), atol=1e-4)
+        assert top == known[name]

@@ -36,8 +36,9 @@ class RetrievalMeasurer:
             raise HeadraceError(f"evaluation must be an hr.Evaluation, not {evaluation!r}.")
         if evaluation.by_popularity:
             raise HeadraceError("by_popularity is for next-item models. Measure a Popularity model instead.")
-        self._model: Any = unwrapped(model)
-        self._columns: HistoryColumns = self._model.columns
+        bare: Any = unwrapped(model)
+        self._model = bare
+        self._columns: HistoryColumns = bare.columns
         self._device, self._evaluation = device, evaluation
         k = min(evaluation.ks, key=lambda k: abs(k - 20))
         self.criterion = Criterion(f"ndcg@{k}", higher_is_better=True)

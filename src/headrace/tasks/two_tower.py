@@ -25,7 +25,7 @@ from headrace.tasks.hyperparameters import Choices, Hyperparameters
 from headrace.tasks.retrieval import RetrievalMeasurer
 from headrace.tasks.top_items import TopItems, top_items_options
 
-LEARNING_RATE, TABLE_LEARNING_RATE = 0.01, 0.2
+LEARNING_RATE, TABLE_LEARNING_RATE = 0.01, 0.25
 
 _WIDTH = {"cpu": 256, "cuda": 512}
 _MIN_WIDTH = 16
@@ -33,7 +33,7 @@ _MIN_WIDTH = 16
 _BYTES_PER_WEIGHT = {"full": 12 * 4, "sampled": 4 * 4}
 _MAX_ITEMS_IN_FULL = {"cpu": 8192, "cuda": 131_072}
 # The more items a softmax must tell apart, the sharper it must be.
-_MIN_TEMPERATURE, _MAX_TEMPERATURE, _TEMPERATURE_OF_ONE_ITEM, _TEMPERATURE_POWER = 0.07, 0.15, 0.75, -0.2
+_MIN_TEMPERATURE, _MAX_TEMPERATURE, _TEMPERATURE_OF_ONE_ITEM, _TEMPERATURE_POWER = 0.07, 0.15, 1.15, -0.25
 _MAX_TEMPERATURE_WITH_REPEATS, _MIN_REPEATED_SHARE = 0.08, 0.1
 
 _STEPS_PER_EPOCH = 30

@@ -28,7 +28,7 @@ from headrace.models.top_k import NO_ITEM, ItemIndex
 from headrace.schema import Schema, Tags
 
 _MAX_ITEMS_IN_FULL = 200_000
-_INPUT_POWER = -0.3
+_INPUT_POWER = -0.15
 _MIN_TEMPERATURE = 0.001
 _READS = "it reads only the items and their weight, and takes features of items from item_table"
 

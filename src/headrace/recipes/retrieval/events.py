@@ -20,9 +20,9 @@ from headrace.recipes.arguments import as_spelled, option
 from headrace.recipes.checks import check_times
 from headrace.recipes.splits import Split
 from headrace.schema import Schema, Tags
-from headrace.table import Column
+from headrace.table import Column, Strings
 from headrace.table.arrow import to_arrow
-from headrace.table.dtypes import is_bytes, is_numeric, is_opaque
+from headrace.table.dtypes import is_numeric, is_opaque
 from headrace.tasks.retrieval import TARGETS
 from headrace.workflow import Workflow
 
@@ -122,7 +122,8 @@ class UserEventColumns:
 
 def as_instants(times: Column) -> Tensor:
     """Times of any type that `check_times` accepts, as float64 numbers in the same order."""
-    if not is_bytes(times.dtype):
+    times = times.expanded()
+    if not isinstance(times, Strings):
         return numbers_of(times).values.double()
     texts = pc.replace_substring_regex(to_arrow(times).cast(pa.string()), _UP_TO_SECONDS, r"\1-\2-\3")
     seconds = texts.cast(pa.timestamp("s")).cast(pa.int64())

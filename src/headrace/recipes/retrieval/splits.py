@@ -6,7 +6,7 @@ No choice here depends on how rows are cut into chunks, or on the device: what i
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -143,7 +143,7 @@ class Histories:
         """For each id, the logarithm of its recent share of the events over its share of all."""
         times = self._times
 
-        def count(events: _Events) -> list[NDArray[np.float64]]:
+        def count(events: _Events) -> list[NDArray[Any]]:
             known = torch.as_tensor(times, device=events.table.device)
             later = 1 - torch.searchsorted(known, events.times, right=True).double() / len(times)
             ids, owners, counts = events.items.unique(return_inverse=True, return_counts=True)
