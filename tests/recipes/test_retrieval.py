@@ -203,6 +203,18 @@ def test_a_baseline_is_saved_as_the_model_that_is_shown_beside_the_others(device
     assert [shown["test"][each] for each in ("rows", "recall@10", "ndcg@10")] == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("dtype", [pa.int64(), pa.bool_(), pa.decimal128(21, 1)])
+def test_a_weight_may_be_any_kind_of_number_and_a_missing_one_is_1(dtype):
+    def trained(weights):
+        times = pa.array(range(400)).cast(pa.decimal128(21, 1))
+        events = pa.table(EVENTS[:400].drop(columns="time")).append_column("time", times)
+        arguments = QUICK | {"epochs": 1, "valid": events, "test": events, "time": "time", "device": "cpu"}
+        return hr.train_retrieval(events.append_column("n", weights), weight="n", **arguments).model
+
+    given, plain = trained(pa.array([1, None] * 200).cast(dtype)), trained(pa.array([1.0] * 400))
+    assert given.item_vectors().equal(plain.item_vectors())
+
+
 def test_a_few_events_train_without_being_measured():
     events = pd.DataFrame({"user_id": [1, 1, 2, 2], "item_id": ["a", "b", "b", "c"]})
     recommender = hr.train_retrieval(events, **KEYS, exclude_seen=True, epochs=1, device="cpu")

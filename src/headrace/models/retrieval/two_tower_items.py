@@ -29,7 +29,6 @@ class ItemTower(ItemVectors):
 
     popularity: Tensor
     users: Tensor
-    trained_items: Tensor
     trend: Tensor
     mean_log_popularity: Tensor
 
@@ -42,15 +41,14 @@ class ItemTower(ItemVectors):
         self.first_item = columns.first_item
         self.register_buffer("popularity", torch.zeros(columns.cardinality, dtype=torch.int64))
         self.register_buffer("users", torch.zeros((), dtype=torch.int64))
-        self.register_buffer("trained_items", torch.tensor(columns.cardinality))
         self.register_buffer("trend", torch.zeros(columns.cardinality))
         self.register_buffer("mean_log_popularity", torch.zeros(()))
 
     def add_counts(self, popularity: Tensor, users: int) -> None:
         self.popularity += popularity.to(self.popularity.device)
         self.users += users
-        self.trained_items.copy_(self.popularity.count_nonzero().clamp(min=1))
-        self.mean_log_popularity.copy_(self.popularity.double().log1p().sum() / self.trained_items)
+        trained = self.popularity.count_nonzero().clamp(min=1)
+        self.mean_log_popularity.copy_(self.popularity.double().log1p().sum() / trained)
 
     def forget_counts(self) -> None:
         for counts in (self.popularity, self.users):
@@ -120,7 +118,8 @@ class ItemTower(ItemVectors):
         """
         if values.dim() == 1 or not values.is_floating_point():
             return values
-        variance = (_NOISE_PER_DIMENSION * values.shape[1] / self.trained_items).clamp(max=_MAX_NOISE)
+        trained = self.popularity.count_nonzero()
+        variance = (_NOISE_PER_DIMENSION * values.shape[1] / trained).clamp(max=_MAX_NOISE)
         return values + torch.randn_like(values) * (variance * values.square().mean(1, keepdim=True)).sqrt()
 
     def _is_trained(self, ids: Tensor) -> Tensor:

@@ -22,7 +22,8 @@ from headrace.recipes.splits import Split
 from headrace.schema import Schema, Tags
 from headrace.table import Column, Strings
 from headrace.table.arrow import to_arrow
-from headrace.table.dtypes import is_numeric, is_opaque
+from headrace.table.casts import cast_array
+from headrace.table.dtypes import is_decimal, is_numeric, is_opaque, is_uuid
 from headrace.tasks.retrieval import TARGETS
 from headrace.workflow import Workflow
 
@@ -70,7 +71,13 @@ class UserEventColumns:
             if name not in schema:
                 raise unknown_column(name, schema.names, f"{part.origin}, but {option(argument)} names it")
             dtype, wanted = schema[name].dtype, "number" if argument == "weight" else "number, date or text"
-            if is_opaque(dtype) or schema[name].is_list or (argument == "weight" and not is_numeric(dtype)):
+            is_wanted = argument != "weight" or is_numeric(dtype) or is_decimal(dtype)
+            if (
+                is_opaque(dtype)
+                or (is_uuid(dtype) and argument == "time")
+                or schema[name].is_list
+                or not is_wanted
+            ):
                 raise HeadraceError(
                     f"{option(argument)} names {name!r}, which is {dtype} in {part.origin}. "
                     f"Give a column with one {wanted} for each event."
@@ -98,10 +105,13 @@ class UserEventColumns:
     def histories_workflow(self) -> Workflow:
         """An unfitted workflow from events to users' rows."""
         items = [self.item] >> ops.Categorify() >> ops.TagAsItemID([Tags.SEQUENCE])
-        events = reduce(operator.add, self.lists[1:], ([self.user] >> ops.TagAsUserID()) + items)
+        events = ([self.user] >> ops.TagAsUserID()) + items
+        if self.weight is not None:
+            # A batch cannot hold a null among integers.
+            events += [self.weight] >> ops.Derive({self.weight: col(self.weight).cast("float32")})
         keeps = col(self.user).is_not_null() & (col(self.item) != IdLayout.standard(buckets=1).null_id)
         if self.time is not None:
-            keeps &= col(self.time).is_not_null()
+            events, keeps = events + self.time, keeps & col(self.time).is_not_null()
         grouping = ops.Groupby(self.user, sort_cols=self.time, aggs=dict.fromkeys(self.lists, "list"))
         names = {f"{name}_list": name for name in self.lists}
         return Workflow(events >> ops.Filter(keeps) >> grouping >> ops.Rename(names))
@@ -125,6 +135,8 @@ def as_instants(times: Column) -> Tensor:
     times = times.expanded()
     if not isinstance(times, Strings):
         return numbers_of(times).values.double()
+    if is_decimal(times.dtype):
+        return torch.tensor(cast_array(to_arrow(times), pa.float64()).to_numpy(), device=times.device)
     texts = pc.replace_substring_regex(to_arrow(times).cast(pa.string()), _UP_TO_SECONDS, r"\1-\2-\3")
     seconds = texts.cast(pa.timestamp("s")).cast(pa.int64())
     return torch.tensor(seconds.to_numpy(), dtype=torch.float64, device=times.device)
