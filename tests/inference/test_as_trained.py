@@ -440,3 +440,9 @@ def test_a_file_that_is_opened_again_gives_its_warning_once(tmp_path, caplog):
         caplog.clear()
         work()
         assert sum("'about 1' cannot be read" in message for message in caplog.messages) == 1
+
+
+def test_a_column_in_which_no_value_got_an_id_gives_no_warning():
+    rows = pa.table({"request": np.arange(40), "shop": np.arange(40) % 2})
+    recommender = hr.Recommender(hr.Workflow(rows.column_names >> ops.Categorify(2)).fit(rows), Sum())
+    assert warnings_of(lambda: recommender.predict(rows)) == []

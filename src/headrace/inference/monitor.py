@@ -64,7 +64,8 @@ class InputMonitor:
         self._raw_behind = {name: plan.needs([name]) for name in features.names}
         for name in features.names:
             step = plan.outputs[name].origin.step
-            if step and isinstance(step.op, Categorify):
+            # Where no value was frequent enough for an id, all were unseen in training too.
+            if step and isinstance(step.op, Categorify) and len(step.state):
                 layout = step.op.id_layout(step.state)
                 unseen = range(layout.unseen_id, layout.unseen_id + layout.buckets)
                 self._ids[name] = _IdColumn(layout.null_id, unseen, step.op.expected_unseen_rate(step.state))
