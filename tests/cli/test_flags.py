@@ -86,3 +86,15 @@ def test_a_file_that_is_opened_again_gives_its_warning_once(headrace):
     lines = headrace(f"{TRAIN} --label click").err.splitlines()
     assert any("'about 3'" in line for line in lines)
     assert len(lines) == len(set(lines))
+
+
+def test_the_advice_for_a_word_among_fitted_integer_ids_works(headrace):
+    assert headrace(f"{TRAIN} --label click --ignore buy --categorical a").status == 0
+    Path("word.csv").write_text('a,b,c,"x,y"\n1,1,1,1\nguest,1,1,1\n')
+    Path("empty.csv").write_text('a,b,c,"x,y"\n1,1,1,1\n,1,1,1\n')
+    status, _, error = headrace("predict run word.csv --out word")
+    assert status != 0
+    assert "--null-words=guest" in error.split("Error:")[1]
+    assert headrace("predict run word.csv --out word --null-words=guest").status == 0
+    assert headrace("predict run empty.csv --out empty").status == 0
+    assert pq.read_table("word") == pq.read_table("empty")

@@ -108,8 +108,8 @@ def misfit(place: str, column: TextColumn, value: str) -> HeadraceError:
     """The error for a value that its column's type cannot hold."""
     return HeadraceError(
         f"{place}, column {column.name!r}: {shortened(value)!r} does not fit the type {column.dtype}. "
-        f"Correct the value, or give the column a type that holds it, "
-        f"such as {dtypes_advice(column.name, 'string')}."
+        f"Correct the value.{null_advice(value)} Unless a fitted workflow or model needs this type, "
+        f"you can {as_text_advice(column.name)}."
     )
 
 
@@ -120,6 +120,13 @@ def shortened(value: str) -> str:
 def dtypes_advice(name: str, dtype: str) -> str:
     """The argument and the flag that give a column a type."""
     return f"dtypes={{{name!r}: {dtype!r}}} (--dtypes {shlex.quote(f'{name}={dtype}')})"
+
+
+def null_advice(value: str) -> str:
+    """A sentence on reading a short value as null, after a space."""
+    if "," in value or len(value) > _CHARACTERS_SHOWN:
+        return ""
+    return f" If it means no value, give null_words={[value]!r} (--null-words={shlex.quote(value)})."
 
 
 def as_text_advice(name: str) -> str:

@@ -4,7 +4,6 @@ A sample of the first rows tells what was meant, so that ordinary text costs no 
 """
 
 import re
-import shlex
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -15,7 +14,7 @@ import pyarrow.compute as pc
 
 from headrace.io.text import value_kinds as kind
 from headrace.io.text.column_types import NULLS, TextColumn, inferred_type
-from headrace.io.text.conversion import as_text_advice, dtypes_advice, shortened
+from headrace.io.text.conversion import as_text_advice, dtypes_advice, null_advice, shortened
 from headrace.io.text.options import TextOptions
 from headrace.table.dtypes import is_bytes
 
@@ -81,7 +80,7 @@ def odd_value_warning(
         return f"{place} repeats the header, so column {column.name!r} is text. Delete every such line."
     other_fix = ""
     if not re.search(r"[\d,]", value):
-        other_fix = f" If it means no value, give null_words={[value]!r} (--null-words={shlex.quote(value)})."
+        other_fix = null_advice(value)
     elif kind.kinds_of_all(pa.array([value])) == kind.DOTTED:
         other_fix = " If its points group digits, give decimal=',' (--decimal ,)."
     elif _CODE.fullmatch(value) and value.lstrip("-").isdigit():
