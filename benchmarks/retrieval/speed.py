@@ -20,9 +20,9 @@ from benchmarks.measure import in_fresh_process
 from benchmarks.retrieval import protocols
 
 K, MEASURED_USERS = 20, 4000
-# For each number of factors, the regularisation and confidence that did best on the same split.
-ALS = {64: (30, 10), 128: (30, 10), 256: (30, 10)}
-ITERATIONS = 8
+# By the number of factors: a regularisation and a confidence, within .002 of the best of nine on this split.
+ALS = {64: (30, 60), 128: (30, 60), 256: (30, 60)}
+ITERATIONS = 6
 
 
 class Point(NamedTuple):
@@ -115,7 +115,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--gowalla", type=Path, default=protocols.GOWALLA, help="default: %(default)s")
-    parser.add_argument("--most-epochs", type=int, default=5, help="default: %(default)s")
+    parser.add_argument("--most-epochs", type=int, default=6, help="default: %(default)s")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     arguments = parser.parse_args()
     als = [in_fresh_process(with_als, arguments.gowalla, factors) for factors in ALS]

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import embedding_bag, normalize, pad
+from torch.nn.functional import normalize, pad
 
 from headrace.dataset import Dataset
 from headrace.errors import HeadraceError, whole_number
@@ -246,13 +246,7 @@ class TwoTower(nn.Module):
             ages = self.columns.lists(batch).offsets[1:][events.rows] - places
             events.weights.mul_(ages.float() ** -self.recency)
         pairs = self._pairs(events, batch.num_rows)
-        sums = embedding_bag(
-            pairs.items,
-            vectors,
-            torch.searchsorted(pairs.rows, torch.arange(batch.num_rows, device=vectors.device)),
-            mode="sum",
-            per_sample_weights=pairs.strengths * self._input_weights(pairs.items),
-        )
+        sums = pairs.sums(vectors, self._input_weights(pairs.items), batch.num_rows)
         return pad(normalize(sums[:, :-1]), (0, 1), value=1.0) / self.config.temperature
 
     def _events_per_row(self, batch: Batch) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.nn.functional import pad, softplus
+from torch.nn.functional import embedding_bag, pad, softplus
 from torch.utils.checkpoint import checkpoint
 
 from headrace.models.layers import working_dtype
@@ -35,6 +35,13 @@ class Pairs(NamedTuple):
     strengths: Tensor
     left_out: Tensor
 
+    def sums(self, vectors: Tensor, weights: Tensor, row_count: int) -> Tensor:
+        """For each row, the sum of its items' vectors, each times its strength and its pair's weight."""
+        starts = torch.searchsorted(self.rows, torch.arange(row_count, device=vectors.device))
+        return embedding_bag(
+            self.items, vectors, starts, mode="sum", per_sample_weights=self.strengths * weights
+        )
+
 
 def leave_one_out_loss(
     pairs: Pairs,
@@ -57,8 +64,7 @@ def leave_one_out_loss(
     """
     keys, biases, log_weights = candidates
     rows, own_keys = pairs.rows, keys.index_select(0, pairs.items)
-    terms = own_keys * (pairs.strengths * input_weights).unsqueeze(1)
-    sums = keys.new_zeros(len(row_weights), keys.shape[1]).index_add(0, rows, terms)
+    sums = pairs.sums(keys, input_weights, len(row_weights))
     squares = sums.square().sum(1) + _TINY
     dots, own_squares = (sums.index_select(0, rows) * own_keys).sum(1), squares.index_select(0, rows)
     taken, own_biases = pairs.left_out * input_weights, biases.index_select(0, pairs.items)
