@@ -10,6 +10,10 @@ from headrace.recipes.ranking.synthetic import click_logs
 EVENTS = browsing_events(60, items=20)
 CASES = {
     "train_ranking": (click_logs(400)[0], {"label": "click"}),
+    "train_retrieval": (
+        EVENTS,
+        {"user": "session_id", "item": "item_id", "time": "time", "width": 8},
+    ),
     "train_next_item": (
         EVENTS.append_column("price", pa.array([row / 7 for row in range(len(EVENTS))])),
         {

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+import torch
 
 import headrace as hr
 from headrace.models.item_ids import ItemIds
@@ -15,7 +16,7 @@ from headrace.recipes.retrieval.events import UserEventColumns
 from headrace.recipes.retrieval.splits import RetrievalSplits
 from headrace.recipes.retrieval.synthetic import shop
 from headrace.tasks.retrieval import TARGETS
-from headrace.tasks.two_tower import TwoTowerTask
+from headrace.tasks.two_tower import HistoryCounts, TwoTowerTask, default_arguments
 
 EVENTS, ITEMS = (table.to_pandas() for table in shop(240, seed=0))
 KEYS = {"user": "user_id", "item": "item_id"}
@@ -177,6 +178,16 @@ def test_the_temperature_moves_toward_the_one_that_validates_best(monkeypatch, b
     arguments = KEYS | {"valid": EVENTS, "test": EVENTS, "epochs": 1, "batch_size": 256, "exclude_seen": True}
     found = hr.train_retrieval(EVENTS, **arguments, width=4, device="cpu").model.config.temperature
     assert found == pytest.approx(np.clip(best, 0.15 / 1.35**2, 0.15 * 1.35**2), rel=0.05)
+
+
+def test_the_default_temperature_falls_with_the_items_in_common_use_and_with_repeats():
+    def temperature(popularity, repeats=1, exclude_seen=False):
+        counts = HistoryCounts(1000, repeats * sum(popularity), torch.tensor(popularity))
+        return default_arguments(counts, torch.device("cpu"), 2**30, exclude_seen=exclude_seen)["temperature"]
+
+    few, many = [1000] * 1000, [1000] * 20_000
+    assert temperature(many) < temperature(few) == temperature(few + [1] * 50_000)
+    assert temperature(few, 2) < temperature(few, 2, exclude_seen=True) == temperature(few)
 
 
 def test_events_of_weight_0_are_neither_learnt_nor_targets(device):

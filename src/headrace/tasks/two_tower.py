@@ -32,9 +32,8 @@ _MIN_WIDTH = 16
 # A dense table has a gradient, AdamW's moments and copies. A sparse one has its best copy and the index.
 _BYTES_PER_WEIGHT = {"full": 12 * 4, "sampled": 4 * 4}
 _MAX_ITEMS_IN_FULL = {"cpu": 8192, "cuda": 131_072}
-# The more items a softmax must tell apart, the sharper it must be.
-_MIN_TEMPERATURE, _MAX_TEMPERATURE, _TEMPERATURE_OF_ONE_ITEM, _TEMPERATURE_POWER = 0.07, 0.15, 1.15, -0.25
-_MAX_TEMPERATURE_WITH_REPEATS, _MIN_REPEATED_SHARE = 0.08, 0.1
+_MIN_TEMPERATURE, _MAX_TEMPERATURE, _TEMPERATURE_OF_ONE_ITEM = 0.08, 0.15, 2.4
+_MIN_REPEATED_SHARE = 0.1
 
 _STEPS_PER_EPOCH = 30
 _MIN_BATCH, _MAX_BATCH = 8, {"cpu": 256, "cuda": 1024}
@@ -139,19 +138,19 @@ def default_arguments(
     softmax = "full" if items <= _MAX_ITEMS_IN_FULL[device.type] and fits_in_full else "sampled"
     while width > _MIN_WIDTH and items * width * _BYTES_PER_WEIGHT[softmax] > budget:
         width //= 2
-    # To pick a user's own few items out of a sum of many, the softmax must be sharper.
-    repeated = 1 - int(counts.popularity.sum()) / max(1, counts.events)
-    repeats_matter = not exclude_seen and repeated >= _MIN_REPEATED_SHARE
-    highest = _MAX_TEMPERATURE_WITH_REPEATS if repeats_matter else _MAX_TEMPERATURE
-    temperature = (
-        _TEMPERATURE_OF_ONE_ITEM * max(1, int(counts.popularity.count_nonzero())) ** _TEMPERATURE_POWER
-    )
-    return {
-        "width": width,
-        "softmax": softmax,
-        "temperature": round(min(highest, max(_MIN_TEMPERATURE, temperature)), 3),
-        "exclude_seen": exclude_seen,
-    }
+    temperature = _default_temperature(counts, exclude_seen=exclude_seen)
+    return {"width": width, "softmax": softmax, "temperature": temperature, "exclude_seen": exclude_seen}
+
+
+def _default_temperature(counts: HistoryCounts, *, exclude_seen: bool) -> float:
+    """The more items a softmax must tell apart, the sharper it must be. A long tail hardly adds to them."""
+    pairs = int(counts.popularity.sum())
+    # It takes a sharp one to pick a user's own few items out of a sum of many.
+    if not exclude_seen and pairs <= (1 - _MIN_REPEATED_SHARE) * counts.events:
+        return _MIN_TEMPERATURE
+    perplexity = math.exp(torch.special.entr(counts.popularity.double() / max(1, pairs)).sum())
+    temperature = _TEMPERATURE_OF_ONE_ITEM / math.cbrt(perplexity)
+    return round(min(_MAX_TEMPERATURE, max(_MIN_TEMPERATURE, temperature)), 3)
 
 
 def _bare(model: TwoTower) -> TwoTower:
