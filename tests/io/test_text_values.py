@@ -5,6 +5,7 @@ import math
 from datetime import UTC, date, datetime
 
 import pyarrow as pa
+import pyarrow.json
 import pytest
 
 import headrace as hr
@@ -107,12 +108,22 @@ def test_what_may_have_been_meant_otherwise_gives_a_warning(tmp_path, caplog, te
         ("version https://git-lfs.github.com/spec/v1\nsize 12\n", "git lfs pull"),
         ("[[1,2],[3,4]]", "rows are arrays"),
         ("{'a': 1, 'b': 2}\n{'a': 3, 'b': 4}\n", "json.dumps"),
-        ('{"a": [-Infinity]}', "line 1"),
     ],
 )
 def test_what_is_no_table_is_refused_by_its_name(tmp_path, content, message):
     with refused(message):
         opened(tmp_path, content)
+
+
+def test_infinity_in_a_list_is_read_where_pyarrow_reads_it_and_else_refused(tmp_path):
+    text = '{"a": [-Infinity]}'
+    try:
+        expected = pyarrow.json.read_json(pa.BufferReader(text.encode()))
+    except pa.ArrowInvalid:
+        with refused("line 1"):
+            opened(tmp_path, text)
+    else:
+        assert opened(tmp_path, text).to_arrow().to_pylist() == expected.to_pylist()
 
 
 def test_an_empty_array_has_no_rows(tmp_path):

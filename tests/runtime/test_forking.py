@@ -22,6 +22,25 @@ def test_a_forked_child_gets_the_parents_results_or_is_told_the_fix(device):
         assert list(outcomes.values()) == ["same"] * 7, outcomes
 
 
+def test_a_pass_on_a_gpu_is_refused_in_a_forked_child_without_running_its_clean_up(monkeypatch):
+    cleaned_up = []
+
+    def numbers():
+        try:
+            yield from range(3)
+        finally:
+            cleaned_up.append(True)
+
+    guarded = devices.ForkGuard(numbers(), torch.device("cuda", 0))
+    assert next(guarded) == 0
+    monkeypatch.setattr(devices, "_forked_after_cuda", True)
+    with pytest.raises(hr.HeadraceError, match="'spawn'"):
+        next(guarded)
+    assert not cleaned_up
+    guarded.close()
+    assert cleaned_up
+
+
 @pytest.mark.parametrize(
     "use",
     [

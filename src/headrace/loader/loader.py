@@ -34,7 +34,7 @@ from headrace.loader.state import OrderSettings, Position, loaded_state, saved_s
 from headrace.loader.stats import LoaderStats
 from headrace.loader.window_reader import read_window
 from headrace.loader.window_size import PrefetchPlan, WindowSize, default_window, measure_window
-from headrace.runtime.device import DeviceLike, check_usable, device_scope, resolve_device
+from headrace.runtime.device import DeviceLike, ForkGuard, device_scope, resolve_device
 from headrace.runtime.memory import budget_for, parse_size
 from headrace.runtime.threads import ThreadPool, core_count
 from headrace.table import Table
@@ -184,7 +184,7 @@ class Loader(IterableDataset[Batch]):
             )
         batches = self._batches()
         self._passes.add(batches)
-        return batches
+        return ForkGuard(batches, self._device)
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`, unless a loaded state has put the loader inside it."""
@@ -336,7 +336,6 @@ class Loader(IterableDataset[Batch]):
                     stats.rows, stats.batches, now = stats.rows + rows, stats.batches + 1, time.perf_counter()
                     stats.seconds, clock = stats.seconds + now - clock, now
                     yield batch
-                    check_usable(self._device)  # The process may have been forked meanwhile.
             finally:
                 # A traceback keeps this frame, and a batch keeps its window.
                 batch = Batch({})

@@ -5,11 +5,12 @@ always has an index here, and every thread enters `device_scope` before it touch
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from types import ModuleType
+from typing import Any, TypeVar
 
 import torch
 
@@ -19,18 +20,44 @@ from headrace.errors import HeadraceError
 CPU = torch.device("cpu")
 
 DeviceLike = str | int | torch.device | None
+Item = TypeVar("Item")
 
 _forked_after_cuda = False
 
 
+def is_usable(device: torch.device) -> bool:
+    """False for a GPU in a process that was forked after CUDA had started, where no call to CUDA can work."""
+    return not (_forked_after_cuda and device.type == "cuda")
+
+
 def check_usable(device: torch.device) -> None:
-    """Refuse a GPU in a process that was forked after CUDA had started, where no call to CUDA can work."""
-    if _forked_after_cuda and device.type == "cuda":
+    if not is_usable(device):
         raise HeadraceError(
             "This process was forked from one that had started CUDA, so it cannot use a GPU. Start it with "
             "multiprocessing's 'spawn' method, first use Headrace after the fork (gunicorn without "
             "--preload), or use the device 'cpu'."
         )
+
+
+class ForkGuard(Generator[Item, None, None]):
+    """A generator that works on a device, and is refused in a forked child that cannot use it.
+
+    The check is outside the generator, because an error inside would run its clean-up, which calls CUDA.
+    """
+
+    def __init__(self, items: Generator[Item, None, None], device: torch.device) -> None:
+        self._items, self._device = items, device
+
+    def __next__(self) -> Item:
+        if _forked_after_cuda:
+            check_usable(self._device)
+        return next(self._items)
+
+    def send(self, value: None) -> Item:
+        return next(self)
+
+    def throw(self, *error: Any) -> Item:
+        return self._items.throw(*error)
 
 
 def _note_fork() -> None:

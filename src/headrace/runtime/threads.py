@@ -22,7 +22,7 @@ import torch
 
 from headrace.distributed.world import current_world
 from headrace.errors import HeadraceError
-from headrace.runtime.device import bind_device, check_usable, synchronize
+from headrace.runtime.device import bind_device, check_usable, is_usable, synchronize
 from headrace.runtime.forking import ForkSafeLock
 
 Item = TypeVar("Item")
@@ -111,7 +111,7 @@ class ThreadPool:
         _open_pools.discard(self)
         self._chunks.shutdown(wait=join, cancel_futures=True)
         self._host.shutdown(wait=join, cancel_futures=True)
-        for stream in self.streams:
+        for stream in self.streams if is_usable(self.device) else ():
             stream.synchronize()
 
     def __enter__(self) -> Self:
