@@ -52,7 +52,9 @@ def test_the_readmes_examples_run(tmp_path, monkeypatch, capsys):
     more = pa.concat_tables([pa.table(logs)] * 5).append_column("time", pa.array(range(20)))
     for name in ("logs.csv", "new-logs.csv", "events.csv"):
         pyarrow.csv.write_csv(more, name)
+    pyarrow.csv.write_csv(pa.table({"item": ["a", "b"], "stock": [3, 0]}), "items.csv")
     assert sorted(run_examples(ROOT / "README.md", capsys)["batch"]["item"].tolist()) == [2, 3, 3, 3]
+    assert hr.Dataset("offers").to_arrow()["items"].to_pylist() == [["a"], ["a"]]
 
 
 def test_the_reference_has_every_op():
