@@ -42,8 +42,8 @@ _BYTES_PER_STEP_NUMBER = 128
 _MIN_EPOCHS, _MAX_EPOCHS, _MAX_EPOCHS_UNVALIDATED = 2, 50, 15
 _EVENTS_WORTH_SEEING = {"cpu": 20_000_000, "cuda": 500_000_000}
 _EVENTS_BETWEEN_VALIDATIONS = 20_000_000
-# A small dataset has short epochs and noisy validation, so its patience is counted in steps.
-_PATIENCE, _PATIENT_STEPS = 3, 150
+# Validation is noisy for a sparse table, which is not averaged, and for a small dataset's short epochs.
+_PATIENCE, _PATIENT_STEPS = {"full": 3, "sampled": 6}, 150
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ class TwoTowerTask(RetrievalMeasurer):
             weight_decay=0.0,
             betas=(0.9, 0.98),
             average_decay=1 - 1 / min(steps, 1000),
-            patience=max(_PATIENCE, _PATIENT_STEPS // steps),
+            patience=max(_PATIENCE[config.softmax], _PATIENT_STEPS // steps),
             most_checks_per_epoch=min(4, 1 + counts.events // _EVENTS_BETWEEN_VALIDATIONS),
         )
 

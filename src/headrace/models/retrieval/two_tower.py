@@ -103,7 +103,7 @@ class TwoTower(nn.Module):
         width: int = 256,
         temperature: float = 0.12,
         softmax: str = "auto",
-        samples: int = 1024,
+        samples: int = 8192,
         max_length: int = 1024,
         recency: float = 0.0,
         item_table: Dataset | None = None,
