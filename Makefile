@@ -11,7 +11,9 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 
 demo: install
 	$(BIN)/headrace demo
 
+# The tests start hundreds of processes. Where Python may not cache bytecode, each would compile the source.
 test: install
+	$(BIN)/python -m compileall -q src
 	$(PYTEST)
 
 test-quick: install
