@@ -14,23 +14,31 @@ PUBLIC_DATA = Path(
     os.environ.get("HEADRACE_TEST_DATA", Path(__file__).parents[2] / "shared" / "data")
 ).resolve()
 
-# Files that start processes or go through much data. A single test can be marked `slow` by itself.
+# Files that start processes, train, or read much data. A single test can be marked `slow` by itself.
 SLOW_FILES = [
+    "catalogue/*",
+    "cli/*",
     "cluster/*",
     "dataset/test_crashes.py",
     "dataset/test_urls.py",
     "distributed/*",
     "execution/test_large_statistics.py",
+    "inference/test_as_trained.py",
     "inference/test_resuming.py",
     "io/test_csv_types.py",
     "io/test_parquet_damage.py",
     "io/test_parquet_reading.py",
+    "io/test_parquet_writing.py",
     "kernels/test_caching.py",
     "kernels/test_cuda_sources.py",
     "kernels/test_sanitizer.py",
     "loader/test_memory.py",
+    "loader/test_resume.py",
     "loader/test_stopping.py",
     "models/next_item/test_cases.py",
+    "models/next_item/test_transformer.py",
+    "ops/test_against_pandas.py",
+    "recipes/*",
     "runtime/test_forking.py",
     "test_*benchmark*.py",
     "test_docs.py",
