@@ -169,6 +169,12 @@ def test_two_colons_in_a_value_separate_nothing(tmp_path):
         ("shop,sales\nnorth,2\nTotal,2\n", "starts with 'Total', and is read as a row"),
         ("a,b\n1,x\n,\n2,y\n", "line 3 has only separators"),
         ("a;b;c\r\n1;x;y\r\n;;\r\n", "line 3 has only separators"),
+        ("n,v\n1,2\nn,v\n3,4\n", "line 3 repeats the header"),
+        ("user,item\n\nann,mug,extra\nbob,pen,3\ncy,cup,4\n", "line 1 is skipped as a title"),
+        ("user\nann,mug\nbob,3\ncy,4\n", "line 1 is skipped as a title"),
+        ('{"data": [{"a": 1}, {"a": 2}], "page": 1}', "is read as one row"),
+        ('{"a": {"0": 1, "1": 2}}', "is read as one row"),
+        ('{"v": ["a", "b"]}\n{"v": ["e\\u0301"]}', "line 2, column 'v': 'e\u0301' has its accents"),
     ],
 )
 def test_a_line_that_may_be_something_else_is_reported(tmp_path, caplog, text, message):

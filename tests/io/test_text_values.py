@@ -82,22 +82,6 @@ def test_a_word_for_null_may_spell_a_number(tmp_path, device, saved, other):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("n,v\n1,2\nn,v\n3,4\n", "line 3 repeats the header"),
-        ("user,item\n\nann,mug,extra\nbob,pen,3\ncy,cup,4\n", "line 1 is skipped as a title"),
-        ("user\nann,mug\nbob,3\ncy,4\n", "line 1 is skipped as a title"),
-        ('{"data": [{"a": 1}, {"a": 2}], "page": 1}', "is read as one row"),
-        ('{"a": {"0": 1, "1": 2}}', "is read as one row"),
-        ('{"v": ["a", "b"]}\n{"v": ["e\\u0301"]}', "line 2, column 'v': 'e\u0301' has its accents"),
-    ],
-)
-def test_what_may_have_been_meant_otherwise_gives_a_warning(tmp_path, caplog, text, message):
-    opened(tmp_path, text)
-    assert message in caplog.text
-
-
-@pytest.mark.parametrize(
     ("content", "message"),
     [
         (b"ORC\x0a\x03\0", "ORC format"),
