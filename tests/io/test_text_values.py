@@ -10,7 +10,7 @@ import pytest
 
 import headrace as hr
 from headrace import ops
-from headrace.io.text import json_lines, json_syntax
+from headrace.io.text import json_blocks, json_syntax
 from tests.io.csv_reading import opened, refused, source_of
 
 
@@ -224,7 +224,7 @@ def test_json_keeps_its_own_strings(tmp_path, caplog):
     "values", [["9.50", '"-"', "1e3"], ["9.50", "2"], ["[1, 2]", "3", '{"v": 4}'], ['"2024-03-14"']]
 )
 def test_a_json_column_may_be_left_out_or_read_as_its_characters(tmp_path, monkeypatch, values, block_bytes):
-    monkeypatch.setattr(json_lines, "BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr(json_blocks, "BLOCK_BYTES", block_bytes)
     text = "".join(f'{{"n": {{"v": 1}}, "v": {value}}}\n' for value in values)
     assert opened(tmp_path, text, columns=["n"]).to_arrow()["n"].to_pylist() == [{"v": 1}] * len(values)
     assert values_of(tmp_path, text, dtypes={"v": "string"}) == [value.strip('"') for value in values]
@@ -235,7 +235,7 @@ def test_infinity_in_a_key_that_is_left_out(tmp_path):
 
 
 def test_kinds_may_change_between_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr(json_lines, "BLOCK_BYTES", 30)
+    monkeypatch.setattr(json_blocks, "BLOCK_BYTES", 30)
     assert values_of(tmp_path, as_json([9.5, 3, None, "-", "2.25"])) == [9.5, 3, None, None, 2.25]
     assert values_of(tmp_path, as_json([None, "2024-03-14"])) == [None, date(2024, 3, 14)]
     with refused("line 2, column 'v': no one type holds"):
@@ -263,7 +263,7 @@ ROWS = [{"v": 'a,"]\\', "seen": [1, 2]}, {"v": "é\n", "seen": []}]
 )
 def test_ways_to_save_json(tmp_path, device, monkeypatch, content):
     monkeypatch.setattr(json_syntax, "_PIECE_BYTES", 7)
-    monkeypatch.setattr(json_lines, "BLOCK_BYTES", 40)
+    monkeypatch.setattr(json_blocks, "BLOCK_BYTES", 40)
     assert opened(tmp_path, content, device).to_arrow().to_pylist() == ROWS
 
 

@@ -4,16 +4,10 @@ One survey of all the bytes validates every line, and finds the types that hold 
 the values of a key that has several kinds, are typed by the code that types the fields of CSV files.
 """
 
-import codecs
 import hashlib
-import json
-import re
-import zlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -25,73 +19,22 @@ from headrace.errors import HeadraceError
 from headrace.io.casting import cast_column, common_schema
 from headrace.io.files import InputFile
 from headrace.io.source import ReadPath, Span
-from headrace.io.text import json_syntax
 from headrace.io.text import value_kinds as kind
 from headrace.io.text.column_types import inferred_type
 from headrace.io.text.conversion import as_text_advice, cast_text, dtypes_advice
-from headrace.io.text.limits import MAX_LINE_BYTES, MAX_NESTING, check_columns, check_line, check_nesting
+from headrace.io.text.json_blocks import JsonBlock, blocks_of, parse_keys, survey_block
+from headrace.io.text.limits import check_columns
 from headrace.io.text.odd_values import list_spelling_warning
 from headrace.io.text.options import TextOptions
 from headrace.io.text.settings import TextSettings
 from headrace.io.text.source import TextSource, TextWarning
-from headrace.io.text.unpacking import NotUtf8Error, Unpacker
+from headrace.io.text.unpacking import Unpacker
 from headrace.runtime.threads import on_all_cores, spread
 from headrace.schema import Schema
 from headrace.table import Table
 from headrace.table.dtypes import is_bytes
 
-BLOCK_BYTES = 4 << 20
-
-_START = re.compile(
-    rb'(?:\xef\xbb\xbf)?\s*+(?P<array>\[\s*+)?\{(?P<indented>\r?\n)?\s*+(?:\}|"(?:[^"\\\n]|\\.)*+"\s*+:)'
-)
-_EMPTY_ARRAY = re.compile(rb"(?P<array>\[)\s*+\]\s*+\Z")
-_KEY = re.compile(rb'"([^"\\]*+)"\s*+:')
-_LONG_INTEGER = re.compile(rb"[:,\[\s]-?\d{16,}\s*+[,}\]]")
-_CHANGED = re.compile(r"(?s)Column\(/(.*)\) changed from \w+ to \w+(?: in row (\d+))?")
-_FIXES = {
-    "64 bits": "Put it in quotes",
-    "parsing a number": "Write a finite number, or null",
-    "specified twice": "Give each key once",
-    "parsing a string": "Mend its backslash escapes",
-}
-# Every key takes a value in every row, if only a null.
-_MAX_CELLS_PER_BYTE = 16
 _SAMPLED_LISTS = 100
-
-
-class _Block(NamedTuple):
-    file: InputFile
-    start: int
-    stop: int
-    first_line: int
-    unit: str
-    """What a line is in the user's file: a line, or an item of its array."""
-
-    def text(self) -> bytes:
-        text = self.file.read(self.start, self.stop - self.start).tobytes()
-        return json_syntax.without_nan(text if self.start else text.removeprefix(codecs.BOM_UTF8))
-
-    def place(self, row: int) -> str:
-        return f"{self.file}, {self.unit} {self.first_line + json_syntax.line_of_row(self.text(), row)}"
-
-
-class _Survey(NamedTuple):
-    schema: pa.Schema
-    rows: int
-    sizes: dict[str, int]
-    checksum: int
-    has_long_integers: bool
-    kinds: dict[str, int]
-    """Those of the keys whose values are strings, or were quoted."""
-    quoted: dict[str, int]
-    """The keys whose values were quoted, each with the row at which its kind first changes, or 0."""
-    nested: set[str]
-    """Those of them that have lists or objects."""
-
-
-def is_json(file: InputFile) -> bool:
-    return _start_of(file) is not None
 
 
 class JsonLinesSource(TextSource):
@@ -109,9 +52,11 @@ class JsonLinesSource(TextSource):
         unpacker: Unpacker,
     ) -> None:
         super().__init__(options, remembered)
-        survey = partial(_survey, keeps_times=remembered.is_version_1)
+        survey = partial(survey_block, keeps_times=remembered.is_version_1)
         blocks = [
-            each for some in on_all_cores(lambda file: list(_cut(file, unpacker)), files) for each in some
+            each
+            for some in on_all_cores(lambda file: list(blocks_of(file, unpacker)), files)
+            for each in some
         ]
         surveyed = [pair for pair in zip(blocks, on_all_cores(survey, blocks), strict=True) if pair[1].rows]
         self._blocks, self._surveys = [block for block, _ in surveyed], [each for _, each in surveyed]
@@ -119,7 +64,7 @@ class JsonLinesSource(TextSource):
         self.files = [file.original for file in files]
         self.segment_files = [block.file.original for block in self._blocks]
 
-        self._quoted: dict[str, tuple[_Block, int]] = {}
+        self._quoted: dict[str, tuple[JsonBlock, int]] = {}
         """The keys that are read from their characters, each with the block and row that call for that."""
         self._stored = self._stored_schema(dtypes)
         if self._quoted:
@@ -188,7 +133,7 @@ class JsonLinesSource(TextSource):
             text = b"\n".join(text.split(b"\n", rows)[:rows])
         schema = pa.schema(map(self._stored.field, names))
         try:
-            return _parse_keys(text, schema, self._quoted.keys() & names)
+            return parse_keys(text, schema, self._quoted.keys() & names)
         except pa.ArrowInvalid as error:
             raise HeadraceError(f"{block.file} changed after its Dataset was made. Make it again.") from error
 
@@ -253,12 +198,12 @@ class JsonLinesSource(TextSource):
         suspects = [
             block for block, each in zip(self._blocks, self._surveys, strict=True) if each.has_long_integers
         ]
-        if all(_largest(_parse_keys(block.text(), pa.schema([field]))[0]) < 2**53 for block in suspects):
+        if all(_largest(parse_keys(block.text(), pa.schema([field]))[0]) < 2**53 for block in suspects):
             return field
         exact = field.with_type(pa.list_(pa.uint64()) if is_list else pa.uint64())
         try:
             for block in self._blocks:
-                _parse_keys(block.text(), pa.schema([exact]))
+                parse_keys(block.text(), pa.schema([exact]))
         except pa.ArrowInvalid:
             return None
         return exact
@@ -306,142 +251,6 @@ def _wraps_rows(schema: pa.Schema) -> bool:
     """As an API's {"data": [...]} does, or pandas' to_json with a key for each row."""
     has_objects = any(pa.types.is_list(each) and pa.types.is_struct(each.value_type) for each in schema.types)
     return has_objects or all(map(pa.types.is_struct, schema.types))
-
-
-def _start_of(file: InputFile) -> re.Match[bytes] | None:
-    head = file.read(0, 1 << 12).tobytes()
-    return _START.match(head) or _EMPTY_ARRAY.match(head)
-
-
-def _cut(file: InputFile, unpacker: Unpacker) -> Iterator[_Block]:
-    unit, found = "line", _start_of(file)
-    if found and (found["array"] or (found["indented"] and file.size > BLOCK_BYTES)):
-        lines = json_syntax.one_object_per_line(file, is_array=bool(found["array"]))
-        file, unit = unpacker.copy(file, lines), "item"
-    start, line, size = 0, 1, BLOCK_BYTES
-    while start < file.size:
-        text = file.read(start, size).tobytes()
-        if length := len(text) if start + size >= file.size else text.rfind(b"\n") + 1:
-            yield _Block(file, start, start + length, line, unit)
-            start, line, size = start + length, line + text.count(b"\n"), BLOCK_BYTES
-        else:
-            check_line(f"{file}, line {line}", size)
-            size = min(4 * size, MAX_LINE_BYTES + 1)
-
-
-def _survey(block: _Block, *, keeps_times: bool, quoted: Collection[str] = ()) -> _Survey:
-    """With `keeps_times`, the strings that pyarrow takes for times have its type, as in version 1."""
-    text = block.text()
-    if not text.strip():
-        return _Survey(pa.schema([]), 0, {}, 0, False, {}, {}, set())
-    _check_text(block, text)
-    changes = dict.fromkeys([*quoted, *json_syntax.keys_with_infinity(text)], 0)
-    first = {} if keeps_times else _first_object(text)
-    # Most strings are known from the first line, which spares parsing their times and then their text.
-    strings = [key for key, value in first.items() if isinstance(value, str)]
-    while True:
-        rewritten = json_syntax.with_quoted_values(text, changes)
-        schema = pa.schema([(key, pa.string()) for key in strings]) if strings else None
-        try:
-            table = _parse(rewritten.text, schema)
-        except pa.ArrowInvalid as error:
-            change = _change_of_kind(error, text)
-            if change is None or change[0] in changes:
-                raise _located(block, rewritten.text, schema) from None
-            changes[change[0]] = change[1]
-            continue
-        first |= dict.fromkeys(table.column_names)
-        times = [each.name for each in table.schema if pa.types.is_timestamp(each.type)]
-        if not (times := [name for name in times if name in changes or not keeps_times]):
-            break
-        strings += times
-    table = table.select(list(first))
-    columns = dict(zip(table.column_names, table.columns, strict=True))
-    kinds = {name: _kinds(each) for name, each in columns.items() if each.type == pa.string()}
-    for (
-        name
-    ) in rewritten.with_decimals:  # JSON's own numbers have a decimal point, whatever its strings have.
-        kinds[name] |= kind.DECIMAL | kind.SURE_POINT
-    has_long = "double" in str(table.schema.types) or "int64" in str(table.schema.types)
-    has_long = has_long and bool(_LONG_INTEGER.search(text))
-    sizes = {name: column.nbytes for name, column in columns.items()}
-    return _Survey(
-        table.schema, len(table), sizes, zlib.crc32(text), has_long, kinds, changes, rewritten.with_nesting
-    )
-
-
-def _kinds(strings: pa.ChunkedArray) -> int:
-    """An empty string is no null to pyarrow, so among numbers and times it is a word for one."""
-    kinds = kind.kinds_of_all(strings.combine_chunks())
-    return kinds & ~kind.EMPTY | kind.NULL_WORD if kinds & kind.EMPTY else kinds
-
-
-def _first_object(text: bytes) -> dict[str, object]:
-    with suppress(ValueError):
-        first = json.loads(text.lstrip().partition(b"\n")[0])
-        if isinstance(first, dict) and "".join(first).encode():
-            return first
-    return {}
-
-
-def _change_of_kind(error: pa.ArrowInvalid, text: bytes) -> tuple[str, int] | None:
-    """The top-level key and the row, if the error is that a value is of another kind than those before."""
-    if (found := _CHANGED.search(str(error))) is None:
-        return None
-    keys = [key for key in json_syntax.keys_in(text).values() if f"{found[1]}/".startswith(f"{key}/")]
-    return (max(keys, key=len), int(found[2] or 0)) if keys else None
-
-
-def _check_text(block: _Block, text: bytes) -> None:
-    try:
-        text.decode()
-    except UnicodeDecodeError as error:
-        number = block.first_line + text.count(b"\n", 0, error.start)
-        raise NotUtf8Error(f"{block.file}, {block.unit} {number}") from None
-    keys, lines = len(set(_KEY.findall(text))), text.split(b"\n")
-    check_columns(block.file, keys)
-    if keys * len(lines) > _MAX_CELLS_PER_BYTE * max(len(text), BLOCK_BYTES):
-        raise HeadraceError(
-            f"{block.file} has {keys:,} different keys near {block.unit} {block.first_line}, "
-            "and few in each. Each key is a column, so keep ids in lists, not in keys."
-        )
-    for number, line in enumerate(lines, block.first_line):
-        if line.count(b"[") + line.count(b"{") > MAX_NESTING:
-            check_nesting(f"{block.file}, {block.unit} {number}", int(json_syntax.depths_of(line).max()))
-
-
-def _parse(text: bytes, schema: pa.Schema | None, other_keys: str = "infer") -> pa.Table:
-    table = pyarrow.json.read_json(
-        pa.BufferReader(text + b"\n"),
-        pyarrow.json.ReadOptions(use_threads=False, block_size=len(text) + 2),
-        pyarrow.json.ParseOptions(schema, unexpected_field_behavior=other_keys),
-    )
-    table.validate(full=True)
-    return table
-
-
-def _parse_keys(text: bytes, schema: pa.Schema, quoted: Collection[str] = ()) -> pa.Table:
-    """Only the keys of `schema`. pyarrow refuses Infinity even in a key that it passes over."""
-    keys = {*quoted, *json_syntax.keys_with_infinity(text)}
-    return _parse(json_syntax.with_quoted_values(text, keys).text, schema, "ignore")
-
-
-def _located(block: _Block, text: bytes, schema: pa.Schema | None) -> HeadraceError:
-    """The error for the first line at which the text cannot be parsed."""
-    lines, cause = text.split(b"\n"), ""
-    fine, faulty = 0, len(lines) + 1
-    while faulty - fine > 1:
-        middle = (fine + faulty) // 2
-        try:
-            _parse(b"\n".join(lines[:middle]), schema)
-            fine = middle
-        except pa.ArrowInvalid as error:
-            faulty, cause = middle, str(error)
-    cause = re.sub(r"^.*(?:parse error|_ERROR): |\.? in row \d+$|\.\s.*", "", cause).rstrip(".")
-    fix = next(
-        (each for sign, each in _FIXES.items() if sign in cause), f"Make each {block.unit} one JSON object"
-    )
-    return HeadraceError(f"{block.file}, {block.unit} {block.first_line + fine}: {cause}. {fix}.")
 
 
 def _wider(left: pa.Field, right: pa.Field) -> pa.Field | None:

@@ -8,7 +8,8 @@ import pyarrow as pa
 from headrace.errors import HeadraceError
 from headrace.io.files import InputFile
 from headrace.io.text.csv import CsvSource
-from headrace.io.text.json_lines import JsonLinesSource, is_json
+from headrace.io.text.json_blocks import is_json
+from headrace.io.text.json_lines import JsonLinesSource
 from headrace.io.text.options import TextOptions
 from headrace.io.text.settings import VERSION_1_SETTINGS, TextSettings
 from headrace.io.text.source import TextSource, TextWarning
