@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 import headrace as hr
-from benchmarks import serving
+from benchmarks import transform_row
 from headrace import ops
 from headrace.workflow import fitted_graph
 from tests.ops.harness import approximately
@@ -117,7 +117,7 @@ def test_a_bad_row_is_refused(frame, message):
 @pytest.mark.parametrize(("target", "status"), [("inf", 0), ("0", 1)])
 def test_the_benchmark_checks_its_results_and_its_target(monkeypatch, capsys, target, status):
     arguments = ["--values=20", "--calls=3", "--keys=text", f"--target-ms={target}"]
-    monkeypatch.setattr("sys.argv", ["serving", *arguments])
-    assert serving.main() == status
+    monkeypatch.setattr("sys.argv", ["transform_row", *arguments])
+    assert transform_row.main() == status
     printed = capsys.readouterr().out
     assert (printed.count("MISSES"), printed.count("DIFFERS")) == (4 * status, 0)

@@ -71,7 +71,7 @@ def main() -> int:
     add_names(parser, "--keys", ("integers", "text"))
     add_names(parser, "--frames", FRAMES)
     arguments, random, failed = parser.parse_args(), np.random.default_rng(0), False
-    print(f"serving: one row on {describe_machine()['cpu']}, target {arguments.target_ms} ms")
+    print(f"transform: one row on {describe_machine()['cpu']}, target {arguments.target_ms} ms")
     print(f"{'values':>10}  {'keys':9}{'frame':16}{'median ms':>10}{'p99 ms':>8}{'CPU ms':>8}  note")
     for size in arguments.values:
         for form in arguments.keys:
