@@ -1,28 +1,19 @@
 """`train_ranking`: read the data, choose and fit the features, train, test and save."""
 
-import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import PurePath
 from typing import Any
 
-import pyarrow as pa
-
 from headrace.dataset import Dataset
-from headrace.distributed.ranks import on_every_rank
 from headrace.distributed.world import current_world
 from headrace.errors import HeadraceError, unknown_column, whole_number
 from headrace.inference import Recommender
 from headrace.metrics.ranking import ByGroup
-from headrace.models import DCN, DLRM, MMoE
-from headrace.models.ranking.base import RankingModel
 from headrace.models.ranking.mmoe import Targets
 from headrace.recipes.arguments import (
     Columns,
-    as_spelled,
-    check_choice,
-    check_counts,
     column_name,
     column_names,
     option,
@@ -32,33 +23,28 @@ from headrace.recipes.checks import (
     warn_if_files_are_shared,
     warn_if_not_in_order_of_time,
     warn_of_surprising_roles,
-    warn_of_unused,
 )
 from headrace.recipes.features import SAMPLE_ROWS
-from headrace.recipes.ranking.features import GROUP, TARGET_ROLES, default_workflow
-from headrace.recipes.ranking.targets import Baseline, checked_baseline, is_one_label, metrics_table
-from headrace.recipes.reading import Data, Reader, criteo_roles, reader_for
+from headrace.recipes.ranking.columns import group_column, open_labelled
+from headrace.recipes.ranking.features import GROUP, default_workflow
+from headrace.recipes.ranking.model import ModelOptions, trained_model
+from headrace.recipes.ranking.targets import Baseline, checked_baseline, metrics_table
+from headrace.recipes.reading import Data, reader_for
 from headrace.recipes.roles import (
     ColumnRole,
     Role,
     assign_roles,
     check_has_features,
-    given_roles,
     ignored_by_version_1,
 )
 from headrace.recipes.run import Folder, TrainingRun, log_timings, place_of_training, same_on_every_rank
-from headrace.recipes.splits import Split, Splits, split_in_order
+from headrace.recipes.splits import Splits, split_in_order
 from headrace.reporting.report import Report, feature_rates
 from headrace.reporting.results import log_line, log_table
-from headrace.runtime.device import CPU, DeviceLike
+from headrace.runtime.device import DeviceLike
 from headrace.runtime.memory import budget_for
 from headrace.schema import Schema
-from headrace.tasks.ranking import check_fits_budget
-from headrace.training.randomness import seeded
-from headrace.training.trainer import Trainer
 from headrace.workflow import Workflow
-
-_MODELS: dict[str, type[DLRM | DCN]] = {"dlrm": DLRM, "dcn": DCN}
 
 
 @same_on_every_rank
@@ -122,9 +108,8 @@ def train_ranking(
     group = None if group is None else column_name("group", group)
     if not named[Role.LABEL] and not named[Role.REGRESSION] and preset is None:
         raise HeadraceError(f"No label is named. Give the column to predict with {option('label')}.")
-    check_choice("model", model, list(_MODELS))
-    check_counts(epochs=epochs, batch_size=batch_size)
     seed = whole_number("seed", seed, minimum=0)
+    options = ModelOptions(model, epochs, batch_size, learning_rate, seed, shard_tables, log_dir)
 
     with (
         TrainingRun(out, overwrite=overwrite, resume=resume) as run,
@@ -139,8 +124,8 @@ def train_ranking(
             as_version_1=run.resumes_version_1(),
         ) as reader,
     ):
-        raw, given, targets = _open_labelled(reader, data, named)
-        group = group and _group_column(group, raw, given)
+        raw, given, targets = open_labelled(reader, data, named)
+        group = group and group_column(group, raw, given)
         if is_old := run.resumes_version_1():
             given = dict.fromkeys(ignored_by_version_1(raw.dataset.schema), Role.IGNORE) | given
         run.note_done("Opening the files")
@@ -157,31 +142,13 @@ def train_ranking(
         _log_features(features)
 
         train_rows, valid_rows, test_rows = (features.workflow.transform(part.dataset) for part in splits)
-        model_class, arguments = _model_for(model, targets)
-        columns = Schema(each for each in train_rows.schema if group is None or each.name != GROUP)
-        _check_fits_budget(model_class, arguments, train_rows.select(columns.names), batch_size, shard_tables)
         summary = f"Training on {train_rows.num_rows:,} rows, on {place_of_training(train_rows.device)}."
         log_line(summary)
-        with seeded(seed, CPU):
-            # A table that is to be sharded may be too large to make whole first.
-            module = model_class(
-                columns,
-                **arguments,
-                dropout=_dropout(train_rows.num_rows),
-                table_device="meta" if shard_tables else None,
-            )
-            trainer = Trainer(
-                module,
-                epochs=epochs,
-                batch_size=batch_size,
-                learning_rate=learning_rate,
-                seed=seed,
-                device=train_rows.device,
-                checkpoint_dir=run.checkpoint_dir,
-                log_dir=log_dir,
-                shard_tables=shard_tables,
-            )
-        metrics = {"valid": trainer.fit(train_rows, valid=valid_rows, resume=resume)}
+        read = [name for name in train_rows.schema.names if group is None or name != GROUP]
+        trainer, validated = trained_model(
+            train_rows.select(read), valid_rows.select(read), targets, options, run
+        )
+        module, metrics = trainer.model, {"valid": validated}
         evaluation = None if group is None else ByGroup(GROUP)
         if evaluation is not None:
             metrics["valid"] = trainer.evaluate(valid_rows, evaluation=evaluation)
@@ -191,7 +158,7 @@ def train_ranking(
         log_timings(trainer.timings)
 
         def report() -> Report:
-            title = f"{model_class.__name__} on {PurePath(raw.origin).name}"
+            title = f"{type(module).__name__} on {PurePath(raw.origin).name}"
             rates = feature_rates(module, test_rows)
             return Report(title, summary, table, trainer.history, features.roles, rates, run.seconds)
 
@@ -205,62 +172,6 @@ class _RankingFeatures:
     roles: list[ColumnRole]
     workflow: Workflow
     baseline: Baseline
-
-
-def _open_labelled(
-    reader: Reader, data: Data, named: Mapping[Role, list[str]]
-) -> tuple[Split, dict[str, Role], Targets]:
-    """The rows, the roles that the caller or the preset gives to their columns, and the targets in order."""
-    raw = reader.open_split("data", data)
-    schema = raw.dataset.schema
-    reader.check_dtypes(schema.names, raw.origin)
-    named = dict(named)
-    for role in (Role.LABEL, Role.REGRESSION):
-        named[role] = [each for name in named[role] for each in _targets_in(name, schema)]
-    named = {role: as_spelled(names, schema.names) for role, names in named.items()}
-    given = given_roles(schema, named, raw.origin)
-    if reader.preset is not None:
-        chosen, given = given, criteo_roles(schema, given, raw.origin)
-        extras = [name for name, role in given.items() if role == Role.IGNORE and name not in chosen]
-        warn_of_unused([f"{name!r} (not part of the preset)" for name in extras])
-    # The order of the flags decides which target is the first.
-    in_order = dict.fromkeys([*named[Role.LABEL], *named[Role.REGRESSION], *given])
-    labels, regression, weights = (
-        tuple(name for name in in_order if given[name] == role) for role in TARGET_ROLES
-    )
-    targets = Targets(labels, regression, next(iter(weights), None))
-    return reader.with_boolean_labels(raw, data, labels), given, targets
-
-
-def _group_column(group: str, raw: Split, given: Mapping[str, Role]) -> str:
-    """It may be a feature or ignored too, but it is no target."""
-    schema = raw.dataset.schema
-    (name,) = as_spelled([group], schema.names)
-    if name not in schema:
-        raise unknown_column(name, schema.names, f"{raw.origin}, but {option('group')} names it")
-    if given.get(name) in TARGET_ROLES:
-        raise HeadraceError(
-            f"{name!r} is given to both {option(given[name])} and {option('group')}. Keep one."
-        )
-    if pa.types.is_nested(schema[name].dtype):
-        raise HeadraceError(
-            f"{option('group')} names {name!r}, but its type is {schema[name].dtype}. Name a column with one "
-            "id in each row."
-        )
-    return name
-
-
-def _model_for(model: str, targets: Targets) -> tuple[Any, dict[str, Any]]:
-    """A model's class, and its arguments that follow from the targets."""
-    if is_one_label(targets):
-        return _MODELS[model], {}
-    return MMoE, asdict(targets) | {"interaction": "dot" if model == "dlrm" else "cross"}
-
-
-def _targets_in(name: str, schema: Schema) -> list[str]:
-    """A comma separates several targets, unless it is part of a column's name."""
-    parts = [part.strip() for part in name.split(",") if part.strip()]
-    return parts if parts and as_spelled([name], schema.names)[0] not in schema else [name]
 
 
 def _fit_features(
@@ -304,32 +215,6 @@ def _table_budget(train: Dataset, *, shard_tables: bool) -> int:
     """The bytes by which to size the vocabularies."""
     budget = budget_for(train.device, train.memory_limit).smallest
     return budget * current_world().size if shard_tables else budget
-
-
-def _check_fits_budget(
-    model_class: type[RankingModel],
-    arguments: Mapping[str, Any],
-    train: Dataset,
-    batch_size: int | None,
-    shard_tables: bool,
-) -> None:
-    budget = budget_for(train.device, train.memory_limit).device
-    own_rows = batch_size and -(-batch_size // current_world().size)
-    on_every_rank(
-        lambda: check_fits_budget(
-            model_class,
-            train.schema,
-            budget,
-            batch_size=own_rows,
-            counts_table=not shard_tables,
-            arguments=arguments,
-        )
-    )
-
-
-def _dropout(rows: int) -> float:
-    """It helps while the model could memorise its data: 0.3 up to ten thousand rows, none from a million."""
-    return round(min(0.3, max(0.0, 0.15 * (6 - math.log10(rows)))), 2)
 
 
 def _log_features(features: _RankingFeatures) -> None:
