@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, lru_cache, partial
 from itertools import chain
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -29,7 +30,9 @@ from headrace.inference.incomplete_events import complete_arrays, complete_rows
 from headrace.inference.job import write_predictions
 from headrace.inference.model_items import ModelItems
 from headrace.inference.new_items import with_items
+from headrace.inference.parts import SavedPart
 from headrace.inference.predictor import Predictor
+from headrace.inference.provenance import Provenance
 from headrace.inference.request import PredictOptions, Request
 from headrace.inference.storage import load_recommender, save_recommender
 from headrace.io.frames import (
@@ -79,6 +82,10 @@ class Recommender:
     >>> [round(score, 2) for score in recommender.predict(offers)["score"].to_pylist()]
     [0.73, 0.5, 0.27]
     """
+
+    # A recipe sets these, and they are saved with the model. Copies share `parts`, so replace it as a whole.
+    provenance: Provenance | None = None
+    parts: Mapping[str, SavedPart] = MappingProxyType({})
 
     def __init__(
         self,
@@ -262,11 +269,7 @@ class Recommender:
         metrics: Mapping[str, Any] | None = None,
     ) -> None:
         """Write a folder, which appears only when whole. `metrics`, or else its own, go in metrics.json."""
-        self._features()
-        metrics = self.metrics if metrics is None else metrics
-        save_recommender(
-            folder, self.workflow, self.model, metrics, overwrite=overwrite, catalogue=self.catalogue
-        )
+        save_with_report(self, folder, overwrite=overwrite, metrics=metrics)
 
     @classmethod
     def load(
@@ -289,6 +292,7 @@ class Recommender:
         )
         recommender = cls(saved.workflow, saved.model.to(place).eval())  # A subclass may take only these.
         recommender.metrics, recommender.catalogue = recommender.metrics or saved.metrics, saved.catalogue
+        recommender.provenance, recommender.parts = saved.provenance, saved.parts
         return recommender
 
     def _features(self) -> Schema:
@@ -364,6 +368,29 @@ class Recommender:
     def _device(self) -> torch.device | None:
         tensors = chain(self.model.parameters(), self.model.buffers())
         return next((tensor.device for tensor in tensors), None)
+
+
+def save_with_report(
+    recommender: Recommender,
+    folder: str | os.PathLike[str],
+    *,
+    overwrite: bool,
+    metrics: Mapping[str, Any] | None = None,
+    report: str | None = None,
+) -> None:
+    """`Recommender.save`, with the text of a `report.html` if there is one."""
+    recommender._features()
+    save_recommender(
+        folder,
+        recommender.workflow,
+        recommender.model,
+        recommender.metrics if metrics is None else metrics,
+        overwrite=overwrite,
+        report=report,
+        catalogue=recommender.catalogue,
+        provenance=recommender.provenance,
+        parts=recommender.parts,
+    )
 
 
 def items_of(recommender: Recommender, purpose: str) -> ModelItems:

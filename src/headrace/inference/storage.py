@@ -1,6 +1,7 @@
 """A saved recommender: a folder of JSON, safetensors and its workflow. Nothing is pickled.
 
-`config.json` carries the checksums of the weights, the workflow and any catalogue, which ties them together.
+`config.json` carries the checksums of the weights, the workflow, any catalogue and any further parts,
+which ties them together.
 """
 
 import hashlib
@@ -21,6 +22,8 @@ from headrace.distributed.ranks import check_same_on_every_rank, on_every_rank, 
 from headrace.distributed.world import current_world
 from headrace.errors import HeadraceError
 from headrace.inference.catalogue import Catalogue, is_catalogue, read_catalogue, write_catalogue
+from headrace.inference.parts import PARTS, SavedPart, is_parts_folder, read_part, write_parts
+from headrace.inference.provenance import Provenance
 from headrace.io.commit.folders import (
     FolderCommitter,
     check_output,
@@ -57,7 +60,7 @@ FORMAT_VERSION = 1
 REPORT = "report.html"
 
 _CONFIG, _WEIGHTS, _METRICS, _WORKFLOW = "config.json", "weights.safetensors", "metrics.json", "workflow"
-_CATALOGUE = "catalogue"
+_CATALOGUE, _RUN = "catalogue", "run.toml"
 _FIX = "Restore it, or save the recommender again."
 
 Folder = str | os.PathLike[str]
@@ -71,12 +74,15 @@ class SavedRecommender(NamedTuple):
     metrics: dict[str, Any] | None
     version: str
     catalogue: Catalogue | None
+    provenance: Provenance | None
+    parts: dict[str, SavedPart]
 
 
 class _Config(TypedDict):
     model: str
     arguments: dict[str, Any]
     features: list[SavedColumn]
+    parts: list[str]
 
 
 def check_destination(path: Folder, *, overwrite: bool) -> None:
@@ -100,11 +106,13 @@ def save_recommender(
     overwrite: bool,
     report: str | None = None,
     catalogue: Catalogue | None = None,
+    provenance: Provenance | None = None,
+    parts: Mapping[str, SavedPart] | None = None,
 ) -> None:
     """Under torchrun every rank calls this. The first writes, and all return once it is flushed to disk."""
     module: Any = unwrapped(model)
     family, fitted = family_of(module), fitted_graph_of(workflow)
-    config = {
+    config: dict[str, Any] = {
         "format": FORMAT_VERSION,
         "model": family.saved_name(module),
         "arguments": family.saved_arguments(module),
@@ -120,6 +128,13 @@ def save_recommender(
             checksums = {_WORKFLOW: write_workflow(folder / _WORKFLOW, fitted)}
             if catalogue is not None:
                 checksums[_CATALOGUE] = write_catalogue(folder / _CATALOGUE, catalogue)
+            if parts:
+                checksums |= (of_parts := write_parts(folder, parts))
+                config["parts"] = list(of_parts)
+            if provenance is not None:
+                # The user may edit run.toml for another run, so loading reads this copy.
+                config["provenance"] = provenance.to_json()
+                (folder / _RUN).write_text(provenance.to_toml(), "utf-8")
             if metrics is not None:
                 (folder / _METRICS).write_text(json.dumps(_without_nan(metrics), indent=1) + "\n")
             if report is not None:
@@ -168,6 +183,7 @@ def _read(
                 "If it was saved by a newer Headrace, upgrade Headrace. Otherwise restore the file."
             )
         features = Schema.from_json(config["features"])
+        provenance = Provenance.from_json(config["provenance"]) if "provenance" in config else None
         model = family.blank_model(config["model"], features, config["arguments"])
     # Only a checksum can clear the config of blame for what does not fit it.
     fix = _FIX if checksum_of(config) else f"Restore it and {_CONFIG}, or save the recommender again."
@@ -185,11 +201,14 @@ def _read(
                 f"{folder / _WORKFLOW} is not the workflow that was saved with {folder / _CONFIG}. "
                 "Restore it, or save the two together with Recommender(workflow, model).save."
             )
-    checksum = config["checksums"]["files"].get(_CATALOGUE) if checksum_of(config) else None
+    checksums = config["checksums"]["files"] if checksum_of(config) else {}
+    checksum = checksums.get(_CATALOGUE)
     has_catalogue = checksum or (not checksum_of(config) and is_catalogue(folder / _CATALOGUE))
     catalogue = read_catalogue(folder / _CATALOGUE, checksum, _FIX) if has_catalogue else None
     metrics = _read_metrics(folder / _METRICS)
-    return SavedRecommender(workflow, model, metrics, _version(folder, config), catalogue)
+    read = partial(read_part, fix=_FIX, allow_imports=allow_imports, memory_limit=memory_limit)
+    parts = {Path(name).stem: read(folder / name, checksums.get(name)) for name in config.get("parts", [])}
+    return SavedRecommender(workflow, model, metrics, _version(folder, config), catalogue, provenance, parts)
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
@@ -234,8 +253,9 @@ def _is_recommender(folder: Path) -> bool:
 
 def _is_ours(entry: Path) -> bool:
     # The names alone are too common to prove anything.
-    is_named = entry.name in (_CONFIG, _WEIGHTS, _METRICS, _WORKFLOW, REPORT)
-    return (is_named or (entry.name == _CATALOGUE and is_catalogue(entry))) and _is_recommender(entry.parent)
+    is_named = entry.name in (_CONFIG, _WEIGHTS, _METRICS, _WORKFLOW, _RUN, REPORT)
+    is_folder = {_CATALOGUE: is_catalogue, PARTS: is_parts_folder}.get(entry.name)
+    return (is_named or (is_folder is not None and is_folder(entry))) and _is_recommender(entry.parent)
 
 
 def _without_nan(content: Any) -> Any:

@@ -3,6 +3,7 @@
 The command line imports this at its start, so it must not import PyTorch.
 """
 
+import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -61,6 +62,13 @@ def as_spelled(names: Iterable[str], columns: Collection[str]) -> list[str]:
         return matches.pop() if len(matches) == 1 else name
 
     return list(map(spelled, names))
+
+
+def paths_in(data: object) -> list[str]:
+    """The paths, globs or URLs that `data` is. A frame or a Dataset has none."""
+    entries = data if isinstance(data, list | tuple) else [data]
+    is_paths = all(isinstance(entry, str | os.PathLike) for entry in entries)
+    return list(map(os.fspath, entries)) if is_paths else []
 
 
 def check_choice(argument: str, given: object, choices: Sequence[str | None]) -> None:

@@ -1,6 +1,5 @@
 """Opening the data that a recipe or a command is given."""
 
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -25,7 +24,7 @@ from headrace.io.text.options import TextOptions
 from headrace.io.text.settings import VERSION_1_SETTINGS
 from headrace.io.text.source import each_warning_once
 from headrace.io.text.unpacking import first_text
-from headrace.recipes.arguments import check_choice, option
+from headrace.recipes.arguments import check_choice, option, paths_in
 from headrace.recipes.roles import Role, given_roles
 from headrace.recipes.splits import Split
 from headrace.runtime.device import DeviceLike
@@ -98,7 +97,7 @@ class Reader:
         if converted:
             with lazy_table_of(dataset.select(converted)).scan() as scan:
                 list(scan.map("Checking types", lambda table, start: None))
-        files = lazy_table_of(dataset).inputs if _paths_in(data) else ()
+        files = lazy_table_of(dataset).inputs if paths_in(data) else ()
         return Split(dataset, _origin_of(argument, data), files=frozenset(files))
 
     def open_held_out(self, train: Split, like: Schema, **parts: Data) -> dict[str, Split]:
@@ -159,7 +158,7 @@ class Reader:
     def _open_as(self, data: Data, dtypes: Mapping[str, pa.DataType]) -> Dataset:
         if isinstance(data, Dataset):
             return _cast(self._placed(self._with_named_index(data)), dtypes)
-        paths = _paths_in(data)
+        paths = paths_in(data)
         text = _without_dtypes(self.text_options) if paths else {}
         if self.preset is not None and paths:
             text["names"], ids = _criteo_layout(paths, text.get("encoding"))
@@ -216,7 +215,7 @@ def reader_for(
             client = own.client if client is None else client
         remembered = VERSION_1_SETTINGS if as_version_1 else None
         reader = Reader(text_options, preset, device, memory_limit, client, named, remembered)
-        if not any(map(_paths_in, inputs)):
+        if not any(map(paths_in, inputs)):
             TextOptions(**_without_dtypes(text_options)).refuse_for("a frame or a Dataset")
         yield reader
 
@@ -225,19 +224,13 @@ def _without_dtypes(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name != "dtypes"}
 
 
-def _paths_in(data: Data) -> list[str]:
-    entries = data if isinstance(data, list | tuple) else [data]
-    is_paths = all(isinstance(entry, str | os.PathLike) for entry in entries)
-    return list(map(os.fspath, entries)) if is_paths else []
-
-
 def _name_of(argument: str) -> str:
     return "the data" if argument == "data" else option(argument)
 
 
 def _origin_of(argument: str, data: Data) -> str:
     """What messages and the report call these rows."""
-    if paths := _paths_in(data):
+    if paths := paths_in(data):
         return redacted(paths[0]) + (f" and {len(paths) - 1:,} more" if len(paths) > 1 else "")
     return f"the {'frame' if is_frame(data) else 'Dataset'} given as {argument}"
 

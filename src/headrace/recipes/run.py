@@ -6,6 +6,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from functools import wraps
 from numbers import Number
 from pathlib import Path
@@ -19,9 +20,13 @@ from headrace.distributed.world import current_world, is_later_rank
 from headrace.errors import HeadraceError
 from headrace.inference import Recommender
 from headrace.inference.catalogue import Catalogue
-from headrace.inference.storage import REPORT, check_destination, save_recommender
+from headrace.inference.parts import SavedPart
+from headrace.inference.provenance import Provenance
+from headrace.inference.recommender import save_with_report
+from headrace.inference.storage import REPORT, check_destination
 from headrace.io.commit.folders import check_writable
 from headrace.recipes.arguments import option
+from headrace.recipes.config import INPUTS, provenance_of
 from headrace.reporting.report import Report, can_report
 from headrace.reporting.results import log_line
 from headrace.training.loop import Timings
@@ -33,33 +38,45 @@ Folder = str | os.PathLike[str]
 
 _VERSION = 2
 _MAY_DIFFER_AMONG_RANKS = ("device", "memory_limit", "log_dir")
-# The Reader compares these by content, since each machine may keep its copy elsewhere.
-_INPUTS = ("data", "valid", "test", "items")
+
+_called: ContextVar[Provenance | None] = ContextVar("called", default=None)
 
 
-def same_on_every_rank(recipe: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Make a recipe stop on all ranks, before it does anything, if their arguments differ."""
+def training_recipe(recipe: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Mark a `train_*` function, whose TrainingRun then knows its arguments.
+
+    It stops on all ranks, before it does anything, if their arguments differ.
+    """
     signature = inspect.signature(recipe)
+    command = recipe.__name__.removeprefix("train_").replace("_", "-")
 
     @wraps(recipe)
     def checked(*by_place: Arguments.args, **by_name: Arguments.kwargs) -> Result:
-        def facts() -> dict[str, object]:
+        def arguments() -> dict[str, Any]:
             bound = signature.bind(*by_place, **by_name)
             bound.apply_defaults()
-            arguments = bound.arguments
-            arguments |= {
-                name: each for name, each in arguments.pop("text_options").items() if each is not None
-            }
+            text = bound.arguments.pop("text_options")
+            return bound.arguments | {name: each for name, each in text.items() if each is not None}
+
+        def facts() -> dict[str, object]:
+            # The Reader compares inputs by content, since each machine may keep its copy elsewhere.
             return {
-                option(name): "given" if name in _INPUTS and value is not None else _comparable(value)
-                for name, value in arguments.items()
+                option(name): "given" if name in INPUTS and value is not None else _comparable(value)
+                for name, value in arguments().items()
                 if name not in _MAY_DIFFER_AMONG_RANKS
             }
 
         check_same_on_every_rank("arguments", facts)
-        return recipe(*by_place, **by_name)
+        token = _called.set(provenance_of(command, arguments()))
+        try:
+            return recipe(*by_place, **by_name)
+        finally:
+            _called.reset(token)
 
     return checked
+
+
+same_on_every_rank = training_recipe
 
 
 def _comparable(value: object) -> object:
@@ -74,11 +91,13 @@ class TrainingRun:
     """One run of a training recipe: its output folder, its checkpoints, and where its time went.
 
     The checkpoints lie beside `out` until the model is saved. Without `out`, nothing is written.
-    Every rank makes one, and uses it as a context manager.
+    Every rank makes one, and uses it as a context manager. `provenance` and `parts` go to the result.
     """
 
     def __init__(self, out: Folder | None, *, overwrite: bool, resume: bool) -> None:
         self._out, self._overwrite, self.resume = out, overwrite, resume
+        self.provenance = _called.get()
+        self.parts: dict[str, SavedPart] = {}
         self.checkpoint_dir: Path | None = None
         if out is not None:
             on_first_rank(lambda: check_destination(out, overwrite=overwrite))
@@ -97,6 +116,10 @@ class TrainingRun:
     def __exit__(self, *exception: object) -> None:
         if not self._has_checkpoint():
             self._remove_checkpoints()
+
+    def resolve(self, **arguments: object) -> None:
+        """Record what these arguments turned out to mean, such as columns as the data spells them."""
+        self.provenance = self.provenance and self.provenance.with_arguments(**arguments)
 
     def resumes_version_1(self) -> bool:
         """Whether the checkpoint is the first release's, so that the data must be prepared as it was then."""
@@ -142,13 +165,12 @@ class TrainingRun:
     ) -> Recommender:
         """The result, which is saved if there is an `out`. Only then is `report` called, on all ranks."""
         recommender = Recommender(workflow, model.eval(), metrics=metrics, catalogue=catalogue)
+        recommender.provenance, recommender.parts = self.provenance, self.parts
         if self._out is None:
             return recommender
         content = report()
         page = content.html() if can_report() and not is_later_rank() else None
-        save_recommender(
-            self._out, workflow, model, metrics, overwrite=self._overwrite, report=page, catalogue=catalogue
-        )
+        save_with_report(recommender, self._out, overwrite=self._overwrite, report=page)
         on_first_rank(self._remove_checkpoints)
         if page:
             log_line(f"Saved to {self._out}, with a report in {Path(self._out, REPORT)}.")

@@ -29,7 +29,7 @@ from headrace.recipes.next_item.sessions import Sessions
 from headrace.recipes.next_item.splits import EventSplits, TimeSplits, split_by_events, split_by_time
 from headrace.recipes.reading import Data, reader_for
 from headrace.recipes.roles import ColumnRole, Role, ignored_by_version_1
-from headrace.recipes.run import Folder, TrainingRun, log_timings, place_of_training, same_on_every_rank
+from headrace.recipes.run import Folder, TrainingRun, log_timings, place_of_training, training_recipe
 from headrace.reporting.report import Report, feature_rates
 from headrace.reporting.results import log_line, log_table
 from headrace.runtime.device import CPU, DeviceLike
@@ -53,7 +53,7 @@ _SESSION_MEANS = (0.25, 0.5)
 _SHOWN = [f"{name}@{k}" for k in (10, 20) for name in ("hr", "ndcg", "mrr")]
 
 
-@same_on_every_rank
+@training_recipe
 def train_next_item(
     data: Data,
     *,
@@ -151,6 +151,7 @@ def train_next_item(
         run.note_done("Opening the files")
         columns = columns.spelled_as_in(raw.dataset.schema)
         columns.check(raw.dataset.schema, raw.origin)
+        run.resolve(**{name: each for name, each in vars(columns).items() if name != "roles"})
         used, place = raw.dataset.schema.select(columns.names), raw.dataset.device
         table = of_table.open(reader, used[columns.item])
         of_items = Schema() if table is None else table.features

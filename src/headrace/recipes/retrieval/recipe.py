@@ -27,7 +27,7 @@ from headrace.recipes.retrieval.events import UserEventColumns
 from headrace.recipes.retrieval.fits import TwoTowerFits, fit_named_baseline
 from headrace.recipes.retrieval.splits import RetrievalSplits
 from headrace.recipes.roles import ColumnRole, Role, given_roles
-from headrace.recipes.run import Folder, TrainingRun, place_of_training, same_on_every_rank
+from headrace.recipes.run import Folder, TrainingRun, place_of_training, training_recipe
 from headrace.reporting.report import Report, feature_rates
 from headrace.reporting.results import log_line, log_table
 from headrace.runtime.device import CPU, DeviceLike
@@ -45,7 +45,7 @@ _RECENCY = 0.5
 _MAX_EVENTS_TO_FIT_AGAIN = {"cpu": 300_000, "cuda": 5_000_000}
 
 
-@same_on_every_rank
+@training_recipe
 def train_retrieval(
     data: Data,
     *,
@@ -136,6 +136,7 @@ def train_retrieval(
         raw = reader.open_split("data", data)
         run.note_done("Opening the files")
         columns = columns.spelled_as_in(raw.dataset.schema)
+        run.resolve(**vars(columns))
         events = columns.complete_events(raw)
         place, keys = events.device, events.schema.select([columns.user, columns.item])
         table = of_table.open(reader, keys[columns.item])
