@@ -6,9 +6,6 @@ The exit status is 1 if the model does not beat popularity, or on a GPU trains o
 
 import argparse
 import sys
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import numpy as np
 import pyarrow as pa
@@ -16,13 +13,12 @@ import torch
 
 import headrace as hr
 from benchmarks.arguments import positive
+from benchmarks.steps import WARM_UP_STEPS, rows_per_second
 from headrace.runtime.memory import budget_for
-from headrace.runtime.progress import showing_progress
 from headrace.tasks.next_item import Amount, default_arguments
 
 TARGET_ON_GPU = 4e6
 LENGTH, SUCCESSORS, HELD_OUT = 20, 3, 8192
-WARM_UP_STEPS = 20
 
 
 def sessions_of(count: int, items: int, device: str, *, following: float = 0.5) -> hr.Dataset:
@@ -39,34 +35,6 @@ def sessions_of(count: int, items: int, device: str, *, following: float = 0.5) 
     lists = pa.ListArray.from_arrays(np.arange(count + 1, dtype=np.int32) * LENGTH, walks.T.flatten())
     encode = hr.ops.Categorify(vocabs={"item": pa.array(np.arange(items, dtype=np.int32))})
     return hr.Workflow(["item"] >> encode).fit_transform(hr.Dataset(pa.table({"item": lists}), device=device))
-
-
-def events_per_second(trainer: hr.Trainer, train: hr.Dataset) -> float:
-    """Fit, and time all but the first steps, which compile kernels and capture the CUDA graph."""
-    marks = []
-
-    def mark(rows: int) -> None:
-        if trainer.device.type == "cuda":
-            torch.cuda.synchronize()
-        marks.append((time.perf_counter(), rows))
-
-    @contextmanager
-    def timing(description: str, rows: int) -> Iterator:
-        steps = []
-
-        def advance(more: int) -> None:
-            steps.append(more)
-            if description.startswith("Epoch") and len(steps) == WARM_UP_STEPS:
-                mark(sum(steps))
-
-        yield advance
-        if description.startswith("Epoch"):
-            mark(rows)
-
-    with showing_progress(timing):
-        trainer.fit(train)
-    (began, first), (ended, last) = marks[:2]
-    return (last - first) * LENGTH / (ended - began)
 
 
 def main() -> int:
@@ -89,7 +57,7 @@ def main() -> int:
     )
     print(model.config, flush=True)
     trainer = hr.Trainer(model, epochs=1, batch_size=arguments.batch_size, device=device)
-    speed = events_per_second(trainer, train)
+    speed = rows_per_second(trainer, train) * LENGTH
     print(f"{speed / 1e6:.2f}M events/s", flush=True)
     ours = trainer.evaluate(test)["ndcg@10"]
     popularity = trainer.evaluate(test, evaluation=hr.Evaluation(by_popularity=True))["ndcg@10"]

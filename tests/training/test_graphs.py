@@ -98,3 +98,27 @@ def test_steps_with_several_weighted_targets_are_replayed(rows, interaction, mon
     trainer.fit(data, valid=data)
     assert len(replays) > 3 * 14
     assert trainer.history[-1]["rmse"] < trainer.history[0]["rmse"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("pooling", "accumulation"), [("sum", 1), ("mean", 1), ("mean", 3)])
+def test_fused_lookups_update_the_table_as_pytorchs_do(rows, pooling, accumulation, monkeypatch):
+    monkeypatch.setattr("headrace.training.step._has_bfloat16", lambda device: False)
+    data, calls = encoded(rows, "cuda:0"), []
+
+    def table(*, hooked):
+        torch.manual_seed(0)
+        model = hr.models.DCN(data.schema, pooling=pooling)
+        if hooked:
+            model.embedding.table.register_forward_hook(lambda *_: calls.append(1))
+        first, rules = (
+            model.embedding.table.weight.detach().clone(),
+            hr.Optimization(accumulation=accumulation),
+        )
+        hr.Trainer(model, epochs=1, batch_size=300, optimization=rules, device="cuda:0").fit(data)
+        assert model.embedding.pooled_gradients is None
+        return model.embedding.table.weight.detach().cpu() - first
+
+    expected = table(hooked=True)
+    assert len(calls) == 7 * accumulation
+    assert (table(hooked=False) - expected).norm() < 1e-3 * expected.norm()

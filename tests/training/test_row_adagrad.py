@@ -1,6 +1,7 @@
 import numpy as np
 import torch
 
+from headrace.kernels.adagrad import RowGradients
 from headrace.training.optimisers import RowAdagrad
 
 
@@ -12,7 +13,7 @@ def test_row_adagrad_sums_repeated_ids_and_leaves_other_rows_alone(device):
     expected, squares = start.astype(float), np.full(20, 100.0)
     for uses in (300, 1, 0, 40):
         ids, slopes = random.integers(15, size=uses), random.normal(size=(uses, 3)).astype(np.float32)
-        optimizer.step(torch.tensor(ids, device=device), torch.tensor(slopes, device=device))
+        optimizer.step(RowGradients(torch.tensor(ids, device=device), torch.tensor(slopes, device=device)))
 
         gradient = np.zeros((20, 3))
         np.add.at(gradient, ids, slopes)

@@ -24,8 +24,7 @@ def interact(lead: Tensor, rows: Tensor, *, lead_pairs: bool, dtype: torch.dtype
     With `lead_pairs`, `lead` is also the first of the vectors.
     """
     lead = lead.to(rows.dtype)
-    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
-    if rows.is_cuda and rows.dtype == torch.float32 and dtype != torch.float16 and not is_traced:
+    if rows.is_cuda and rows.dtype == torch.float32 and dtype != torch.float16 and not cuda.is_traced():
         inputs = lead.contiguous(), rows.contiguous(), int(lead_pairs), dtype
         fused: tuple[Tensor, Tensor] = _Fused.apply(*inputs)  # type: ignore[no-untyped-call]
         return fused

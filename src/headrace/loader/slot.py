@@ -1,6 +1,7 @@
 """A batch at fixed addresses, as a CUDA graph needs its input."""
 
 import math
+from collections import defaultdict
 
 import torch
 from torch import Tensor
@@ -32,15 +33,24 @@ class BatchSlot:
         _, blocks, loose = batch._pieces()
         for target, block in zip(self._blocks, blocks, strict=True):
             target.copy_(block)
+        # There may be dozens of list columns, so their tensors are copied in one call for each type.
+        copies: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        spare = []
         for name, room in self._loose.items():
             column = loose[name]
             if isinstance(room, Ragged) and isinstance(column, Ragged):
-                room.offsets.copy_(column.offsets)
-                room.values.zero_()[: len(column.values)].copy_(column.values)
-            else:
-                assert isinstance(room, Tensor)
-                assert isinstance(column, Tensor)
-                room.copy_(column)
+                copies[room.offsets.dtype].append((room.offsets, column.offsets))
+                room, column = room.values, column.values
+                if column.shape != room.shape:
+                    spare.append(room)
+                    room = room[: len(column)]
+            assert isinstance(room, Tensor)
+            assert isinstance(column, Tensor)
+            copies[room.dtype].append((room, column))
+        if spare:
+            torch._foreach_zero_(spare)
+        for pairs in copies.values():
+            torch._foreach_copy_(*zip(*pairs, strict=True))
 
 
 def _room_for(column: Tensor | Ragged, slack: float) -> Tensor | Ragged:

@@ -8,7 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from headrace.errors import HeadraceError
+from headrace.kernels.adagrad import MAX_ROWS, RowGradients
+from headrace.kernels.pooling import Bags, pool_rows
 from headrace.loader import Batch, Ragged
+from headrace.models.layers import can_bypass, working_dtype
 from headrace.runtime.device import DeviceLike
 from headrace.schema import Schema
 
@@ -70,9 +73,15 @@ class FusedEmbedding(nn.Module):
 
     Gradients are dense, which every optimiser accepts, until `table.sparse` is set; the Trainer sets it
     while it fits. `table` is called once for each batch, with the rows of all columns in one int64 tensor.
+
+    On a GPU one kernel looks up and pools lists in place of that call, unless the table has hooks or needs
+    its `grad`. It does not while there is a list of `pooled_gradients`, to which each backward pass adds.
+    If `follows_autocast` is set, that kernel rounds its result to bfloat16 under autocast.
     """
 
     first_rows: Tensor
+    pooled_gradients: list[RowGradients] | None = None
+    follows_autocast = False
 
     def __init__(self, shape: TableShape, pooling: Pooling, *, device: DeviceLike = None) -> None:
         super().__init__()
@@ -84,6 +93,8 @@ class FusedEmbedding(nn.Module):
     def forward(self, batch: Batch) -> Tensor:
         flat, flat_count = self.shape.flat, len(self.shape.flat)
         lists = [as_ragged(batch[name]) for name in self.shape.lists]
+        if lists and self.first_rows.is_cuda and (pooled := self._pooled_by_kernel(batch, lists)) is not None:
+            return pooled
         rows = [ids.values.long() + self.first_rows[flat_count + index] for index, ids in enumerate(lists)]
         if flat:
             rows.insert(0, (batch.stack(flat).long() + self.first_rows[:flat_count]).flatten())
@@ -96,6 +107,23 @@ class FusedEmbedding(nn.Module):
             [batch.num_rows * flat_count, len(found) - batch.num_rows * flat_count]
         )
         return torch.cat([singles.view(flat_shape), _pooled(elements, lists, self.pooling)], dim=1)
+
+    def _pooled_by_kernel(self, batch: Batch, lists: list[Ragged]) -> Tensor | None:
+        if not can_bypass(self.table, nn.Embedding):
+            return None
+        weight, gradients = self.table.weight, self.pooled_gradients
+        learns = weight.requires_grad and torch.is_grad_enabled()
+        if weight.dtype != torch.float32 or len(weight) > MAX_ROWS or (learns and gradients is None):
+            return None
+        values, offsets = [ids.values for ids in lists], [ids.offsets for ids in lists]
+        rounds = self.follows_autocast and working_dtype(weight) == torch.bfloat16
+        return pool_rows(
+            weight,
+            Bags(batch.stack(self.shape.flat), values, offsets, self.first_rows),
+            mean=self.pooling == "mean",
+            dtype=torch.bfloat16 if rounds else torch.float32,
+            report=gradients.append if learns and gradients is not None else None,
+        )
 
     @torch.no_grad()
     def grow(self, shape: TableShape) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
 from headrace.errors import HeadraceError, whole_number
+from headrace.kernels.cuda import is_traced
 from headrace.loader import Batch
 from headrace.schema import Schema
 
@@ -35,6 +36,18 @@ def working_dtype(values: Tensor) -> torch.dtype:
     kind = values.device.type
     is_cast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if is_cast else values.dtype
+
+
+def has_hooks(model: nn.Module) -> bool:
+    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    return any(getattr(module, kind) for module in model.modules() for kind in kinds) or any(
+        weight._backward_hooks or weight._post_accumulate_grad_hooks for weight in model.parameters()
+    )
+
+
+def can_bypass(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether a kernel may do the work of a `kind` of module in its place, since nothing would notice."""
+    return type(module) is kind and not is_traced() and not has_hooks(module)
 
 
 class WidenedLinear(nn.Linear):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from headrace.errors import HeadraceError
-from headrace.kernels.adagrad import MAX_ROWS, update_rows
+from headrace.kernels.adagrad import MAX_ROWS, RowGradients, update_rows
 from headrace.tasks.hyperparameters import Hyperparameters
 
 _EPSILON = 1e-8
@@ -94,10 +94,8 @@ class RowAdagrad:
         self._learning_rate = learning_rate
         self.squares = torch.full((len(table),), INITIAL_SQUARES, dtype=table.dtype, device=table.device)
 
-    def step(self, rows: Tensor, gradient_rows: Tensor) -> None:
-        """A row occurs once for each use, and its gradient is the sum."""
-        rate = self._learning_rate.to(self._table.dtype)
-        update_rows(self._table, self.squares, rate, rows.contiguous(), gradient_rows.detach().contiguous())
+    def step(self, gradients: RowGradients) -> None:
+        update_rows(self._table, self.squares, self._learning_rate.to(self._table.dtype), gradients)
 
 
 def ema_update_rate(decay: float, step: int) -> float:

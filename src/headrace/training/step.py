@@ -13,6 +13,7 @@ from torch.nn.utils import get_total_norm
 
 from headrace.distributed.collectives import all_reduce, all_reduce_in_place, is_alone
 from headrace.loader import Batch
+from headrace.models.layers import has_hooks
 from headrace.models.scoring import needs_every_rank
 from headrace.tasks.family import Task
 from headrace.tasks.hyperparameters import Hyperparameters
@@ -131,11 +132,7 @@ class TrainStep:
 
 def _is_capturable(model: nn.Module) -> bool:
     """A replay runs no Python, so it would skip a user's hooks."""
-    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-    has_hooks = any(getattr(module, kind) for module in model.modules() for kind in kinds) or any(
-        weight._backward_hooks or weight._post_accumulate_grad_hooks for weight in model.parameters()
-    )
-    return family_of(model).can_capture(model) and not has_hooks and not needs_every_rank(model)
+    return family_of(model).can_capture(model) and not has_hooks(model) and not needs_every_rank(model)
 
 
 def _has_bfloat16(device: torch.device) -> bool:

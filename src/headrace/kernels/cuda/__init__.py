@@ -22,11 +22,17 @@ _compiling = ForkSafeLock()
 
 
 def launch(
-    kernel: str, threads: int, *arguments: Tensor | int | None, block: int = BLOCK, columns: int = 1
+    kernel: str,
+    threads: int,
+    *arguments: Tensor | int | None,
+    block: int = BLOCK,
+    columns: int = 1,
+    macros: tuple[str, ...] = (),
 ) -> None:
     """Run "file.kernel" with at least `threads` threads for each of `columns` (blockIdx.y).
 
-    It runs on the device of the first argument, in PyTorch's current stream there.
+    It runs on the device of the first argument, in PyTorch's current stream there. The file is compiled once
+    for each choice of `macros`, which are written as "NAME=value".
     """
     if threads == 0 or columns == 0:
         return
@@ -35,7 +41,12 @@ def launch(
     device = first.device
     values = tuple(_parameter(argument, device) for argument in arguments)
     with torch.cuda.device(device), _cupy_stream(device.index, current_stream_handle(device)):
-        _function(kernel, device.index)((-(-threads // block), columns), (block,), values)
+        _function(kernel, device.index, macros)((-(-threads // block), columns), (block,), values)
+
+
+def is_traced() -> bool:
+    """Whether PyTorch is recording its own operations, among which a launch would be missing."""
+    return torch.compiler.is_compiling() or bool(torch.jit.is_tracing())  # type: ignore[attr-defined,no-untyped-call]
 
 
 def source_of(name: str) -> str:
@@ -53,15 +64,15 @@ def _parameter(argument: Tensor | int | None, device: torch.device) -> int:
 
 
 @cache
-def _function(kernel: str, device_index: int) -> Any:
+def _function(kernel: str, device_index: int, macros: tuple[str, ...]) -> Any:
     name, function = kernel.split(".")
     with _compiling:
-        return _module(name, device_index).get_function(function)
+        return _module(name, device_index, macros).get_function(function)
 
 
 @cache
-def _module(name: str, device_index: int) -> Any:
-    return cupy().RawModule(code=source_of(name), options=("--std=c++17",))
+def _module(name: str, device_index: int, macros: tuple[str, ...]) -> Any:
+    return cupy().RawModule(code=source_of(name), options=("--std=c++17", *(f"-D{each}" for each in macros)))
 
 
 class _StreamHandle:

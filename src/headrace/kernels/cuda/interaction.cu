@@ -5,14 +5,6 @@ constexpr int VECTORS = 32, COLUMNS = 16, WARPS = 8;
 // Four spare columns keep the lanes' rows in different banks.
 typedef float Tile[VECTORS][COLUMNS + 4];
 
-__device__ inline float widened(float value) { return value; }
-__device__ inline float widened(u16 bfloat) { return __uint_as_float((u32)bfloat << 16); }
-__device__ inline void put(float* at, float value) { *at = value; }
-__device__ inline void put(u16* at, float value) {
-    const u32 bits = __float_as_uint(value);
-    *at = value == value ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : 0x7FC0;
-}
-
 // One example's `count` vectors: `leads` (0 or 1) from `lead`, and the rest from its rows.
 struct Vectors {
     float *lead, *rows;

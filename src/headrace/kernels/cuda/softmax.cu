@@ -9,11 +9,6 @@ __device__ inline float logit(const Octet& octet, int i) {
     return __uint_as_float(i % 2 ? octet.pairs[i / 2] & 0xFFFF0000u : octet.pairs[i / 2] << 16);
 }
 
-__device__ inline u32 bfloat(float value) {
-    const u32 bits = __float_as_uint(value);
-    return value == value ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : 0x7FC0;
-}
-
 // The sum of some exponentials is `sum` times that of `highest`. Afterwards each lane has the warp's.
 __device__ inline void merge_lanes(float& highest, float& sum) {
     const float own = highest;

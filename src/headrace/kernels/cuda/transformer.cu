@@ -1,45 +1,10 @@
 // The steps of a causal transformer between its matrix products, each in one pass over memory.
-// Tensors are read as quads, which are four neighbouring values of float32 or bfloat16. Sums are in float32.
+// Tensors are read as quads. Sums are in float32.
 
 constexpr int LANES = 32, MAX_QUADS_PER_LANE = 4, LAGS = 3;
 // A weight's gradient is summed over so many tokens here, and those sums are added up by the caller.
 constexpr int TOKENS_PER_SUM = 8;
 constexpr float NORM_EPSILON = 1e-5f;
-
-#define EACH(i, count) _Pragma("unroll") for (int i = 0; i < count; ++i)
-
-struct alignas(16) Quad {
-    float at[4];
-};
-
-struct alignas(8) Rounded {
-    u16 at[4];
-};
-
-__device__ inline Quad widened(Rounded rounded) {
-    Quad quad;
-    EACH(i, 4) quad.at[i] = __uint_as_float((u32)rounded.at[i] << 16);
-    return quad;
-}
-
-__device__ inline Rounded rounded(Quad quad) {
-    Rounded result;
-    EACH(i, 4) {
-        const u32 bits = __float_as_uint(quad.at[i]);
-        result.at[i] = quad.at[i] == quad.at[i] ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : 0x7FC0;
-    }
-    return result;
-}
-
-__device__ inline Quad operator+(Quad a, Quad b) {
-    EACH(i, 4) a.at[i] += b.at[i];
-    return a;
-}
-
-__device__ inline Quad operator*(Quad a, Quad b) {
-    EACH(i, 4) a.at[i] *= b.at[i];
-    return a;
-}
 
 __device__ inline Quad filled(float value) { return Quad{{value, value, value, value}}; }
 __device__ inline Quad operator*(Quad a, float factor) { return a * filled(factor); }

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from headrace.distributed.collectives import all_gather, broadcast, is_alone
+from headrace.kernels.adagrad import RowGradients, sum_of_gradients
 from headrace.models.embeddings import FusedEmbedding
 from headrace.models.next_item.encoders import IdVectors
 from headrace.tasks.hyperparameters import Hyperparameters
@@ -23,13 +24,13 @@ class Replicated:
         self.model = model.to(device)
         self._rate = torch.zeros((), dtype=torch.float32, device=device)
         self._tables: dict[str, tuple[nn.Parameter, RowAdagrad]] = {}
+        self._pooled_gradients: dict[Tensor, list[RowGradients]] = {}
 
     @contextmanager
     def fitting(self, hyperparameters: Hyperparameters) -> Iterator[None]:
         modules = list(self.model.modules())
-        switched = [
-            each.table for each in modules if isinstance(each, FusedEmbedding) and not each.table.sparse
-        ]
+        fused = [each for each in modules if isinstance(each, FusedEmbedding)]
+        switched = [each.table for each in fused if not each.table.sparse]
         try:
             for table in switched:
                 table.sparse = True
@@ -43,9 +44,14 @@ class Replicated:
                 for name, weight in self._trained().items()
                 if weight in sparse
             }
+            self._pooled_gradients = {weight: [] for weight, _ in self._tables.values()}
+            for embedding in fused:
+                embedding.pooled_gradients = self._pooled_gradients.get(embedding.table.weight)
             yield
         finally:
-            self._tables = {}
+            self._tables, self._pooled_gradients = {}, {}
+            for embedding in fused:
+                embedding.pooled_gradients = None
             for table in switched:
                 table.sparse = False
 
@@ -58,11 +64,10 @@ class Replicated:
 
     def step_tables(self) -> None:
         for table, optimizer in self._tables.values():
-            rows, gradient_rows = _take_gradient(table)
+            gradients = _take_gradient(table, self._pooled_gradients[table])
             if not is_alone():
-                rows, gradient_rows = _all_reduce_rows(rows, gradient_rows)
-            if len(rows):
-                optimizer.step(rows, gradient_rows)
+                gradients = RowGradients(*_all_reduce_rows(*gradients.expanded(table.dtype)))
+            optimizer.step(gradients)
 
     def broadcast_weights(self) -> None:
         broadcast(self.weights().values())
@@ -83,14 +88,17 @@ class Replicated:
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
 
 
-def _take_gradient(table: nn.Parameter) -> tuple[Tensor, Tensor]:
-    """A row number and a gradient for each use of the table."""
-    gradient, table.grad = table.grad, None
-    if gradient is None:
-        return table.new_empty(0, dtype=torch.int64), table.new_empty(0, table.shape[1])
-    if not gradient.is_sparse:  # The model also uses the table outside its lookup.
-        gradient = gradient.to_sparse(1)
-    return gradient._indices()[0], gradient._values()
+def _take_gradient(table: nn.Parameter, pooled: list[RowGradients]) -> RowGradients:
+    """That of every use of the table, from its `grad` and from pooled lookups. Both are left empty."""
+    parts, gradient, table.grad = [*pooled], table.grad, None
+    pooled.clear()
+    if gradient is not None:
+        if not gradient.is_sparse:  # The model also uses the table outside its lookup.
+            gradient = gradient.to_sparse(1)
+        parts.append(RowGradients(gradient._indices()[0], gradient._values().detach()))
+    if not parts:
+        return RowGradients(table.new_empty(0, dtype=torch.int64), table.new_empty(0, table.shape[1]))
+    return sum_of_gradients(parts)
 
 
 def _all_reduce_rows(rows: Tensor, gradient_rows: Tensor) -> tuple[Tensor, Tensor]:
