@@ -140,7 +140,7 @@ def main(folder):
         trainer.fit(features(folder, "train"))
         trainer.fit(features(folder, "one row"))
         recommender_of(trainer, folder).save(folder / f"{name} in small steps")
-    for kind in ("DCN", "DLRM"):
+    for kind in ("MMoE", "DCN", "DLRM"):
         trainer = trainer_for(folder, kind, shard_tables=True)
         report[kind] = fit(trainer, folder)
         recommender_of(trainer, folder).save(folder / f"sharded {kind}")

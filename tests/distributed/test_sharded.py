@@ -32,7 +32,7 @@ def write_inputs(folder):
     logs = click_logs(rows)[0].append_column("row", pa.array(range(rows)))
     items, start = logs["item_id"].to_pylist(), 0
     seen = [None if row % 11 == 0 else items[row : row + row % 5] for row in range(rows)]
-    logs = logs.append_column("seen", pa.array(seen))
+    logs = logs.append_column("seen", pa.array(seen)).append_column("earlier", pa.array(seen[::-1]))
     for part, file_rows in FILE_ROWS.items():
         (folder / part).mkdir()
         for number, count in enumerate(file_rows):
@@ -41,7 +41,9 @@ def write_inputs(folder):
                 table = table.set_column(0, "user_id", pa.array(np.arange(count) % 7))
             pq.write_table(table, folder / part / f"{number}.parquet")
     numbers = ["price", "past_visits"] >> ops.LogOp() >> ops.Normalize()
-    workflow = hr.Workflow((IDS >> ops.Categorify()) + numbers + (["click"] >> ops.AddTags(["target"])))
+    ids = [[name, "earlier"] if name == "item_id" else name for name in IDS] >> ops.Categorify()
+    history = ids["earlier"] >> ops.AddProperties({"history_of": "item_id"})
+    workflow = hr.Workflow(ids[IDS] + history + numbers + (["click"] >> ops.AddTags(["target"])))
     workflow.fit(hr.Dataset(folder / "train", device="cpu")).save(folder / "workflow")
     workflow.partial_fit(hr.Dataset(folder / "later", device="cpu")).save(folder / "grown workflow")
 
@@ -52,7 +54,7 @@ def run(tmp_path_factory):
         pytest.skip("needs TorchRec")
     folder, alone = tmp_path_factory.mktemp("sharded"), {}
     write_inputs(folder)
-    for kind in ("DCN", "DLRM"):
+    for kind in ("MMoE", "DCN", "DLRM"):
         trainer = job.trainer_for(folder, kind)
         alone[kind] = job.fit(trainer, folder)
         job.recommender_of(trainer, folder).save(folder / f"plain {kind}")
@@ -72,7 +74,7 @@ def test_each_column_is_on_one_rank(run):
     assert sorted(name for names in held for name in names) == sorted(IDS)
 
 
-@pytest.mark.parametrize("kind", ["DLRM", "DCN"])
+@pytest.mark.parametrize("kind", ["DLRM", "DCN", "MMoE"])
 def test_training_and_evaluation_agree_with_one_process(run, kind):
     trained, plain = weights_in(run.folder / f"sharded {kind}"), weights_in(run.folder / f"plain {kind}")
     torch.testing.assert_close(trained, plain, **CLOSE)

@@ -58,7 +58,7 @@ def test_an_untagged_output_is_named_with_a_fix_that_works(model_class, outputs,
 @pytest.mark.parametrize("model_class", [DLRM, DCN])
 def test_one_warning_names_vectors_and_times(model_class):
     schema = schema_with((["picture"] >> ops.AddTags(["embedding"])) + ["day"])
-    with pytest.warns(UserWarning, match="'picture': it takes no vectors.*'day': to use a time"):
+    with pytest.warns(UserWarning, match="'picture': to use vectors.*AsVector.*'day': to use a time"):
         model_class(schema)
 
 

@@ -115,6 +115,13 @@ def _check_feature(column: ColumnSchema) -> None:
                 f"The categorical column {name!r} is not encoded as ids of a known cardinality. Pass it "
                 "through ops.Categorify, and fit the workflow before taking its output_schema."
             )
+    elif pa.types.is_fixed_size_list(dtype) and pa.types.is_floating(dtype.value_type):
+        return  # A pretrained vector.
+    elif column.is_list:
+        raise HeadraceError(
+            f"The continuous column {name!r} is {dtype}, but the model needs one number per row, or vectors "
+            "of a fixed length. Pass it through ops.AsVector, or leave it out with schema.select."
+        )
     elif not (pa.types.is_floating(dtype) or pa.types.is_integer(dtype) or pa.types.is_boolean(dtype)):
         raise HeadraceError(
             f"The continuous column {name!r} is {dtype}, but the model needs one number per row. "

@@ -1,15 +1,17 @@
 """What the ranking models share: all but the way in which the columns' vectors interact.
 
     categorical -> one embedding per column --+-> interaction -> top layers -+-> logit
+    histories   -> attention to the candidate-+                              |
+    vectors     -> a linear map --------------+                              |
     continuous  -> bottom layers -------------+                              |
-    both        -> one weight per id, one curve per continuous feature ------+
+    all         -> one weight per id, one curve per continuous feature ------+
 
 The last line is a logistic regression. It learns from few rows, and the rest adds the interactions that more
 rows can show. A plain model, as published, lacks it.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import KW_ONLY, asdict, dataclass, field
 from typing import Any, Self, get_args
 
 import pyarrow as pa
@@ -21,11 +23,18 @@ from headrace.loader import Batch
 from headrace.models.embeddings import FusedEmbedding, Pooling, TableShape
 from headrace.models.features import fix_for_untagged, grown_features, tagged_features, warn_of_unread
 from headrace.models.layers import PiecewiseLinear, Unchanged, WidenedLinear, layer_sizes, perceptron
+from headrace.models.ranking.dense_embeddings import ContinuousEmbeddings, VectorEmbeddings
+from headrace.models.ranking.history import Histories, HistoryPooling, candidates_of
 from headrace.runtime.device import DeviceLike, resolve_device
 from headrace.schema import ColumnSchema, Schema, Tags
 
 TABLE = "embedding.table.weight"
 """The name of the embedding table in a ranking model's `state_dict`."""
+
+# The first release had none of these, and its stored digests cover a model's arguments.
+_SAVED_ONLY_IF_CHANGED = {"history": "attention", "embed_continuous": False}
+# A history's length is not in the schema, so memory is planned for this many items.
+_USUAL_HISTORY = 64
 
 
 @dataclass(frozen=True)
@@ -38,14 +47,22 @@ class RankingConfig:
     dropout: float
     pooling: Pooling
     plain: bool
+    _: KW_ONLY
+    history: HistoryPooling = field(default="attention", repr=False)
+    embed_continuous: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.dropout, int | float) or not 0 <= self.dropout < 1:
             raise HeadraceError(f"dropout must be at least 0 and less than 1, not {self.dropout!r}.")
         if self.pooling not in get_args(Pooling):
             raise HeadraceError(f"pooling={self.pooling!r} is unknown. Use 'mean' or 'sum'.")
-        if not isinstance(self.plain, bool):
-            raise HeadraceError(f"plain must be True or False, not {self.plain!r}.")
+        if self.history not in get_args(HistoryPooling):
+            raise HeadraceError(f"history={self.history!r} is unknown. Use 'attention' or 'mean'.")
+        for name in ("plain", "embed_continuous"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise HeadraceError(f"{name} must be True or False, not {value!r}.")
+        if self.plain and self.embed_continuous:
+            raise HeadraceError("A plain model has no embed_continuous. Leave out one of the two.")
         self._keep(
             width=whole_number("width", self.width, minimum=1),
             bottom_layers=layer_sizes("bottom_layers", self.bottom_layers),
@@ -72,16 +89,19 @@ class RankingModel(nn.Module):
         self.schema, self.config = tagged_features(schema), config
         unread = schema.excluding_by_name(self.schema.names)
         warn_of_unread(type(self).__name__, unread, _fix_for_unread, stacklevel=3)
-        categorical, continuous = self.schema.tagged(Tags.CATEGORICAL), self.schema.tagged(Tags.CONTINUOUS)
-        self.vector_count = len(categorical) + bool(continuous)
+        categorical, numbers = self.schema.tagged(Tags.CATEGORICAL), self.schema.tagged(Tags.CONTINUOUS)
+        continuous = Schema(column for column in numbers if not column.is_list)
+        vectors = numbers.excluding_by_name(continuous.names)
+        self.row_count = len(categorical) + len(vectors) + config.embed_continuous * len(continuous)
+        self.vector_count = self.row_count + bool(continuous)
+        shape = self._table_shape(self.schema)
+        sizes = config.width, shape.row_length
 
         self.embedding: FusedEmbedding | None = None
         if categorical:
             if table_device is not None and str(table_device) != "meta":
                 table_device = resolve_device(table_device)
-            self.embedding = FusedEmbedding(
-                self._table_shape(self.schema), config.pooling, device=table_device
-            )
+            self.embedding = FusedEmbedding(shape, config.pooling, device=table_device)
         self.encoding: PiecewiseLinear | Unchanged | None = None
         if continuous:
             self.encoding = Unchanged(continuous) if config.plain else PiecewiseLinear(continuous)
@@ -93,6 +113,12 @@ class RankingModel(nn.Module):
                 self.curves = WidenedLinear(self.encoding.width, outputs, bias=False)
                 nn.init.zeros_(self.curves.weight)
         self.dropout = nn.Dropout(config.dropout)
+        candidates = candidates_of(self.schema)
+        self.histories = Histories(candidates, config.history, *sizes) if candidates else None
+        self.vectors = VectorEmbeddings(vectors, *sizes) if vectors else None
+        self.continuous: ContinuousEmbeddings | None = None
+        if self.encoding is not None and config.embed_continuous:
+            self.continuous = ContinuousEmbeddings(len(continuous), self.encoding.width, *sizes)
 
     def forward(self, batch: Batch) -> Tensor:
         bottom, rows, terms = self._encode(batch)
@@ -101,6 +127,11 @@ class RankingModel(nn.Module):
     def grow(self, schema: Schema) -> None:
         """Add rows for the ids that `Workflow.partial_fit` added to `schema`. Known ids keep theirs."""
         features = grown_features(self.schema, schema)
+        if candidates_of(features) != candidates_of(self.schema):
+            raise HeadraceError(
+                "The schema marks other histories than the model has. Pass the output_schema of the model's "
+                "own workflow, after partial_fit."
+            )
         if self.embedding is not None:
             self.embedding.grow(self._table_shape(features))
         self.schema = features
@@ -109,27 +140,43 @@ class RankingModel(nn.Module):
         """About how much memory each row of a batch takes in a training step."""
         config, continuous = self.config, 0 if self.encoding is None else self.encoding.width
         hidden = sum(config.bottom_layers) + sum(config.top_layers)
+        if self.histories is not None:
+            hidden += len(self.histories.candidates) * _USUAL_HISTORY * 4 * config.width
+        if self.vectors is not None:
+            hidden += sum(self.vectors.lengths.values())
         return 16 * (self.vector_count * config.width + hidden) + 24 * continuous + self._interaction_bytes()
 
     def saved_arguments(self) -> dict[str, Any]:
         """What `from_saved` needs besides the schema, as JSON."""
-        return asdict(self.config)
+        arguments = asdict(self.config)
+        for name, default in _SAVED_ONLY_IF_CHANGED.items():
+            if arguments[name] == default:
+                del arguments[name]
+        return arguments
 
     @classmethod
     def from_saved(cls, schema: Schema, arguments: Mapping[str, Any]) -> Self:
         return cls(schema, **arguments)
 
     def _encode(self, batch: Batch) -> tuple[Tensor | None, Tensor, list[Tensor]]:
-        """The continuous features' vector, the table's rows, and the curves' term of the output, if any."""
-        bottom, terms = None, []
+        """The continuous features' vector, the features' rows, and the curves' term of the output, if any."""
+        bottom, rows, terms = None, [], []
+        if self.histories is not None:
+            rows.append(self.histories(batch, self.embedding))
+        elif self.embedding is not None:
+            rows.append(self.embedding(batch))
+        if self.vectors is not None:
+            rows.append(self.vectors(batch))
         if self.encoding is not None:
             continuous = self.encoding(batch)
             bottom = self.bottom(continuous)
             if not self.config.plain:
                 terms.append(self.curves(continuous))
-        if self.embedding is None:
+            if self.continuous is not None:
+                rows.append(self.continuous(continuous))
+        if not rows:
             return bottom, continuous.new_empty(batch.num_rows, 0, self.config.width), terms
-        return bottom, self.dropout(self.embedding(batch)), terms
+        return bottom, self.dropout(torch.cat(rows, dim=1) if len(rows) > 1 else rows[0]), terms
 
     def _interact(self, bottom: Tensor | None, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Two terms of the logit: the top's output, and the sum of the weights in the table's `rows`."""
@@ -140,12 +187,15 @@ class RankingModel(nn.Module):
 
     def _table_shape(self, features: Schema) -> TableShape:
         # An id's weight lies in the same row as its vector, so that one lookup serves both.
-        return TableShape.of(
-            features.tagged(Tags.CATEGORICAL), self.config.width, has_weights=not self.config.plain
-        )
+        return TableShape.of(table_columns(features), self.config.width, has_weights=not self.config.plain)
+
+
+def table_columns(features: Schema) -> Schema:
+    """The columns that have rows of their own in the table: all the categorical ones but the histories."""
+    return features.tagged(Tags.CATEGORICAL).excluding_by_name(list(candidates_of(features)))
 
 
 def _fix_for_unread(column: ColumnSchema) -> str:
     if column.is_list and (Tags.EMBEDDING in column.tags or pa.types.is_floating(column.value_dtype)):
-        return "it takes no vectors, so give each element its own column and pass those through ops.Normalize"
+        return "to use vectors, pass them through ops.AsVector and ops.Normalize"
     return fix_for_untagged(column)

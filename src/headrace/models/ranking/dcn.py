@@ -10,6 +10,7 @@ from headrace.errors import whole_number
 from headrace.models.embeddings import Pooling
 from headrace.models.layers import perceptron, working_dtype
 from headrace.models.ranking.base import RankingConfig, RankingModel
+from headrace.models.ranking.history import HistoryPooling
 from headrace.runtime.device import DeviceLike
 from headrace.schema import Schema
 
@@ -50,11 +51,14 @@ class DCN(RankingModel):
         top_layers: Sequence[int] = (128, 64),
         dropout: float = 0.0,
         pooling: Pooling = "mean",
+        history: HistoryPooling = "attention",
+        embed_continuous: bool = False,
         plain: bool = False,
         table_device: DeviceLike = None,
     ) -> None:
+        shared = width, bottom_layers, top_layers, dropout, pooling, plain
         config = DCNConfig(
-            width, bottom_layers, top_layers, dropout, pooling, plain, cross_layers, cross_rank
+            *shared, cross_layers, cross_rank, history=history, embed_continuous=embed_continuous
         )
         super().__init__(schema, config, table_device)
         size = self.vector_count * config.width

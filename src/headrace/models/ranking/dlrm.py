@@ -8,6 +8,7 @@ from headrace.kernels.interaction import interact
 from headrace.models.embeddings import Pooling
 from headrace.models.layers import WidenedLinear, perceptron, working_dtype
 from headrace.models.ranking.base import RankingConfig, RankingModel
+from headrace.models.ranking.history import HistoryPooling
 from headrace.runtime.device import DeviceLike
 from headrace.schema import Schema
 
@@ -22,6 +23,9 @@ class DLRM(RankingModel):
         top_layers: Sizes of the hidden layers after the dot products.
         dropout: For the ids' vectors and the top layers.
         pooling: How the vectors of a list of ids become one.
+        history: How a history is pooled: by "attention" to its candidate, or by its "mean". A history is a
+            list of ids whose property "history_of" names the candidate's column, whose vectors it shares.
+        embed_continuous: Give each continuous feature a vector of its own, which interacts as an id's does.
         plain: Build the published model: no regression beside it, and continuous features as they are.
         table_device: Where the table is made. "meta" leaves that to `Trainer(shard_tables=True)`.
 
@@ -42,10 +46,21 @@ class DLRM(RankingModel):
         top_layers: Sequence[int] = (128, 64),
         dropout: float = 0.0,
         pooling: Pooling = "mean",
+        history: HistoryPooling = "attention",
+        embed_continuous: bool = False,
         plain: bool = False,
         table_device: DeviceLike = None,
     ) -> None:
-        config = RankingConfig(width, bottom_layers, top_layers, dropout, pooling, plain)
+        config = RankingConfig(
+            width,
+            bottom_layers,
+            top_layers,
+            dropout,
+            pooling,
+            plain,
+            history=history,
+            embed_continuous=embed_continuous,
+        )
         super().__init__(schema, config, table_device)
         first, *others = (*config.top_layers, 1)
         inputs = config.width + self.vector_count * (self.vector_count - 1) // 2

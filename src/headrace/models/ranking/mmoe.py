@@ -18,8 +18,9 @@ from headrace.loader import Batch
 from headrace.models.embeddings import Pooling, TableShape
 from headrace.models.features import tagged_features
 from headrace.models.layers import WidenedLinear, perceptron, working_dtype
-from headrace.models.ranking.base import RankingConfig, RankingModel
+from headrace.models.ranking.base import RankingConfig, RankingModel, table_columns
 from headrace.models.ranking.dcn import CrossLayer
+from headrace.models.ranking.history import HistoryPooling
 from headrace.runtime.device import DeviceLike
 from headrace.schema import Schema, Tags
 
@@ -125,6 +126,8 @@ class MMoE(RankingModel):
         top_layers: Sequence[int] = (64, 32),
         dropout: float = 0.0,
         pooling: Pooling = "mean",
+        history: HistoryPooling = "attention",
+        embed_continuous: bool = False,
         table_device: DeviceLike = None,
     ) -> None:
         tagged_features(schema)  # It refuses what is no Schema.
@@ -132,13 +135,14 @@ class MMoE(RankingModel):
         if labels is None:
             labels = [name for name in schema.tagged(Tags.TARGET).names if name not in (*regression, weight)]
         shared = width, bottom_layers, top_layers, dropout, pooling, False
-        config = MMoEConfig(*shared, _names(labels), regression, weight, experts, interaction)
+        own = _names(labels), regression, weight, experts, interaction
+        config = MMoEConfig(*shared, *own, history=history, embed_continuous=embed_continuous)
         self.targets, outputs = config.targets, len(config.targets.names)
         features = Schema(column for column in schema if column.name not in self.targets.columns)
         super().__init__(features, config, table_device, outputs)
 
         if interaction == "dot":
-            vectors = len(self.schema.tagged(Tags.CATEGORICAL)) + 1
+            vectors = self.row_count + 1
             inputs, crosses = vectors * config.width + self.vector_count * (self.vector_count - 1) // 2, 0
         else:
             inputs, crosses = self.vector_count * config.width, _CROSS_LAYERS
@@ -159,7 +163,7 @@ class MMoE(RankingModel):
         config, outputs = self.config, len(self.towers)
         bottom, rows, terms = self._encode(batch)
         vectors, weights = rows.split([config.width, rows.shape[2] - config.width], dim=2)
-        if self.embedding is not None:
+        if self.row_count:
             terms.append(weights.sum(1))
         features = self._interactions(bottom, vectors)
         experts = self.dropout(self.experts(features).relu()).unflatten(1, (1, config.experts, -1))
@@ -195,7 +199,7 @@ class MMoE(RankingModel):
     def _table_shape(self, features: Schema) -> TableShape:
         # An id's row is its vector, and then its weight for each target.
         length = self.config.width + len(self.targets.names)
-        return TableShape.of(features.tagged(Tags.CATEGORICAL), length, has_weights=False)
+        return TableShape.of(table_columns(features), length, has_weights=False)
 
 
 def _names(given: str | Sequence[str]) -> tuple[str, ...]:

@@ -6,11 +6,15 @@ from functools import reduce
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from headrace import ops
+from headrace.errors import HeadraceError
+from headrace.ops.vectors import AsVector
+from headrace.recipes.arguments import option
 from headrace.recipes.features import encoded
 from headrace.recipes.roles import ColumnRole, Role
-from headrace.schema import Tags
+from headrace.schema import Tags, is_list_type
 from headrace.workflow import Workflow
 
 _MAX_TABLE_ROWS = 2**26
@@ -43,9 +47,11 @@ def default_workflow(
         return [column.name for column in roles if column.role in wanted]
 
     max_ids = most_ids_per_column(max(1, len(named(Role.CATEGORICAL))), budget)
-    nodes = encoded(roles, sample, rows, max_ids=max_ids)
+    vectors = [each.name for each in roles if each.role == Role.CONTINUOUS and is_list_type(each.dtype)]
+    nodes = encoded([each for each in roles if each.name not in vectors], sample, rows, max_ids=max_ids)
+    nodes += [[name] >> AsVector(_usual_length(name, sample[name])) >> ops.Normalize() for name in vectors]
     taken = {column.name for column in roles}
-    spiky = [name for name in named(Role.CONTINUOUS) if _has_spikes(sample[name])]
+    spiky = [name for name in named(Role.CONTINUOUS) if name not in vectors and _has_spikes(sample[name])]
     if with_bins and rows >= _MIN_ROWS_FOR_BINS and spiky:
         names = {name: _unused(f"{name}_bin", taken) for name in spiky}
         nodes.append(
@@ -55,6 +61,17 @@ def default_workflow(
         nodes.append([group] >> ops.HashBucket(_GROUP_HASHES) >> ops.Rename(name=GROUP))
     # A weight is tagged as a target too, so that no model takes it for a feature.
     return Workflow(reduce(operator.add, [*nodes, named(*TARGET_ROLES) >> ops.AddTags([Tags.TARGET])]))
+
+
+def _usual_length(name: str, vectors: pa.ChunkedArray) -> int:
+    lengths = pc.list_value_length(vectors)
+    usual = pc.mode(lengths.filter(pc.greater(lengths, 0)))
+    if not len(usual):
+        raise HeadraceError(
+            f"{name!r} is to be read as vectors, but it is empty in the first {len(vectors):,} training "
+            f"rows. Name it in {option('ignore')}."
+        )
+    return int(usual[0]["mode"].as_py())
 
 
 def _has_spikes(column: pa.ChunkedArray) -> bool:

@@ -6,7 +6,7 @@ learning rate by it, makes the two the same.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import import_module
 from typing import Any
 
@@ -46,6 +46,16 @@ class ShardedEmbedding(nn.Module):
         self.tables = ShardedTables(shape, self.owners, device)
 
     def forward(self, batch: Batch) -> Tensor:
+        return self.with_single_ids(batch, ())[0]
+
+    def with_single_ids(
+        self, batch: Batch, wanted: Sequence[tuple[int, Tensor]]
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Also the row of each id in `wanted`, which pairs the number of a flat column with some of its ids.
+
+        They are looked up as further examples that have one id each. One lookup makes one update of the
+        table, as it does when the table is whole.
+        """
         rows, flat_count = batch.num_rows, len(self.shape.flat)
         ids = [batch.stack(self.shape.flat).T.flatten().long()]
         lengths = [torch.ones(flat_count, rows, dtype=torch.int32, device=self.device)]
@@ -55,12 +65,20 @@ class ShardedEmbedding(nn.Module):
             ids.append(lists.values[counted].long())
             lengths.append(pad(counted.cumsum(0), (1, 0))[lists.offsets].diff().int().unsqueeze(0))
         counts, all_lengths = [rows] * flat_count + [len(part) for part in ids[1:]], torch.cat(lengths)
+        if wanted:
+            ids = list(torch.cat(ids).split(counts))
+            for column, more in wanted:
+                ids[column] = torch.cat([ids[column], more])
+                all_lengths = pad(all_lengths, (0, len(more)))
+                all_lengths[column, all_lengths.shape[1] - len(more) :] = 1
+            counts = [len(part) for part in ids]
         learns = self._learns and torch.is_grad_enabled()
         with torch.autocast(self.device.type, enabled=False), torch.set_grad_enabled(learns):
-            sums = self.tables.sums(torch.cat(ids), all_lengths.flatten(), counts, rows)
+            sums = self.tables.sums(torch.cat(ids), all_lengths.flatten(), counts, all_lengths.shape[1])
         if self.shape.lists and self.pooling == "mean":
-            return sums / all_lengths.T.clamp(min=1).unsqueeze(2)
-        return sums
+            sums = sums / all_lengths.T.clamp(min=1).unsqueeze(2)
+        own, *others = sums.split([rows, *(len(more) for _, more in wanted)])
+        return own, [part[:, column] for part, (column, _) in zip(others, wanted, strict=True)]
 
     @torch.no_grad()
     def grow(self, shape: TableShape) -> None:

@@ -92,7 +92,7 @@ def shard(model: nn.Module, device: torch.device) -> None:
     """
     if not family_of(model).can_shard or unwrapped(model) is not model:
         raise HeadraceError(
-            f"shard_tables works for hr.models.DLRM and hr.models.DCN, not for {type(model).__name__}. "
+            f"shard_tables works for hr.models.DLRM, DCN and MMoE, not for {type(model).__name__}. "
             "Leave it out, or shard your module with TorchRec itself and feed it Batch.to_torchrec()."
         )
     require_torchrec()
