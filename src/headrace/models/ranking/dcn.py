@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from headrace.errors import whole_number
+from headrace.kernels.cross import CrossWeights, can_cross, cross
 from headrace.models.embeddings import Pooling
-from headrace.models.layers import perceptron, working_dtype
+from headrace.models.layers import can_bypass, perceptron, working_dtype
 from headrace.models.ranking.base import RankingConfig, RankingModel
 from headrace.models.ranking.history import HistoryPooling
 from headrace.runtime.device import DeviceLike
@@ -61,8 +63,10 @@ class DCN(RankingModel):
             *shared, cross_layers, cross_rank, history=history, embed_continuous=embed_continuous
         )
         super().__init__(schema, config, table_device)
+        if self.embedding is not None:
+            self.embedding.follows_autocast = True
         size = self.vector_count * config.width
-        self.cross = nn.ModuleList(CrossLayer(size, config.cross_rank) for _ in range(config.cross_layers))
+        self.cross = CrossNetwork(CrossLayer(size, config.cross_rank) for _ in range(config.cross_layers))
         first, *others = (*config.top_layers, 1)
         self.top = perceptron(nn.Linear(size, first), others, dropout=config.dropout)
 
@@ -70,13 +74,26 @@ class DCN(RankingModel):
         width = self.config.width
         vectors, weights = rows.to(working_dtype(rows)).split([width, rows.shape[2] - width], dim=2)
         parts = [vectors] if bottom is None else [bottom.unsqueeze(1), vectors]
-        crossed = original = torch.cat(parts, dim=1).flatten(1)
-        for layer in self.cross:
-            crossed = layer(original, crossed)
+        crossed = self.cross(torch.cat(parts, dim=1).flatten(1))
         return self.top(crossed), weights.sum((1, 2)).unsqueeze(1)
 
     def _interaction_bytes(self) -> int:
         return 8 * (len(self.cross) + 1) * self.vector_count * self.config.width
+
+
+class CrossNetwork(nn.ModuleList):
+    """A stack of CrossLayers, from the joined vectors to their crosses."""
+
+    def forward(self, original: Tensor) -> Tensor:
+        if can_cross(original) and all(can_bypass(layer, CrossLayer) for layer in self):
+            layers: Any = self
+            return cross(
+                original, [CrossWeights(each.down.weight, each.up.weight, each.up.bias) for each in layers]
+            )
+        crossed = original
+        for layer in self:
+            crossed = layer(original, crossed)
+        return crossed
 
 
 class CrossLayer(nn.Module):

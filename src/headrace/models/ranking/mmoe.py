@@ -19,7 +19,7 @@ from headrace.models.embeddings import Pooling, TableShape
 from headrace.models.features import tagged_features
 from headrace.models.layers import WidenedLinear, perceptron, working_dtype
 from headrace.models.ranking.base import RankingConfig, RankingModel, table_columns
-from headrace.models.ranking.dcn import CrossLayer
+from headrace.models.ranking.dcn import CrossLayer, CrossNetwork
 from headrace.models.ranking.history import HistoryPooling
 from headrace.runtime.device import DeviceLike
 from headrace.schema import Schema, Tags
@@ -146,7 +146,7 @@ class MMoE(RankingModel):
             inputs, crosses = vectors * config.width + self.vector_count * (self.vector_count - 1) // 2, 0
         else:
             inputs, crosses = self.vector_count * config.width, _CROSS_LAYERS
-        self.cross = nn.ModuleList(CrossLayer(inputs, _CROSS_RANK) for _ in range(crosses))
+        self.cross = CrossNetwork(CrossLayer(inputs, _CROSS_RANK) for _ in range(crosses))
         size, first, *others = (*config.top_layers, 1)
         self.experts = WidenedLinear(inputs, config.experts * size)
         self.gates = WidenedLinear(inputs, outputs * config.experts)
@@ -187,9 +187,7 @@ class MMoE(RankingModel):
             # From products alone, the effect of a single column is learnt slowly.
             return torch.cat([vectors.to(dtype).flatten(1), products], dim=1)
         parts = [vectors.to(dtype)] if bottom is None else [bottom.unsqueeze(1), vectors.to(dtype)]
-        crossed = original = torch.cat(parts, dim=1).flatten(1)
-        for layer in self.cross:
-            crossed = layer(original, crossed)
+        crossed: Tensor = self.cross(torch.cat(parts, dim=1).flatten(1))
         return crossed
 
     def _interaction_bytes(self) -> int:

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from headrace import ops
 from headrace.errors import HeadraceError
+from headrace.ops.graph import Node
 from headrace.ops.vectors import AsVector
 from headrace.recipes.arguments import option
 from headrace.recipes.features import encoded
@@ -42,6 +43,20 @@ def default_workflow(
     with_bins: bool = True,
 ) -> Workflow:
     """An unfitted workflow for `rows` training rows like `sample`, whose model fits `budget` bytes."""
+    nodes = default_nodes(roles, sample, rows=rows, budget=budget, group=group, with_bins=with_bins)
+    return Workflow(reduce(operator.add, nodes))
+
+
+def default_nodes(
+    roles: Sequence[ColumnRole],
+    sample: pa.Table,
+    *,
+    rows: int,
+    budget: int,
+    group: str | None = None,
+    with_bins: bool = True,
+) -> list[Node]:
+    """The parts of that workflow."""
 
     def named(*wanted: Role) -> list[str]:
         return [column.name for column in roles if column.role in wanted]
@@ -60,7 +75,7 @@ def default_workflow(
     if group is not None:
         nodes.append([group] >> ops.HashBucket(_GROUP_HASHES) >> ops.Rename(name=GROUP))
     # A weight is tagged as a target too, so that no model takes it for a feature.
-    return Workflow(reduce(operator.add, [*nodes, named(*TARGET_ROLES) >> ops.AddTags([Tags.TARGET])]))
+    return [*nodes, named(*TARGET_ROLES) >> ops.AddTags([Tags.TARGET])]
 
 
 def _usual_length(name: str, vectors: pa.ChunkedArray) -> int:

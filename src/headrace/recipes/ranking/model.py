@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, get_args
 
 from headrace.dataset import Dataset
 from headrace.distributed.ranks import on_every_rank
@@ -11,6 +11,7 @@ from headrace.distributed.world import current_world
 from headrace.metrics import Metrics
 from headrace.models import DCN, DLRM, MMoE
 from headrace.models.ranking.base import RankingModel
+from headrace.models.ranking.history import HistoryPooling
 from headrace.models.ranking.mmoe import Targets
 from headrace.recipes.arguments import (
     check_choice,
@@ -38,9 +39,12 @@ class ModelOptions:
     seed: int
     shard_tables: bool
     log_dir: Folder | None
+    history_pooling: str = "attention"
+    search: bool = True
 
     def __post_init__(self) -> None:
         check_choice("model", self.model, list(_MODELS))
+        check_choice("history_pooling", self.history_pooling, list(get_args(HistoryPooling)))
         check_counts(epochs=self.epochs, batch_size=self.batch_size)
 
 
@@ -55,6 +59,7 @@ def trained_model(
         module = model_class(
             train.schema,
             **arguments,
+            history=options.history_pooling,
             dropout=_dropout(train.num_rows),
             table_device="meta" if options.shard_tables else None,
         )
