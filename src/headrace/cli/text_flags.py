@@ -70,7 +70,11 @@ def with_text_flags(command: Callable[..., None]) -> Callable[..., None]:
     def with_flags(**given: Any) -> None:
         command(text=_flags(**{name: given.pop(name) for name in flags}), **given)
 
-    parameters = [each for each in (*own.values(), *flags.values()) if each.name != "text"]
+    parameters = [
+        each.replace(kind=each.KEYWORD_ONLY)
+        for each in (*own.values(), *flags.values())
+        if each.name != "text"
+    ]
     vars(with_flags)["__signature__"] = inspect.Signature(parameters)
     with_flags.__annotations__ = {each.name: each.annotation for each in parameters}
     return with_flags

@@ -31,9 +31,8 @@ def write_parts(folder: Path, parts: Mapping[str, SavedPart]) -> dict[str, str]:
             write_workflow(path, fitted_graph_of(part))
         elif isinstance(part, pa.Table):
             path = folder / PARTS / (name + _ARROW)
-            options = pa.ipc.IpcWriteOptions(compression="zstd")
-            with pa.ipc.new_file(str(path), part.schema, options=options) as writer:
-                writer.write_table(part.combine_chunks())
+            with pa.ipc.new_file(str(path), part.schema) as writer:
+                writer.write_table(part)
         else:
             (path := folder / PARTS / (name + _JSON)).write_text(json.dumps(part) + "\n")
         checksums[f"{PARTS}/{path.name}"] = _checksum(path)
@@ -49,8 +48,8 @@ def read_part(
         if path.suffix == _WORKFLOW:
             return Workflow.load(path, allow_imports=allow_imports, memory_limit=memory_limit)
         if path.suffix == _ARROW:
-            with pa.OSFile(str(path)) as file:
-                return pa.ipc.open_file(file).read_all()
+            # A server need not hold a large table, and the mapping outlasts a later save to the folder.
+            return pa.ipc.open_file(pa.memory_map(str(path))).read_all()
         return json.loads(path.read_bytes())
 
 

@@ -7,7 +7,7 @@ import shutil
 import time
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from functools import wraps
+from functools import cache, wraps
 from numbers import Number
 from pathlib import Path
 from typing import Any, ParamSpec, Self, TypeVar
@@ -15,6 +15,7 @@ from typing import Any, ParamSpec, Self, TypeVar
 import torch
 from torch import nn
 
+from headrace.dataset import Dataset
 from headrace.distributed.ranks import check_same_on_every_rank, on_every_rank, on_first_rank
 from headrace.distributed.world import current_world, is_later_rank
 from headrace.errors import HeadraceError
@@ -26,7 +27,7 @@ from headrace.inference.recommender import save_with_report
 from headrace.inference.storage import REPORT, check_destination
 from headrace.io.commit.folders import check_writable
 from headrace.recipes.arguments import option
-from headrace.recipes.config import INPUTS, provenance_of
+from headrace.recipes.config import INPUTS, provenance_of, with_config
 from headrace.reporting.report import Report, can_report
 from headrace.reporting.results import log_line
 from headrace.training.loop import Timings
@@ -43,17 +44,26 @@ _called: ContextVar[Provenance | None] = ContextVar("called", default=None)
 
 
 def training_recipe(recipe: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Mark a `train_*` function, whose TrainingRun then knows its arguments.
+    """Mark a `train_*` function, which then takes `config`, and whose TrainingRun knows its arguments.
 
     It stops on all ranks, before it does anything, if their arguments differ.
     """
     signature = inspect.signature(recipe)
+    call: Callable[..., Result] = recipe
     command = recipe.__name__.removeprefix("train_").replace("_", "-")
 
     @wraps(recipe)
     def checked(*by_place: Arguments.args, **by_name: Arguments.kwargs) -> Result:
+        config: Any = by_name.pop("config", None)
+
+        @cache
         def arguments() -> dict[str, Any]:
-            bound = signature.bind(*by_place, **by_name)
+            if config is None:
+                bound = signature.bind(*by_place, **by_name)
+            else:
+                given = signature.bind_partial(*by_place, **by_name).arguments
+                given |= given.pop("text_options", {})
+                bound = signature.bind(**with_config(config, command, signature, given))
             bound.apply_defaults()
             text = bound.arguments.pop("text_options")
             return bound.arguments | {name: each for name, each in text.items() if each is not None}
@@ -69,10 +79,15 @@ def training_recipe(recipe: Callable[Arguments, Result]) -> Callable[Arguments, 
         check_same_on_every_rank("arguments", facts)
         token = _called.set(provenance_of(command, arguments()))
         try:
-            return recipe(*by_place, **by_name)
+            return call(**arguments())
         finally:
             _called.reset(token)
 
+    *named, text_options = signature.parameters.values()
+    config = inspect.Parameter(
+        "config", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Folder | None
+    )
+    vars(checked)["__signature__"] = signature.replace(parameters=[*named, config, text_options])
     return checked
 
 
@@ -92,12 +107,14 @@ class TrainingRun:
 
     The checkpoints lie beside `out` until the model is saved. Without `out`, nothing is written.
     Every rank makes one, and uses it as a context manager. `provenance` and `parts` go to the result.
+    A recipe sets `training_rows` to the raw rows that it learns from.
     """
 
     def __init__(self, out: Folder | None, *, overwrite: bool, resume: bool) -> None:
         self._out, self._overwrite, self.resume = out, overwrite, resume
         self.provenance = _called.get()
         self.parts: dict[str, SavedPart] = {}
+        self.training_rows: Dataset | None = None
         self.checkpoint_dir: Path | None = None
         if out is not None:
             on_first_rank(lambda: check_destination(out, overwrite=overwrite))

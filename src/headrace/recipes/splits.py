@@ -1,12 +1,17 @@
 """The training, validation and test rows of a recipe."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from headrace.dataset import Dataset
+from torch import Tensor
+
+from headrace.dataset import Dataset, dataset_of, lazy_table_of
+from headrace.dataset.recounted import RowChange
 from headrace.errors import HeadraceError
 from headrace.io.remote import AnyPath
 from headrace.recipes.arguments import option
+from headrace.table import Table
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,20 @@ class Splits(NamedTuple):
     train: Split
     valid: Split
     test: Split
+
+
+def rows_where(rows: Dataset, label: str, deciding: str, keeps: Callable[[Table], Tensor]) -> Dataset:
+    """The rows for which `keeps`, which reads the column `deciding`, is true. `label` says which they are."""
+
+    def needs(names: Sequence[str]) -> list[str]:
+        return list(dict.fromkeys([deciding, *names]))
+
+    def compute(table: Table, names: Sequence[str]) -> Table:
+        kept = keeps(table).nonzero().view(-1)
+        return Table({name: table[name].take(kept) for name in names}, len(kept), table.device)
+
+    whole, change = lazy_table_of(rows), RowChange(label, rows.schema, [deciding], keeps, needs, compute)
+    return dataset_of(whole.change_rows(change).made_from(whole, label))
 
 
 def split_in_order(data: Split, *, valid: Split | None = None, test: Split | None = None) -> Splits:

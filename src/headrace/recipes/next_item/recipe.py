@@ -26,10 +26,17 @@ from headrace.recipes.item_table import ItemTableOptions, RawItemTable
 from headrace.recipes.next_item.columns import EventColumns
 from headrace.recipes.next_item.protocols import fit_and_evaluate, mean_of, popularity_baseline
 from headrace.recipes.next_item.sessions import Sessions
-from headrace.recipes.next_item.splits import EventSplits, TimeSplits, split_by_events, split_by_time
+from headrace.recipes.next_item.splits import (
+    EventSplits,
+    TimeSplits,
+    split_at_cut,
+    split_by_events,
+    split_by_time,
+)
 from headrace.recipes.reading import Data, reader_for
 from headrace.recipes.roles import ColumnRole, Role, ignored_by_version_1
 from headrace.recipes.run import Folder, TrainingRun, log_timings, place_of_training, training_recipe
+from headrace.recipes.time_split import Moment, split_at_time
 from headrace.reporting.report import Report, feature_rates
 from headrace.reporting.results import log_line, log_table
 from headrace.runtime.device import CPU, DeviceLike
@@ -73,6 +80,7 @@ def train_next_item(
     ignore: Columns = None,
     valid: Data = None,
     test: Data = None,
+    split_at: Moment | None = None,
     window: str | float | None = None,
     model: str = "transformer",
     objective: str | None = None,
@@ -107,6 +115,7 @@ def train_next_item(
     Args:
         data: A file, folder, glob or URL, a list of those, a frame or a Dataset. So are `items`, `valid`
             and `test`. By default the last two are the last events of each session of `data`.
+        split_at: Train on the events before this `time`, and test on the sessions that end from then on.
         out: The folder to save to. Without it nothing is written.
         text_options: How to read text files: `sep`, `dtypes` and the others that Dataset takes.
     """
@@ -162,11 +171,17 @@ def train_next_item(
         reader.check_dtypes([*raw.dataset.schema.names, *of_items.names], raw.origin)
         held_out = reader.open_held_out(raw, used, valid=valid, test=test)
         warn_if_files_are_shared(raw, held_out)
-        splits = (
-            split_by_events(raw, columns, **held_out, items=table, resumes_version_1=is_old)
-            if window is None
-            else split_by_time(raw, columns, str(window), items=table, resumes_version_1=is_old)
-        )
+        splits: EventSplits | TimeSplits
+        past = raw
+        if split_at is not None:
+            first = next(iter(columns.time), None)
+            past, _, cut = split_at_time(raw, first, split_at, valid=valid, test=test, window=window)
+            splits = split_at_cut(raw, past, cut, columns, items=table)
+        elif window is None:
+            splits = split_by_events(raw, columns, **held_out, items=table, resumes_version_1=is_old)
+        else:
+            splits = split_by_time(raw, columns, str(window), items=table, resumes_version_1=is_old)
+        run.training_rows = past.dataset.select(columns.names)
         # A resumed run needs the same width, whatever memory is free by then.
         budget = run.remembered("budget", budget_for(place, raw.dataset.memory_limit).device)
         chosen = {"body": model, "objective": objective or _BODIES[model], "exclude_seen": exclude_seen}

@@ -13,6 +13,7 @@ from headrace.errors import HeadraceError
 from headrace.io.views import Compute
 from headrace.kernels.gather import offsets_from_lengths, range_positions
 from headrace.models.next_item.columns import Roles
+from headrace.recipes.splits import rows_where
 from headrace.schema import Schema, Tags
 from headrace.table import Column, Lists, Table
 
@@ -84,12 +85,7 @@ class Sessions:
 
     def filtered(self, label: str, deciding: str, keeps: Callable[[Table], Tensor]) -> "Sessions":
         """The sessions for which `keeps`, which reads the column `deciding`, is true."""
-
-        def compute(table: Table, names: Sequence[str]) -> Table:
-            rows = keeps(table).nonzero().view(-1)
-            return Table({name: table[name].take(rows) for name in names}, len(rows), table.device)
-
-        return self._changed(label, deciding, keeps, compute)
+        return Sessions(rows_where(self.dataset, f"sessions {label}", deciding, keeps), self.lists)
 
     def events(self) -> Dataset:
         """A row for each event again. A session's other columns are repeated."""

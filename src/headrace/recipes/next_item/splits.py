@@ -3,6 +3,8 @@
 import logging
 from dataclasses import dataclass, replace
 
+from torch import Tensor
+
 from headrace import ops
 from headrace.dataset import Dataset
 from headrace.errors import HeadraceError
@@ -11,9 +13,11 @@ from headrace.recipes.checks import check_times
 from headrace.recipes.item_table import RawItemTable
 from headrace.recipes.next_item.columns import EventColumns
 from headrace.recipes.next_item.features import SessionFeatures, add_catalogue, fit_features, raw_sessions
-from headrace.recipes.next_item.sessions import MIN_TO_HOLD_OUT
+from headrace.recipes.next_item.sessions import MIN_TO_HOLD_OUT, lists_in
 from headrace.recipes.next_item.windows import Windows
 from headrace.recipes.splits import Split
+from headrace.recipes.time_split import TimeCut
+from headrace.table import Table
 from headrace.workflow import Workflow
 
 _log = logging.getLogger(__name__)
@@ -74,6 +78,36 @@ def split_by_events(
         to_evaluate(valid, given[0], dropping=int(held_out == 2)),
         to_evaluate(test, given[1], dropping=0),
     )
+
+
+def split_at_cut(
+    data: Split, past: Split, cut: TimeCut, columns: EventColumns, *, items: RawItemTable | None
+) -> EventSplits:
+    """Only `past`, the events before the cut, is fitted on. The last event of each of its sessions validates.
+
+    A session that ends after the cut is tested on its last event, given all of its earlier ones.
+    """
+    events, time = complete_events(past, columns), columns.time[0]
+    training = raw_sessions(events, columns).without_last(1)
+    features = fit_features(training, columns, [data], resumes_version_1=False)
+    add_catalogue(features.workflow, events, columns.item)
+    features = _with_ids_of(items, features)
+    sessions = features.sessions_of(events)
+
+    def ends_later(table: Table) -> Tensor:
+        times = lists_in(table, time)
+        return cut.side(times.elements.take(times.offsets[1:] - 1), is_after=True)
+
+    whole = features.sessions_of(data.dataset.select(columns.names)).to_evaluate(shortest=2)
+    valid = sessions.to_evaluate(shortest=MIN_TO_HOLD_OUT).dataset
+    test = whole.filtered(f"that end from {cut.ticks} on", time, ends_later).dataset
+    for part, which in ((valid, f"has {MIN_TO_HOLD_OUT} events before"), (test, "of two events ends after")):
+        if part.num_rows == 0:
+            raise HeadraceError(
+                f"No session of {data.origin} {which} {option('split_at')}, so there is nothing to evaluate "
+                f"on. Give another time, or check that {option('session')} names the right column."
+            )
+    return EventSplits(features, sessions.without_last(1).dataset, valid, test)
 
 
 @dataclass(frozen=True)

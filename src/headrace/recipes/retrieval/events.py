@@ -5,24 +5,17 @@ import operator
 from dataclasses import dataclass
 from functools import reduce
 
-import pyarrow as pa
-import pyarrow.compute as pc
 import torch
-from torch import Tensor
 
 from headrace import ops
 from headrace.dataset import Dataset
 from headrace.errors import HeadraceError, repeated_name, unknown_column
-from headrace.ops.conversion import numbers_of
 from headrace.ops.expressions import Expression, col
 from headrace.ops.vocabulary import IdLayout
 from headrace.recipes.arguments import as_spelled, option
 from headrace.recipes.checks import check_times
 from headrace.recipes.splits import Split
 from headrace.schema import Schema, Tags
-from headrace.table import Column, Strings
-from headrace.table.arrow import to_arrow
-from headrace.table.casts import cast_array
 from headrace.table.dtypes import is_decimal, is_numeric, is_opaque, is_uuid
 from headrace.tasks.retrieval import TARGETS
 from headrace.workflow import Workflow
@@ -30,7 +23,6 @@ from headrace.workflow import Workflow
 _log = logging.getLogger(__name__)
 
 _OUTPUTS = ("items", "scores")
-_UP_TO_SECONDS = r"^(\d{4}).(\d\d).(\d\d(?:[T ]\d\d(?::\d\d){0,2})?).*"
 
 
 @dataclass(frozen=True)
@@ -128,18 +120,6 @@ class UserEventColumns:
         if counted.num_rows == 0:
             raise HeadraceError(f"Every {weight!r} of {origin} is 0. Leave out {option('weight')}.")
         return events if counted.num_rows == events.num_rows else counted
-
-
-def as_instants(times: Column) -> Tensor:
-    """Times of any type that `check_times` accepts, as float64 numbers in the same order."""
-    times = times.expanded()
-    if not isinstance(times, Strings):
-        return numbers_of(times).values.double()
-    if is_decimal(times.dtype):
-        return torch.tensor(cast_array(to_arrow(times), pa.float64()).to_numpy(), device=times.device)
-    texts = pc.replace_substring_regex(to_arrow(times).cast(pa.string()), _UP_TO_SECONDS, r"\1-\2-\3")
-    seconds = texts.cast(pa.timestamp("s")).cast(pa.int64())
-    return torch.tensor(seconds.to_numpy(), dtype=torch.float64, device=times.device)
 
 
 def _where(rows: Dataset, condition: Expression) -> Dataset:

@@ -28,6 +28,7 @@ from headrace.recipes.retrieval.fits import TwoTowerFits, fit_named_baseline
 from headrace.recipes.retrieval.splits import RetrievalSplits
 from headrace.recipes.roles import ColumnRole, Role, given_roles
 from headrace.recipes.run import Folder, TrainingRun, place_of_training, training_recipe
+from headrace.recipes.time_split import Moment, split_at_time
 from headrace.reporting.report import Report, feature_rates
 from headrace.reporting.results import log_line, log_table
 from headrace.runtime.device import CPU, DeviceLike
@@ -64,6 +65,7 @@ def train_retrieval(
     ignore: Columns = None,
     valid: Data = None,
     test: Data = None,
+    split_at: Moment | None = None,
     model: str = "two-tower",
     width: int | None = None,
     temperature: float | None = None,
@@ -94,6 +96,7 @@ def train_retrieval(
     Args:
         data: A file, folder, glob or URL, a list of those, a frame or a Dataset. So are `items`, `valid`
             and `test`. The last two hold further events of the same users, and by default are part of `data`.
+        split_at: Train on the events before this `time`, and test on the others.
         out: The folder to save to. Without it nothing is written.
         text_options: How to read text files: `sep`, `dtypes` and the others that Dataset takes.
     """
@@ -137,7 +140,10 @@ def train_retrieval(
         run.note_done("Opening the files")
         columns = columns.spelled_as_in(raw.dataset.schema)
         run.resolve(**vars(columns))
-        events = columns.complete_events(raw)
+        past, later = raw, {}
+        if split_at is not None:
+            past, later["test"], _ = split_at_time(raw, columns.time, split_at, valid=valid, test=test)
+        run.training_rows = events = columns.complete_events(past)
         place, keys = events.device, events.schema.select([columns.user, columns.item])
         table = of_table.open(reader, keys[columns.item])
         features = Schema() if table is None else table.features
@@ -146,6 +152,7 @@ def train_retrieval(
         given = given_roles(features, spelled, option("items"))
         held_out = reader.open_held_out(raw, keys, valid=valid, test=test)
         warn_if_files_are_shared(raw, held_out)
+        held_out |= later
 
         workflow = columns.histories_workflow().fit(events)
         item_table, item_roles, catalogue = None, list[ColumnRole](), None
@@ -160,7 +167,7 @@ def train_retrieval(
         counts = HistoryCounts.of(splits.train.rows, read)
         if counts.events == counts.users and model != "popularity":
             raise HeadraceError(
-                f"No user of {raw.origin} has two events to train on, so there is nothing to learn. "
+                f"No user of {past.origin} has two events to train on, so there is nothing to learn. "
                 f"Check that {option('user')} names the right column."
             )
         run.note_done("Grouping and dividing the events")

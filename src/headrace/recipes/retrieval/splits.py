@@ -24,8 +24,9 @@ from headrace.models.item_ids import ItemIds
 from headrace.ops.conversion import numbers_of
 from headrace.recipes.arguments import option
 from headrace.recipes.next_item.sessions import Sessions, lists_in
-from headrace.recipes.retrieval.events import UserEventColumns, as_instants
+from headrace.recipes.retrieval.events import UserEventColumns
 from headrace.recipes.splits import Split
+from headrace.recipes.time_split import as_instants
 from headrace.runtime.device import CPU
 from headrace.schema import Schema
 from headrace.table import Lists, Table
@@ -208,7 +209,8 @@ def given_targets(part: Split, rows: Dataset, columns: UserEventColumns, item_id
     if known.num_rows == 0:
         raise HeadraceError(
             f"No {user!r} of {part.origin} occurs in the training data, so nobody has a history to recommend "
-            f"from. {option('valid')} and {option('test')} must hold further events of the same users."
+            f"from. What {option('valid')}, {option('test')} or {option('split_at')} holds out must be "
+            "further events of the same users."
         )
     others = targets.filter(
         pc.invert(pc.is_in(numbered[_NUMBER], known.select([_NUMBER]).to_arrow()[_NUMBER]))
