@@ -1,4 +1,7 @@
-"""The item table of a recipe: reading it, giving its items ids, and encoding it for a model."""
+"""The item table of a recipe: reading it, giving its items ids, and encoding it for a model.
+
+A table of users is read in the same way.
+"""
 
 import logging
 import operator
@@ -51,7 +54,9 @@ class ItemTableOptions:
     data: Data
     multi_valued: Sequence[str]
     text: Sequence[str]
-    text_model: str
+    text_model: str = DEFAULT_TEXT_MODEL
+    of_each: str = "item"
+    """What a row describes, which is also the argument that names the key: "item" or "user"."""
 
     @classmethod
     def of(
@@ -83,18 +88,18 @@ class ItemTableOptions:
         if self.data is None:
             return None
         reader = reader.for_side_table()
-        names = reader.open_split("items", self.data).dataset.schema.names
+        names = reader.open_split(f"{self.of_each}s", self.data).dataset.schema.names
         (key,), multi_valued, text = (
             as_spelled(each, names) for each in ([item.name], self.multi_valued, self.text)
         )
-        opened = reader.open_split("items", self.data, like=Schema([replace(item, name=key)]))
+        opened = reader.open_split(f"{self.of_each}s", self.data, like=Schema([replace(item, name=key)]))
         schema, origin = opened.dataset.schema, opened.origin
         arguments: dict[str, str] = {}
-        for argument, own in {"item": [key], "multi_valued": multi_valued, "text": text}.items():
+        for argument, own in {self.of_each: [key], "multi_valued": multi_valued, "text": text}.items():
             for name in own:
                 if name not in schema:
                     raise unknown_column(name, schema.names, f"{origin}, but {option(argument)} names it")
-                if name == key and argument != "item":
+                if name == key and argument != self.of_each:
                     raise HeadraceError(
                         f"{key!r} is the key of {origin}. Leave it out of {option(argument)}."
                     )
@@ -164,7 +169,7 @@ class RawItemTable:
         """A copy of a workflow that was fitted on events, in which the items without any have ids too."""
         ids, keys = ItemIds(workflow, item), self.rows[self.item]
         if not (has_events := ids.ids_of(keys) >= ids.first_id).any():
-            raise self._no_events()
+            raise self.no_events()
         if cold := int((~has_events).sum()):
             _log.info("%s items of %s have no events, and can be recommended too.", f"{cold:,}", self.origin)
         return ids.workflow_with(keys)
@@ -185,9 +190,9 @@ class RawItemTable:
         is_listed = ids >= vocabulary.first_id
         rows, ids = prepared(self.rows.filter(is_listed.numpy()), self.multi_valued), ids[is_listed]
         if not (has_events := vocabulary.has_events(ids)).any():
-            raise self._no_events()
+            raise self.no_events()
         sample = rows.filter(has_events.numpy()).drop_columns(self.item)
-        roles, vectors = self._roles(given, sample)
+        roles, vectors = self.roles(given, sample)
         for column in roles:
             if column.role == Role.CONTINUOUS and column.name not in self.text:
                 fix = f", or name the column in {option('ignore')}"
@@ -200,14 +205,14 @@ class RawItemTable:
             return EncodedItems(None, roles, self.catalogue_for_filters())
         inputs = rows.drop_columns(self.item)
         for name in self.text:
-            inputs = with_column(inputs, name, self._text_vectors(name, rows[name], device))
+            inputs = with_column(inputs, name, self.text_vectors(name, rows[name], device))
         fitted = Workflow(reduce(operator.add, nodes) + self.item).fit(
             with_ids(inputs.filter(has_events.numpy()), self.item, ids[has_events])
         )
         encoder = ItemEncoder(fitted, self.item, self.multi_valued, self.text, self.text_encoder)
         return EncodedItems(encoder.encode(inputs, ids), roles, Catalogue(self.rows, self.item, encoder))
 
-    def _roles(self, given: Mapping[str, Role], sample: pa.Table) -> tuple[list[ColumnRole], list[str]]:
+    def roles(self, given: Mapping[str, Role], sample: pa.Table) -> tuple[list[ColumnRole], list[str]]:
         """Each column's role, and the columns that reach the model as vectors."""
         roles, vectors = assign_roles(self.features, given, sample), []
         for place, column in enumerate(roles):
@@ -222,7 +227,7 @@ class RawItemTable:
                 vectors.append(column.name)
         return roles, vectors
 
-    def _text_vectors(self, name: str, texts: pa.ChunkedArray, device: torch.device) -> pa.ChunkedArray:
+    def text_vectors(self, name: str, texts: pa.ChunkedArray, device: torch.device) -> pa.ChunkedArray:
         encoder, share = self.text_encoder, current_world().share_of(len(texts))
         assert encoder is not None
         _log.info("Encoding %r of %s items with %s.", name, f"{len(texts):,}", encoder.settings["name"])
@@ -237,7 +242,7 @@ class RawItemTable:
             )
         return vectors
 
-    def _no_events(self) -> HeadraceError:
+    def no_events(self) -> HeadraceError:
         return HeadraceError(
             f"No {self.item!r} of {self.origin} occurs in the events. Give both the same ids."
         )

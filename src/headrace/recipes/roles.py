@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.errors import HeadraceError, unknown_column
+from headrace.inference.catalogue import holds_vectors
 from headrace.recipes.arguments import option
 from headrace.schema import ColumnSchema, Schema
 from headrace.table.casts import cast_array
@@ -45,7 +46,9 @@ class ColumnRole:
     reason: str
 
 
-def given_roles(schema: Schema, named: Mapping[Role, Sequence[str]], origin: str) -> dict[str, Role]:
+def given_roles(
+    schema: Schema, named: Mapping[Role, Sequence[str]], origin: str, *, takes_vectors: bool = False
+) -> dict[str, Role]:
     """The user's choices by column, once they are known to be possible."""
     roles: dict[str, Role] = {}
     for role, names in named.items():
@@ -56,7 +59,8 @@ def given_roles(schema: Schema, named: Mapping[Role, Sequence[str]], origin: str
                 raise HeadraceError(
                     f"{name!r} is given to both {option(roles[name])} and {option(role)}. Keep one."
                 )
-            if not _can_play(schema[name], role):
+            is_vector = takes_vectors and role == Role.CONTINUOUS and holds_vectors(schema[name].dtype)
+            if not (is_vector or _can_play(schema[name], role)):
                 raise HeadraceError(
                     f"{option(role)} names {name!r}, but its type is {schema[name].dtype}. "
                     f"Leave it out of {option(role)}, or convert the column."
@@ -74,9 +78,27 @@ def assign_roles(schema: Schema, given: Mapping[str, Role], sample: pa.Table) ->
     return roles
 
 
+def with_vectors(roles: Sequence[ColumnRole], given: Mapping[str, Role], sample: pa.Table) -> list[ColumnRole]:
+    """For a model that reads vectors: lists of floats that have one length in `sample` become features."""
+
+    def is_vector(column: ColumnRole) -> bool:
+        if column.name in given or not holds_vectors(column.dtype):
+            return False
+        return len(set(pc.list_value_length(sample[column.name]).unique().to_pylist()) - {None, 0}) == 1
+
+    return [
+        replace(each, role=Role.CONTINUOUS, reason="pretrained vectors") if is_vector(each) else each
+        for each in roles
+    ]
+
+
 def ignored_by_version_1(schema: Schema) -> list[str]:
     """The columns that the first release could not read, and that its checkpoints were trained without."""
-    return [each.name for each in schema if is_fixed_bytes(each.value_dtype) or is_spark_vector(each.dtype)]
+    return [
+        each.name
+        for each in schema
+        if is_fixed_bytes(each.value_dtype) or is_spark_vector(each.dtype) or holds_vectors(each.dtype)
+    ]
 
 
 def check_has_features(roles: Sequence[ColumnRole]) -> None:
