@@ -94,11 +94,7 @@ def with_vectors(roles: Sequence[ColumnRole], given: Mapping[str, Role], sample:
 
 def ignored_by_version_1(schema: Schema) -> list[str]:
     """The columns that the first release could not read, and that its checkpoints were trained without."""
-    return [
-        each.name
-        for each in schema
-        if is_fixed_bytes(each.value_dtype) or is_spark_vector(each.dtype) or holds_vectors(each.dtype)
-    ]
+    return [each.name for each in schema if is_fixed_bytes(each.value_dtype) or is_spark_vector(each.dtype)]
 
 
 def check_has_features(roles: Sequence[ColumnRole]) -> None:
