@@ -78,7 +78,9 @@ def assign_roles(schema: Schema, given: Mapping[str, Role], sample: pa.Table) ->
     return roles
 
 
-def with_vectors(roles: Sequence[ColumnRole], given: Mapping[str, Role], sample: pa.Table) -> list[ColumnRole]:
+def with_vectors(
+    roles: Sequence[ColumnRole], given: Mapping[str, Role], sample: pa.Table
+) -> list[ColumnRole]:
     """For a model that reads vectors: lists of floats that have one length in `sample` become features."""
 
     def is_vector(column: ColumnRole) -> bool:
