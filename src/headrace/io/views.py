@@ -1,7 +1,7 @@
-"""Sources made from another source: a range of its rows, computed columns, or added columns."""
+"""Sources made from another source: a range of its rows, computed or added columns, or added rows."""
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from itertools import accumulate, groupby
 
 import pyarrow as pa
 import torch
@@ -85,6 +85,32 @@ class Beside(SourceView):
         added = [name for name in names if name in self._added.schema]
         shares = [(self.parent, [name for name in names if name not in added]), (self._added, added)]
         return [(source, own) for source, own in shares if own]
+
+
+class Chained(SourceView):
+    """A source of the rows of one source and then those of another, which has its columns."""
+
+    def __init__(self, parent: Source, added: Source) -> None:
+        super().__init__(parent)
+        self._added, self.segment_rows = added, [*parent.segment_rows, *added.segment_rows]
+
+    def read(self, spans: Sequence[Span], names: Sequence[str], device: torch.device) -> Table:
+        return Table.concat([source.read(own, names, device) for source, own in self._runs(spans)])
+
+    def decoded_bytes(self, spans: Sequence[Span], names: Sequence[str]) -> list[int]:
+        return [size for source, own in self._runs(spans) for size in source.decoded_bytes(own, names)]
+
+    def fingerprint(self) -> str:
+        return f"{self.parent.fingerprint()} + {self._added.fingerprint()}"
+
+    def _runs(self, spans: Sequence[Span]) -> list[tuple[Source, list[Span]]]:
+        first = len(self.parent.segment_rows)
+        return [
+            (self._added, [span._replace(segment=span.segment - first) for span in run])
+            if is_added
+            else (self.parent, list(run))
+            for is_added, run in groupby(spans, lambda span: span.segment >= first)
+        ]
 
 
 class Numbering(SourceView):

@@ -4,8 +4,10 @@ import logging
 import math
 import os
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -37,6 +39,8 @@ from headrace.training.randomness import seed_of, seeded
 from headrace.training.step import TrainStep
 
 _log = logging.getLogger(__name__)
+
+_MAX_WARMUP_STEPS = 20
 
 
 class Trainer:
@@ -219,7 +223,7 @@ class Trainer:
         step = TrainStep(task, self._parallelism, hyperparameters, self.device)
         state = FitState(hyperparameters, self._parallelism, step, batches.loader)
         if checkpoint is None:
-            task.prepare(train)
+            self._prepare(task, train)
         else:
             state.load(checkpoint, validated=valid is not None)
         steps, rank, save = state.progress.steps, current_world().rank, None
@@ -252,6 +256,9 @@ class Trainer:
             )
         return latest if resume else None
 
+    def _prepare(self, task: Task, train: Dataset) -> None:
+        task.prepare(train)
+
     def _fresh_hyperparameters(self, task: Task, train: Dataset, *, validated: bool) -> Hyperparameters:
         own = self._choices.over(task.default_hyperparameters(train, self._choices, validated=validated))
         # The defaults follow the free memory, which differs among the ranks.
@@ -267,6 +274,35 @@ class Trainer:
         if dataset.num_rows == 0:
             raise HeadraceError(f"There are no rows in {where}. Give data with at least one.")
         return task.select(dataset.with_device(self.device), where)
+
+
+class FineTuner(Trainer):
+    """A Trainer that goes on from trained weights, on rows of which the model has already seen some.
+
+    It counts nothing, and has no weight decay, which a short fit could not make up for. Its learning rates
+    are `rate_share` of the usual ones, and fall to 0.
+    """
+
+    def __init__(self, model: nn.Module, *, rate_share: float, **arguments: Any) -> None:
+        super().__init__(model, **arguments)
+        self._rate_share = rate_share
+
+    def _prepare(self, task: Task, train: Dataset) -> None:
+        """Replayed rows were counted when they were new."""
+
+    def _fresh_hyperparameters(self, task: Task, train: Dataset, *, validated: bool) -> Hyperparameters:
+        usual = super()._fresh_hyperparameters(task, train, validated=validated)
+        steps = usual.epochs * math.ceil(train.num_rows / usual.batch_size)
+        return replace(
+            usual,
+            learning_rate=self._rate_share * usual.learning_rate,
+            table_learning_rate=self._rate_share * usual.table_learning_rate,
+            weight_decay=0.0,
+            schedule="linear",
+            # A new AdamW's first steps move every weight by the whole rate, whatever its gradient.
+            warmup_steps=min(_MAX_WARMUP_STEPS, steps // 4),
+            average_decay=0.0,
+        )
 
 
 def _parallelism_for(model: nn.Module, device: torch.device, *, shard_tables: bool) -> Parallelism:

@@ -1,0 +1,1 @@
+"""`headrace update`: a trained model goes on to learn from new rows."""
