@@ -30,15 +30,35 @@ def user_metrics(ids: Tensor, targets: Ragged, first_item: int, ks: Sequence[int
     pairs = ((rows << 32) + targets.values)[is_known].unique()
     counts = torch.cat([pairs >> 32, rows[~is_known]]).bincount(minlength=len(ids)).double()
     listed = (torch.arange(len(ids), device=ids.device).unsqueeze(1) << 32) + ids
-    hits = torch.isin(listed, pairs).double()
-    discounts = 1 / torch.arange(2, max(ks) + 2, dtype=torch.float64, device=ids.device).log2()
-    divisors, columns = counts.clamp(min=1), [(counts > 0).double()]
+    found = metrics_of_hits(torch.isin(listed, pairs), counts, ks)
+    return torch.stack([(counts > 0).double(), *found.values()], dim=1)
+
+
+def metrics_of_hits(
+    hits: Tensor, targets: Tensor, ks: Sequence[int], *, with_ranks: bool = False
+) -> dict[str, Tensor]:
+    """Each user's metrics, from whether each place in their list is a hit and their number of `targets`.
+
+    `with_ranks` adds the reciprocal rank of the first hit, and the average precision over min(k, targets).
+    """
+    hits, divisors, metrics = hits.double(), targets.double().clamp(min=1), {}
+    ranks = torch.arange(1, max(ks) + 1, dtype=torch.float64, device=hits.device)
+    discounts = 1 / (ranks + 1).log2()
     for k in ks:
-        found = hits[:, :k]
-        ideal = discounts.cumsum(0)[divisors.clamp(max=k).long() - 1]
+        found, possible = hits[:, :k], divisors.clamp(max=k)
         total, gain = found.sum(1), found @ discounts[: found.shape[1]]
-        columns += [total / divisors, gain / ideal, total / k, total.clamp(max=1)]
-    return torch.stack(columns, dim=1)
+        own = [
+            total / divisors,
+            gain / discounts.cumsum(0)[possible.long() - 1],
+            total / k,
+            total.clamp(max=1),
+        ]
+        metrics |= {f"{name}@{k}": values for name, values in zip(_NAMES, own, strict=True)}
+        if with_ranks:
+            reciprocals = found / ranks[: found.shape[1]]
+            metrics[f"map@{k}"] = (reciprocals * found.cumsum(1)).sum(1) / possible
+            metrics[f"mrr@{k}"] = reciprocals.amax(1)
+    return metrics
 
 
 def mean_metrics(totals: Tensor, ks: Sequence[int]) -> Metrics:

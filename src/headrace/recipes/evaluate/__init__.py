@@ -1,0 +1,1 @@
+"""`evaluate`: how well a Recommender's predictions match later data, beside baselines and slice by slice."""
