@@ -17,6 +17,7 @@ import torch
 
 import headrace as hr
 from headrace import ops
+from headrace.models.item_ids import ItemIds
 from headrace.ops import vocabulary
 from tests.distributed.launching import torchrun
 from tests.tables import assert_same
@@ -137,14 +138,33 @@ def test_waiting_values_are_saved_for_a_later_partial_fit(device, tmp_path):
     assert_same(found, hr.Workflow(GRAPHS["threshold"]).fit(LOGS).partial_fit(LATER).transform(LOGS))
 
 
-@pytest.mark.parametrize("kind", ["plain", "join"])
-def test_partial_fit_refuses_statistics_that_do_not_fit(device, kind):
-    for first, then in ((LOGS, LATER[:9]), (LATER[:9], LOGS)):
-        workflow = hr.Workflow(GRAPHS[kind]).fit(limited(first, device))
-        before = workflow.transform(LATER)
-        with pytest.raises(hr.HeadraceError, match=r"partial_fit cannot extend.*memory budget.*Use fit"):
-            workflow.partial_fit(limited(then, device))
-        assert_same(workflow.transform(LATER), before)
+@pytest.mark.parametrize("kind", [kind for kind in GRAPHS if kind != "single table"])
+def test_partial_fit_extends_statistics_on_disk_as_it_does_in_memory(device, kind, tmp_path, spill_root):
+    def assert_alike(found, expected):
+        frames = (each.transform(LATER).to_pandas() for each in (found, expected))
+        pd.testing.assert_frame_equal(*frames, atol=1e-6, check_exact=kind not in ("target", "join"))
+
+    is_large_first = list(GRAPHS).index(kind) % 3 > 0
+    first, then = (LOGS, LATER) if is_large_first else (LATER, LOGS)
+    workflow = hr.Workflow(GRAPHS[kind]).fit(limited(first, device))
+    workflow.partial_fit(limited(then, device)).save(tmp_path / "workflow")
+    assert any(spill_root.iterdir()) or kind == "few"
+    expected = hr.Workflow(GRAPHS[kind]).fit(first).partial_fit(then)
+    assert workflow.output_schema == expected.output_schema
+    assert_alike(workflow, expected)
+    # The counts of the values without ids must have been carried over too.
+    again = hr.Workflow.load(tmp_path / "workflow").partial_fit(LATER)
+    assert_alike(again, expected.partial_fit(LATER))
+
+
+def test_a_vocabulary_on_disk_takes_items_without_events_and_then_their_events(device):
+    workflow = hr.Workflow(["text"] >> ops.Categorify()).fit(limited(LOGS, device))
+    first = workflow.output_schema["text"].cardinality
+    grown = ItemIds(workflow, "text").workflow_with(pa.array(["new", "item 3", "newer"]))
+    later = pa.table({"text": ["newest", "newer", "newest"]})
+    grown.partial_fit(limited(later, device))
+    assert grown.decode("text", range(first, first + 3)).tolist() == ["new", "newer", "newest"]
+    assert_same(grown.transform(LOGS[:999]), workflow.transform(LOGS[:999]))
 
 
 def test_a_fit_that_fails_leaves_no_files(device, monkeypatch, spill_root):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
@@ -18,13 +18,14 @@ from headrace.execution.exchange import Exchange, exchanged_on_disk
 from headrace.execution.partitions import taken
 from headrace.execution.passes import Pass
 from headrace.execution.row_keys import ROW_KEY, WithRowKey
-from headrace.execution.spill import Spilled
+from headrace.execution.spill import Spilled, spill_table
 from headrace.execution.stores import Counts, Provenance
 from headrace.io.source import Source
 from headrace.io.views import Computed, RowRange
 from headrace.kernels.buffers import download
 from headrace.kernels.cpu.searching import matching_rows
 from headrace.kernels.sorting import order_of_integers
+from headrace.runtime.allocators import Sweeper
 from headrace.runtime.device import CPU
 from headrace.runtime.mapped_files import drop_pages
 from headrace.runtime.memory import Budget
@@ -59,6 +60,29 @@ class LargeTable:
     device: torch.device
     budget: Budget
     folders: WeakSet[Scratch] = field(default_factory=WeakSet)
+
+    @classmethod
+    def of(
+        cls,
+        label: str,
+        tables: Sequence[pa.Table],
+        device: torch.device,
+        budget: Budget,
+        convert: Callable[[pa.Table, int], pa.Table] = lambda rows, first_row: rows,
+    ) -> LargeTable:
+        """Tables end to end, which may be mapped from files. They are copied a window at a time.
+
+        `convert` is given each window and the number of its first row, and must give all the same types.
+        """
+        scratch, sweeper, blocks, done = Scratch(), Sweeper(CPU, budget), [], 0
+        schema = Schema.from_arrow(convert(tables[0].slice(0, 0), 0).schema)
+        with scratch.removed_on_error():
+            for rows in (window for table in tables for window in _windows(table, budget)):
+                blocks += spill_table(scratch, schema, Table.from_arrow(convert(rows, done), CPU))
+                done += len(rows)
+                sweeper.note(rows.nbytes)
+        sweeper.finish()
+        return cls(label, Spilled(schema, Provenance(), blocks, scratch), range(done), device, budget)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LargeTable, (self.label, self.store, self.rows, CPU, self.budget)
@@ -96,10 +120,12 @@ class LargeTable:
         """`merge` is shown all the rows of some keys at a time, in ascending order of key."""
         return self._exchanged(self._source, keys, merge, self.schema)
 
-    def sorted_by(self, rank: Callable[[Table], Tensor], then_by: Sequence[str]) -> LargeTable:
+    def sorted_by(
+        self, rank: Callable[[Table], Tensor], then_by: Sequence[str], *, without: Sequence[str] = ()
+    ) -> LargeTable:
         """In ascending order of an int64 that each row gives, and then of some columns."""
-        keys = [_RANK.name, *then_by]
-        return self._exchanged(_ranked(self._source, rank), keys, partial(_sorted, keys), self.schema)
+        keys, kept = [_RANK.name, *then_by], self.schema.excluding_by_name(without)
+        return self._exchanged(_ranked(self._source, rank), keys, partial(_sorted, keys), kept)
 
     def index(self, words: Callable[[Table], Tensor], names: Sequence[str]) -> WordIndex:
         """Finds the columns `names`, and PLACE, by an int64 that those give for each row."""
@@ -119,8 +145,7 @@ class LargeTable:
     @property
     def _window_rows(self) -> int:
         """So many are small enough to be mapped at once."""
-        room = min(self.budget.host // _WINDOWS_PER_BUDGET, _MAX_WINDOW_BYTES)
-        return max(1, len(self) * room // max(1, self.nbytes))
+        return _rows_in_window(len(self), self.nbytes, self.budget)
 
     @property
     def _source(self) -> Source:
@@ -134,6 +159,15 @@ class LargeTable:
         store = exchanged_on_disk(exchange, source, source.schema, Provenance(), *where)
         self.folders.add(store.scratch)
         return replace(self, store=store, rows=range(store.num_rows))
+
+
+def _rows_in_window(rows: int, nbytes: int, budget: Budget) -> int:
+    return max(1, rows * min(budget.host // _WINDOWS_PER_BUDGET, _MAX_WINDOW_BYTES) // max(1, nbytes))
+
+
+def _windows(table: pa.Table, budget: Budget) -> Iterator[pa.Table]:
+    rows = _rows_in_window(len(table), table.nbytes, budget)
+    return (table.slice(first, rows) for first in range(0, len(table), rows))
 
 
 def _ranked(source: Source, rank: Callable[[Table], Tensor]) -> Source:

@@ -3,9 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
@@ -14,9 +12,8 @@ from headrace.ops import Categorify
 from headrace.ops.ids import ids_of_values
 from headrace.ops.vocabulary import Vocabulary
 from headrace.runtime.device import CPU
-from headrace.table import Flat, Numbers, Table
+from headrace.table import Flat, Numbers
 from headrace.table.arrow import from_arrow
-from headrace.table.casts import cast_array
 from headrace.table.keys import key_type
 from headrace.workflow import Workflow
 from headrace.workflow.input_types import ids_in_type
@@ -98,13 +95,7 @@ class ItemIds:
                 f"The ids of {self.name!r} are fixed by Categorify's vocabs, so there is none for the new "
                 f"item {new[0].as_py()!r}. List it there, and train again."
             )
-        entries, waiting = self._vocabulary.entries.to_arrow(), self._vocabulary.waiting
-        keys = cast_array(new, entries.schema.types[0])
-        added = pa.table([keys, np.zeros(len(keys), np.int64)], schema=entries.schema)
-        if isinstance(waiting, pa.Table):
-            waiting = waiting.filter(pc.invert(pc.is_in(waiting.column(0), added.column(0).combine_chunks())))
-        grown = Table.from_arrow(pa.concat_tables([entries, added]), CPU)
-        return with_states(self._fitted, {self._key: Vocabulary(grown, self._vocabulary.layout, waiting)})
+        return with_states(self._fitted, {self._key: self._vocabulary.with_values(new)})
 
 
 def arrays_of_ids(argument: str, given: Any) -> list[pa.Array]:

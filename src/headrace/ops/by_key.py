@@ -12,8 +12,7 @@ from headrace.execution.large_table import LargeTable
 from headrace.ops.base import Unit
 from headrace.ops.mixins.ids import ReadsIds
 from headrace.ops.mixins.numbers import ReadsNumbers
-from headrace.ops.mixins.partial_fit import too_large_to_extend
-from headrace.ops.mixins.spilling import Spillable
+from headrace.ops.mixins.partial_fit import ExtendableOnDisk, SpillSpace
 from headrace.ops.summaries import Summary, SummaryOp, table_of
 from headrace.schema import ColumnSchema, Schema
 from headrace.table import Column, Table
@@ -54,7 +53,7 @@ class LargeSummary(Summary):
         return Summary(rows.select(self.rows.column_names), self.findings)
 
 
-class ByKeyOp(SummaryOp, Spillable[Summary], ReadsIds, ReadsNumbers):
+class ByKeyOp(SummaryOp, ExtendableOnDisk[Summary], ReadsIds, ReadsNumbers):
     """An op that fits statistics for each key, and joins them back to the rows.
 
     Each column is a key, and a nested list is one key of several columns. Null is a key too. The summary
@@ -79,10 +78,18 @@ class ByKeyOp(SummaryOp, Spillable[Summary], ReadsIds, ReadsNumbers):
     def load_large(self, saved: LargeTable, described: pa.Schema, room: int) -> Summary:
         return self.finish_large(saved, Schema(), room)
 
-    def can_extend(self, state: Summary) -> bool:
-        if isinstance(state, LargeSummary):
-            raise too_large_to_extend(self)
-        return True
+    def is_on_disk(self, state: Summary) -> bool:
+        return isinstance(state, LargeSummary)
+
+    def extend_large(self, state: Summary, summary: pa.Table, inputs: Schema, space: SpillSpace) -> Summary:
+        tables = [state.all_rows(), summary]
+        with self._mixing_types(inputs):
+            types = pa.unify_schemas([each.schema for each in tables], promote_options="permissive")
+            both = LargeTable.of(
+                type(self).__name__, tables, space.device, space.budget, lambda rows, _: rows.cast(types)
+            )
+        keys = self.summary_keys(both.slice(0, 0).loaded())
+        return self.finish_large(both.merged(keys, self.merge), inputs, space.room)
 
     def apply(self, inputs: Table, state: Summary) -> dict[str, Column]:
         if not isinstance(state, LargeSummary):

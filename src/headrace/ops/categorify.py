@@ -1,6 +1,7 @@
 """Categorify, which turns values into consecutive ids."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any, cast
@@ -31,8 +32,7 @@ from headrace.ops.mixins.fusion import Fusable
 from headrace.ops.mixins.given_state import MayBeGiven
 from headrace.ops.mixins.ids import ReadsIds
 from headrace.ops.mixins.joint_finish import FinishedTogether
-from headrace.ops.mixins.partial_fit import Extendable, too_large_to_extend
-from headrace.ops.mixins.spilling import Spillable
+from headrace.ops.mixins.partial_fit import ExtendableOnDisk, SpillSpace
 from headrace.ops.vocabulary import FusedVocabularies, IdLayout, Vocabulary, saved_details, vocabulary_within
 from headrace.runtime.merlin_arguments import STATISTICS_TUNING, ignores_tuning
 from headrace.schema import ColumnSchema, Schema, as_dtype
@@ -46,8 +46,7 @@ _BY_COLUMN = {"freq_threshold": 0, "max_size": 0, "num_buckets": 1}
 @ignores_tuning(*STATISTICS_TUNING, "search_sorted", "cardinality_memory_limit")
 @dataclass(frozen=True)
 class Categorify(
-    Extendable[Vocabulary],
-    Spillable[Vocabulary],
+    ExtendableOnDisk[Vocabulary],
     MayBeGiven[Vocabulary],
     FinishedTogether[Vocabulary],
     Fusable,
@@ -176,15 +175,8 @@ class Categorify(
     def finish_large(self, summary: LargeTable, inputs: Schema, room: int) -> Vocabulary:
         if self._given is not None:
             return self._given
-        threshold, first_id = self._setting("freq_threshold"), self.id_layout(None).first_id
-        frequent = sum(
-            summary.each_part(lambda part: int((part.tensor("count") >= threshold).sum()), ["count"])
-        )
         ranked = summary.sorted_by(lambda part: -part.tensor("count"), key_names(summary.schema.names))
-        admitted = ranked.slice(0, self._admissible(frequent, first_id))
-        is_complete = self._is_closed(first_id + len(admitted)) or frequent == len(ranked)
-        waiting = None if is_complete else ranked.slice(frequent)
-        return vocabulary_within(room, admitted, waiting)
+        return self._admitted_large(ranked, 0, self.id_layout(None).first_id, room)
 
     def finish_together(self, units: Sequence[tuple["Categorify", Vocabulary]]) -> list[Vocabulary]:
         layouts, size = [], 0
@@ -202,8 +194,6 @@ class Categorify(
                 "partial_fit cannot extend a Categorify with single_table=True: a column's new ids would "
                 "move those of the columns after it. Use fit, or leave out single_table."
             )
-        if not state.is_in_memory:
-            raise too_large_to_extend(self)
         return self._given is None
 
     def extending_changes_values(self, state: Vocabulary) -> bool:
@@ -213,16 +203,21 @@ class Categorify(
         return may_gain and not is_full
 
     def extend(self, state: Vocabulary, summary: Table, inputs: Schema) -> Vocabulary:
-        try:
+        with self._mixing_types(state):
             entries, others = state.with_counts(summary)
-        except (ValueError, pa.ArrowException) as error:
-            raise HeadraceError(
-                f"Column {self._name!r} has a value that its vocabulary of "
-                f"{', '.join(map(str, state.dtypes))} cannot hold ({error}). "
-                "Read it in that type with Dataset(..., dtypes=...), or use fit."
-            ) from error
         admitted, waiting = self._admitted(others, self.id_layout(state).first_id + len(state))
         return Vocabulary(Table.concat([entries, admitted]), state.layout, waiting)
+
+    def is_on_disk(self, state: Vocabulary) -> bool:
+        return not state.is_in_memory
+
+    def extend_large(
+        self, state: Vocabulary, summary: pa.Table, inputs: Schema, space: SpillSpace
+    ) -> Vocabulary:
+        with self._mixing_types(state):
+            ranked = state.with_counts_on_disk(summary, space.device, space.budget)
+        first_id = self.id_layout(state).first_id
+        return self._admitted_large(ranked, len(state), first_id, space.room).with_layout(state.layout)
 
     def apply(self, inputs: Table, state: Vocabulary) -> dict[str, Column]:
         layout = self.id_layout(state)
@@ -313,6 +308,29 @@ class Categorify(
         if self._is_closed(next_id + admitted.num_rows) or frequent.num_rows == counts.num_rows:
             return admitted, None
         return admitted, rows_of(counts, (counts.tensor("count") < threshold).nonzero().view(-1)).to_arrow()
+
+    def _admitted_large(self, ranked: LargeTable, known: int, first_id: int, room: int) -> Vocabulary:
+        """`ranked` has the `known` values that have ids, and then the others by falling count."""
+        threshold = self._setting("freq_threshold")
+        frequent = sum(
+            ranked.slice(known).each_part(
+                lambda part: int((part.tensor("count") >= threshold).sum()), ["count"]
+            )
+        )
+        admitted = ranked.slice(0, known + self._admissible(frequent, first_id + known))
+        is_complete = self._is_closed(first_id + len(admitted)) or known + frequent == len(ranked)
+        return vocabulary_within(room, admitted, None if is_complete else ranked.slice(known + frequent))
+
+    @contextmanager
+    def _mixing_types(self, state: Vocabulary) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, pa.ArrowException) as error:
+            raise HeadraceError(
+                f"Column {self._name!r} has a value that its vocabulary of "
+                f"{', '.join(map(str, state.dtypes))} cannot hold ({error}). "
+                "Read it in that type with Dataset(..., dtypes=...), or use fit."
+            ) from error
 
     def _admissible(self, values: int, next_id: int) -> int:
         limit = self._setting("max_size")

@@ -1,7 +1,8 @@
 """Fitted ops whose state is their merged summary, so that more data can later be merged into it."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -57,14 +58,8 @@ class SummaryOp(Extendable[Summary]):
         return Summary(summary.to_arrow())
 
     def extend(self, state: Summary, summary: Table, inputs: Schema) -> Summary:
-        try:
-            # The new data may have narrower or wider types. A value that the common type lacks raises.
+        with self._mixing_types(inputs):
             rows = pa.concat_tables([state.rows, summary.to_arrow()], promote_options="permissive")
-        except pa.ArrowException as error:
-            raise HeadraceError(
-                f"{type(self).__name__} cannot add the new values of {', '.join(map(repr, inputs.names))} to "
-                f"those it was fitted on ({error}). Read them in the same type with Dataset(..., dtypes=...)."
-            ) from error
         return self.finish(self.merge(Table.from_arrow(rows, summary.device)), inputs)
 
     def save_state(self, state: Summary) -> pa.Table:
@@ -72,6 +67,17 @@ class SummaryOp(Extendable[Summary]):
 
     def load_state(self, saved: pa.Table) -> Summary:
         return Summary(saved)
+
+    @contextmanager
+    def _mixing_types(self, inputs: Schema) -> Iterator[None]:
+        """The new data may have narrower or wider types. A value that the common type lacks raises."""
+        try:
+            yield
+        except pa.ArrowException as error:
+            raise HeadraceError(
+                f"{type(self).__name__} cannot add the new values of {', '.join(map(repr, inputs.names))} to "
+                f"those it was fitted on ({error}). Read them in the same type with Dataset(..., dtypes=...)."
+            ) from error
 
 
 class CountingOp(SummaryOp):

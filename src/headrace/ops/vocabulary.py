@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -15,12 +16,15 @@ from torch import Tensor
 from headrace.execution.dask.tasks import SentOnce
 from headrace.execution.large_table import PLACE, LargeTable
 from headrace.kernels.hashing import HashIndex, IndexStack, Keys
-from headrace.ops.counts import counts_table, key_names, keys_of, merged, rows_of
+from headrace.ops.counts import counts_table, in_key_type, key_names, keys_of, merged, rows_of
+from headrace.ops.summaries import table_of
 from headrace.runtime.device import CPU
-from headrace.runtime.memory import budget_in_force
+from headrace.runtime.memory import Budget, budget_in_force
 from headrace.runtime.prepared import Prepared
-from headrace.table import Column, Flat, Table
+from headrace.table import Column, Flat, Numbers, Table
 from headrace.table.arrow import to_arrow
+from headrace.table.casts import cast_array
+from headrace.table.groups import Groups
 from headrace.table.keys import hash_keys, key_type
 from headrace.table.lookup import RowIndex
 from headrace.table.words import key_words
@@ -28,6 +32,7 @@ from headrace.table.words import key_words
 _DETAILS = b"headrace.vocabulary"
 # With its index, a vocabulary takes about three times its own size.
 _SHARE_OF_GPU = 0.25
+_ORDER, _BEFORE_ANY_COUNT = "\0order", 2**62
 
 
 class IdLayout(NamedTuple):
@@ -149,6 +154,40 @@ class Vocabulary(SentOnce):
             others = merged(Table.concat([Table.from_arrow(known.waiting, device), others]))
         return counts_table(keys_of(entries), totals), others
 
+    def with_counts_on_disk(self, counts: pa.Table, device: torch.device, budget: Budget) -> LargeTable:
+        """The two tables of `with_counts` end to end, the second by falling count and then by value."""
+        saved, known = self.to_arrow().replace_schema_metadata(), len(self)
+        types = _common_types(saved.schema, counts.schema)
+
+        def numbered(rows: pa.Table, first_row: int) -> pa.Table:
+            # Negative for an entry and 0 for any other row, so that both add up, and entries sort first.
+            places = np.arange(first_row, first_row + len(rows))
+            return _cast_exactly(rows, types).append_column(
+                _ORDER, pa.array(np.where(places < known, places - _BEFORE_ANY_COUNT, 0))
+            )
+
+        both, keys = (
+            LargeTable.of("Categorify", [saved, counts], device, budget, numbered),
+            key_names(types.names),
+        )
+        return both.merged(keys, _added_up).sorted_by(
+            lambda part: part.tensor(_ORDER).where(part.tensor(_ORDER) < 0, -part.tensor("count")),
+            keys,
+            without=[_ORDER],
+        )
+
+    def with_values(self, values: pa.Array | pa.ChunkedArray) -> Vocabulary:
+        """A copy in which these distinct values, none of which has an id, have one and a count of 0."""
+        types, waiting = self.entries.slice(0, 0).to_arrow().schema, self.waiting
+        added = pa.table([cast_array(values, types.types[0]), np.zeros(len(values), np.int64)], schema=types)
+        # One that stays among the waiting values on disk does no harm: its counts go to its entry.
+        if isinstance(waiting, pa.Table):
+            waiting = waiting.filter(pc.invert(pc.is_in(waiting.column(0), added.column(0).combine_chunks())))
+        return self._with_entries(added, waiting).with_layout(self.layout)
+
+    def _with_entries(self, added: pa.Table, waiting: pa.Table | LargeTable | None) -> Vocabulary:
+        return _with_parts(pa.concat_tables([self.entries.to_arrow(), added]), None, waiting)
+
     def to_arrow(self) -> pa.Table:
         """The entries, and after them the waiting values."""
         waiting = self.waiting.to_arrow() if isinstance(self.waiting, LargeTable) else self.waiting
@@ -187,14 +226,32 @@ def _with_parts(
 def _in_one_type(saved: pa.Table, counts: Table) -> tuple[pa.Table, Table]:
     """Both in the types of `saved`, or in those of `counts` where it has seen only nulls."""
     given = counts.to_arrow()
-    fields = [
-        new if old.type == pa.null() else old for old, new in zip(saved.schema, given.schema, strict=True)
-    ]
-    converted = given.cast(pa.schema(fields))
-    for before, after in zip(given.columns, converted.columns, strict=True):
-        if before.type != pa.null() and not after.cast(before.type).equals(before):
+    types = _common_types(saved.schema, given.schema)
+    converted = Table.from_arrow(_cast_exactly(given, types), counts.device)
+    return saved.cast(types.with_metadata(saved.schema.metadata)), converted
+
+
+def _common_types(saved: pa.Schema, given: pa.Schema) -> pa.Schema:
+    return pa.schema([new if old.type == pa.null() else old for old, new in zip(saved, given, strict=True)])
+
+
+def _cast_exactly(rows: pa.Table, types: pa.Schema) -> pa.Table:
+    converted = rows.cast(types)
+    for before, after in zip(rows.columns, converted.columns, strict=True):
+        if before.type not in (pa.null(), after.type) and not after.cast(before.type).equals(before):
             raise ValueError(f"a value would change as {after.type}")
-    return saved.cast(pa.schema(fields, saved.schema.metadata)), Table.from_arrow(converted, counts.device)
+    return converted
+
+
+def _added_up(counts: Table) -> Table:
+    """Each key once, even if its count is 0."""
+    keys = [name for name in key_names(counts.columns) if name != _ORDER]
+    groups = Groups([counts[name] for name in keys])
+    sums = {
+        name: Numbers(pa.int64(), groups.add_up(counts.tensor(name).index_select(0, groups.order)))
+        for name in ("count", _ORDER)
+    }
+    return table_of({**{name: in_key_type(groups.first(counts[name])) for name in keys}, **sums})
 
 
 def vocabulary_within(room: int, admitted: LargeTable, waiting: LargeTable | None) -> Vocabulary:
@@ -243,6 +300,12 @@ class LargeVocabulary(Vocabulary):
 
     def _entries_in_arrow(self) -> pa.Table:
         return self._stored.to_arrow()
+
+    def _with_entries(self, added: pa.Table, waiting: pa.Table | LargeTable | None) -> Vocabulary:
+        assert not isinstance(waiting, pa.Table)
+        stored = self._stored
+        grown = LargeTable.of(stored.label, [stored.to_arrow(), added], stored.device, stored.budget)
+        return LargeVocabulary(grown, waiting)
 
     def _keys_in(self, table: Table) -> list[Column]:
         return [table[name] for name in self._keys]

@@ -6,20 +6,26 @@ Steps that have the same rows and do not depend on one another are fitted in one
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import pyarrow as pa
+
+from headrace.dataset import LazyTable
 from headrace.errors import HeadraceError
 from headrace.execution.large_table import LargeTable
 from headrace.ops.base import FittedOp, KeyedOp
 from headrace.ops.graph import Node
 from headrace.ops.mixins.joint_finish import FinishedTogether
-from headrace.ops.mixins.partial_fit import Extendable, too_large_to_extend
+from headrace.ops.mixins.partial_fit import Extendable, ExtendableOnDisk, SpillSpace
 from headrace.ops.mixins.spilling import Spillable
 from headrace.schema import Schema
 from headrace.table import Table
 from headrace.workflow.evaluation import evaluate
 from headrace.workflow.plan import Plan, StateKey, Step, steps_behind, values_behind
 from headrace.workflow.stages import Stages
+
+# With their indexes, statistics take about three times their size.
+_SHARE_FOR_STATES = 1 / 8
 
 
 def fit_states(
@@ -40,7 +46,7 @@ def fit_states(
             return states, plan
         # Chunks are sized for all that a transform reads, so that it can use the ones that are kept.
         table = stages.before([value for step in ready for value in step.inputs], plan.values)
-        fitted = table.aggregate(_Fit(ready, earlier))
+        fitted = _aggregated(table, ready, earlier)
         states |= _finished_together(dict(zip(ready, fitted, strict=True)))
 
 
@@ -69,11 +75,31 @@ def _finished_together(states: dict[Step, Any]) -> dict[StateKey, Any]:
     return {step.key: state for step, state in states.items()}
 
 
+class _NewSummary(NamedTuple):
+    """The merged summary of the new rows, where it or the state that it extends is on disk."""
+
+    rows: pa.Table | LargeTable
+
+
+def _aggregated(table: LazyTable, steps: Sequence[Step], earlier: Mapping[StateKey, Any]) -> list[Any]:
+    """Each step's state. One on disk is extended in this process, since no worker need see its files."""
+    states = table.aggregate(_Fit(steps, earlier))
+    large = [number for number, each in enumerate(states) if isinstance(each, _NewSummary)]
+    for number in large:
+        step, rows, context = steps[number], states[number].rows, table.placement.local_context()
+        assert isinstance(step.op, ExtendableOnDisk)
+        room = int(context.budget.smallest * _SHARE_FOR_STATES) // len(large)
+        summary = rows.to_arrow() if isinstance(rows, LargeTable) else rows
+        space = SpillSpace(context.device, context.budget, room)
+        states[number] = step.op.extend_large(earlier[step.key], summary, step.input_schema, space)
+    return states
+
+
 class _Fit:
     """The Aggregation that fits some steps. Those with an `earlier` state extend it."""
 
     def __init__(self, steps: Sequence[Step], earlier: Mapping[StateKey, Any]) -> None:
-        self.combiners = [_StepCombiner(step, earlier.get(step.key)) for step in steps]
+        self.combiners = [_StepCombiner.of(step, earlier.get(step.key)) for step in steps]
         behind = values_behind((value for step in steps for value in step.inputs), within_stage=True)
         self.names = [value.slot for value in behind if value.is_read]
 
@@ -85,10 +111,17 @@ class _Fit:
 
 @dataclass(frozen=True)
 class _StepCombiner:
-    """The Combiner of one step's summaries. `earlier` is the state to extend, or None."""
+    """The Combiner of one step's summaries. `earlier` is the state to extend, if that is in memory."""
 
     step: Step
     earlier: Any
+    extends: bool
+
+    @classmethod
+    def of(cls, step: Step, earlier: Any) -> "_StepCombiner":
+        if earlier is not None and isinstance(step.op, ExtendableOnDisk) and step.op.is_on_disk(earlier):
+            return cls(step, None, extends=True)
+        return cls(step, earlier, extends=earlier is not None)
 
     @property
     def label(self) -> str:
@@ -102,8 +135,10 @@ class _StepCombiner:
         return _fitted_op(self.step).merge(summaries)
 
     def finish(self, summary: Table) -> Any:
-        if self.earlier is None:
+        if not self.extends:
             return _fitted_op(self.step).finish(summary, self.step.input_schema)
+        if self.earlier is None:
+            return _NewSummary(summary.to_arrow())
         return _extendable(self.step).extend(self.earlier, summary, self.step.input_schema)
 
     def keys(self, summary: Table) -> Sequence[str]:
@@ -111,8 +146,8 @@ class _StepCombiner:
 
     def finish_large(self, summary: LargeTable, room: int) -> Any:
         assert isinstance(self.step.op, Spillable)
-        if self.earlier is not None:
-            raise too_large_to_extend(self.step.op)
+        if self.extends:
+            return _NewSummary(summary)
         return self.step.op.finish_large(summary, self.step.input_schema, room)
 
 

@@ -1,9 +1,14 @@
-"""The mixin of fitted ops that `Workflow.partial_fit` can add data to."""
+"""The mixins of fitted ops that `Workflow.partial_fit` can add data to."""
 
 from abc import abstractmethod
+from typing import NamedTuple
 
-from headrace.errors import HeadraceError
-from headrace.ops.base import FittedOp, Op, State
+import pyarrow as pa
+import torch
+
+from headrace.ops.base import FittedOp, State
+from headrace.ops.mixins.spilling import Spillable
+from headrace.runtime.memory import Budget
 from headrace.schema import Schema
 from headrace.table import Table
 
@@ -24,8 +29,21 @@ class Extendable(FittedOp[State]):
         return not self.keeps_values
 
 
-def too_large_to_extend(op: Op) -> HeadraceError:
-    return HeadraceError(
-        f"partial_fit cannot extend {type(op).__name__} of {list(op.binding.columns)}: "
-        "its statistics do not fit the memory budget. Use fit on all of the data, or raise memory_limit."
-    )
+class SpillSpace(NamedTuple):
+    """Where work on a large table runs, and the bytes of the resulting state that may stay in memory."""
+
+    device: torch.device
+    budget: Budget
+    room: int
+
+
+class ExtendableOnDisk(Extendable[State], Spillable[State]):
+    """An Extendable op that can also extend statistics which are larger than memory."""
+
+    @abstractmethod
+    def is_on_disk(self, state: State) -> bool:
+        """Whether any of the state lies in spill files."""
+
+    @abstractmethod
+    def extend_large(self, state: State, summary: pa.Table, inputs: Schema, space: SpillSpace) -> State:
+        """`extend`, if the state or the summary is on disk. In the latter case `summary` is mapped."""
