@@ -7,6 +7,7 @@ each unit on its own, so it can skip the unused ones and run the others in paral
 - An `Op` gives a value for each row of a chunk. It needs `describe` and `apply`.
 - A `FittedOp` has statistics, and also needs `summarise`, `merge` and `finish`.
 - A `RowOp` drops or repeats rows, and a `KeyedOp` is given all the rows of a key together.
+- A `TemporalOp`, in `ops.temporal`, looks at the earlier events of each row's key.
 
 Optional abilities, such as spilling and fusing, are in `ops.mixins`.
 """
@@ -114,11 +115,26 @@ class Op(Applicable, ABC):
             )
 
 
-class FittedOp(Op, Generic[State]):
+class StatefulOp(Op, Generic[State]):
+    """An op that a fit gives a state. One that is an Arrow table needs no code to be saved and loaded."""
+
+    def save_state(self, state: State) -> pa.Table:
+        if not isinstance(state, pa.Table):
+            raise HeadraceError(
+                f"{type(self).__name__} cannot be saved, because its state is a {type(state).__name__}. "
+                "Return an Arrow table from finish, or write save_state and load_state."
+            )
+        return state
+
+    def load_state(self, saved: pa.Table) -> State:
+        return cast(State, saved)
+
+
+class FittedOp(StatefulOp[State]):
     """An op with statistics, in four steps: `summarise`, `merge`, `finish` and `apply`.
 
     A summary is a table, so that an executor can measure, send and store it. The result must not depend on
-    how the rows are cut into chunks. A state that is an Arrow table needs no code to be saved and loaded.
+    how the rows are cut into chunks.
     """
 
     @abstractmethod
@@ -133,23 +149,16 @@ class FittedOp(Op, Generic[State]):
     def finish(self, summary: Table, inputs: Schema) -> State:
         """The state that `apply` gets, from the summary of all rows. It is never None, and never changes."""
 
-    def save_state(self, state: State) -> pa.Table:
-        if not isinstance(state, pa.Table):
-            raise HeadraceError(
-                f"{type(self).__name__} cannot be saved, because its state is a {type(state).__name__}. "
-                "Return an Arrow table from finish, or write save_state and load_state."
-            )
-        return state
-
-    def load_state(self, saved: pa.Table) -> State:
-        return cast(State, saved)
-
 
 class JointOp(Op):
     """An op that sees all of its columns as one unit."""
 
     def units(self, groups: Sequence[Unit]) -> list[Unit]:
         return [tuple(dict.fromkeys(name for group in groups for name in group))]
+
+
+class AddsColumns(JointOp):
+    """An op whose inputs pass by it as the very same columns. It describes only those that it adds."""
 
 
 class RowOp(JointOp):

@@ -24,7 +24,7 @@ class Tagged:
 
 Choice: TypeAlias = str | Tagged | tuple[str, ...]
 """A column's name, every column with a tag, or a group of columns."""
-Columns: TypeAlias = "Node | str | Sequence[Node | str | Sequence[str]]"
+Columns: TypeAlias = "Node | Standalone | str | Sequence[Node | Standalone | str | Sequence[str]]"
 
 
 class Applicable:
@@ -41,6 +41,22 @@ class Applicable:
 
     def __rrshift__(self, columns: Columns) -> Node:
         return Apply(as_node(columns), self)
+
+
+class Standalone(Applicable):
+    """An op that needs no columns on its left, and so can stand where a node can."""
+
+    def as_node(self) -> Node:
+        raise NotImplementedError
+
+    def __rshift__(self, op: Applicable | Callable[..., Any]) -> Node:
+        return self.as_node() >> op
+
+    def __add__(self, other: Columns) -> Node:
+        return self.as_node() + other
+
+    def __radd__(self, other: Columns) -> Node:
+        return as_node(other) + self.as_node()
 
 
 AppliedOp = TypeVar("AppliedOp", bound=Applicable)
@@ -162,8 +178,12 @@ def ColumnSelector(
 
 
 def as_node(columns: Columns) -> Node:
-    if isinstance(columns, list | tuple) and any(isinstance(item, Node) for item in columns):
-        return Join(tuple(item if isinstance(item, Node) else as_node([item]) for item in columns))
+    if isinstance(columns, Standalone):
+        return columns.as_node()
+    if isinstance(columns, list | tuple) and any(isinstance(item, Node | Standalone) for item in columns):
+        return Join(
+            tuple(as_node(item if isinstance(item, Node | Standalone) else [item]) for item in columns)
+        )
     return columns if isinstance(columns, Node) else Select(None, _choices(columns))
 
 

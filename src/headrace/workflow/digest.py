@@ -10,7 +10,8 @@ import torch
 from headrace.errors import HeadraceError
 from headrace.io.fingerprint import fields_of, table_digest
 from headrace.io.fingerprint_v1 import op_arguments
-from headrace.ops.base import FittedOp, Op
+from headrace.ops.base import Op, StatefulOp
+from headrace.ops.temporal.past import Past
 from headrace.runtime.device import device_scope
 from headrace.workflow.graph_text import op_text
 from headrace.workflow.plan import Plan, Step, Value
@@ -30,10 +31,13 @@ def plan_digest(plan: Plan, device: torch.device, *, trust_names: bool = False) 
 def _described(step: Step, trust_names: bool) -> list[Any] | None:
     # An argument that is a node needs no place here: its columns are among the step's inputs.
     op, writer = step.op, OpWriter(defaultdict(int))
-    saved = _built_in(op, writer) or (op_text(op) if trust_names else None)
+    saved: Any = _built_in(op, writer) or (op_text(op) if trust_names else None)
     if saved is None:
         return None
-    tables = writer.tables + ([op.save_state(step.state)] if isinstance(op, FittedOp) else [])
+    tables = writer.tables + ([op.save_state(step.state)] if isinstance(op, StatefulOp) else [])
+    if isinstance(step.state, Past):
+        saved = [saved, step.state.given]
+        tables += [events.to_arrow() for events in step.state.recent]
     return [step.key, saved, op.binding, list(map(_origin, step.inputs)), list(map(table_digest, tables))]
 
 

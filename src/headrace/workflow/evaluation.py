@@ -5,25 +5,32 @@ from typing import TypeVar
 
 from headrace.runtime.threads import spread_on
 from headrace.table import Column, Table
-from headrace.workflow.plan import Group, Plan, Step, Value, steps_behind, values_behind
+from headrace.workflow.plan import NO_STATES, Group, Plan, States, Step, Value, steps_behind, values_behind
 
 Result = TypeVar("Result")
 
 
-def outputs_of_whole(plan: Plan, table: Table, names: Sequence[str]) -> Table:
-    """The outputs for a table that holds all the rows there are."""
-    targets = [plan.outputs[name] for name in names]
-    in_use = values_behind(targets) if plan.has_stages else {}
+def outputs_of_whole(plan: Plan, table: Table, names: Sequence[str], states: States = NO_STATES) -> Table:
+    """The outputs for a table that holds all the rows there are. Temporal steps may get other `states`."""
+    if not plan.has_stages:
+        return computed(plan.outputs, table, names)
+    return values_of_whole({name: plan.outputs[name] for name in names}, table, states)
+
+
+def values_of_whole(values: dict[str, Value], table: Table, states: States) -> Table:
+    """Likewise for any values of a plan."""
+    targets = list(values.values())
+    in_use = values_behind(targets)
     for step in steps_behind(targets, in_use):
         if step.ends_stage:
             inputs = inputs_in_use(step, in_use)
-            made = applied(step, outputs_in_use(step, in_use), computed(inputs, table, list(inputs)))
+            made = applied(step, outputs_in_use(step, in_use), computed(inputs, table, list(inputs)), states)
             table = (
                 made
                 if step.op.changes_rows
                 else Table(table.columns | made.columns, made.num_rows, made.device)
             )
-    return computed(plan.outputs, table, names)
+    return computed(values, table, list(values))
 
 
 def inputs_in_use(step: Step, in_use: Collection[Value]) -> dict[str, Value]:
@@ -34,9 +41,9 @@ def outputs_in_use(step: Step, in_use: Iterable[Value]) -> list[Value]:
     return [value for value in in_use if value.step is step]
 
 
-def applied(step: Step, outputs: Iterable[Value], inputs: Table) -> Table:
+def applied(step: Step, outputs: Iterable[Value], inputs: Table, states: States = NO_STATES) -> Table:
     """Some outputs of a step that ends a stage, under the names by which the next stage reads them."""
-    made = step.op.apply(inputs, step.state)
+    made = step.op.apply(inputs, states.get(step.key, step.state))
     rows = len(next(iter(made.values())))
     return Table({value.slot: made[value.name] for value in outputs}, rows, inputs.device)
 

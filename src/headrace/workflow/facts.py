@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from headrace.distributed.user_code import settings_of
 from headrace.kernels.hashing import Keys
 from headrace.ops import Categorify
-from headrace.ops.base import FittedOp, Op
+from headrace.ops.base import Op, StatefulOp
 from headrace.ops.expressions import Expression
+from headrace.ops.temporal import TemporalOp
 from headrace.runtime.device import CPU
 from headrace.schema import is_list_type
 from headrace.table.arrow import from_arrow
@@ -58,8 +59,10 @@ def _tables_of(step: Step) -> list[pa.Table]:
     for value in (getattr(op, field.name) for field in op.arguments()):
         values = [value[key] for key in sorted(value, key=str)] if isinstance(value, dict) else [value]
         given += [each for each in values if isinstance(each, pa.Table)]
+    if isinstance(op, TemporalOp) and state is not None:
+        return [op.save_state(state).slice(0, _MAX_COMPARED_IDS), pa.table({"events": [len(state)]})]
     if not isinstance(op, Categorify):
-        return given + ([op.save_state(state)] if isinstance(op, FittedOp) and state is not None else [])
+        return given + ([op.save_state(state)] if isinstance(op, StatefulOp) and state is not None else [])
     tables = [table.append_column("\0id", [np.arange(len(table))]) for table in given]
     if state is not None and len(state):
         places = np.linspace(0, len(state) - 1, min(len(state), _MAX_COMPARED_IDS), dtype=np.int64)

@@ -12,6 +12,7 @@ from headrace.dataset import LazyTable
 from headrace.errors import HeadraceError, unknown_column
 from headrace.io.text.settings import TextSettings, for_columns
 from headrace.ops.graph import Node
+from headrace.ops.temporal.past import Past
 from headrace.schema import Schema, Tags
 from headrace.table import Table
 from headrace.table.arrow import from_arrow, to_arrow
@@ -24,7 +25,7 @@ from headrace.workflow.input_types import (
     converted_schema,
     converted_table,
 )
-from headrace.workflow.plan import Plan, StateKey
+from headrace.workflow.plan import NO_STATES, Plan, StateKey, States
 from headrace.workflow.stages import Stages
 
 MAX_FRAME_ROWS = 1 << 15
@@ -47,6 +48,7 @@ class FittedGraph:
         text_settings: Mapping[str, Any] | None = None,
     ) -> None:
         self.graph, self.inputs, self.states, self.text_settings = graph, inputs, states, text_settings
+        self._has_past = any(isinstance(state, Past) for state in states.values())
         # The caches do not refer back to this object, so its spill files go as soon as it does.
         self._plan_for_types = lru_cache(_MAX_CACHED_PLANS)(partial(_plan_for_types, graph, inputs, states))
         self._frame_plan = lru_cache(_MAX_CACHED_PLANS)(
@@ -69,7 +71,8 @@ class FittedGraph:
             return self._fitted_plan
         # Equal list types can differ in their element's name, which unfinished jobs hold a digest of.
         types = tuple(column.dtype for column in self.inputs_for(given))
-        return self._plan_for_types(types, str(types))
+        absent = tuple(name for name in self.inputs.names if name not in given) if self._has_past else ()
+        return self._plan_for_types(types, str(types), absent)
 
     def frame_plan(self, arrays: Mapping[str, pa.Array]) -> "FramePlan":
         """The plan for a frame with these columns. Planning takes longer than transforming a few rows."""
@@ -104,7 +107,8 @@ class FittedGraph:
 class FramePlan:
     """A plan for a frame of up to MAX_FRAME_ROWS, which runs in the calling thread and gives `outputs`.
 
-    For a few rows, the like steps of many columns are fused into one call.
+    For a few rows, the like steps of many columns are fused into one call. Any `states` that a call is
+    given take the place of those steps' own.
     """
 
     def __init__(self, plan: Plan, outputs: Schema, conversions: Mapping[str, Conversion]) -> None:
@@ -113,21 +117,25 @@ class FramePlan:
         self.arrow_schema = outputs.to_arrow()
 
     def is_fused(self, rows: int) -> bool:
-        return 0 < rows <= MAX_FUSED_ROWS and not self._plan.has_stages
+        return 0 < rows <= MAX_FUSED_ROWS and self._plan.can_fuse
 
-    def to_arrays(self, arrays: Mapping[str, pa.Array], rows: int, device: torch.device) -> list[pa.Array]:
+    def to_arrays(
+        self, arrays: Mapping[str, pa.Array], rows: int, device: torch.device, states: States = NO_STATES
+    ) -> list[pa.Array]:
         if self.is_fused(rows):
-            return self._fused.run(converted_arrays(arrays, self._conversions), rows, device)
-        table = self.to_table(arrays, rows, device)
+            return self._fused.run(converted_arrays(arrays, self._conversions), rows, device, states)
+        table = self.to_table(arrays, rows, device, states)
         return [to_arrow(table[column.name], column.dtype) for column in self._outputs]
 
-    def to_table(self, arrays: Mapping[str, pa.Array], rows: int, device: torch.device) -> Table:
+    def to_table(
+        self, arrays: Mapping[str, pa.Array], rows: int, device: torch.device, states: States = NO_STATES
+    ) -> Table:
         names = self._outputs.names
         if self.is_fused(rows):
             outputs = dict(
                 zip(
                     names,
-                    self._fused.run(converted_arrays(arrays, self._conversions), rows, device),
+                    self._fused.run(converted_arrays(arrays, self._conversions), rows, device, states),
                     strict=True,
                 )
             )
@@ -136,6 +144,7 @@ class FramePlan:
             self._plan,
             table_of_arrays(converted_arrays(arrays, self._conversions), self._needs, rows, device),
             names,
+            states,
         )
 
     @cached_property
@@ -164,8 +173,10 @@ def _inputs_for(fitted: Schema | None, given: Schema) -> Schema:
     )
 
 
-def _ready_plan(graph: Node, inputs: Schema, states: Mapping[StateKey, Any]) -> Plan:
-    plan = Plan(graph, inputs, states)
+def _ready_plan(
+    graph: Node, inputs: Schema, states: Mapping[StateKey, Any], absent: Sequence[str] = ()
+) -> Plan:
+    plan = Plan(graph, inputs, states, absent=absent)
     if unfitted := dict.fromkeys(type(step.op).__name__ for step in plan.steps if step.needs_fit):
         raise not_fitted(f": {', '.join(unfitted)} needs statistics")
     return plan
@@ -177,9 +188,10 @@ def _plan_for_types(
     states: Mapping[StateKey, Any],
     types: tuple[pa.DataType, ...],
     spelling: str,
+    absent: tuple[str, ...],
 ) -> Plan:
     columns = (replace(column, dtype=dtype) for column, dtype in zip(fitted or (), types, strict=True))
-    return _ready_plan(graph, Schema(columns), states)
+    return _ready_plan(graph, Schema(columns), states, absent)
 
 
 def _frame_plan(

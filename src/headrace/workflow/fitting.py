@@ -18,6 +18,7 @@ from headrace.ops.graph import Node
 from headrace.ops.mixins.joint_finish import FinishedTogether
 from headrace.ops.mixins.partial_fit import Extendable, ExtendableOnDisk, SpillSpace
 from headrace.ops.mixins.spilling import Spillable
+from headrace.ops.temporal import TemporalOp
 from headrace.schema import Schema
 from headrace.table import Table
 from headrace.workflow.evaluation import evaluate
@@ -44,6 +45,9 @@ def fit_states(
         plan = Plan(graph, inputs, states, on_fitted_rows=True, pending=earlier)
         if not (ready := _ready(plan)):
             return states, plan
+        if isinstance(ready[0].op, TemporalOp):
+            states |= stages.fit_pasts(ready, plan.values, earlier)
+            continue
         # Chunks are sized for all that a transform reads, so that it can use the ones that are kept.
         table = stages.before([value for step in ready for value in step.inputs], plan.values)
         fitted = _aggregated(table, ready, earlier)
@@ -58,6 +62,8 @@ def _ready(plan: Plan) -> list[Step]:
     }
     held_back = {step.key[0] for step in blocked if _is_fitted_together(step)}
     ready = [step for step in unfitted if step not in blocked and step.key[0] not in held_back]
+    # Temporal steps go last, so that as many as possible share a sort.
+    ready = [step for step in ready if not isinstance(step.op, TemporalOp)] or ready
     return [step for step in ready if step.rows_from is ready[0].rows_from]
 
 
@@ -167,9 +173,10 @@ def _extendable(step: Step) -> Extendable[Any]:
 
 def states_to_extend(plan: Plan) -> dict[StateKey, Any]:
     """The states of the plan that more data adds to. Those that dropped out of its outputs count too."""
-    ops = {step: _extendable(step) for step in plan.fitted_steps}
+    ops = {step: _extendable(step) for step in plan.fitted_steps if not isinstance(step.op, TemporalOp)}
     steps = [step for step, op in ops.items() if op.can_extend(step.state)]
     changing = {step for step in steps if ops[step].extending_changes_values(step.state)}
+    steps += [step for step in plan.fitted_steps if step not in ops]
     grouping: dict[str, None] = {}
     for step in steps:
         for earlier in (value.step for value in values_behind(step.inputs) if value.step):

@@ -18,7 +18,17 @@ from headrace.table.arrow import from_arrow, to_arrow
 from headrace.table.concat import concat
 from headrace.table.dtypes import is_opaque
 from headrace.workflow.evaluation import inputs_in_use
-from headrace.workflow.plan import Group, Plan, Step, Value, steps_behind, values_behind
+from headrace.workflow.plan import (
+    NO_STATES,
+    Group,
+    Plan,
+    StateKey,
+    States,
+    Step,
+    Value,
+    steps_behind,
+    values_behind,
+)
 
 MAX_FUSED_ROWS = 1 << 10
 
@@ -26,6 +36,7 @@ MAX_FUSED_ROWS = 1 << 10
 class _FusedCall(NamedTuple):
     """One `apply`. Each input and output is a stack, by the name under which the op knows it."""
 
+    key: StateKey
     op: Op
     state: Any
     inputs: dict[str, Group]
@@ -33,7 +44,7 @@ class _FusedCall(NamedTuple):
 
 
 class FusedPlan:
-    """The fused form of a plan that has no stages. It never changes, so threads may share it."""
+    """The fused form of a plan that `can_fuse`. It never changes, so threads may share it."""
 
     def __init__(self, plan: Plan, outputs: Schema) -> None:
         self._outputs = [plan.outputs[name] for name in outputs.names]
@@ -52,7 +63,9 @@ class FusedPlan:
             for number, value in enumerate(stack)
         }
 
-    def run(self, arrays: Mapping[str, pa.Array], rows: int, device: torch.device) -> list[pa.Array]:
+    def run(
+        self, arrays: Mapping[str, pa.Array], rows: int, device: torch.device, states: States = NO_STATES
+    ) -> list[pa.Array]:
         """The output's columns from those of the input, which has at least one row."""
         stacks: dict[Group, Column] = {}
 
@@ -74,10 +87,10 @@ class FusedPlan:
                     stacks[stack] = concat([single(value).expanded() for value in stack])
             return stacks[stack]
 
-        for op, state, inputs, outputs in self._calls:
+        for key, op, state, inputs, outputs in self._calls:
             columns = {name: stacked(stack) for name, stack in inputs.items()}
             length = rows * max(map(len, outputs.values()))
-            results = op.apply(Table(columns, length, device), state)
+            results = op.apply(Table(columns, length, device), states.get(key, state))
             stacks |= {stack: results[name] for name, stack in outputs.items()}
 
         converted: dict[int, pa.Array] = {}
@@ -110,9 +123,12 @@ def _call(
     first = steps[0]
     if len(steps) == 1:
         inputs: dict[str, Group] = {name: (value,) for name, value in inputs_in_use(first, in_use).items()}
-        return _FusedCall(first.op, first.state, inputs, {value.name: (value,) for value in made[first]})
+        return _FusedCall(
+            first.key, first.op, first.state, inputs, {value.name: (value,) for value in made[first]}
+        )
     assert isinstance(first.op, Fusable)
     return _FusedCall(
+        first.key,
         first.op.fused(tuple(step.inputs[0].name for step in steps)),
         first.op.fused_state([step.state for step in steps]),
         {first.inputs[0].name: tuple(step.inputs[0] for step in steps)},

@@ -5,7 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from headrace.ops.base import FittedOp, Op
+from headrace.ops.base import Op, StatefulOp
 from headrace.ops.graph import Apply, Join, Node, Select, Tagged, in_order
 from headrace.ops.summaries import SummaryOp
 from headrace.schema import Schema
@@ -18,7 +18,7 @@ def workflow_text(graph: Node, inputs: Schema | None, states: Mapping[StateKey, 
     lines = [f"Workflow ({'not fitted' if inputs is None else 'fitted'})"]
     for place, node in enumerate(nodes):
         lines.append(f"  {labels[node]} = {_node_text(node, labels)}")
-        if isinstance(node, Apply) and isinstance(node.op, FittedOp):
+        if isinstance(node, Apply) and isinstance(node.op, StatefulOp):
             fitted = [(unit, state) for (at, unit), state in states.items() if at == place]
             lines += [f"         {', '.join(unit)}: {_state_text(node.op, state)}" for unit, state in fitted]
     imported = [f"{unit[0]} ({len(state):,})" for (place, unit), state in states.items() if place == IMPORTED]

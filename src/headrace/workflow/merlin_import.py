@@ -6,7 +6,7 @@ from typing import Any
 
 from headrace.io.merlin.categories import read_folder
 from headrace.ops import Categorify, HashBucket, HashedCross
-from headrace.ops.base import FittedOp, Op
+from headrace.ops.base import Op, StatefulOp
 from headrace.ops.given_vocabularies import imported_vocabulary
 from headrace.ops.graph import Apply, Node, in_order
 from headrace.workflow.graph_text import op_text
@@ -30,7 +30,7 @@ def import_states(graph: Node, folder: str | os.PathLike[str]) -> dict[StateKey,
             stacklevel=3,
         )
     if unfitted := [
-        name for name, op in ops.items() if isinstance(op, FittedOp) and not isinstance(op, Categorify)
+        name for name, op in ops.items() if isinstance(op, StatefulOp) and not isinstance(op, Categorify)
     ]:
         warnings.warn(
             f"These statistics are in Merlin's pickle, and still need fitting: {', '.join(unfitted)}. "

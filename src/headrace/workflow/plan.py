@@ -9,18 +9,20 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any
 
 from headrace.errors import HeadraceError, unknown_column
 from headrace.ops.base import (
     ROW_NUMBER,
+    AddsColumns,
     Binding,
-    FittedOp,
     KeyedOp,
     NumberedOp,
     Op,
     Producer,
     RowNumbers,
+    StatefulOp,
     Unit,
     bound,
 )
@@ -29,6 +31,7 @@ from headrace.ops.mixins.given_state import MayBeGiven
 from headrace.ops.mixins.ids import KeepsIds, ReadsIds
 from headrace.ops.mixins.numbers import AsNumbers, ReadsNumbers
 from headrace.ops.mixins.user_code import RunsUserCode
+from headrace.ops.temporal import TemporalOp
 from headrace.schema import ColumnSchema, Schema, Tags
 from headrace.table.keys import key_type
 from headrace.table.numbers import number_schema
@@ -36,10 +39,13 @@ from headrace.table.numbers import number_schema
 StateKey = tuple[int, Unit]
 """A node's place in the graph, and the columns of one of its units."""
 
+States = Mapping[StateKey, Any]
+NO_STATES: States = MappingProxyType({})
+
 IMPORTED = -1
 """The place in the key of a vocabulary from Merlin, which goes by name to whichever step needs it."""
 
-_ACROSS_CHUNKS = (KeyedOp, RowNumbers)
+_ACROSS_CHUNKS = (KeyedOp, RowNumbers, TemporalOp)
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +90,7 @@ class Step:
 
     @property
     def needs_fit(self) -> bool:
-        return isinstance(self.op, FittedOp) and self.state is None
+        return isinstance(self.op, StatefulOp) and self.state is None
 
     @cached_property
     def ends_stage(self) -> bool:
@@ -115,8 +121,13 @@ class Plan:
         *,
         on_fitted_rows: bool = False,
         pending: Collection[StateKey] = (),
+        absent: Collection[str] = (),
     ) -> None:
-        """The `pending` steps wait for a state in `states`, even if they could do with a given one."""
+        """The `pending` steps wait for a state in `states`, even if they could do with a given one.
+
+        The data lacks the inputs `absent`. A temporal step does without those that it can.
+        """
+        self._absent = absent
         self._states, self._on_fitted_rows, self._pending = states, on_fitted_rows, pending
         self._imported = {unit[0]: state for (place, unit), state in states.items() if place == IMPORTED}
         self.fitted_steps: list[Step] = []
@@ -134,6 +145,7 @@ class Plan:
         self.values = values_behind(self.outputs.values())
         self.steps = list(dict.fromkeys(value.step for value in self.values if value.step))
         self.has_stages = any(step.ends_stage for step in self.steps)
+        self.can_fuse = all(isinstance(step.op, TemporalOp) for step in self.steps if step.ends_stage)
         self.selected_inputs = Schema(
             value.schema for (value,) in self._groups[None] if value in self._selected
         )
@@ -177,6 +189,9 @@ class Plan:
         self._selected.update(value for group in groups for value in group)
         return groups
 
+    def _is_absent(self, value: Value) -> bool:
+        return any(each.step is None and each.name in self._absent for each in values_behind([value]))
+
     def _others(self, node: Apply[Op]) -> Group:
         """What the op `also_reads`: from its input, or else from where its rows began."""
         wanted = node.op.also_reads()
@@ -213,11 +228,14 @@ class Plan:
             if isinstance(unit_op, RunsUserCode):
                 unit_op.share_probe_of(node)
             inputs = tuple(_by_name([inputs, extra]).values()) if others else inputs
+            if self._absent and isinstance(unit_op, TemporalOp):
+                unit_op.lack([value.name for value in inputs if self._is_absent(value)])
             state = self._states.get((place, unit))
             if state is None and isinstance(unit_op, MayBeGiven) and (place, unit) not in self._pending:
                 state = unit_op.given_state(self._imported)
             step = Step((place, unit), unit_op, inputs, state, node.parent.rows_from)
             self.fitted_steps += [] if state is None else [step]
+            made += [available[name] for name in unit] if isinstance(op, AddsColumns) else []
             made += _outputs(step)
         outputs = _by_name([(value,) for value in made])
         # A group stays one for as long as its columns keep their names.

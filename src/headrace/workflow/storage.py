@@ -32,10 +32,11 @@ from headrace.io.commit.records import (
 )
 from headrace.io.text.settings import VERSION_1_SETTINGS, TextSettings
 from headrace.ops import Categorify
-from headrace.ops.base import FittedOp
+from headrace.ops.base import StatefulOp
 from headrace.ops.graph import Apply, Choice, Drop, Join, Node, Select, Tagged, in_order
 from headrace.ops.mixins.revision import Revised
 from headrace.ops.mixins.spilling import Spillable
+from headrace.ops.temporal import TemporalOp
 from headrace.runtime.allocators import Sweeper
 from headrace.runtime.device import CPU
 from headrace.runtime.memory import Budget, budget_for
@@ -179,7 +180,7 @@ def _read_states(
     for key in sorted(keys, key=sizes.__getitem__):
         op, file = _fitted_op(nodes, key[0]), files[key]
         with reading(file, _fix_for(record)):
-            if sizes[key] <= room or not isinstance(op, Spillable) or key[0] == IMPORTED:
+            if sizes[key] <= room or not isinstance(op, Spillable | TemporalOp) or key[0] == IMPORTED:
                 states[key] = op.load_state(read_table(file))
             else:
                 states[key] = op.load_large(*read_large_table(file, type(op).__name__, budget), room)
@@ -209,11 +210,11 @@ def _is_ours(entry: Path) -> bool:
     return bool(_OUR_FILES.fullmatch(entry.name))
 
 
-def _fitted_op(nodes: list[Node], place: int) -> FittedOp[Any]:
+def _fitted_op(nodes: list[Node], place: int) -> StatefulOp[Any]:
     if place == IMPORTED:
         return Categorify()
     node = nodes[place]
-    if not isinstance(node, Apply) or not isinstance(node.op, FittedOp):
+    if not isinstance(node, Apply) or not isinstance(node.op, StatefulOp):
         raise TypeError("statistics belong to a node that has none")
     return node.op
 

@@ -1,0 +1,8 @@
+"""The ops that give each row something of its key's past, as of the row's own time."""
+
+from headrace.ops.temporal.base import TemporalOp
+from headrace.ops.temporal.history import History, SinceLast
+from headrace.ops.temporal.lookup import EventLookup, features_at
+from headrace.ops.temporal.rolling import Rolling
+
+__all__ = ["EventLookup", "History", "Rolling", "SinceLast", "TemporalOp", "features_at"]

@@ -1,0 +1,36 @@
+"""The temporal ops where neither the rows, nor one key's rows, nor the saved state fit in memory."""
+
+import pyarrow as pa
+import pytest
+
+import headrace as hr
+from headrace import Workflow
+from headrace.execution.stored_events import StoredEvents
+from headrace.workflow.workflow import fitted_graph_of
+from tests.temporal.loops import assert_same, between, graph, log
+
+LIMIT = "2MB"
+
+
+def stored(workflow):
+    return sum(isinstance(state.saved, StoredEvents) for state in fitted_graph_of(workflow).states.values())
+
+
+@pytest.mark.parametrize(("span", "where"), [(150, None), (9, "real")])
+def test_a_small_budget_changes_nothing(span, where, device, tmp_path):
+    """The results in memory are checked against loops elsewhere."""
+    table = log(span, rows=24_000, keys=700, span=span, hot=0.6, text_keys=bool(where))
+    wanted = Workflow(graph(where)).fit_transform(table)
+    (past, is_past), (later, is_later) = between(table, 0, span * 2 // 3), between(table, span * 2 // 3, span)
+    past, later = (hr.Dataset(rows, device=device, memory_limit=LIMIT) for rows in (past, later))
+    workflow = Workflow(graph(where))
+    assert_same(workflow.fit_transform(past).to_arrow(), wanted.filter(is_past))
+    assert stored(workflow)
+    assert_same(workflow.transform(later).to_arrow(), wanted.filter(is_later))
+
+    workflow.partial_fit(later).save(tmp_path / "workflow")
+    workflow = Workflow.load(tmp_path / "workflow", memory_limit=LIMIT)
+    assert stored(workflow)
+    users = table["user"].unique()[:40]
+    rows = pa.table({"user": users, "time": [span + 1] * len(users)})
+    assert_same(workflow.transform(rows, device=device), Workflow(graph(where)).fit(table).transform(rows))
