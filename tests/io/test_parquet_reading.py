@@ -90,6 +90,27 @@ def test_any_pieces_of_any_file_equal_pyarrows(device, tmp_path_factory, data):
     assert_same(read_spans(path, device, spans), pa.concat_tables(expected))
 
 
+@pytest.mark.usefixtures("kernels_only")
+@pytest.mark.parametrize("missing", [None, 5])
+def test_a_row_that_goes_on_in_the_next_page_stays_whole_and_apart(device, tmp_path, missing):
+    values = pa.array([None if each == missing else each for each in range(256)], pa.int32())
+    table, path = (
+        pa.table({"pairs": pa.ListArray.from_arrays(range(0, 257, 2), values)}),
+        tmp_path / "a.parquet",
+    )
+    pq.write_table(table, path, compression="none", use_dictionary=False, max_rows_per_page=32)
+    # These are a page's repetition levels. Shifted, they make it begin with the end of the row before.
+    levels, shifted = b"\xaa" * 8, b"\x55" * 8
+    first, rest = path.read_bytes().split(levels, 1)
+    assert rest.count(levels) == 3
+    path.write_bytes(first + levels + rest.replace(levels, shifted))
+
+    spans, stored = [Span(0, 120, 128), Span(0, 64, 70), Span(0, 0, 32), Span(0, 32, 33)], pq.read_table(path)
+    assert stored["pairs"][31].as_py() == [62, 63, 64]
+    expected = pa.concat_tables(stored[span.start : span.stop] for span in spans)
+    assert_same(read_spans(path, device, spans), expected)
+
+
 def required(field):
     dtype = (
         pa.list_(field.type.value_field.with_nullable(False)) if pa.types.is_list(field.type) else field.type

@@ -55,7 +55,7 @@ def _pooled(
 ) -> tuple[Tensor, Any, Any, Tensor | None]:
     (examples, flat), (table_rows, length) = bags.flat.shape, table.shape
     columns = flat + len(bags.values)
-    ids = torch.cat([each.int() for each in (bags.flat.T.flatten(), *bags.values)])
+    ids = torch.cat([bags.flat.T.flatten(), *bags.values] if flat else [*bags.values]).int()
     starts = list(accumulate(map(len, bags.values[:-1]), initial=examples * flat))
     bounds = torch.stack(torch._foreach_add([*bags.offsets], starts)).long()
     pooled = table.new_empty(examples, columns, length, dtype=dtype)

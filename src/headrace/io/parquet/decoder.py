@@ -14,14 +14,13 @@ from headrace.io.parquet.footer import ParquetFile
 from headrace.io.parquet.leaves import Leaf
 from headrace.io.parquet.page_index import narrow, page_index, part_templates, whole_parts
 from headrace.io.parquet.staging import ColumnRequest, stage
-from headrace.kernels.buffers import empty
+from headrace.kernels.buffers import empty, upload
 from headrace.kernels.cpu import decode
 from headrace.kernels.cpu.primitives import Array
 from headrace.kernels.decode import Outputs, decode_pages
-from headrace.kernels.gather import gather_ranges, offsets_from_lengths
+from headrace.kernels.gather import gather_ranges, offsets_from_lengths, range_positions
 from headrace.runtime.threads import spread, spread_on
 from headrace.table import Coded, Column, Flat, Lists, Numbers, Strings
-from headrace.table.concat import concat
 from headrace.table.dtypes import storage_dtype
 
 _FAULTS = {
@@ -48,22 +47,6 @@ def decode_columns(
     spans: Sequence[GroupSpan], names: Sequence[str], device: torch.device
 ) -> dict[str, Column]:
     """The columns `names` of some spans, whose files must share a layout."""
-    if len(spans) == 1 or all(span.is_whole for span in spans):
-        return _decode(spans, names, device)
-    # The pages of a list hold rows beyond its span, which can be cut off only once they are decoded.
-    lists = [name for name in names if _leaf(spans[0], name).is_list]
-    pieces = [_decode([span], lists, device) for span in spans]
-    flat = _decode(spans, [name for name in names if name not in lists], device)
-    return flat | {name: concat([piece[name] for piece in pieces]) for name in lists}
-
-
-def _leaf(span: GroupSpan, name: str) -> Leaf:
-    leaf = span.parquet.layout.columns[name].leaf
-    assert leaf is not None
-    return leaf
-
-
-def _decode(spans: Sequence[GroupSpan], names: Sequence[str], device: torch.device) -> dict[str, Column]:
     if not names:
         return {}
     placements = spans[0].parquet.layout.columns
@@ -86,15 +69,29 @@ def _decode(spans: Sequence[GroupSpan], names: Sequence[str], device: torch.devi
     results = decode_pages(buffer, jobs, outputs)
     if len(failed := np.flatnonzero(results["status"])):
         raise request.fault(pages["part"][failed[0]], _FAULTS[results["status"][failed[0]]])
-    _check_rows(request, spans, np.bincount(pages["part"], results["rows"]))
+    part_rows, part_slots = (
+        np.bincount(pages["part"], counts, len(request.parts)).astype(np.int64)
+        for counts in (results["rows"], pages["slots"] * (pages["kind"] != decode.DICTIONARY))
+    )
+    _check_rows(request, spans, part_rows)
     nulls, string_bytes = (np.bincount(jobs["column"], results[field]) for field in ("nulls", "string_bytes"))
 
     def column(index: int) -> Column:
         leaf = leaves[index]
         slots = _slots(leaf, outputs[index], buffer, bool(nulls[index]), int(string_bytes[index]))
-        return _lists(leaf, outputs[index], slots, spans, names[index]) if leaf.is_list else slots
+        if not leaf.is_list:
+            return slots
+        own = slice(index, None, len(names))
+        lists, part_ends = _lists(leaf, outputs[index], slots, part_slots[own], is_full=not nulls[index])
+        return _rows_of_spans(lists, part_rows[own], part_ends, spans, names[index])
 
     return dict(zip(names, spread_on(device, column, range(len(names))), strict=True))
+
+
+def _leaf(span: GroupSpan, name: str) -> Leaf:
+    leaf = span.parquet.layout.columns[name].leaf
+    assert leaf is not None
+    return leaf
 
 
 def _parts(spans: Sequence[GroupSpan], names: Sequence[str], leaves: list[Leaf]) -> Array:
@@ -176,20 +173,48 @@ def _in_storage_type(values: Tensor, dtype: pa.DataType) -> Tensor:
     return values.to(storage) & 0xFFFFFFFF if dtype == pa.uint32() else values.to(storage)
 
 
-def _lists(leaf: Leaf, outputs: Outputs, slots: Column, spans: Sequence[GroupSpan], name: str) -> Lists:
+def _lists(
+    leaf: Leaf, outputs: Outputs, slots: Column, part_slots: Array, *, is_full: bool
+) -> tuple[Lists, Tensor]:
+    """The rows that begin in the decoded pages, and the element at which each span's pages end.
+
+    A column `is_full` if every slot holds a value.
+    """
     assert outputs.levels is not None
     assert outputs.repeats is not None
-    row_starts = (outputs.repeats == 0).nonzero().view(-1)
+    part_ends = upload(part_slots.cumsum(), slots.device)
+    starts = torch.cat([(outputs.repeats == 0).nonzero().view(-1), part_ends[-1:]])
+    if is_full:
+        return Lists(starts, slots), part_ends
     # An empty or null list takes a slot without being an element.
     is_element = outputs.levels >= leaf.element_level
     elements_before = offsets_from_lengths(is_element)
-    offsets = torch.cat([elements_before[row_starts], elements_before[-1:]])
+    offsets = elements_before[starts]
     elements = slots if int(offsets[-1]) == len(slots) else slots.take(is_element.nonzero().view(-1))
-    valid = outputs.levels[row_starts] >= leaf.element_level - 1
-    lists = Lists(offsets, elements, None if valid.all() else valid)
+    valid = outputs.levels[starts[:-1]] >= leaf.element_level - 1
+    return Lists(offsets, elements, None if valid.all() else valid), elements_before[part_ends]
 
-    skipped, span = 0, spans[0]
-    if not span.is_whole:
-        index = page_index(span.parquet, span.group, name)
-        skipped = span.start - int(index.rows[index.pages_of(span.start, span.stop, is_list=True)[0]])
-    return lists.slice(skipped, skipped + sum(span.stop - span.start for span in spans))
+
+def _rows_of_spans(
+    lists: Lists, part_rows: Array, part_ends: Tensor, spans: Sequence[GroupSpan], name: str
+) -> Lists:
+    """The pages of a list hold rows beyond its span, which can be cut off only once they are decoded."""
+    counts = np.array([span.stop - span.start for span in spans])
+    firsts = part_rows.cumsum() - part_rows + [_rows_to_skip(span, name) for span in spans]
+    if len(spans) == 1 or all(span.is_whole for span in spans):
+        return lists.slice(int(firsts[0]), int(firsts[0] + counts.sum()))
+    first_rows, bounds = (upload(each, lists.device) for each in (firsts, np.append(0, counts.cumsum())))
+    rows = range_positions(first_rows, bounds, int(counts.sum()))
+    # The next span's pages may begin with the end of a row, which is no part of this span's last.
+    limits = part_ends.repeat_interleave(bounds.diff(), output_size=len(rows))
+    starts, stops = lists.offsets.index_select(0, rows), lists.offsets[1:].index_select(0, rows)
+    offsets = offsets_from_lengths(stops.minimum(limits).sub_(starts))
+    elements = lists.elements.take(range_positions(starts, offsets, int(offsets[-1])))
+    return Lists(offsets, elements, None if lists.valid is None else lists.valid.index_select(0, rows))
+
+
+def _rows_to_skip(span: GroupSpan, name: str) -> int:
+    if span.is_whole:
+        return 0
+    index = page_index(span.parquet, span.group, name)
+    return span.start - int(index.rows[index.pages_of(span.start, span.stop, is_list=True)[0]])

@@ -73,8 +73,8 @@ class DCN(RankingModel):
     def _interact(self, bottom: Tensor | None, rows: Tensor) -> tuple[Tensor, Tensor]:
         width = self.config.width
         vectors, weights = rows.to(working_dtype(rows)).split([width, rows.shape[2] - width], dim=2)
-        parts = [vectors] if bottom is None else [bottom.unsqueeze(1), vectors]
-        crossed = self.cross(torch.cat(parts, dim=1).flatten(1))
+        joined = vectors.flatten(1)
+        crossed = self.cross(joined if bottom is None else torch.cat([bottom, joined], dim=1))
         return self.top(crossed), weights.sum((1, 2)).unsqueeze(1)
 
     def _interaction_bytes(self) -> int:
