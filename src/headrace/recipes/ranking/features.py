@@ -14,6 +14,7 @@ from headrace.ops.graph import Node
 from headrace.ops.vectors import AsVector
 from headrace.recipes.arguments import option
 from headrace.recipes.features import encoded
+from headrace.recipes.ranking.target_rates import unused_name
 from headrace.recipes.roles import ColumnRole, Role
 from headrace.schema import Tags, is_list_type
 from headrace.workflow import Workflow
@@ -68,7 +69,7 @@ def default_nodes(
     taken = {column.name for column in roles}
     spiky = [name for name in named(Role.CONTINUOUS) if name not in vectors and _has_spikes(sample[name])]
     if with_bins and rows >= _MIN_ROWS_FOR_BINS and spiky:
-        names = {name: _unused(f"{name}_bin", taken) for name in spiky}
+        names = {name: unused_name(f"{name}_bin", taken) for name in spiky}
         nodes.append(
             spiky >> ops.QuantileBins(min(_MAX_BINS, rows // _MIN_ROWS_PER_BIN)) >> ops.Rename(names)
         )
@@ -96,12 +97,6 @@ def _has_spikes(column: pa.ChunkedArray) -> bool:
     return bool(
         len(counts) > 2 and counts[counts >= _MIN_REPEATS].sum() >= _MIN_SHARE_REPEATED * counts.sum()
     )
-
-
-def _unused(name: str, taken: set[str]) -> str:
-    while name in taken:
-        name += "_"
-    return name
 
 
 def most_ids_per_column(columns: int, budget: int) -> int:
