@@ -171,13 +171,15 @@ def check_fits_budget(
     counts_table: bool,
     arguments: Mapping[str, Any] | None = None,
 ) -> None:
-    """Refuse a model of the default size that could not be trained in `budget` bytes, before it is built.
+    """Refuse a model that could not be trained in `budget` bytes, before it is built.
 
     DLRM's first top layer has a weight for each pair of categorical features, so it grows as their square.
-    `batch_size` is this rank's, if the user chose one. `arguments` are an MMoE's.
+    `batch_size` is this rank's, if the user chose one.
     """
     own = arguments or {}
-    unpaired_class, unpaired = (model_class, {**own, "interaction": "cross"}) if own else (DCN, {})
+    unpaired_class, unpaired = (
+        (model_class, {**own, "interaction": "cross"}) if "interaction" in own else (DCN, own)
+    )
 
     def needs(model_class: type[RankingModel], arguments: Mapping[str, Any], rows: int) -> int:
         with torch.device("meta"):
