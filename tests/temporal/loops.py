@@ -31,13 +31,14 @@ def log(seed, rows=150, keys=6, span=120, *, text_keys=False, hot=0.0):
     )
 
 
-def graph(where=None, by="user"):
-    rolling = ops.Rolling(by, "time", windows=WINDOWS, aggs=AGGS, delay=DELAY, where=where)
+def graph(where=None, by="user", **options):
+    options["where"] = where
+    rolling = ops.Rolling(by, "time", windows=WINDOWS, aggs=AGGS, delay=DELAY, **options)
     return (
         (["price"] >> rolling)
-        + (["item"] >> ops.Rolling(by, "time", windows=7, aggs="count", where=where))
-        + (["item", "time"] >> ops.History(by, "time", length=LENGTH, where=where))
-        + ops.SinceLast(by, "time", where=where)
+        + (["item"] >> ops.Rolling(by, "time", windows=7, aggs="count", **options))
+        + (["item", "time"] >> ops.History(by, "time", length=LENGTH, **options))
+        + ops.SinceLast(by, "time", **options)
     )
 
 

@@ -90,3 +90,9 @@ def test_an_older_row_is_right_or_refused(name):
             assert_same(found, wanted.slice(row, 1))
     assert 10 <= len(refusals) < 68
     assert all("older than the saved state" in refusal for refusal in refusals)
+
+
+def test_keep_all_scores_a_row_of_any_moment():
+    table = log(2, rows=200, keys=2, span=200)
+    workflow = Workflow(graph(keep_all=True)).fit(table)
+    assert_same(workflow.transform(table.select(["user", "time"])), expected(table))

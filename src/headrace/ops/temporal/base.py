@@ -68,6 +68,7 @@ class TemporalOp(StatefulOp[Past], JointOp, ReadsIds):
     by: str | Sequence[str]
     time: str
     where: str | None
+    keep_all: bool
 
     absent: Unit = ()
     """The inputs that the rows lack."""
@@ -259,12 +260,12 @@ class TemporalOp(StatefulOp[Past], JointOp, ReadsIds):
 
         `last_key_ends` is that time for the last key, if its events go on in another part.
         """
-        events = self.without_unreachable(events)
+        events = events if self.keep_all else self.without_unreachable(events)
         starts, stops = events.offsets[:-1].int(), events.offsets[1:].int()
         latest = events.time_at(stops - 1)
         if last_key_ends is not None:
             latest[-1:] = last_key_ends
-        firsts = self.first_needed(events, Ranges(starts, stops, starts), latest)
+        firsts = starts if self.keep_all else self.first_needed(events, Ranges(starts, stops, starts), latest)
         lengths = stops - firsts
         size = int(lengths.sum())
         heads = lengths.cumsum(0) - lengths
@@ -294,6 +295,7 @@ class TemporalOp(StatefulOp[Past], JointOp, ReadsIds):
 
     def _check_arguments(self) -> None:
         name = type(self).__name__
+        self._settle("keep_all", bool(self.keep_all))
         self._settle("by", names_in(f"{name}'s by", self.by, required=True))
         if not isinstance(self.time, str) or not isinstance(self.where, str | None):
             argument = "where" if isinstance(self.time, str) else "time"
@@ -326,7 +328,8 @@ class TemporalOp(StatefulOp[Past], JointOp, ReadsIds):
         return HeadraceError(
             f"{type(self).__name__} cannot give the row of {key} at {time} its value: the row is older than "
             "the saved state, which keeps only what rows from each key's latest fitted event on need. Give "
-            "the key's rows from its very first on, or fit the workflow on the events before this row."
+            "the key's rows from its very first on, or fit on the events before this row, or give the op "
+            "keep_all=True and fit again."
         )
 
     def describe_row(self, queries: Queries, row: int) -> tuple[str, str]:

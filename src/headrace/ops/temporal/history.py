@@ -73,6 +73,7 @@ class History(_LatestEvents):
         time: A column of timestamps, dates or numbers.
         length: The most values in a list.
         where: A column that says which rows are events. The others get lists but appear in none.
+        keep_all: Save every event, so that a row of any past moment can be scored alone.
 
     >>> from headrace import Workflow
     >>> rows = pa.table({"user": [1, 1, 1], "time": [9, 1, 5], "item": ["c", "a", "b"]})
@@ -85,6 +86,7 @@ class History(_LatestEvents):
     _: KW_ONLY
     length: int
     where: str | None = None
+    keep_all: bool = False
 
     def __post_init__(self) -> None:
         self._check_arguments()
@@ -172,6 +174,7 @@ class SinceLast(_LatestEvents, Standalone):
         by: The key's columns.
         time: A column of timestamps, dates or numbers.
         where: A column that says which rows are events. The others get values but count for nobody.
+        keep_all: Save every event, so that a row of any past moment can be scored alone.
 
     >>> from headrace import Workflow
     >>> rows = pa.table({"user": [1, 2, 1], "time": [3, 5, 9]})
@@ -183,6 +186,7 @@ class SinceLast(_LatestEvents, Standalone):
     time: str
     _: KW_ONLY
     where: str | None = None
+    keep_all: bool = False
 
     length = 1
 

@@ -50,6 +50,7 @@ class Rolling(TemporalOp, ReadsNumbers):
             events before t - delay, in which the weight of each halves with every window that it lies back.
         delay: How long an event takes to become known.
         where: A column that says which rows are events. The others get values but count for nobody.
+        keep_all: Save every event, so that a row of any past moment can be scored alone.
 
     >>> from headrace import Workflow
     >>> rows = pa.table({"user": [1, 1, 1], "time": [1, 5, 9], "price": [2.0, 3.0, 4.0]})
@@ -65,6 +66,7 @@ class Rolling(TemporalOp, ReadsNumbers):
     aggs: str | Sequence[str]
     delay: Duration = 0
     where: str | None = None
+    keep_all: bool = False
 
     def __post_init__(self) -> None:
         self._check_arguments()
