@@ -134,7 +134,8 @@ class TemporalOp(StatefulOp[Past], JointOp, ReadsIds):
     @property
     def has_events(self) -> bool:
         """Whether the given rows can be events, with the columns that they have."""
-        return self.where not in self.absent and not (self.values and set(self.values) <= set(self.absent))
+        optional = set(self.values) - {*self.keys, self.time}
+        return self.where not in self.absent and not (optional and optional <= set(self.absent))
 
     @cached_property
     def identity(self) -> Hashable:
