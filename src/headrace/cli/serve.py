@@ -1,0 +1,73 @@
+"""`headrace serve`."""
+
+import os
+from importlib.util import find_spec
+from typing import Annotated
+
+from typer import Argument, Option
+
+from headrace.cli.options import AllowImports, Device
+from headrace.errors import HeadraceError
+from headrace.serving.settings import API_KEY_VARIABLE, ServerSettings
+
+_PACKAGES = ("msgspec", "prometheus_client", "starlette", "uvicorn")
+
+
+def serve(
+    run: Annotated[
+        str, Argument(metavar="DIR", help="A saved model. It is loaded again when it is replaced.")
+    ],
+    host: Annotated[
+        str, Option(metavar="ADDRESS", help=f"Any other than loopback needs a key in {API_KEY_VARIABLE}.")
+    ] = ServerSettings.host,
+    port: Annotated[
+        int, Option(min=0, max=65535, metavar="N", help="0 takes a free one.")
+    ] = ServerSettings.port,
+    workers: Annotated[int, Option(min=1, metavar="N", help="Processes, each with a copy of the model.")] = 1,
+    history: Annotated[
+        str | None, Option(metavar="EVENTS", help="Past events, which count before those that are posted.")
+    ] = None,
+    state: Annotated[
+        str | None,
+        Option(
+            metavar="DIR|URL",
+            envvar="HEADRACE_STATE",
+            help="Where to keep what is posted: a folder, or redis://host:port/0. By default DIR.state.",
+        ),
+    ] = None,
+    state_size: Annotated[
+        str, Option(metavar="SIZE", help="About how large the state may grow.")
+    ] = ServerSettings.state_size,
+    device: Device = None,
+    name: Annotated[
+        str | None, Option("--name", metavar="NAME", help="The model's name under /v2. By default DIR's.")
+    ] = None,
+    max_queue: Annotated[
+        int, Option(min=1, metavar="N", help="How many requests may wait in a worker. More get a 503.")
+    ] = ServerSettings.max_queue,
+    allow_unauthenticated: Annotated[
+        bool, Option("--allow-unauthenticated", help="Take any caller on any --host, without a key.")
+    ] = False,
+    allow_imports: AllowImports = False,
+) -> None:
+    """Answer requests over HTTP with a saved model."""
+    settings = ServerSettings(
+        run,
+        host=host,
+        port=port,
+        workers=workers,
+        device=device,
+        history=history,
+        state=state,
+        state_size=state_size,
+        name=name,
+        max_queue=max_queue,
+        allow_imports=allow_imports,
+        allow_unauthenticated=allow_unauthenticated,
+        api_key=os.environ.get(API_KEY_VARIABLE, "").strip() or None,
+    )
+    if not all(map(find_spec, _PACKAGES)):
+        raise HeadraceError("`headrace serve` needs the extra 'headrace[serve]'. Install it with pip.")
+    from headrace.serving.server import run_server
+
+    run_server(settings)
