@@ -40,6 +40,7 @@ SLOW_FILES = [
     "ops/test_against_pandas.py",
     "recipes/*",
     "runtime/test_forking.py",
+    "serving/*",
     "test_*benchmark*.py",
     "test_docs.py",
     "test_wheel.py",

@@ -105,7 +105,9 @@ def wait_until(condition, seconds=200):
 def serving(folder, **settings):
     """A server on a thread of this process."""
     service = Service(ServerSettings(str(folder), **{"device": "cpu"} | settings))
-    server = uvicorn.Server(uvicorn.Config(application(service), log_config=None, access_log=False, ws="none"))
+    server = uvicorn.Server(
+        uvicorn.Config(application(service), log_config=None, access_log=False, ws="none")
+    )
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
@@ -130,7 +132,9 @@ class RedisServer:
 
     def start(self):
         settings = f"--bind 127.0.0.1 --port {self.port} --appendonly yes --appendfsync always".split()
-        self._process = subprocess.Popen([self._program, *settings], cwd=self._folder, stdout=subprocess.DEVNULL)
+        self._process = subprocess.Popen(
+            [self._program, *settings], cwd=self._folder, stdout=subprocess.DEVNULL
+        )
         wait_until(self._answers)
 
     def kill(self):

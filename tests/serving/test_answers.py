@@ -68,7 +68,11 @@ def test_a_batch_keeps_its_requests_apart(trained):
         [row | {"user": float(row["user"]), "item": 5, "dwell": None}],
         [row, {"item": "i1"}],
     ]
-    faulty = {"count": row | {"count": "many"}, "dwell": without([row], "dwell")[0], "item": row | {"item": ["a"]}}
+    faulty = {
+        "count": row | {"count": "many"},
+        "dwell": without([row], "dwell")[0],
+        "item": row | {"item": ["a"]},
+    }
     bodies = [{"rows": rows} for rows in [*sound[:3], *([each] for each in faulty.values()), *sound[3:]]]
     with serving(trained("ranking")) as client:
         replies = in_one_batch(client, RowsBody, bodies)
@@ -128,7 +132,9 @@ def test_history_and_posted_events_count_in_the_next_request(copied, family, dev
     # The next export of the history has some of the posted events too.
     pq.write_table(pa.Table.from_pylist(PAST + LATER[:90]), history := tmp_path / "past.parquet")
     with serving(folder, device=str(device), history=str(history)) as client:
-        assert_same_items(client.post("recommend", user=5), replies[0] | offline(model, of_user(PAST + LATER, 5)))
+        assert_same_items(
+            client.post("recommend", user=5), replies[0] | offline(model, of_user(PAST + LATER, 5))
+        )
 
 
 @pytest.mark.parametrize("family", RECOMMENDERS)
@@ -147,7 +153,9 @@ def test_a_user_without_history_gets_popular_items(copied, family):
 def test_context_and_the_order_of_events_without_times(copied):
     model, rows = hr.Recommender.load(folder := copied("next-item"), device="cpu"), of_user(PAST, 2)
     with serving(folder) as client:
-        reply = client.post("recommend", events=without(rows, "user", "time", "device"), context={"device": "desk"})
+        reply = client.post(
+            "recommend", events=without(rows, "user", "time", "device"), context={"device": "desk"}
+        )
         assert_same_items(reply, offline(model, [row | {"device": "desk"} for row in rows]))
         assert reply != client.post("recommend", events=rows)
         assert "Did you mean 'device'" in client.refusal("recommend", {"context": {"devise": "desk"}})
@@ -158,7 +166,12 @@ def test_context_and_the_order_of_events_without_times(copied):
 def test_posted_items_count_in_the_next_request_and_after_a_restart(copied, family, device):
     model, rows = hr.Recommender.load(folder := copied(family), device=device), of_user(PAST, 2)
     new = {"item": "new", "brand": "a", "price": 2.5, "stock": 3}
-    changes = [[new], [{"item": "i1", "stock": 0}], [{"item": "i4", "stock": 9}], [{"item": "new", "stock": 8}]]
+    changes = [
+        [new],
+        [{"item": "i1", "stock": 0}],
+        [{"item": "i4", "stock": 9}],
+        [{"item": "new", "stock": 8}],
+    ]
     options = {"where": [["stock", ">", 0]], "top_k": 100}
     for change in changes:
         model = model.with_items(change)
@@ -179,7 +192,14 @@ def test_an_event_that_the_model_cannot_read_is_not_stored(copied):
     sound = LATER[0]
     with serving(copied("two-tower")) as client:
         before = client.post("recommend", user=sound["user"])
-        for name, value in [("count", -1), ("time", None), ("time", " "), ("time", 5), ("user", 1.5), ("item", None)]:
+        for name, value in [
+            ("count", -1),
+            ("time", None),
+            ("time", " "),
+            ("time", 5),
+            ("user", 1.5),
+            ("item", None),
+        ]:
             assert name in client.refusal("events", {"rows": [sound, sound | {name: value}]})
         assert client.post("recommend", user=sound["user"]) == before
 
@@ -233,7 +253,9 @@ def test_rows_that_the_workflow_drops_get_null(tmp_path):
     with serving(tmp_path / "shop") as client:
         first, second = in_one_batch(client, RowsBody, [{"rows": LATER[3:6]}, {"rows": LATER[:1]}])
     assert first["scores"].pop(1) is None
-    assert first["scores"] + second["scores"] == pytest.approx(offline(model, LATER[3:6] + LATER[:1])["score"])
+    assert first["scores"] + second["scores"] == pytest.approx(
+        offline(model, LATER[3:6] + LATER[:1])["score"]
+    )
 
 
 @pytest.mark.parametrize("shape", ["lists", "encoded session", "user as a feature"])
@@ -254,9 +276,13 @@ def test_a_next_item_workflow_built_by_hand(tmp_path, shape):
     model = hr.Recommender(workflow, hr.models.NextItem(workflow.output_schema, width=8))
     model.save(tmp_path / "shop")
     histories = [of_user(PAST, 1), of_user(PAST, 2), of_user(LATER, 1)]
-    histories += [[row | {"user": user} for row in rows] for user, rows in zip((98, 99), histories, strict=False)]
+    histories += [
+        [row | {"user": user} for row in rows] for user, rows in zip((98, 99), histories, strict=False)
+    ]
     with serving(tmp_path / "shop") as client:
-        *replies, popular = in_one_batch(client, RecommendBody, [*({"events": rows} for rows in histories), {}])
+        *replies, popular = in_one_batch(
+            client, RecommendBody, [*({"events": rows} for rows in histories), {}]
+        )
     for rows, reply in zip(histories, replies, strict=True):
         assert_same_items(reply, offline(model, raw(rows)))
     assert len(popular["items"]) == 10

@@ -12,6 +12,7 @@ from headrace.cli.demo import demo
 from headrace.cli.display import say, say_error, showing_results, showing_status
 from headrace.cli.inspect import inspect
 from headrace.cli.predict import predict
+from headrace.cli.serve import serve
 from headrace.cli.train_next_item import train_next_item
 from headrace.cli.train_ranking import train_ranking
 from headrace.cli.train_retrieval import train_retrieval
@@ -50,7 +51,7 @@ _train.command("ctr", cls=_Command, help="Another name for `train ranking`.")(tr
 _train.command("next-item", cls=_Command)(train_next_item)
 _train.command("retrieval", cls=_Command)(train_retrieval)
 app.add_typer(_train, name="train")
-for _command in (demo, inspect, predict, transform):
+for _command in (demo, inspect, predict, serve, transform):
     app.command(cls=_Command)(_command)
 
 

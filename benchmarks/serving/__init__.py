@@ -1,0 +1,1 @@
+"""The speed and the resilience of `headrace serve`, with servers and load on loopback only."""
