@@ -10,6 +10,7 @@ from typer.core import TyperCommand, TyperOption
 
 from headrace.cli.demo import demo
 from headrace.cli.display import say, say_error, showing_results, showing_status
+from headrace.cli.evaluate import evaluate
 from headrace.cli.inspect import inspect
 from headrace.cli.predict import predict
 from headrace.cli.serve import serve
@@ -51,7 +52,7 @@ _train.command("ctr", cls=_Command, help="Another name for `train ranking`.")(tr
 _train.command("next-item", cls=_Command)(train_next_item)
 _train.command("retrieval", cls=_Command)(train_retrieval)
 app.add_typer(_train, name="train")
-for _command in (demo, inspect, predict, serve, transform):
+for _command in (demo, evaluate, inspect, predict, serve, transform):
     app.command(cls=_Command)(_command)
 
 

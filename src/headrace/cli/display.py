@@ -23,6 +23,7 @@ _SECONDS_FOR_RANK_0_TO_FAIL = 10
 
 # Column names and paths are the user's text, never markup.
 _results = Console(markup=False, emoji=False, highlight=False)
+_unfolded = Console(markup=False, emoji=False, highlight=False, width=10_000)
 _status = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 
@@ -50,7 +51,7 @@ def say_table(
     for row in rows:
         table.add_row(*map(_printable, row))
     say()
-    _results.print(table)
+    (_results if _results.is_terminal else _unfolded).print(table)
     say()
 
 

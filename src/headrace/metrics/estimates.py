@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 MAX_DISTINCT_SCORES = 2**21
-_SCORE_BITS = 32
+_SCORE_BITS, _ROC_POINTS = 32, 50
 
 
 class Estimate(NamedTuple):
@@ -92,6 +92,26 @@ class Auc:
         return list(
             map(Estimate, auc.tolist(), errors.masked_fill((self._rows < 2).any(1), math.nan).tolist())
         )
+
+    def curves(self, number: int, bins: int) -> dict[str, list[list[float]]]:
+        """For one slice, points of the ROC curve; and the mean score and share of positives in even bins."""
+        self._merge()
+        is_own = self._keys[0] >> _SCORE_BITS == number
+        weights = self._weights[0][is_own, :2].flip(0)
+        scores = (self._keys[0][is_own] & (1 << _SCORE_BITS) - 1).int().view(torch.float32).flip(0)
+        if not weights.sum(0).all():
+            return {"roc": [], "calibration": []}
+        both, rates = weights.sum(1), weights.cumsum(0) / weights.sum(0)
+        steps = (rates.mean(1) * _ROC_POINTS).long().unique_consecutive(return_counts=True)[1]
+        places = ((both.cumsum(0) - both / 2) / both.sum() * bins).long().clamp(max=bins - 1)
+        sums = both.new_zeros(bins, 3).index_add_(
+            0, places, torch.stack([both * scores, weights[:, 1], both], 1)
+        )
+        sums = sums[sums[:, 2] > 0].flip(0)
+        return {
+            "roc": [[0.0, 0.0], *rates[steps.cumsum(0) - 1].tolist()],
+            "calibration": (sums[:, :2] / sums[:, 2:]).tolist(),
+        }
 
     def _merge(self) -> None:
         weights = torch.cat(self._weights)

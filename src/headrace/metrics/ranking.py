@@ -35,6 +35,14 @@ class ScoredRows(NamedTuple):
     groups: Tensor | None = None
 
 
+class GroupValues(NamedTuple):
+    """A metric of some groups, and how much each counts in its mean."""
+
+    ids: Tensor
+    values: Tensor
+    weights: Tensor
+
+
 Scored = Callable[[], Iterable[ScoredRows]]
 """Gives this rank's batches, at least one, each time that it is called."""
 
@@ -59,17 +67,26 @@ def regression_metrics(scored: Scored) -> Metrics:
 
 
 def group_metrics(scored: Scored) -> Metrics:
-    """AUC and NDCG@10 within each group, averaged. Every rank holds all the rows while it runs.
+    """AUC and NDCG@10 within each group, averaged. Every rank holds all the rows while it runs."""
+    own = (torch.cat(parts) for parts in zip(*_counted(scored), strict=True))
+    found = metrics_by_group(*all_gather_cat(*own))
+    return {
+        name: float((values * weights).sum() / weights.sum()) for name, (_, values, weights) in found.items()
+    }
+
+
+def metrics_by_group(
+    logits: Tensor, labels: Tensor, weights: Tensor, groups: Tensor
+) -> dict[str, GroupValues]:
+    """AUC and NDCG@10 of each group that has them.
 
     A group's AUC counts by the sum of its weights, if it has both labels. Its NDCG counts by their mean, if
     it has a positive. Rows with equal scores share their places.
     """
-    own = (torch.cat(parts) for parts in zip(*_counted(scored), strict=True))
-    logits, labels, weights, groups = all_gather_cat(*own)
     order = logits.argsort(descending=True)
     order = order[groups[order].argsort(stable=True)]
     logits, labels, weights, groups = logits[order], labels[order], weights[order], groups[order]
-    _, group, sizes = groups.unique_consecutive(return_inverse=True, return_counts=True)
+    ids, group, sizes = groups.unique_consecutive(return_inverse=True, return_counts=True)
     starts_tie = torch.ones_like(labels, dtype=torch.bool)
     starts_tie[1:] = (group[1:] != group[:-1]) | (logits[1:] != logits[:-1])
     tie, tie_starts, group_starts = (
@@ -97,8 +114,10 @@ def group_metrics(scored: Scored) -> Metrics:
     totals, has_positive = by_group(weights), by_group(positives) > 0
     has_both = has_positive & (by_group(negatives) > 0)
     return {
-        "group_auc": _mean(aucs[has_both], totals[has_both]),
-        f"ndcg@{_CUTOFF}": _mean(ndcgs[has_positive], (totals / sizes)[has_positive]),
+        "group_auc": GroupValues(ids[has_both], aucs[has_both], totals[has_both]),
+        f"ndcg@{_CUTOFF}": GroupValues(
+            ids[has_positive], ndcgs[has_positive], (totals / sizes)[has_positive]
+        ),
     }
 
 
@@ -114,7 +133,3 @@ def _weighted_means(scored: Scored, terms: Callable[[Tensor, Tensor], list[Tenso
 
     totals = all_reduce(torch.stack([sums(*each[:3]) for each in _counted(scored)]).sum(0))
     return (totals[1:] / totals[0]).tolist()
-
-
-def _mean(values: Tensor, weights: Tensor) -> float:
-    return float((values * weights).sum() / weights.sum())

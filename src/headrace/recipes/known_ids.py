@@ -16,8 +16,10 @@ from headrace.workflow.plan import Value
 class KnownIds:
     """The vocabulary behind the workflow's `output`, which encodes the raw column `name`."""
 
-    def __init__(self, workflow: Workflow, output: str, name: str, vocabulary: Vocabulary) -> None:
-        self.output, self.name, self._vocabulary = output, name, vocabulary
+    def __init__(
+        self, workflow: Workflow, output: str, name: str, op: Categorify, vocabulary: Vocabulary
+    ) -> None:
+        self.output, self.name, self._op, self._vocabulary = output, name, op, vocabulary
         self.ids = ItemIds(workflow, output)
 
     @cached_property
@@ -29,6 +31,12 @@ class KnownIds:
         else:
             counts = torch.tensor(own.to_arrow()["count"][: len(own)].to_numpy())
         return torch.cat([counts.new_zeros(self.ids.first_id), counts])
+
+    @property
+    def expected_unseen(self) -> float | None:
+        """The share of new values among fresh rows that are like those of the fit, if the counts tell."""
+        rate = self._op.expected_unseen_rate(self._vocabulary)
+        return rate if rate < 1 else None
 
     def are_new(self, values: pa.Array | pa.ChunkedArray) -> Tensor:
         """Whether each is null, or was absent from the fit or too rare there to get an id."""
@@ -49,7 +57,7 @@ def known_ids(workflow: Workflow) -> dict[str, KnownIds]:
         if step is not None and isinstance(step.op, Categorify) and len(step.state.dtypes) == 1:
             for source in step.inputs:
                 if source.name == encoded.name and (name := raw_name(source)) and name not in found:
-                    found[name] = KnownIds(workflow, output, name, step.state)
+                    found[name] = KnownIds(workflow, output, name, step.op, step.state)
     return found
 
 

@@ -28,6 +28,7 @@ from headrace.inference.storage import REPORT, check_destination
 from headrace.io.commit.folders import check_writable
 from headrace.recipes.arguments import option
 from headrace.recipes.config import INPUTS, provenance_of, with_config
+from headrace.recipes.drift import PROFILE, profile_of
 from headrace.reporting.report import Report, can_report
 from headrace.reporting.results import log_line
 from headrace.training.loop import Timings
@@ -182,6 +183,8 @@ class TrainingRun:
     ) -> Recommender:
         """The result, which is saved if there is an `out`. Only then is `report` called, on all ranks."""
         recommender = Recommender(workflow, model.eval(), metrics=metrics, catalogue=catalogue)
+        if self.training_rows is not None:
+            self.parts[PROFILE] = profile_of(self.training_rows, workflow, self.provenance)
         recommender.provenance, recommender.parts = self.provenance, self.parts
         if self._out is None:
             return recommender

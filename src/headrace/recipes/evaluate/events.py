@@ -31,6 +31,7 @@ class UserCases(NamedTuple):
         is_new: For each user, whether their history is only a stand-in.
         targets: Raw rows with one item each.
         owners: For each of those, its user's place.
+        later_histories: How many users have an event in `history` that is later than one in `targets`.
     """
 
     history: pa.Table
@@ -38,6 +39,7 @@ class UserCases(NamedTuple):
     is_new: np.ndarray
     targets: pa.Table
     owners: np.ndarray
+    later_histories: int = 0
 
 
 @dataclass(frozen=True)
@@ -114,8 +116,20 @@ class EventLayout:
         places = pc.index_in(self.keys_in(history, self.user), users)
         is_new = np.bincount(places.drop_null().to_numpy(), minlength=len(users)) == 0
         firsts = np.unique(owners, return_index=True)[1]
-        history = self._with_stand_ins(history.filter(places.is_valid()), later.take(firsts[is_new]))
-        return UserCases(history, users, is_new, later, owners)
+        history, overlaps = history.filter(places.is_valid()), 0
+        for time in self.times[:1]:
+            if time in later.column_names and history[time].type == later[time].type and len(history):
+                starts = (
+                    pa.table({"user": owners, "time": later[time]})
+                    .group_by("user")
+                    .aggregate([("time", "min")])
+                )
+                start = starts.sort_by("user")["time_min"].take(places.drop_null())
+                overlaps = len(
+                    pc.unique(places.drop_null().filter(pc.greater(history[time], start).combine_chunks()))
+                )
+        history = self._with_stand_ins(history, later.take(firsts[is_new]))
+        return UserCases(history, users, is_new, later, owners, overlaps)
 
     def last_items(self, events: pa.Table) -> UserCases:
         """Each user's target is their last event, if they have an earlier one."""

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,9 +13,11 @@ from torch import Tensor
 
 from headrace import ops
 from headrace.dataset import Dataset
+from headrace.inference.catalogue import Catalogue
 from headrace.metrics.estimates import Estimate, Ratio
 from headrace.models.item_ids import ItemIds
 from headrace.ops.vocabulary import IdLayout
+from headrace.recipes.evaluate.partitions import keys_of
 from headrace.workflow import Workflow
 
 MODEL = "model"
@@ -49,9 +51,15 @@ class _ByColumn(NamedTuple):
 
 
 class Slices:
-    """Numbers the slices. `by` has each column to slice by, with rows that hold its values."""
+    """Numbers the slices. `by` has each column to slice by, with rows that hold its values.
 
-    def __init__(self, by: Mapping[str, Dataset]) -> None:
+    The columns `of_items` are not in the data, but are looked up in the `catalogue`.
+    """
+
+    def __init__(
+        self, by: Mapping[str, Dataset], catalogue: Catalogue | None = None, of_items: Collection[str] = ()
+    ) -> None:
+        self._catalogue, self._of_items = catalogue if of_items else None, of_items
         self.count, self._by = NEW_ITEMS + 1, dict[str, _ByColumn]()
         for name, rows in by.items():
             encoding = [name] >> ops.Categorify(max_size=_IDS.first_id + MAX_VALUES)
@@ -63,8 +71,20 @@ class Slices:
     def columns(self) -> list[str]:
         return list(self._by)
 
-    def numbers_of(self, name: str, values: pa.Array | pa.ChunkedArray) -> Tensor:
-        return self._by[name].first + self._by[name].ids.ids_of(values).long()
+    @property
+    def raw_names(self) -> list[str]:
+        """The columns of the data that `numbers_in` reads."""
+        own = [name for name in self._by if name not in self._of_items]
+        return own if self._catalogue is None else [*own, self._catalogue.item]
+
+    def numbers_in(self, rows: pa.Table) -> list[Tensor]:
+        """For each column, the slice of each row."""
+        columns = {name: rows[name] for name in self.raw_names}
+        if self._catalogue is not None:
+            items, key = self._catalogue.rows, self._catalogue.item
+            places = pc.index_in(*(keys_of(each, key, items[key].type) for each in (rows, items)))
+            columns |= {name: items[name].take(places) for name in self._of_items}
+        return [own.first + own.ids.ids_of(columns[name]).long() for name, own in self._by.items()]
 
     def labels(self, name: str) -> Iterator[tuple[int, str]]:
         """The number and the text of each of a column's slices, in the order of the values."""

@@ -86,7 +86,7 @@ def without_input_warnings() -> Iterator[None]:
 class TopKTally:
     """Adds up the metrics of `recommenders`, which are the model and its baselines, over users.
 
-    `item_columns` has the columns of the catalogue that are sliced by, beside its items.
+    `later_histories` counts the users whose history goes on after their first target.
     """
 
     def __init__(
@@ -95,9 +95,8 @@ class TopKTally:
         layout: EventLayout,
         slices: Slices,
         device: torch.device,
-        item_columns: pa.Table | None = None,
     ) -> None:
-        self._recommenders, self._layout, self._item_columns = recommenders, layout, item_columns
+        self._recommenders, self._layout, self.later_histories = recommenders, layout, 0
         self._tally, model = Tally(slices, device), recommenders[MODEL]
         self._popularity = item_popularity(model, layout)
         self._has_counts, self._is_next_item = self._popularity.any(), family_of(model.model) is NEXT_ITEM
@@ -110,6 +109,7 @@ class TopKTally:
             for each in cases:
                 if len(each.targets):
                     self._add(each)
+                    self.later_histories += each.later_histories
 
     def results(self) -> dict[str, Any]:
         """The users with a history come first. The others have a suffix, as in metrics.json."""
@@ -156,18 +156,10 @@ class TopKTally:
 
     def _slices_of(self, cases: UserCases, ids: Tensor, has_history: Tensor) -> tuple[Tensor, Tensor]:
         """Pairs of a slice and a target's row. The targets of new users are in a slice of their own only."""
-        layout, slices = self._layout, self._tally.slices
+        layout = self._layout
         is_new = self._popularity[ids] == 0 if self._has_counts else ids < layout.items.ids.first_id
         numbers = [torch.full_like(ids, ALL), torch.where(is_new, NEW_ITEMS, KNOWN_ITEMS)]
-        for name in slices.columns:
-            if name in cases.targets.column_names:
-                values = cases.targets[name]
-            else:
-                assert self._item_columns is not None
-                listed = layout.keys_in(self._item_columns, layout.item)
-                places = pc.index_in(layout.keys_in(cases.targets, layout.item), listed)
-                values = self._item_columns[name].take(places)
-            numbers.append(slices.numbers_of(name, values))
+        numbers += self._tally.slices.numbers_in(cases.targets)
         known = has_history.nonzero().view(-1)
         return (
             torch.cat([torch.where(has_history, KNOWN_USERS, NEW_USERS), *(each[known] for each in numbers)]),
