@@ -8,13 +8,16 @@ from hypothesis import strategies as st
 
 from headrace.kernels import top_k as kernels
 from headrace.loader import Ragged
+from headrace.loader.replay import replaying
 from headrace.models import top_k
-from headrace.models.top_k import NO_ITEM, ItemIndex, top_k_of_scores
+from headrace.models.top_k import NO_ITEM, Boosts, ItemIndex, top_k_of_scores
+from tests.inference.paths import graphs_on
 
 
 @pytest.fixture(params=["fastest", "plain"])
 def place(request, device, monkeypatch):
     """The device, once with its fastest kernels and once as an older processor or card would run."""
+    monkeypatch.setattr(top_k, "_MIN_SEARCHED_PRODUCTS", 0)
     if request.param == "plain":
         monkeypatch.setattr(kernels, "_triton_kernels", lambda device: None)
         monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
@@ -78,7 +81,10 @@ def test_it_equals_brute_force(place, kind, items, width, rows, k, share_allowed
         "allowed": None if share_allowed is None else torch.tensor(allowed, device=place),
         "excluded": ragged(excluded, place) if excludes else None,
     }
-    boosts = (ragged(boosted, place), ragged(values, place, torch.float32).values) if is_boosted else None
+    boosts = None
+    if is_boosted:
+        added = ragged(values, place, torch.float32).to_padded()
+        boosts = Boosts(ragged(boosted, place).to_padded(value=NO_ITEM).long(), added)
     index = ItemIndex(torch.tensor(vectors, device=place))
     ids, scores = index.top_k(torch.tensor(queries, device=place), k, boosts=boosts, **filters)
     expected_ids, expected_scores, filtered = brute_force(exact, k, allowed, excluded)
@@ -90,7 +96,9 @@ def test_it_equals_brute_force(place, kind, items, width, rows, k, share_allowed
         assert all(len(set(row) - {NO_ITEM}) == sum(each != NO_ITEM for each in row) for row in ids.tolist())
         return
     dense = top_k_of_scores(torch.tensor(exact, dtype=torch.float32, device=place), k, **filters)
-    for found_ids, found_scores in ((ids, scores), dense):
+    with graphs_on(place), replaying():
+        replayed = index.top_k(torch.tensor(queries, device=place), k, boosts=boosts, **filters)
+    for found_ids, found_scores in ((ids, scores), dense, replayed):
         assert found_ids.tolist() == expected_ids.tolist()
         assert found_scores.tolist() == expected_scores.tolist()
 

@@ -93,7 +93,7 @@ def test_a_small_pandas_frame_comes_back_as_a_large_one_does(columns):
     frame = pd.DataFrame(columns, index=[7, 5])
     workflow, before = hr.Workflow(list(columns)), frame.copy()
     result = workflow.transform(frame)
-    pd.testing.assert_frame_equal(result, workflow.transform(pd.concat([frame] * 600))[:2])
+    pd.testing.assert_frame_equal(result, workflow.transform(pd.concat([frame] * 4200))[:2])
     result.iloc[0, 0] = result.iloc[1, 0]
     result.columns.name = result.index.name = "changed"
     pd.testing.assert_frame_equal(frame, before)

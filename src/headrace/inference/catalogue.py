@@ -132,7 +132,7 @@ class Catalogue:
         return replace(self, rows=rows), pa.table(new)
 
 
-def checked_rows(rows: pa.Table, item: str, dtype: pa.DataType, origin: str) -> pa.Table:
+def checked_rows(rows: pa.Table, item: str, dtype: pa.DataType, origin: str, noun: str = "item") -> pa.Table:
     """A table's rows in plain types, once each is known to have an `item` of its own, of the type `dtype`."""
     schema = Schema.from_arrow(rows.schema)
     if item not in schema:
@@ -152,9 +152,9 @@ def checked_rows(rows: pa.Table, item: str, dtype: pa.DataType, origin: str) -> 
     counts = pc.value_counts(_comparable(keys))
     if len(repeated := counts.filter(pc.greater(counts.field("counts"), 1))):
         raise HeadraceError(
-            f"{origin} has several rows for the item {repeated[0]['values'].as_py()!r}. Give each item one "
-            "row, with several values as a list, or as `a|b` in a column that multi_valued (--multi-valued) "
-            "names."
+            f"{origin} has several rows for the {noun} {repeated[0]['values'].as_py()!r}. Give each {noun} "
+            "one row, with several values as a list, or as `a|b` in a column that multi_valued "
+            "(--multi-valued) names."
         )
     return rows
 

@@ -21,10 +21,10 @@ from headrace.workflow import Workflow, fitted_graph_of
 
 
 def complete_arrays(
-    workflow: Workflow, arrays: dict[str, pa.Array], rows: int
+    names: Sequence[str], arrays: dict[str, pa.Array], rows: int
 ) -> tuple[dict[str, pa.Array], int]:
-    """A frame's columns and its number of rows, less the events that the model's training left out."""
-    for name in _unfiltered_columns(workflow):
+    """A frame's columns and its number of rows, less the events without a value in one of `names`."""
+    for name in names:
         values = arrays.get(name)
         if values is not None and (values.null_count or pa.types.is_floating(values.type)):
             is_present = pc.invert(pc.is_null(values, nan_is_null=True))
@@ -35,7 +35,7 @@ def complete_arrays(
 
 def complete_rows(workflow: Workflow, raw: LazyTable) -> LazyTable:
     """`raw` less the events that the model's training left out. Under torchrun every rank calls it."""
-    names = [name for name in _unfiltered_columns(workflow) if name in raw.schema]
+    names = [name for name in unfiltered_columns(workflow) if name in raw.schema]
     if not names:
         return raw
     dropna = ops.Dropna()
@@ -59,7 +59,7 @@ def complete_rows(workflow: Workflow, raw: LazyTable) -> LazyTable:
     return raw if complete.num_rows == raw.num_rows else complete
 
 
-def _unfiltered_columns(workflow: Workflow) -> list[str]:
+def unfiltered_columns(workflow: Workflow) -> list[str]:
     """The item and the times if that command made the workflow, which only its shape tells. Else none."""
     match fitted_graph_of(workflow).graph:
         case Apply(

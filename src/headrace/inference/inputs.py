@@ -6,6 +6,7 @@ So the work is cut by raw rows, and needs no pass to count. One that looks acros
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -15,7 +16,7 @@ from headrace.dataset import LazyTable
 from headrace.errors import HeadraceError, unknown_column
 from headrace.inference.monitor import InputCounts, InputMonitor
 from headrace.loader import Batch
-from headrace.loader.batching import Batcher
+from headrace.loader.batching import Batcher, StackBatcher
 from headrace.ops.base import KeyedOp, RowOp
 from headrace.runtime.device import CPU
 from headrace.schema import Schema
@@ -23,7 +24,7 @@ from headrace.table import Table
 from headrace.workflow.evaluation import applied, computed, inputs_in_use, outputs_in_use, outputs_of_whole
 from headrace.workflow.fitted_graph import FittedGraph, FramePlan, table_of_arrays
 from headrace.workflow.input_types import converted_arrays, converted_chunk, converted_schema, converted_table
-from headrace.workflow.plan import Plan, Step, Value, steps_behind, values_behind
+from headrace.workflow.plan import NO_STATES, Plan, States, Step, Value, steps_behind, values_behind
 from headrace.workflow.stages import Stages
 
 # A kept column often has the name of the feature that is made from it.
@@ -108,20 +109,38 @@ class InputPipeline:
         batch, rows = self._batcher.batch(table), range(first_row, first_row + table.num_rows)
         return ModelInput(batch, kept, rows, True, self.monitor.count_chunk(batch, None))
 
-    def of_arrays(self, arrays: Mapping[str, pa.Array], rows: int, device: torch.device) -> ModelInput:
-        """For a whole frame. A few rows are transformed on the CPU, which takes fewer and cheaper calls."""
-        if not self._frames.is_fused(rows):
-            ready = self._of_raw(table_of_arrays(arrays, self.raw_names, rows, device), 0)
-            return ready._replace(counts=self.monitor.count_frame(ready.batch, arrays, rows))
-        batch = self._batcher.batch(self._frames.to_table(arrays, rows, CPU))
-        kept = table_of_arrays(converted_arrays(arrays, self._kept_conversions), self.kept.names, rows, CPU)
-        counts = self.monitor.count_frame(batch, arrays, rows)
-        return ModelInput(batch if device == CPU else batch.to(device), kept, range(rows), True, counts)
+    def of_arrays(
+        self, arrays: Mapping[str, pa.Array], rows: int, device: torch.device, states: States = NO_STATES
+    ) -> ModelInput:
+        """For a whole frame, without `counts`. `states` take the place of the workflow's own.
+
+        A few rows are transformed on the CPU and stay there, which takes fewer and cheaper calls.
+        """
+        if not self._frames.is_fused(rows) or (self.kept and self.changes_rows and not self._keeps_outputs):
+            return self._of_raw(table_of_arrays(arrays, self.raw_names, rows, device), 0, states)
+        (stacks, made), places = self._frames.to_stacks(arrays, rows, CPU, states), self._frames.places
+
+        def outputs(names: Sequence[str]) -> Table:
+            return Table({name: places[name].cut_from(stacks, made) for name in names}, made, CPU)
+
+        if (batch := self._stack_batcher.batch(stacks, made)) is None:
+            batch = self._batcher.batch(outputs(self._features.names))
+        if self._keeps_outputs:
+            kept = outputs(self.kept.names)
+        else:
+            kept = table_of_arrays(
+                converted_arrays(arrays, self._kept_conversions), self.kept.names, made, CPU
+            )
+        return ModelInput(batch, kept, range(rows), not self.changes_rows, None)
 
     def no_rows(self, device: torch.device) -> Batch:
         return self._batcher.empty(device)
 
-    def _of_raw(self, table: Table, first_row: int) -> ModelInput:
+    @cached_property
+    def _stack_batcher(self) -> StackBatcher:
+        return StackBatcher(self._batcher, self._frames.places)
+
+    def _of_raw(self, table: Table, first_row: int, states: States = NO_STATES) -> ModelInput:
         """If the workflow looks across rows, `table` must hold all of them."""
         rows = range(first_row, first_row + table.num_rows)
         kept = (
@@ -134,7 +153,7 @@ class InputPipeline:
             outputs, origins = self._traced(table)
             kept = {name: column.take(origins) for name, column in kept.items()}
         else:
-            outputs = outputs_of_whole(self.plan, table, self._outputs)
+            outputs = outputs_of_whole(self.plan, table, self._outputs, states)
         if self._keeps_outputs:
             kept = outputs.select(self.kept.names).columns
         beside = Table(kept, outputs.num_rows, table.device)

@@ -1,5 +1,6 @@
 """The filters `allow`, `block` and `where`, which together become one mask over a model's item ids."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from headrace.table.arrow import from_arrow
 from headrace.table.dtypes import is_text
 
 _MEMBERSHIP = {"=": "in", "==": "in", "!=": "not in", "in": "in", "not in": "not in"}
+_MAX_KEPT_MASKS = 16
 
 
 class ItemFilter:
@@ -33,6 +35,7 @@ class ItemFilter:
         self.schema = Schema([ColumnSchema(ids.name, ids.dtype), *described.excluding_by_name(ids.name)])
         """The columns that `where` may name."""
         self._columns: dict[str, Column] = {}
+        self._passed: dict[Hashable, Tensor | None] = {}
 
     def mask(self, allow: Any = None, block: Any = None, where: Filters | None = None) -> Tensor:
         """Whether each id is an item that passes all three."""
@@ -53,6 +56,16 @@ class ItemFilter:
         return ids[ids >= self._ids.first_id]
 
     def _passes(self, where: Filters) -> Tensor | None:
+        """A server is asked for the same few conditions again and again."""
+        if (key := _key_of(where)) is None:
+            return self._tested(where)
+        passed = self._passed
+        if key not in passed:
+            kept = passed if len(passed) < _MAX_KEPT_MASKS else {}
+            passed = self._passed = kept | {key: self._tested(where)}
+        return passed[key]
+
+    def _tested(self, where: Filters) -> Tensor | None:
         try:
             alternatives = [list(map(self._checked, terms)) for terms in parse_filters(where)]
             test = RowFilter(alternatives, self.schema)
@@ -98,3 +111,11 @@ class ItemFilter:
                 values = pc.dictionary_encode(values) if is_text(values.type) else values
             self._columns[name] = from_arrow(values, CPU)
         return self._columns[name]
+
+
+def _key_of(given: object) -> Hashable | None:
+    """Equal only for equal conditions, or None if they hold more than lists of plain values."""
+    if isinstance(given, list | tuple):
+        parts = tuple(map(_key_of, given))
+        return None if None in parts else (type(given), parts)
+    return (type(given), given) if type(given) in (str, int, float, bool) else None

@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
@@ -69,6 +68,12 @@ class InputMonitor:
                 layout = step.op.id_layout(step.state)
                 unseen = range(layout.unseen_id, layout.unseen_id + layout.buckets)
                 self._ids[name] = _IdColumn(layout.null_id, unseen, step.op.expected_unseen_rate(step.state))
+        self._flat = tuple(name for name in self._ids if not features[name].is_list)
+        self._groups = [
+            (names, np.array([_bounds(self._ids[name]) for name in names]).T)
+            for names in [self._flat, *[(name,) for name in self._ids if name not in self._flat]]
+            if names
+        ]
 
     def count_chunk(self, batch: Batch, chunk: Table | None) -> InputCounts:
         """Without the raw `chunk`, as after a Groupby, a column has values if a feature made from it has."""
@@ -136,21 +141,24 @@ class InputMonitor:
         counts = InputCounts(rows)
         if not self._ids:
             return counts
-        values = [_values(batch, name) for name in self._ids]
-        steps = [len(each) // _SAMPLED_VALUES + 1 for each in values]
-        samples = [each[::step] for each, step in zip(values, steps, strict=True)]
-        # One copy to the host, in place of several launches for each column.
-        on_host = np.split(torch.cat(samples).cpu().numpy(), np.cumsum([len(each) for each in samples[:-1]]))
-        for (name, column), sample, step in zip(self._ids.items(), on_host, steps, strict=True):
-            is_unseen = (sample >= column.unseen_ids.start) & (sample < column.unseen_ids.stop)
-            counts.unseen[name] = step * int(np.count_nonzero(is_unseen))
-            counts.ids[name] = step * int(np.count_nonzero((sample != 0) & (sample != column.null_id)))
+        # All the flat columns are counted as one matrix, in place of several calls for each.
+        for names, (null_ids, starts, stops) in self._groups:
+            values = batch.stack(names) if names is self._flat else _values(batch, names[0]).unsqueeze(1)
+            step = len(values) // _SAMPLED_VALUES + 1
+            sample = values[::step].cpu().numpy()
+            unseen, ids = (sample >= starts) & (sample < stops), (sample != 0) & (sample != null_ids)
+            for counter, flags in ((counts.unseen, unseen), (counts.ids, ids)):
+                counter.update(dict(zip(names, (step * flags.sum(0)).tolist(), strict=True)))
         return counts
 
 
+def _bounds(column: _IdColumn) -> tuple[int, int, int]:
+    return column.null_id, column.unseen_ids.start, column.unseen_ids.stop
+
+
 def _has_values(array: pa.Array) -> bool:
-    if pa.types.is_floating(array.type):
-        return not pc.all(array.is_null(nan_is_null=True)).as_py()
+    if isinstance(array, pa.FloatingPointArray):
+        return not np.isnan(array.to_numpy(zero_copy_only=False)).all()
     return bool(array.null_count < len(array))
 
 

@@ -25,23 +25,33 @@ _log = logging.getLogger(__name__)
 _ORIGIN = "the table given to with_items"
 
 
-def with_items(items: ModelItems, table: Any, device: torch.device) -> tuple[Workflow, nn.Module, Catalogue]:
-    """New copies of a recommender's three parts, in which the raw rows of `table` are added or replaced."""
+def with_items(
+    items: ModelItems, table: Any, device: torch.device, *, shares_model: bool = False
+) -> tuple[Workflow, nn.Module, Catalogue]:
+    """New copies of a recommender's three parts, in which the raw rows of `table` are added or replaced.
+
+    If it `shares_model`, a model that would not change is not copied, and so keeps its index.
+    """
     ids, has_features = items.ids, items.recommends.features_of(items.model) is not None
     if has_features and (items.catalogue is None or items.catalogue.encoder is None):
         raise HeadraceError(
             "The model reads features of items, but was saved without the catalogue that encodes them, so "
             "with_items cannot give it more. Train it again with items (--items)."
         )
-    given = checked_rows(_rows_of(table), ids.name, ids.dtype, _ORIGIN)
+    given = checked_rows(rows_of(table), ids.name, ids.dtype, _ORIGIN)
     catalogue, rows = (items.catalogue or Catalogue(given.slice(0, 0), ids.name)).with_rows(given, _ORIGIN)
     workflow = ids.workflow_with(rows[ids.name])
+    is_read = has_features and not set(catalogue.encoder.names if catalogue.encoder else ()).isdisjoint(
+        given.column_names
+    )
+    if shares_model and not is_read and bool((ids.ids_of(rows[ids.name]) >= ids.first_id).all()):
+        return workflow, items.model, catalogue
     model = _grown_copy(items.model, workflow.output_schema)
     if (features := items.recommends.features_of(model)) is not None:
         assert catalogue.encoder is not None
         encoder = catalogue.encoder
         # A change of stock needs no encoding, and so no text model.
-        if rows.num_rows and not set(encoder.names).isdisjoint(given.column_names):
+        if rows.num_rows and is_read:
             own = ItemIds(workflow, model.item).ids_of(rows[ids.name])
             encoded = encoder.encode(encoder.inputs(rows, device, _ORIGIN), own)
             _replace_features(features, encoded, model.schema[model.item], own.long())
@@ -54,7 +64,7 @@ def with_items(items: ModelItems, table: Any, device: torch.device) -> tuple[Wor
     return workflow, model.eval(), catalogue
 
 
-def _rows_of(table: Any) -> pa.Table:
+def rows_of(table: Any) -> pa.Table:
     if isinstance(table, Dataset):
         return table.to_arrow()
     if (rows := frame_to_arrow(table) if is_frame(table) else table_of_python(table)) is None:

@@ -7,16 +7,18 @@ On a GPU the model runs in the calling thread alone, so its activations exist on
 waits for the device only at the end of an output chunk. The CPU scores batches side by side on the pool.
 """
 
+import copy
+import math
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from headrace.dataset import Dataset, lazy_table_of
 from headrace.dataset.incremental_writer import OutputChunk
@@ -25,13 +27,17 @@ from headrace.inference.inputs import InputPipeline, ModelInput
 from headrace.inference.lockstep import Lockstep, Solo
 from headrace.inference.monitor import InputCounts
 from headrace.loader import Batch, Ragged
+from headrace.loader.replay import Replays, may_replay, replaying
 from headrace.runtime.allocators import unless_out_of_memory
-from headrace.runtime.device import synchronize
+from headrace.runtime.device import CPU, synchronize
 from headrace.runtime.threads import ThreadPool, core_count
 from headrace.schema import Schema
 from headrace.table import Table
+from headrace.table.arrow import to_arrow
 from headrace.tasks.family import Scorer
+from headrace.tasks.top_items import TopItems
 from headrace.workflow.fitted_graph import MAX_FRAME_ROWS
+from headrace.workflow.plan import NO_STATES, States
 
 CHUNK_ROWS = 1 << 21
 """The model takes most of the time, so longer chunks would only take more memory."""
@@ -53,6 +59,8 @@ class Predictor:
     device: torch.device
     batch_rows: int
     is_collective: bool
+    graphs: tuple[nn.Module, Replays] | None = None
+    """The model and its CUDA graphs, if all of `scorer.score` can be one."""
 
     def __post_init__(self) -> None:
         for name in self.inputs.kept.names:
@@ -60,6 +68,7 @@ class Predictor:
                 raise HeadraceError(
                     f"The column {name!r} cannot be kept: the predictions have that name. Rename it."
                 )
+        self._arrow_schema  # noqa: B018 - made now, so that the twins of `among` have it
 
     @cached_property
     def schema(self) -> Schema:
@@ -71,22 +80,35 @@ class Predictor:
         if allowed is None:
             return self
         scorer: Any = self.scorer
-        return replace(self, scorer=scorer.among(allowed.to(self.device)))
+        twin = copy.copy(self)
+        vars(twin)["scorer"] = scorer.among(allowed.to(self.device))
+        return twin
 
-    def predict_arrays(self, arrays: Mapping[str, pa.Array], rows: int) -> pa.Table:
-        """For a frame. Only a collective model involves the other ranks, which each bring their own."""
-        counts = InputCounts()
+    def predict_arrays(
+        self, arrays: Mapping[str, pa.Array], rows: int, states: States = NO_STATES, *, warns: bool = True
+    ) -> pa.Table:
+        """For a frame. Only a collective model involves the other ranks, which each bring their own.
+
+        `states` take the place of the workflow's own. Unless it `warns`, the inputs are not monitored.
+        """
+        counts, monitor = InputCounts(), self.inputs.monitor
         with self.lockstep() if self.is_collective else nullcontext(Solo()) as ranks:
-            if rows <= MAX_FRAME_ROWS:
-                chunk = self.inputs.of_arrays(arrays, rows, self.device)
-                predictions = self._to_arrow(self.predict_chunks([chunk], ranks, counts))
+            if rows <= MAX_FRAME_ROWS or states:
+                chunk = self.inputs.of_arrays(arrays, rows, self.device, states)
+                counts = (warns and monitor.count_frame(chunk.batch, arrays, rows)) or counts
+                if self.device != CPU:
+                    chunk = chunk._replace(batch=chunk.batch.to(self.device))
+                predictions = self._in_one_batch(chunk)
+                if predictions is None:
+                    predictions = self._to_arrow(self.predict_chunks([chunk], ranks, counts))
             else:
                 raw = Dataset(pa.table(arrays), columns=list(arrays), device=self.device)
                 table = self.inputs.rows(lazy_table_of(raw))
                 with table.start_pass(range(table.num_rows), max_rows=CHUNK_ROWS) as scan:
                     chunks = scan.map("Scoring", self.inputs.of_chunk)
                     predictions = self._to_arrow(self.predict_chunks(chunks, ranks, counts, scan.pool))
-        self.inputs.monitor.warn(counts)
+        if warns and counts.rows:
+            monitor.warn(counts)
         return predictions
 
     def predict_chunks(
@@ -116,6 +138,38 @@ class Predictor:
     def score(self, batch: Batch) -> Scores:
         with torch.no_grad():  # It belongs to the thread.
             return self.scorer.score(batch)
+
+    def _in_one_batch(self, chunk: ModelInput) -> pa.Table | None:
+        """The predictions for a small request, or None if its rows need more than one batch."""
+        if self.is_collective or not 0 < chunk.batch.num_rows <= self.batch_rows:
+            return None
+        with replaying():
+            scores = unless_out_of_memory(lambda: self._score_small(chunk.batch))
+        if scores is None:
+            return None
+        if self.device != CPU:
+            scores = tuple([each.cpu() for each in scores])
+        if any(each.dtype != torch.int64 and math.isnan(each.max()) for each in scores if each.numel()):
+            _refuse_nan(scores, chunk, 0)
+        columns, made = chunk.kept.columns, {}
+        if isinstance(self.scorer, TopItems):
+            made = self.scorer.arrays(scores)
+        else:
+            columns = columns | self.scorer.columns(scores)
+        schema, types = self._arrow_schema
+        arrays = [made[name] if name in made else to_arrow(columns[name], dtype) for name, dtype in types]
+        return pa.Table.from_arrays(arrays, schema=schema)
+
+    def _score_small(self, batch: Batch) -> Scores:
+        if self.graphs is not None and may_replay(self.device, batch.num_rows):
+            model, replays = self.graphs
+            if (scores := replays.run_model(model, None, self.score, batch)) is not None:
+                return scores
+        return self.score(batch)
+
+    @cached_property
+    def _arrow_schema(self) -> tuple[pa.Schema, list[tuple[str, pa.DataType]]]:
+        return self.schema.to_arrow(), [(column.name, column.dtype) for column in self.schema]
 
     def _to_arrow(self, chunks: Iterable[OutputChunk]) -> pa.Table:
         tables = [table.to_arrow(self.schema) for table, _ in chunks if table.num_rows]

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, lru_cache, partial
-from itertools import chain
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -26,27 +25,21 @@ from headrace.dataset.output import destination_of
 from headrace.errors import HeadraceError
 from headrace.inference.catalogue import Catalogue
 from headrace.inference.identity import identity_of
-from headrace.inference.incomplete_events import complete_arrays, complete_rows
+from headrace.inference.incomplete_events import complete_arrays, complete_rows, unfiltered_columns
 from headrace.inference.job import write_predictions
+from headrace.inference.joined_items import joins_items, with_joined_items
 from headrace.inference.model_items import ModelItems
-from headrace.inference.new_items import with_items
+from headrace.inference.new_items import rows_of, with_items
 from headrace.inference.parts import SavedPart
 from headrace.inference.predictor import Predictor
 from headrace.inference.provenance import Provenance
 from headrace.inference.request import PredictOptions, Request
 from headrace.inference.storage import load_recommender, save_recommender
-from headrace.io.frames import (
-    arrow_to_pandas,
-    frame_like,
-    frame_to_arrow,
-    is_frame,
-    is_frame_of,
-    table_of_python,
-)
+from headrace.io.frames import arrow_to_pandas, frame_like, frame_to_arrow, is_frame, is_frame_of
 from headrace.io.remote import StorageOptions
-from headrace.io.small_frames import arrays_of
+from headrace.io.small_frames import arrays_of, arrays_of_python
 from headrace.models.features import check_supplies, declared_features
-from headrace.models.scoring import evaluation_mode
+from headrace.models.scoring import device_of, evaluation_mode
 from headrace.runtime.device import CPU, DeviceLike, device_scope, resolve_device
 from headrace.runtime.memory import parse_size
 from headrace.schema import Schema, Tags
@@ -54,6 +47,7 @@ from headrace.tasks.registry import family_of
 from headrace.tasks.top_items import DEFAULT_TOP_K, QueryVectors
 from headrace.workflow import Workflow, fitted_graph_of
 from headrace.workflow.input_types import converted_table
+from headrace.workflow.plan import NO_STATES, States
 
 FILTERING = "Filtering by allow (--allow), block (--block) or where (--where)"
 _MAX_CACHED_PREDICTORS = 64
@@ -65,6 +59,7 @@ class _Prepared(NamedTuple):
     sources: tuple[object, ...]
     predictor: Callable[[tuple[str, ...], tuple[pa.DataType, ...], PredictOptions, torch.device], Predictor]
     items: Callable[[], ModelItems]
+    unfiltered_columns: list[str]
 
 
 class Recommender:
@@ -253,13 +248,26 @@ class Recommender:
         >>> stocked.predict([{"who": 1, "what": "pen"}], where=[("stock", ">", 0)])["items"].to_pylist()
         [['ink']]
         """
-        items = self._items("with_items")
-        with self._scoring() as device:
-            workflow, model, catalogue = with_items(items, table, device)
-        other = copy.copy(self)
-        other.workflow, other.model, other.catalogue = workflow, model, catalogue
-        other.metrics = self.metrics
-        return other
+        return self._with_items(table, shares_model=False)
+
+    def update(
+        self,
+        data: Any,
+        *,
+        items: Any = None,
+        epochs: int | None = None,
+        skip_old: bool = False,
+        force: bool = False,
+        **reading: Any,
+    ) -> Recommender:
+        """A new Recommender that has also learnt from `data`, the new rows only, as `headrace update` does.
+
+        This one stays as it is. `reading` takes `memory_limit`, `preset` and Dataset's options for text
+        files. Under torchrun every rank must call it.
+        """
+        from headrace.recipes.update.recipe import updated
+
+        return updated(self, data, items=items, epochs=epochs, skip_old=skip_old, force=force, **reading)
 
     def save(
         self,
@@ -295,6 +303,20 @@ class Recommender:
         recommender.provenance, recommender.parts = saved.provenance, saved.parts
         return recommender
 
+    def _with_items(self, table: Any, *, shares_model: bool) -> Recommender:
+        other = copy.copy(self)
+        if self.catalogue is not None and joins_items(self.workflow, self.catalogue):
+            other.workflow, other.catalogue = with_joined_items(
+                self.workflow, self.catalogue, rows_of(table), self._device() or CPU
+            )
+            return other
+        items = self._items("with_items")
+        with self._scoring() as device:
+            parts = with_items(items, table, device, shares_model=shares_model)
+        other.workflow, other.model, other.catalogue = parts
+        other.metrics = self.metrics
+        return other
+
     def _features(self) -> Schema:
         """The workflow's outputs that the model reads. Checked at each use: a workflow can be refitted."""
         outputs = self.workflow.output_schema
@@ -308,18 +330,26 @@ class Recommender:
     ) -> tuple[Predictor, dict[str, pa.Array], int]:
         """The predictor for a frame, with the frame's columns and its number of rows."""
         fitted = self.workflow.input_schema
-        rows = frame if is_frame(frame) else table_of_python(frame, [*fitted.names, *options.keep])
-        if rows is None:
+        if is_frame(frame):
+            arrays, rows = arrays_of(frame, fitted), len(frame)
+            if others := [name for name in options.keep if name not in arrays]:
+                arrays |= arrays_of(frame_to_arrow(frame, others), None)
+        elif (given := arrays_of_python(frame, fitted, options.keep)) is not None:
+            arrays, rows = given, len(next(iter(given.values()), ()))
+        else:
             raise HeadraceError(
                 f"{method} needs an Arrow, pandas or Polars frame, a dict of lists or a list of dicts, not "
                 f"{type(frame).__name__}. For a Dataset or files, use predict_to_parquet."
             )
-        arrays = arrays_of(rows, fitted)
-        if others := [name for name in options.keep if name not in arrays]:
-            arrays |= arrays_of(frame_to_arrow(rows, others), None)
-        arrays, num_rows = complete_arrays(self.workflow, arrays, len(rows))
+        return self._predictor_of(arrays, rows, options, device)
+
+    def _predictor_of(
+        self, arrays: dict[str, pa.Array], rows: int, options: PredictOptions, device: torch.device
+    ) -> tuple[Predictor, dict[str, pa.Array], int]:
+        cached = self._cached()
+        arrays, rows = complete_arrays(cached.unfiltered_columns, arrays, rows)
         types = tuple([array.type for array in arrays.values()])
-        return self._cached().predictor(tuple(arrays), types, options, device), arrays, num_rows
+        return cached.predictor(tuple(arrays), types, options, device), arrays, rows
 
     def _allowed(self, allow: Any, block: Any, where: Filters | None) -> Tensor | None:
         if allow is None and block is None and where is None:
@@ -345,6 +375,7 @@ class Recommender:
                 sources,
                 lru_cache(_MAX_CACHED_PREDICTORS)(partial(_predictor, workflow, model, self._features())),
                 cache(partial(ModelItems, workflow, model, self.catalogue)),
+                unfiltered_columns(workflow),
             )
         return cached
 
@@ -366,8 +397,7 @@ class Recommender:
         return [id(self.model), *counts]
 
     def _device(self) -> torch.device | None:
-        tensors = chain(self.model.parameters(), self.model.buffers())
-        return next((tensor.device for tensor in tensors), None)
+        return device_of(self.model)
 
 
 def save_with_report(
@@ -391,6 +421,35 @@ def save_with_report(
         provenance=recommender.provenance,
         parts=recommender.parts,
     )
+
+
+def predict_arrays(
+    recommender: Recommender,
+    arrays: Mapping[str, pa.Array],
+    rows: int,
+    *,
+    keep: Sequence[str] = (),
+    states: States | None = None,
+    top_k: int | None = None,
+    exclude_seen: bool | None = None,
+    allow: Any = None,
+    block: Any = None,
+    where: Filters | None = None,
+) -> pa.Table:
+    """`predict` for a server, which has its columns in Arrow and wants no warnings about a batch's rates.
+
+    `states` take the place of those of the workflow's time ops.
+    """
+    options = PredictOptions.for_model(recommender._module(), keep, top_k, exclude_seen)
+    allowed = recommender._allowed(allow, block, where)
+    with recommender._scoring() as device:
+        predictor, arrays, rows = recommender._predictor_of(dict(arrays), rows, options, device)
+        return predictor.among(allowed).predict_arrays(arrays, rows, states or NO_STATES, warns=False)
+
+
+def restocked(recommender: Recommender, table: Any) -> Recommender:
+    """`with_items` for a server, which trains neither: where no weight changes, the two share one model."""
+    return recommender._with_items(table, shares_model=True)
 
 
 def items_of(recommender: Recommender, purpose: str) -> ModelItems:

@@ -5,7 +5,9 @@ pandas and Polars are not imported unless the caller uses them.
 
 import hashlib
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from itertools import chain
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,12 @@ from headrace.table import Table
 from headrace.table.dtypes import bytes_per_value, is_fixed_bytes, is_uuid
 
 _SEGMENT_ROWS = 1 << 17
+# What Arrow infers for lists of these Python types, which takes it longer than converting a few values.
+_PLAIN_TYPES = {frozenset({NoneType}): pa.null()} | {
+    frozenset({kind, other}): dtype
+    for kind, dtype in ((int, pa.int64()), (float, pa.float64()), (str, pa.string()), (bool, pa.bool_()))
+    for other in (kind, NoneType)
+}
 
 
 def is_frame(candidate: object) -> bool:
@@ -53,21 +61,32 @@ def table_of_python(rows: object, names: Sequence[str] | None = None) -> pa.Tabl
     >>> table_of_python([{"a": 1}, {"a": 2, "b": "x"}]).to_pydict()
     {'a': [1, 2], 'b': [None, 'x']}
     """
-    if isinstance(rows, list | tuple) and all(isinstance(row, Mapping) for row in rows):
-        keys = dict.fromkeys(key for row in rows for key in row) if rows else names or ()
+    columns = columns_of_python(rows, names)
+    return None if columns is None else pa.table(columns)
+
+
+def columns_of_python(rows: object, names: Collection[str] | None) -> dict[str, Any] | None:
+    """The arrays of `table_of_python`, some of which may be chunked."""
+    if isinstance(rows, list | tuple) and all(isinstance(row, dict | Mapping) for row in rows):
+        keys = dict.fromkeys(chain.from_iterable(rows)) if rows else names or ()
         rows = {key: [row.get(key) for row in rows] for key in keys if names is None or key in names}
     if not isinstance(rows, Mapping):
         return None
     columns = {name: _from_python(name, rows[name]) for name in rows if names is None or name in names}
-    if len({len(each) for each in columns.values()}) > 1:
+    if len(set(map(len, columns.values()))) > 1:
         lengths = ", ".join(f"{name!r} has {len(each):,}" for name, each in columns.items())
         raise HeadraceError(f"The columns must have as many values each, but {lengths}.")
-    return pa.table(columns)
+    return columns
 
 
 def _from_python(name: object, values: Any) -> pa.Array | pa.ChunkedArray:
     if not isinstance(name, str):
         raise HeadraceError(f"The rows have a column named {name!r}. Give every column a name of text.")
+    if type(values) is list and (dtype := _PLAIN_TYPES.get(frozenset(map(type, values)))) is not None:
+        try:
+            return pa.array(values, dtype, from_pandas=True)
+        except (pa.ArrowException, OverflowError, UnicodeError):
+            pass  # The long way says why.
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
     if isinstance(values, str | bytes | Mapping | set) or not hasattr(values, "__len__"):
@@ -76,7 +95,7 @@ def _from_python(name: object, values: Any) -> pa.Array | pa.ChunkedArray:
         )
     try:
         return pa.array(values, from_pandas=True)
-    except (pa.ArrowException, OverflowError, TypeError) as error:
+    except (pa.ArrowException, OverflowError, TypeError, UnicodeError) as error:
         raise HeadraceError(
             f"The column {name!r} cannot be read: {error}. Give its values one type."
         ) from error

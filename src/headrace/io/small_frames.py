@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from headrace.io.frames import column_names, frame_like, frame_to_arrow, is_frame_of
+from headrace.io.frames import column_names, columns_of_python, frame_like, frame_to_arrow, is_frame_of
 from headrace.schema import ColumnSchema, Schema
 from headrace.table.dtypes import is_text
 from headrace.table.keys import key_type
@@ -32,9 +32,22 @@ def arrays_of(frame: Any, expected: Schema | None) -> dict[str, pa.Array]:
     Untyped nulls take the type that the frame would have given a value of the expected kind. So the
     requests to a server have one schema, and not one for each pattern of nulls.
     """
-    arrays = _arrays(frame, expected)
+    return _with_typed_nulls(_arrays(frame, expected), frame, expected)
+
+
+def arrays_of_python(rows: object, expected: Schema, others: Sequence[str]) -> dict[str, pa.Array] | None:
+    """Likewise for a dict of lists or a list of dicts, with `others` too. None for anything else."""
+    columns = columns_of_python(rows, dict.fromkeys([*expected.names, *others]))
+    if columns is None:
+        return None
+    return _with_typed_nulls({name: _whole(each) for name, each in columns.items()}, None, expected)
+
+
+def _with_typed_nulls(
+    arrays: dict[str, pa.Array], frame: Any, expected: Schema | None
+) -> dict[str, pa.Array]:
     for name, array in arrays.items():
-        if expected is not None and isinstance(array, pa.NullArray):
+        if isinstance(array, pa.NullArray) and expected is not None and name in expected:
             arrays[name] = pa.nulls(len(array), _inferred_type(frame, expected[name]))
     return arrays
 
@@ -47,10 +60,14 @@ def frame_of(model: Any, arrays: Sequence[pa.Array], schema: pa.Schema) -> Any:
 
 
 def _inferred_type(frame: Any, column: ColumnSchema) -> pa.DataType:
-    has_large_strings = is_frame_of("polars", frame) or (is_frame_of("pandas", frame) and _block_builder())
-    if is_text(column.dtype) and has_large_strings:
+    if is_text(column.dtype) and frame is not None and _has_large_strings(frame):
         return pa.large_string()
-    return column.with_value_dtype(key_type(column.value_dtype)).dtype
+    dtype = key_type(column.value_dtype)
+    return column.with_value_dtype(dtype).dtype if column.is_list else dtype
+
+
+def _has_large_strings(frame: Any) -> bool:
+    return is_frame_of("polars", frame) or (is_frame_of("pandas", frame) and bool(_block_builder()))
 
 
 def _arrays(frame: Any, names: Container[str] | None) -> dict[str, pa.Array]:
@@ -63,7 +80,7 @@ def _arrays(frame: Any, names: Container[str] | None) -> dict[str, pa.Array]:
     table = frame if isinstance(frame, pa.Table) and wanted == present else frame_to_arrow(frame, wanted)
     if len(set(wanted)) < len(wanted):
         Schema.from_arrow(table.schema)  # It raises, with the repeated name.
-    return {name: _whole(column) for name, column in zip(wanted, table.columns, strict=True)}
+    return {name: _whole(column) for name, column in zip(wanted, table.itercolumns(), strict=True)}
 
 
 def _from_pandas(frame: Any, name: str, stored: Any) -> pa.Array:

@@ -17,6 +17,7 @@ from torch import Tensor
 from headrace.runtime.device import synchronize
 
 _POOLED_FROM_BYTES = 1 << 18
+_SHARED_FROM_BYTES = 1 << 14
 
 
 def empty(shape: int | tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -67,4 +68,5 @@ def _as_writable(array: NDArray[Any]) -> NDArray[Any]:
     # PyTorch has no read-only tensors, and Numba would compile each kernel again for read-only arrays.
     if array.flags.writeable and array.flags.aligned:
         return array
-    return np.asarray(_WritableView(array)) if array.size and array.flags.aligned else array.copy()
+    is_worth_sharing = array.nbytes >= _SHARED_FROM_BYTES and array.flags.aligned
+    return np.asarray(_WritableView(array)) if is_worth_sharing else array.copy()

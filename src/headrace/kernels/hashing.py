@@ -80,21 +80,30 @@ class IndexStack:
         """An index is a HashIndex, or anything else with its `find`."""
         self._indexes = indexes
         on_host = all(type(index) is HashIndex and not index._slots.is_cuda for index in indexes)
-        self._host_arrays = [(index._slots.numpy(), *_arrays(index._keys)) for index in indexes if on_host]
+        # The arrays are kept for as long as their addresses are.
+        self._host_arrays = [
+            [np.ascontiguousarray(each) for each in (index._slots.numpy(), *_arrays(index._keys))]
+            for index in indexes
+            if on_host
+        ]
+        self._addresses = np.array(
+            [[n for each in arrays for n in (each.ctypes.data, each.nbytes)] for arrays in self._host_arrays],
+            np.int64,
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return IndexStack, (self._indexes,)
 
     def find(self, queries: Keys) -> Tensor:
         """Like `HashIndex.find`, where each index in turn gets an equal share of the queries."""
         total = queries.words.shape[0]
+        if self._host_arrays:
+            rows = np.empty(total, np.int32)
+            cpu.probe_each(self._addresses, *_arrays(queries), rows)
+            return torch.from_numpy(rows)
         share = total // len(self._indexes)
-        starts = range(0, total, share)
-        if not self._host_arrays:
-            parts = (_part(queries, start, start + share) for start in starts)
-            return torch.cat([index.find(part) for index, part in zip(self._indexes, parts, strict=True)])
-        rows, (words, data, offsets) = np.empty(total, np.int32), _arrays(queries)
-        for index, start in zip(self._host_arrays, starts, strict=True):
-            stop = start + share
-            cpu.probe(*index, words[start:stop], data, offsets[start : stop + 1], rows[start:stop], False)
-        return torch.from_numpy(rows)
+        parts = (_part(queries, start, start + share) for start in range(0, total, share))
+        return torch.cat([index.find(part) for index, part in zip(self._indexes, parts, strict=True)])
 
 
 def histogram(codes: Tensor, size: int, weights: Tensor | None = None) -> Tensor:

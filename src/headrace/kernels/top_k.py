@@ -11,6 +11,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,6 +22,8 @@ ITEM_STEP = 1024
 """The items are padded to a multiple of this."""
 # A CPU's product should stay in the cache until its maxima are taken, and a GPU's take few launches.
 _SCORES_AT_ONCE = {"cpu": 1 << 19, "cuda": 1 << 27}
+_FEW_QUERIES, _ONE_THREAD_VALUES = 16, 1 << 23
+_NO_IDS, _NO_MASK = np.empty(0, np.int64), np.empty(0, np.bool_)
 
 
 def coarse_type(device: torch.device) -> torch.dtype:
@@ -83,6 +86,26 @@ def block_scores(queries: Tensor, vectors: Tensor, blocks: Tensor, allowed: Tens
             scores = vectors[some.clamp(max=len(vectors) - 1)].mul_(queries[rows].unsqueeze(1)).sum(2)
             own.copy_(scores.masked_fill_(~allowed[some], -math.inf))
     return out
+
+
+def all_scores(queries: Tensor, vectors: Tensor) -> Tensor:
+    """As [queries, items], from contiguous float32. BLAS is slow for a few queries of a small catalogue."""
+    if queries.is_cuda or queries.shape[0] > _FEW_QUERIES or vectors.numel() > _ONE_THREAD_VALUES:
+        return queries @ vectors.T
+    out = np.empty((queries.shape[0], vectors.shape[0]), np.float32)
+    cpu.all_scores(out, queries.numpy(), vectors.numpy())
+    return torch.from_numpy(out)
+
+
+def best_of_rows(
+    scores: Tensor, k: int, allowed: Tensor | None, excluded: tuple[Tensor, Tensor] | None
+) -> tuple[Tensor, Tensor]:
+    """On the CPU, each row's best k ids and scores, but for the `excluded` values and offsets of lists."""
+    ids, best = np.empty((scores.shape[0], k), np.int64), np.empty((scores.shape[0], k), np.float32)
+    lists = [each.long().contiguous().numpy() for each in excluded] if excluded else [_NO_IDS, _NO_IDS]
+    mask = _NO_MASK if allowed is None else allowed.contiguous().numpy()
+    cpu.best_of_rows(ids, best, scores.contiguous().numpy(), mask, *lists)
+    return torch.from_numpy(ids), torch.from_numpy(best)
 
 
 def _block_maxima(out: Tensor, scores: Tensor, allowed: Tensor) -> None:

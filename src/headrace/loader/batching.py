@@ -1,6 +1,7 @@
 """The Batcher, which turns a Table into a Batch with one gather for each block of columns."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 import pyarrow as pa
@@ -13,6 +14,7 @@ from headrace.kernels.buffers import download, empty
 from headrace.kernels.gather import Values, gather_block, gather_on_host
 from headrace.loader.batch import Batch, BlockLayout
 from headrace.loader.ragged import Ragged
+from headrace.runtime.device import CPU
 from headrace.runtime.threads import spread
 from headrace.schema import ColumnSchema, Schema, Tags
 from headrace.table import Coded, Column, Flat, Lists, Numbers, Table
@@ -105,6 +107,54 @@ class Batcher:
             return offsets.numpy()
         # Positions within a column are int32.
         return download(offsets.int()) if self._is_brief else offsets.int().cpu().numpy()
+
+
+class StackBatcher:
+    """A Batcher for a few rows on the CPU, whose columns lie end to end in stacks that it moves whole.
+
+    `places` gives each column its stack, its number there, and how many columns that stack has.
+    """
+
+    def __init__(self, batcher: Batcher, places: Mapping[str, tuple[int, int, int]]) -> None:
+        self._batcher = batcher
+        self._lists = [(each, places[each.name][0]) for each in batcher._schema if each.is_list]
+        self._blocks: list[tuple[list[int], Tensor | None]] = []
+        for names in batcher._blocks:
+            sizes = {places[name][0]: places[name][2] for name in names}
+            starts = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
+            order = [starts[places[name][0]] + places[name][1] for name in names]
+            is_in_order = order == list(range(sum(sizes.values())))
+            self._blocks.append((list(sizes), None if is_in_order else torch.tensor(order, device=CPU)))
+
+    def batch(self, stacks: Mapping[int, Column], rows: int) -> Batch | None:
+        """None if a column must be converted or refused, which is left to the Batcher."""
+        if self._batcher._converted or not rows:
+            return None
+        blocks = []
+        for numbers, order in self._blocks:
+            parts = []
+            for number in numbers:
+                stack = stacks[number].expanded()
+                assert isinstance(stack, Numbers)
+                if stack.valid is None:
+                    parts.append(stack.values)
+                elif stack.values.is_floating_point():
+                    parts.append(stack.values.where(stack.valid, torch.nan))
+                else:
+                    return None
+            block = torch.cat(parts).view(-1, rows)
+            blocks.append(block if order is None else block.index_select(0, order))
+        lists = {each.name: _copied(_list_column(each, stacks[stack])) for each, stack in self._lists}
+        return self._batcher._assembled(blocks, lists, rows)
+
+
+def _copied(column: Tensor | Ragged) -> Tensor | Ragged:
+    """A model may write to its batch, and these may be the caller's own memory."""
+    return (
+        column.clone()
+        if isinstance(column, Tensor)
+        else Ragged(column.values.clone(), column.offsets.clone())
+    )
 
 
 def without_nulls(name: str, column: Column) -> Column:

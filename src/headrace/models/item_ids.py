@@ -1,19 +1,24 @@
 """A workflow's items: from their original values to a model's ids, and back."""
 
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from headrace.errors import HeadraceError
 from headrace.ops import Categorify
+from headrace.ops.counts import keys_of
 from headrace.ops.ids import ids_of_values
 from headrace.ops.vocabulary import Vocabulary
 from headrace.runtime.device import CPU
 from headrace.table import Flat, Numbers
-from headrace.table.arrow import from_arrow
+from headrace.table.arrow import from_arrow, to_arrow
+from headrace.table.dtypes import is_fixed_bytes
 from headrace.table.keys import key_type
 from headrace.workflow import Workflow
 from headrace.workflow.input_types import ids_in_type
@@ -56,9 +61,27 @@ class ItemIds:
 
     def items_of(self, ids: Tensor) -> pa.Array:
         """None of the ids may be reserved."""
-        (items,) = self._vocabulary.keys_at((ids.long() - self.first_id).cpu().numpy())
+        return self.items_at((ids.long() - self.first_id).cpu().numpy())
+
+    def items_at(self, places: NDArray[np.int64]) -> pa.Array:
+        """Those whose ids are `first_id` more than these."""
+        if self._keys is not None:
+            items = self._keys.take(
+                pa.Array.from_buffers(pa.int64(), len(places), [None, pa.py_buffer(places)])
+            )
+        else:
+            (items,) = self._vocabulary.keys_at(places)
         whole = items.combine_chunks() if isinstance(items, pa.ChunkedArray) else items
-        return whole.cast(self.dtype)
+        return whole if whole.type == self.dtype else whole.cast(self.dtype)
+
+    @cached_property
+    def _keys(self) -> pa.Array | None:
+        """All the items, if Arrow can read the vocabulary's own memory."""
+        entries = self._vocabulary.entries
+        if not self._vocabulary.is_in_memory or entries.device != CPU:
+            return None
+        (keys,) = keys_of(entries)
+        return None if is_fixed_bytes(keys.dtype) else to_arrow(keys)
 
     def items(self) -> pa.Array:
         """All of them, in the order of their ids."""

@@ -90,6 +90,39 @@ def _versions(model: nn.Module) -> list[tuple[int, int]]:
     return [(id(weight), weight._version) for weight in model.parameters() if not weight.is_inference()]
 
 
+def modules_of(model: nn.Module) -> list[nn.Module]:
+    """Those of `model.modules()` in another order, in a tenth of the time."""
+    found, seen = [model], {id(model)}
+    for module in found:
+        for child in module._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
+
+
+def tensors_of(model: nn.Module) -> list[Tensor]:
+    """Its parameters and buffers, likewise."""
+    return [
+        tensor
+        for module in modules_of(model)
+        for tensor in (*module._parameters.values(), *module._buffers.values())
+        if tensor is not None
+    ]
+
+
+def device_of(model: nn.Module) -> torch.device | None:
+    """That of its first parameter, or else of its first buffer."""
+    pending = [model]
+    while pending:
+        module = pending.pop()
+        for tensor in module._parameters.values():
+            if tensor is not None:
+                return tensor.device
+        pending += [each for each in reversed(module._modules.values()) if each is not None]
+    return next((tensor.device for tensor in model.buffers()), None)
+
+
 def needs_every_rank(model: nn.Module) -> bool:
     """Whether the model's forward pass is a collective, which all ranks must enter equally often."""
     return any(getattr(module, "is_collective", False) or _is_torchrecs(module) for module in model.modules())
@@ -152,7 +185,7 @@ def evaluation_mode(model: nn.Module) -> AbstractContextManager[None]:
 
 @contextmanager
 def _without_training(model: nn.Module) -> Iterator[None]:
-    training = {module for module in model.modules() if module.training}
+    training = {module for module in modules_of(model) if module.training}
     if training:
         model.eval()
     try:

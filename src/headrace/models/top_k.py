@@ -17,8 +17,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from headrace.kernels.top_k import BLOCK, ITEM_STEP, block_scores, coarse_type, coarse_width, upper_bounds
+from headrace.kernels.top_k import (
+    BLOCK,
+    ITEM_STEP,
+    all_scores,
+    best_of_rows,
+    block_scores,
+    coarse_type,
+    coarse_width,
+    upper_bounds,
+)
 from headrace.loader import Ragged
+from headrace.loader.replay import Padded, Replays, lists_of, may_replay, padded_lists, padded_rows
 
 NO_ITEM = -1
 """The id that ends a list for which too few items are left. Its score is minus infinity."""
@@ -31,24 +41,46 @@ _CANDIDATES_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 24}
 _VALUES_AT_ONCE = 1 << 22
 _BLOCKS_PER_GROUP = ITEM_STEP // BLOCK
 _WIDENING = 4
+_MAX_REPLAYED_K, _MAX_INSERTED_K = 256, 128
+# Below this many multiplications, the CPU takes longer over the calls of a search than over all the scores.
+_MIN_SEARCHED_PRODUCTS = 1 << 23
 _LAST_ID = 2**32 - 1
 
 
+class Boosts(NamedTuple):
+    """For each query some distinct `ids`, or NO_ITEM in their place, and `values` to add to their scores."""
+
+    ids: Tensor
+    values: Tensor
+
+
 class _Pairs(NamedTuple):
-    """Pairs of a query's row and an item's id, in order of row."""
+    """Pairs of a query's row and an item's id. An id outside the catalogue matches nothing."""
 
     rows: Tensor
     ids: Tensor
 
     @classmethod
-    def of(cls, lists: Ragged | None, items: int) -> "_Pairs | None":
-        """Ids outside the catalogue match nothing."""
-        if lists is None:
-            return None
-        rows = torch.repeat_interleave(lists.lengths)
-        ids = lists.values[: len(rows)].long()
-        known = ((ids >= 0) & (ids < items)).nonzero().view(-1)
-        return cls(rows[known], ids[known])
+    def of(cls, lists: Ragged) -> "_Pairs":
+        """It does not wait for the device. Values beyond the last offset get the id NO_ITEM."""
+        places = torch.arange(lists.values.shape[0], device=lists.values.device)
+        rows = torch.searchsorted(lists.offsets[1:], places, right=True)
+        return cls(rows, lists.values.long().masked_fill(rows == len(lists), NO_ITEM))
+
+    @classmethod
+    def left_out(cls, excluded: Ragged | None, boosts: Boosts | None) -> "_Pairs | None":
+        """What a search skips. The boosted items are scored apart."""
+        parts = [] if excluded is None else [cls.of(excluded)]
+        if boosts is not None:
+            rows = torch.arange(len(boosts.ids), device=boosts.ids.device)
+            parts.append(cls(rows.unsqueeze(1).expand_as(boosts.ids).flatten(), boosts.ids.flatten()))
+        if len(parts) < 2:
+            return parts[0] if parts else None
+        return cls(*map(torch.cat, zip(*parts, strict=True)))
+
+    def within(self, items: int) -> "_Pairs":
+        known = ((self.ids >= 0) & (self.ids < items)).nonzero().view(-1)
+        return _Pairs(self.rows[known], self.ids[known])
 
     def of_rows(self, rows: Tensor) -> "_Pairs":
         """Those of some rows in ascending order, which are numbered afresh."""
@@ -84,6 +116,7 @@ class ItemIndex:
         # The margin covers values so small that the hardware takes them for zero.
         self._radii = radii.view(-1, BLOCK).amax(1) + 2**-10
         self._is_item = torch.arange(padded, device=device) < count
+        self._replays = Replays()
 
     def __len__(self) -> int:
         return len(self.vectors)
@@ -96,7 +129,7 @@ class ItemIndex:
         *,
         allowed: Tensor | None = None,
         excluded: Ragged | None = None,
-        boosts: tuple[Ragged, Tensor] | None = None,
+        boosts: Boosts | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The ids and float32 scores of each query's best items, as [queries, min(k, items)].
 
@@ -108,68 +141,111 @@ class ItemIndex:
             k: How many items to give.
             allowed: For each item, whether it may be given.
             excluded: For each query, ids that it may not be given.
-            boosts: For each query some distinct ids, and for each of those a value to add to its score.
+            boosts: What to add to some of each query's scores.
         """
         k, device = min(k, len(self)), self.vectors.device
         queries = queries.detach().float().contiguous()
+        is_searchable = len(queries) and k and self._is_finite
+        if is_searchable and may_replay(device, len(queries)) and (excluded is None or boosts is None):
+            found = self._replayed(queries, k, allowed, excluded, boosts)
+            if found is not None and not found[2].any():
+                return found[0], found[1]
+        is_tiny = not queries.is_cuda and len(queries) * self.vectors.numel() < _MIN_SEARCHED_PRODUCTS
+        if is_searchable and is_tiny and boosts is None and math.isfinite(queries.norm()):
+            return top_k_of_scores(all_scores(queries, self.vectors), k, allowed=allowed, excluded=excluded)
         ids = torch.full((len(queries), k), NO_ITEM, device=device)
         scores = queries.new_full(ids.shape, math.nan)
-        if not (ids.numel() and self._is_finite):
+        if not is_searchable:
             return ids, scores
         is_finite = queries.norm(dim=1, keepdim=True).isfinite()
         mask = self._is_item if allowed is None else pad(allowed, (0, len(self._is_item) - len(self)))
-        left_out = _Pairs.of(excluded, len(self))
-        boosted = _Pairs.of(boosts and boosts[0], len(self))
-        skipped = (
-            _Pairs(*map(torch.cat, zip(left_out, boosted, strict=True)))
-            if left_out and boosted
-            else left_out or boosted
-        )
+        skipped = _Pairs.left_out(excluded, boosts)
+        skipped = skipped and skipped.within(len(self))
         step = max(1, min(_MAX_QUERIES[device.type], _BOUNDS_AT_ONCE[device.type] // len(self._radii)))
         with torch.autocast(device.type, enabled=False):
             for first in range(0, len(queries), step):
-                rows = slice(first, first + step)
-                own = skipped and skipped.of_rows(
-                    torch.arange(first, min(first + step, len(queries)), device=device)
-                )
+                rows, own = slice(first, first + step), skipped
+                if skipped and step < len(queries):
+                    own = skipped.of_rows(torch.arange(first, min(first + step, len(queries)), device=device))
                 ids[rows], scores[rows] = self._search(
-                    queries[rows], is_finite[rows], k, mask, allowed is not None, own
+                    queries[rows].masked_fill(~is_finite[rows], 1.0), k, mask, allowed is not None, own
                 )
             if boosts is not None:
-                ids, scores = self._with_boosts(ids, scores, queries, boosts, mask, left_out)
-        return ids.masked_fill_(scores == -math.inf, NO_ITEM), scores.masked_fill_(~is_finite, math.nan)
+                ids, scores = self._with_boosts(ids, scores, queries, boosts, mask, excluded)
+        return _finished(ids, scores, is_finite)
+
+    def _replayed(
+        self, queries: Tensor, k: int, allowed: Tensor | None, excluded: Ragged | None, boosts: Boosts | None
+    ) -> tuple[Tensor, ...] | None:
+        """One generous round of the search as a CUDA graph: ids, scores, and which queries are unsettled."""
+        if k > _MAX_REPLAYED_K:
+            return None
+        rows = padded_rows(len(queries))
+        inputs = [Padded(queries, rows)]
+        inputs += [] if excluded is None else padded_lists(excluded)
+        inputs += [Padded(each, rows) for each in boosts or ()]
+        inputs += [] if allowed is None else [Padded(allowed, len(self._is_item))]
+
+        def search(queries: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+            mask = self._is_item if allowed is None else others[-1]
+            own_boosts = None if boosts is None else Boosts(*others[:2])
+            skipped = _Pairs.left_out(None if excluded is None else lists_of(*others[:2]), own_boosts)
+            is_finite = queries.norm(dim=1, keepdim=True).isfinite()
+            finite = queries.masked_fill(~is_finite, 1.0)
+            bounds, scales = self._bounds(finite, mask, allowed is not None)
+            count = min(2 * self._first_count(k, skipped, rows), bounds.shape[1])
+            ids, scores, is_unsettled = self._round(finite, bounds, scales, count, k, mask, skipped)
+            if own_boosts is not None:
+                ids, scores = self._with_boosts(ids, scores, queries, own_boosts, mask, None)
+            return *_finished(ids, scores, is_finite), is_unsettled
+
+        key = k, allowed is None, excluded is None, boosts is None
+        return self._replays.run(key, search, inputs, len(queries))
 
     def _search(
-        self,
-        queries: Tensor,
-        is_finite: Tensor,
-        k: int,
-        mask: Tensor,
-        is_filtered: bool,
-        skipped: _Pairs | None,
+        self, queries: Tensor, k: int, mask: Tensor, is_filtered: bool, skipped: _Pairs | None
     ) -> tuple[Tensor, Tensor]:
-        queries = queries.masked_fill(~is_finite, 1.0)
         bounds, scales = self._bounds(queries, mask, is_filtered)
-        # Each skipped item may waste a block, and the coarser the bounds, the more blocks come close.
-        wasted = min(4 * k, len(skipped.ids) // len(queries)) if skipped else 0
-        count = k + wasted + 4 + (k if self._unit > 2**-10 else k // 8)
+        count = self._first_count(k, skipped, len(queries))
         rows = torch.arange(len(queries), device=queries.device)
         ids, scores = rows.new_empty(len(rows), k), queries.new_empty(len(rows), k)
         while len(rows):
             count, unsettled = min(count, bounds.shape[1]), []
             for some in rows.split(max(1, _CANDIDATES_AT_ONCE[rows.device.type] // (count * BLOCK))):
-                is_all = len(some) == len(queries)
-                blocks, next_bound = _best_blocks(bounds if is_all else bounds[some], count)
-                found = block_scores(queries[some], self.vectors, blocks, mask)
-                if skipped:
-                    _skip(found, blocks, skipped if is_all else skipped.of_rows(some), bounds.shape[1])
-                items = blocks.unsqueeze(2) * BLOCK + torch.arange(BLOCK, device=blocks.device)
-                ids[some], scores[some] = best = _best(items.flatten(1), found.flatten(1), k)
-                unsettled.append(
-                    some[(next_bound >= best[1][:, -1] * scales[some]) & (next_bound > -math.inf)]
-                )
+                if len(some) == len(queries):
+                    ids, scores, is_unsettled = self._round(queries, bounds, scales, count, k, mask, skipped)
+                else:
+                    own = queries[some], bounds[some], scales[some]
+                    ids[some], scores[some], is_unsettled = self._round(
+                        *own, count, k, mask, skipped and skipped.of_rows(some)
+                    )
+                unsettled.append(some[is_unsettled])
             rows, count = torch.cat(unsettled), count * _WIDENING
         return ids, scores
+
+    def _first_count(self, k: int, skipped: _Pairs | None, queries: int) -> int:
+        """Each skipped item may waste a block, and the coarser the bounds, the more blocks come close."""
+        wasted = min(4 * k, len(skipped.ids) // queries) if skipped else 0
+        return k + wasted + 4 + (k if self._unit > 2**-10 else k // 8)
+
+    def _round(
+        self,
+        queries: Tensor,
+        bounds: Tensor,
+        scales: Tensor,
+        count: int,
+        k: int,
+        mask: Tensor,
+        skipped: _Pairs | None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The best items in each query's best `count` blocks, and whether another block may hold a better."""
+        blocks, next_bound = _best_blocks(bounds, count)
+        found = block_scores(queries, self.vectors, blocks, mask)
+        if skipped:
+            _skip(found, blocks, skipped, bounds.shape[1])
+        items = blocks.unsqueeze(2) * BLOCK + torch.arange(BLOCK, device=blocks.device)
+        ids, scores = _best(items.flatten(1), found.flatten(1), k)
+        return ids, scores, (next_bound >= scores[:, -1] * scales) & (next_bound > -math.inf)
 
     def _bounds(self, queries: Tensor, mask: Tensor, is_filtered: bool) -> tuple[Tensor, Tensor]:
         """For each block, a bound on its best score times the query's scale; and that scale."""
@@ -189,27 +265,24 @@ class ItemIndex:
         ids: Tensor,
         scores: Tensor,
         queries: Tensor,
-        boosts: tuple[Ragged, Tensor],
+        boosts: Boosts,
         mask: Tensor,
-        left_out: _Pairs | None,
+        excluded: Ragged | None,
     ) -> tuple[Tensor, Tensor]:
         """The search skipped the boosted items. They are scored here, and join what it found."""
-        lists, values = boosts
-        rows = torch.repeat_interleave(lists.lengths)
-        given = lists.values[: len(rows)].long()
-        own = given.clamp(0, len(self) - 1)
-        is_kept = (own == given) & mask[own]
-        if left_out:
-            is_kept &= ~torch.isin(rows * len(self) + own, left_out.rows * len(self) + left_out.ids)
-        step = max(1, _VALUES_AT_ONCE // queries.shape[1])
+        own = boosts.ids.clamp(0, len(self) - 1)
+        is_kept = (own == boosts.ids) & mask[own]
+        if excluded is not None:
+            pairs = _Pairs.of(excluded).within(len(self))
+            rows = torch.arange(len(own), device=own.device).unsqueeze(1)
+            is_kept &= ~torch.isin(rows * len(self) + own, pairs.rows * len(self) + pairs.ids)
+        step = max(1, _VALUES_AT_ONCE // max(1, own.shape[1] * queries.shape[1]))
         products = [
-            (queries[some] * self.vectors[items]).sum(1)
-            for some, items in zip(rows.split(step), own.split(step), strict=True)
+            (some.unsqueeze(1) * self.vectors[items]).sum(2)
+            for some, items in zip(queries.split(step), own.split(step), strict=True)
         ]
-        boosted = (torch.cat(products) + values[: len(rows)].float()).masked_fill_(~is_kept, -math.inf)
-        all_ids = torch.cat([ids, Ragged(own, lists.offsets).to_padded()], 1)
-        all_scores = torch.cat([scores, Ragged(boosted, lists.offsets).to_padded(value=-math.inf)], 1)
-        return _best(all_ids, all_scores, ids.shape[1])
+        boosted = (torch.cat(products) + boosts.values.float()).masked_fill_(~is_kept, -math.inf)
+        return _best(torch.cat([ids, own], 1), torch.cat([scores, boosted], 1), ids.shape[1])
 
 
 @torch.no_grad()
@@ -221,10 +294,14 @@ def top_k_of_scores(
     It may overwrite the scores.
     """
     count, k = scores.shape[1], min(k, scores.shape[1])
+    if not scores.is_cuda and 0 < k <= _MAX_INSERTED_K and scores.numel() <= _VALUES_AT_ONCE:
+        return best_of_rows(
+            scores, k, allowed, None if excluded is None else (excluded.values, excluded.offsets)
+        )
     if allowed is not None:
         scores.masked_fill_(~allowed, -math.inf)
-    if pairs := _Pairs.of(excluded, count):
-        scores[pairs] = -math.inf
+    if excluded is not None:
+        scores[_Pairs.of(excluded).within(count)] = -math.inf
     best, ids = scores.topk(min(k + 1, count))
     # Where the k-th place is shared, `topk` may have taken any of the items.
     is_tied = (
@@ -236,6 +313,10 @@ def top_k_of_scores(
         for rows in tied.split(max(1, _VALUES_AT_ONCE // count)):
             ids[rows], best[rows] = _best(every_id.expand(len(rows), -1), scores[rows], k)
     return ids.masked_fill_(best == -math.inf, NO_ITEM), best
+
+
+def _finished(ids: Tensor, scores: Tensor, is_finite: Tensor) -> tuple[Tensor, Tensor]:
+    return ids.masked_fill_(scores == -math.inf, NO_ITEM), scores.masked_fill_(~is_finite, math.nan)
 
 
 def _scale_for(norms: Tensor) -> Tensor:
@@ -268,7 +349,9 @@ def _skip(scores: Tensor, blocks: Tensor, skipped: _Pairs, total_blocks: int) ->
     scored = (blocks + torch.arange(len(blocks), device=blocks.device).unsqueeze(1) * total_blocks).view(-1)
     wanted = skipped.rows * total_blocks + skipped.ids // BLOCK
     places = torch.searchsorted(scored, wanted).clamp_(max=len(scored) - 1)
-    scores.view(-1)[(places * BLOCK + skipped.ids % BLOCK)[scored[places] == wanted]] = -math.inf
+    is_scored = (scored[places] == wanted) & (skipped.ids >= 0) & (skipped.ids < total_blocks * BLOCK)
+    limits = torch.full_like(wanted, math.inf, dtype=scores.dtype).masked_fill_(is_scored, -math.inf)
+    scores.view(-1).scatter_reduce_(0, places * BLOCK + skipped.ids % BLOCK, limits, "amin")
 
 
 def _best(ids: Tensor, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:

@@ -18,14 +18,20 @@ from headrace.table.dtypes import (
     is_fixed_bytes,
     is_opaque,
     is_text,
-    is_time,
     is_uuid,
     storage_dtype,
     stored_width,
 )
 
+_NUMPY_TYPES = {
+    pa.from_numpy_dtype(np.dtype(code)).id: np.dtype(code)
+    for code in ("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
+}
+
 
 def from_arrow(array: pa.Array | pa.ChunkedArray, device: torch.device) -> Column:
+    if isinstance(array, pa.IntegerArray | pa.FloatingPointArray | pa.StringArray | pa.LargeStringArray):
+        return flat_from_arrow(array, device)
     if isinstance(array, pa.ChunkedArray):
         array = _in_one_piece(array)
     if isinstance(array, pa.DictionaryArray):
@@ -169,8 +175,8 @@ def _with_offsets(array: pa.Array) -> pa.Array:
 
 
 def _numpy_type(dtype: pa.DataType) -> np.dtype[Any]:
-    kind = "i" if is_time(dtype) or pa.types.is_signed_integer(dtype) else "u"
-    return np.dtype(f"{'f' if pa.types.is_floating(dtype) else kind}{dtype.byte_width}")
+    """Of a number or a time."""
+    return _NUMPY_TYPES[dtype.id] if dtype.id in _NUMPY_TYPES else np.dtype(f"i{dtype.byte_width}")
 
 
 def _items(buffer: pa.Buffer | None, dtype: np.dtype[Any], first: int, count: int) -> NDArray[Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from headrace.table.column import Coded, Column, Flat, Lists, Numbers, Strings
 from headrace.table.keys import SIGN_BIT, as_keys, ascending_order, hash_keys, key_type
 
 _WORD_BITS = 63
+# Up to here, packing the fields takes longer than sorting by each in turn.
+_FEW_ROWS = 512
 
 
 def present_rows(column: Column) -> Tensor | None:
@@ -51,6 +54,8 @@ def sort_fields(column: Column, *, ascending: bool = True) -> list[Tensor]:
 
 def order_by(fields: Sequence[Tensor]) -> Tensor:
     """The rows (int32) in ascending order of some int64 fields. Rows that tie keep their order."""
+    if fields[0].shape[0] <= _FEW_ROWS and not fields[0].is_cuda:
+        return torch.from_numpy(np.lexsort([field.numpy() for field in reversed(fields)]).astype(np.int32))
     order = None
     for words in reversed(_packed(fields)):
         by_word = order_of_integers(words if order is None else words.index_select(0, order)).int()

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Sequence
 from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
@@ -60,6 +61,21 @@ class TopItems:
 
     def columns(self, scores: Sequence[Tensor]) -> dict[str, Column]:
         return item_lists(self._ids, *scores)
+
+    def arrays(self, scores: Sequence[Tensor]) -> dict[str, pa.Array]:
+        """`columns` for a few rows on the CPU, straight in Arrow."""
+        ids, values = (each.numpy() for each in scores)
+        is_item, offsets = ids >= self._ids.first_id, np.zeros(len(ids) + 1, np.int32)
+        is_item.sum(1).cumsum(out=offsets[1:])
+        items = self._ids.items_at(ids[is_item].astype(np.int64, copy=False) - self._ids.first_id)
+        floats = pa.Array.from_buffers(
+            pa.float32(), len(items), [None, pa.py_buffer(values[is_item].astype(np.float32, copy=False))]
+        )
+        buffers = [None, pa.py_buffer(offsets)]
+        return {
+            column.name: pa.Array.from_buffers(column.dtype, len(ids), buffers, children=[elements])
+            for column, elements in zip(self.schema, (items, floats), strict=True)
+        }
 
 
 def item_lists_schema(items: ItemIds) -> Schema:

@@ -14,10 +14,10 @@ from headrace.io.text.settings import TextSettings, for_columns
 from headrace.ops.graph import Node
 from headrace.ops.temporal.past import Past
 from headrace.schema import Schema, Tags
-from headrace.table import Table
+from headrace.table import Column, Table
 from headrace.table.arrow import from_arrow, to_arrow
 from headrace.workflow.evaluation import outputs_of_whole
-from headrace.workflow.fusion import MAX_FUSED_ROWS, FusedPlan
+from headrace.workflow.fusion import MAX_FUSED_ROWS, FusedPlan, Place
 from headrace.workflow.input_types import (
     Conversion,
     conversions_for,
@@ -117,35 +117,27 @@ class FramePlan:
         self.arrow_schema = outputs.to_arrow()
 
     def is_fused(self, rows: int) -> bool:
-        return 0 < rows <= MAX_FUSED_ROWS and self._plan.can_fuse
+        return 0 < rows <= MAX_FUSED_ROWS
 
     def to_arrays(
         self, arrays: Mapping[str, pa.Array], rows: int, device: torch.device, states: States = NO_STATES
     ) -> list[pa.Array]:
+        arrays = converted_arrays(arrays, self._conversions)
         if self.is_fused(rows):
-            return self._fused.run(converted_arrays(arrays, self._conversions), rows, device, states)
-        table = self.to_table(arrays, rows, device, states)
+            return self._fused.run(arrays, rows, device, states)
+        given = table_of_arrays(arrays, self._needs, rows, device)
+        table = outputs_of_whole(self._plan, given, self._outputs.names, states)
         return [to_arrow(table[column.name], column.dtype) for column in self._outputs]
 
-    def to_table(
-        self, arrays: Mapping[str, pa.Array], rows: int, device: torch.device, states: States = NO_STATES
-    ) -> Table:
-        names = self._outputs.names
-        if self.is_fused(rows):
-            outputs = dict(
-                zip(
-                    names,
-                    self._fused.run(converted_arrays(arrays, self._conversions), rows, device, states),
-                    strict=True,
-                )
-            )
-            return table_of_arrays(outputs, names, rows, device)
-        return outputs_of_whole(
-            self._plan,
-            table_of_arrays(converted_arrays(arrays, self._conversions), self._needs, rows, device),
-            names,
-            states,
-        )
+    def to_stacks(
+        self, arrays: Mapping[str, pa.Array], rows: int, device: torch.device, states: States
+    ) -> tuple[dict[int, Column], int]:
+        """For a frame that `is_fused`: the stacks that hold the outputs at their `places`, and their rows."""
+        return self._fused.stacks(converted_arrays(arrays, self._conversions), rows, device, states)
+
+    @property
+    def places(self) -> Mapping[str, Place]:
+        return self._fused.places
 
     @cached_property
     def _fused(self) -> FusedPlan:

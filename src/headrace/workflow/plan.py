@@ -145,7 +145,6 @@ class Plan:
         self.values = values_behind(self.outputs.values())
         self.steps = list(dict.fromkeys(value.step for value in self.values if value.step))
         self.has_stages = any(step.ends_stage for step in self.steps)
-        self.can_fuse = all(isinstance(step.op, TemporalOp) for step in self.steps if step.ends_stage)
         self.selected_inputs = Schema(
             value.schema for (value,) in self._groups[None] if value in self._selected
         )

@@ -5,6 +5,7 @@ import numpy as np
 from headrace.kernels.cpu.primitives import (
     Array,
     Bytes,
+    bytes_at,
     compiled,
     load8,
     load64,
@@ -97,6 +98,25 @@ def probe(
                 if difference == 0:
                     break
             store32(rows, 4 * query, held)
+
+
+@compiled
+def probe_each(tables: Array, words: Array, data: Bytes, offsets: Array, rows: Array) -> None:
+    """Look up an equal share of the queries in each table, given as four arrays' addresses and sizes."""
+    share = len(words) // len(tables)
+    for number in range(len(tables)):
+        table, start, stop = tables[number], number * share, (number + 1) * share
+        probe(
+            bytes_at(table[0], table[1]).view(np.int64),
+            bytes_at(table[2], table[3]).view(np.int64),
+            bytes_at(table[4], table[5]),
+            bytes_at(table[6], table[7]).view(np.int64),
+            words[start:stop],
+            data,
+            offsets[start : stop + 1],
+            rows[start:stop],
+            False,
+        )
 
 
 @compiled

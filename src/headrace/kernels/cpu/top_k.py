@@ -1,4 +1,4 @@
-"""The two steps of an exact top-k search that are no matrix product, on the CPU."""
+"""The steps of an exact top-k search on the CPU that are no matrix product, or too small a one for BLAS."""
 
 from typing import Any
 
@@ -37,7 +37,46 @@ def block_scores(out: Array, queries: Array, vectors: Array, blocks: Array, allo
         for place in range(blocks.shape[1]):
             for offset in range(size):
                 item = blocks[query, place] * size + offset
-                out[query, place, offset] = _dot(queries[query], vectors[item]) if allowed[item] else -np.inf
+                out[query, place, offset] = dot(queries[query], vectors[item]) if allowed[item] else -np.inf
+
+
+@compiled
+def all_scores(out: Array, queries: Array, vectors: Array) -> None:
+    """`out[query, item]` is their dot product. It reads the vectors once."""
+    for item in range(len(vectors)):
+        for query in range(len(queries)):
+            out[query, item] = dot(queries[query], vectors[item])
+
+
+@compiled
+def best_of_rows(
+    ids: Array, best: Array, scores: Array, allowed: Array, excluded: Array, offsets: Array
+) -> None:
+    """Each row's best `ids` and their scores: NaN first, and of equal scores the lower id.
+
+    A short row ends in -1. An empty `allowed` allows all, and empty `offsets` exclude nothing.
+    """
+    last, keys = ids.shape[1] - 1, np.empty(ids.shape[1], np.float64)
+    for row in range(len(scores)):
+        own, bar = scores[row], np.float32(-np.inf)
+        ids[row], best[row], keys[:] = -1, bar, bar
+        if len(offsets):
+            for item in excluded[offsets[row] : offsets[row + 1]]:
+                if 0 <= item < len(own):
+                    own[item] = bar
+        for item in range(len(own)):
+            score = own[item]
+            if score <= bar or (len(allowed) and not allowed[item]):
+                continue
+            key, place = np.inf if np.isnan(score) else min(np.float64(score), 1e300), last
+            if key <= keys[last]:
+                continue
+            while place and key > keys[place - 1]:
+                keys[place], ids[row, place] = keys[place - 1], ids[row, place - 1]
+                best[row, place] = best[row, place - 1]
+                place -= 1
+            keys[place], ids[row, place], best[row, place] = key, item, score
+            bar = best[row, last]
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -51,7 +90,8 @@ def _add_in_any_order(_typing: Any, left: Any, right: Any) -> Any:
 
 
 @compiled
-def _dot(left: Array, right: Array) -> Any:
+def dot(left: Array, right: Array) -> Any:
+    """In float32, over the length of `left`."""
     total = np.float32(0)
     for index in range(len(left)):
         total = _add_in_any_order(total, left[index] * right[index])

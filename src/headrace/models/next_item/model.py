@@ -19,6 +19,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, pad
 from headrace.dataset import Dataset
 from headrace.errors import HeadraceError, whole_number
 from headrace.loader import Batch, Ragged
+from headrace.loader.replay import may_replay
 from headrace.models.derived import Derived
 from headrace.models.features import warn_of_unread
 from headrace.models.next_item.bodies import build_body, described_body
@@ -31,7 +32,9 @@ from headrace.models.next_item.objectives import TrainingTargets, objective_of
 from headrace.models.next_item.packing import PackedSessions, Tokens
 from headrace.models.next_item.repeats import RecentItems, RepeatBoost
 from headrace.models.next_item.top_k import ItemSearch, Queries
-from headrace.models.scoring import evaluation_mode
+from headrace.models.next_item.transformer import Transformer
+from headrace.models.scoring import evaluation_mode, tensors_of
+from headrace.models.top_k import Boosts
 from headrace.schema import ColumnSchema, Schema
 
 _EVENTS_IN_MEAN = 16
@@ -200,8 +203,11 @@ class NextItem(nn.Module):
                 )
             allowed = allowed.to(self.popularity.device)
         with self._predicting():
-            sessions, search = PackedSessions(batch, self.item), self._item_search()
-            return search.top_k(self._queries(sessions, search, False, exclude_seen, False), k, allowed)
+            search = self._item_search()
+            queries = self._replayed_queries(batch, search, exclude_seen) or self._queries(
+                PackedSessions(batch, self.item), search, False, exclude_seen, False
+            )
+            return search.top_k(queries, k, allowed)
 
     def query_vectors(self, batch: Batch) -> Tensor:
         """[rows, width + 2]. Its dot products with `item_vectors` are the scores, less any repeat boost.
@@ -290,18 +296,26 @@ class NextItem(nn.Module):
         return ItemKeys(head, self.items, statistics, self.first_item, self.repeat_boost, self.training)
 
     def _item_search(self) -> ItemSearch:
-        sources = [self.popularity, *self.items.parameters(), *self.items.buffers()]
+        sources = [self.popularity, *tensors_of(self.items)]
         return self._search.get(sources, lambda: ItemSearch(self._catalogue(), self.popularity))
 
+    def _inputs(self, sessions: PackedSessions, tokens: Tokens, hidden: Tensor | None) -> Tensor:
+        vectors = self._catalogue().vectors(sessions.ids.index_select(0, tokens.events))
+        inputs: Tensor = self.inputs(vectors, sessions, tokens, hidden)
+        return inputs
+
     def _states(self, sessions: PackedSessions, tokens: Tokens, hidden: Tensor | None) -> Tensor:
-        inputs = self.inputs(self._catalogue().vectors(sessions.ids[tokens.events]), sessions, tokens, hidden)
-        states: Tensor = self.body(inputs, tokens)
+        states: Tensor = self.body(self._inputs(sessions, tokens, hidden), tokens)
         return states
 
     def _summaries(self, sessions: PackedSessions, *, drop_last: bool) -> Tensor:
         """The state from which each session's next item is predicted, or zeros if it has no tokens."""
         tokens, hidden = self._objective.for_prediction(sessions, drop_last=drop_last)
-        states = self._states(sessions, tokens, hidden).index_select(0, (tokens.ends - 1).clamp(min=0))
+        last = (tokens.ends - 1).clamp_(min=0)
+        if isinstance(self.body, Transformer) and not self.training:
+            states: Tensor = self.body(self._inputs(sessions, tokens, hidden), tokens, last)
+        else:
+            states = self._states(sessions, tokens, hidden).index_select(0, last)
         return states * (pad(tokens.ends, (1, 0)).diff() > 0).unsqueeze(1)
 
     def _is_unknown(self, sessions: PackedSessions, shown: Tensor) -> Tensor:
@@ -309,6 +323,28 @@ class NextItem(nn.Module):
         known = pad(self._catalogue().statistics.is_known[sessions.ids].cumsum(0), (1, 0))
         stops = sessions.starts + shown
         return known[stops] == known[stops - shown.clamp(max=self._objective.events_shown)]
+
+    def _replayed_queries(
+        self, batch: Batch, search: ItemSearch, exclude_seen: bool | None
+    ) -> Queries | None:
+        """`_queries` for `top_k` from a CUDA graph, if there is one."""
+        lists, excludes = batch[self.item], self.exclude_seen if exclude_seen is None else exclude_seen
+        can_capture = type(self) is NextItem and isinstance(self.body, Transformer)
+        if not (can_capture and may_replay(search.keys.device, batch.num_rows)):
+            return None
+
+        def tensors(padded: Batch) -> tuple[Tensor, ...]:
+            queries = self._queries(PackedSessions(padded, self.item), search, False, excludes, False)
+            assert queries.vectors is not None
+            return queries.vectors, queries.is_unknown, *(queries.boosts or ())
+
+        if (found := search.replays.run_model(self, excludes, tensors, batch)) is None:
+            return None
+        if excludes and not isinstance(lists, Ragged):
+            sessions = PackedSessions(batch, self.item)
+            lists = Ragged(sessions.ids, sessions.offsets)
+        seen = Ragged(lists.values.long(), lists.offsets) if excludes else None
+        return Queries(found[0], found[1], seen, Boosts(*found[2:]) if found[2:] else None)
 
     def _queries(
         self,
@@ -318,7 +354,7 @@ class NextItem(nn.Module):
         exclude_seen: bool | None,
         by_popularity: bool,
     ) -> Queries:
-        shown = (sessions.lengths - int(drop_last)).clamp(min=0)
+        shown = (sessions.lengths - 1).clamp_(min=0) if drop_last else sessions.lengths
         stops, seen = sessions.starts + shown, None
         if self.exclude_seen if exclude_seen is None else exclude_seen:
             # Padding takes the place of an event that is not shown.
@@ -330,10 +366,9 @@ class NextItem(nn.Module):
         queries, boosts = self._catalogue().queries(states), None
         if (boost := self.repeat_boost) is not None and seen is None:
             recent = RecentItems.of(sessions.ids, sessions.starts, stops, boost.window, self.first_item)
-            is_listed = recent.ids != 0
             keys = search.keys[recent.ids]
             values = boost(states, recent, (keys @ queries.unsqueeze(2)).squeeze(2), boost.leanings_of(keys))
-            boosts = Ragged(recent.ids[is_listed], pad(is_listed.sum(1).cumsum(0), (1, 0))), values[is_listed]
+            boosts = Boosts(recent.ids, values)
         if share := self.config.item_head.session_mean:
             lags = torch.arange(
                 1, min(_EVENTS_IN_MEAN, self._objective.events_shown) + 1, device=stops.device

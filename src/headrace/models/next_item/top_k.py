@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
+from headrace.kernels.top_k import all_scores
 from headrace.loader import Ragged
+from headrace.loader.replay import Replays, may_replay
 from headrace.models.next_item.heads import ItemKeys
 from headrace.models.next_item.softmax import rows_at_once
-from headrace.models.top_k import NO_ITEM, ItemIndex, top_k_of_scores
+from headrace.models.top_k import NO_ITEM, Boosts, ItemIndex, top_k_of_scores
 
 MISS = 2**31 - 1
 
@@ -21,6 +23,7 @@ _UNKNOWN = -1000.0
 _MIN_ITEMS_PER_RANK = 4096
 # Likewise for all the scores of a batch, on a CPU and on a GPU.
 _MAX_SCORES_WITHOUT_INDEX = (2**21, 2**24)
+_FEW_SESSIONS = 16
 
 
 @dataclass(frozen=True)
@@ -32,13 +35,13 @@ class Queries:
             If None, all sessions are scored by popularity.
         is_unknown: Whether the model knows none of the session's items. It is then scored by popularity.
         seen: The ids to leave out, if any.
-        boosts: Distinct ids, and what to add to their scores.
+        boosts: Distinct ids or 0, and what to add to their scores.
     """
 
     vectors: Tensor | None
     is_unknown: Tensor
     seen: Ragged | None
-    boosts: tuple[Ragged, Tensor] | None = None
+    boosts: Boosts | None = None
 
 
 class ItemSearch:
@@ -48,10 +51,12 @@ class ItemSearch:
         self._popularity, self._first_item, statistics = popularity, keys.first_item, keys.statistics
         self._is_item = torch.arange(len(popularity), device=popularity.device) >= keys.first_item
         self._is_known, self._priors = statistics.is_known, statistics.priors
-        self._vectors = self.keys = keys.keys().detach().float()
+        self._vectors = self.keys = keys.keys().detach().float().contiguous()
         if keys.head.popularity_prior:  # One more column can slow the search, so zeros get none.
             self._vectors = torch.cat([self.keys, self._priors.unsqueeze(1)], dim=1)
             self.keys = self._vectors[:, :-1]
+        self.replays = Replays()
+        """Of the model's queries, which read these keys."""
 
     def item_vectors(self) -> Tensor:
         """A copy, in which an unknown item's bias puts it last, and one more column has popularity."""
@@ -67,7 +72,8 @@ class ItemSearch:
     def top_k(self, queries: Queries, k: int, allowed: Tensor | None) -> tuple[Tensor, Tensor]:
         """A query or a vector that is not finite gives scores of NaN, so that the caller sees it."""
         k, count = min(k, len(self.keys) - self._first_item), len(queries.is_unknown)
-        if count * len(self.keys) <= _MAX_SCORES_WITHOUT_INDEX[self.keys.is_cuda]:
+        is_small = count * len(self.keys) <= _MAX_SCORES_WITHOUT_INDEX[self.keys.is_cuda]
+        if is_small and not may_replay(self.keys.device, count):
             every_score = self._scores(queries, slice(0, count))
             ids, scores = top_k_of_scores(every_score, k, allowed=allowed, excluded=queries.seen)
         else:
@@ -110,26 +116,37 @@ class ItemSearch:
     def _scores(self, queries: Queries, rows: slice) -> Tensor:
         if queries.vectors is None:
             return self.keys.new_empty(len(queries.is_unknown[rows]), len(self.keys))
-        scores = torch.addmm(self._biases, queries.vectors[rows], self.keys.T)
+        vectors = queries.vectors[rows]
+        if len(vectors) <= _FEW_SESSIONS:
+            scores = all_scores(self._widened(vectors, 0.0), self._vectors).add_(self._biases)
+        else:
+            scores = torch.addmm(self._biases, vectors, self.keys.T)
         if queries.boosts is not None:
-            owners, places = _elements(queries.boosts[0], rows)
-            scores[owners, queries.boosts[0].values[places]] += queries.boosts[1][places]
+            scores.scatter_add_(1, queries.boosts.ids[rows], queries.boosts.values[rows])
         return scores
 
     def _search(self, queries: Queries, k: int, allowed: Tensor | None) -> tuple[Tensor, Tensor]:
         assert queries.vectors is not None
-        vectors = pad(queries.vectors, (0, self._vectors.shape[1] - self.keys.shape[1]), value=1.0)
-        search = partial(self._index.top_k, vectors, k, excluded=queries.seen, boosts=queries.boosts)
-        allowed = self._is_item if allowed is None else self._is_item & allowed
-        ids, scores = search(allowed=allowed & self._is_known)
+        vectors = self._widened(queries.vectors, 1.0)
+        boosts = queries.boosts and queries.boosts._replace(
+            ids=queries.boosts.ids.masked_fill(queries.boosts.ids == 0, NO_ITEM)
+        )
+        search = partial(self._index.top_k, vectors, k, excluded=queries.seen, boosts=boosts)
+        ids, scores = search(allowed=self._is_known if allowed is None else allowed & self._is_known)
         if not (self._has_unknown and (ids[:, -1] == NO_ITEM).any()):
             return ids, scores
         # So large a bias in the index would loosen its bounds, so the unknown items are searched apart.
-        more_ids, more = search(allowed=allowed & ~self._is_known)
+        is_unknown = self._is_item & ~self._is_known
+        more_ids, more = search(allowed=is_unknown if allowed is None else allowed & is_unknown)
         places = torch.arange(k, device=ids.device) - (ids != NO_ITEM).sum(1, keepdim=True)
         is_kept, places = places < 0, places.clamp(min=0)
         return ids.where(is_kept, more_ids.gather(1, places)), scores.where(
             is_kept, more.gather(1, places) + _UNKNOWN
+        )
+
+    def _widened(self, vectors: Tensor, share_of_prior: float) -> Tensor:
+        return (
+            vectors.contiguous() if self.keys is self._vectors else pad(vectors, (0, 1), value=share_of_prior)
         )
 
     @cached_property

@@ -9,6 +9,7 @@ import math
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -16,25 +17,35 @@ from torch.nn.functional import pad, scaled_dot_product_attention, silu
 
 from headrace.errors import HeadraceError
 from headrace.kernels import transformer as kernels
+from headrace.kernels.cpu import transformer as cpu_kernels
 from headrace.models.layers import working_dtype
 from headrace.models.next_item.config import NextItemConfig
 from headrace.models.next_item.encoders import INITIAL_STD, IdVectors
 from headrace.models.next_item.packing import Tokens, block_size
 from headrace.models.next_item.softmax import LEFT_OUT
-from headrace.models.scoring import SharedContext
+from headrace.models.scoring import SharedContext, modules_of
 
 # cuDNN's kernel is left out: it builds a plan for each new shape, and the number of blocks varies.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _kernel_choice = SharedContext()
 _SHIFTED_TOKENS = 3
+_MAX_COPIES = 4
+_FEW_SESSIONS = 256
 
 
 @dataclass(frozen=True)
 class _Windows:
-    """`keys` lists the tokens of each block's window. `mask`, [blocks, heads, block, window], is added."""
+    """`keys` lists the tokens of each block's window. `mask`, [blocks, heads, block, window], is added.
+
+    If only some tokens are `asked` for, each of those is a block of its own.
+    """
 
     keys: Tensor
     mask: Tensor
+    asked: Tensor | None = None
+
+    def of_asked(self, per_token: Tensor) -> Tensor:
+        return per_token if self.asked is None else per_token.index_select(0, self.asked)
 
 
 class _AttentionMask(nn.Module):
@@ -71,6 +82,14 @@ class _AttentionMask(nn.Module):
             hidden |= tokens.order[keys] > tokens.order.view(shape)
         return _Windows(keys.flatten(), self.penalties.to(dtype).masked_fill(hidden, LEFT_OUT))
 
+    def of_few(self, tokens: Tokens, asked: Tensor, dtype: torch.dtype) -> _Windows:
+        """Under the causal objective, each asked token sees what the first token of a block would."""
+        window = slice(1, tokens.block + 1)
+        keys = asked.view(-1, 1, 1, 1) + self.steps[window]
+        hidden = keys < tokens.first.index_select(0, asked).view(-1, 1, 1, 1)
+        mask = self.penalties[:, :1, window].to(dtype).masked_fill(hidden, LEFT_OUT)
+        return _Windows(keys.clamp_(min=0).flatten(), mask, asked)
+
 
 class _Attention(nn.Module):
     def __init__(self, config: NextItemConfig) -> None:
@@ -84,7 +103,7 @@ class _Attention(nn.Module):
         queries, pairs = self.inputs(states).split([width, 2 * width], dim=1)
         pairs = pairs.index_select(0, windows.keys).view(blocks, window, 2, self.heads, -1)
         keys, values = (each.transpose(1, 2) for each in pairs.unbind(2))
-        queries = queries.view(blocks, block, self.heads, -1).transpose(1, 2)
+        queries = windows.of_asked(queries).view(blocks, block, self.heads, -1).transpose(1, 2)
         mixed = scaled_dot_product_attention(
             queries, keys, values, windows.mask, self.dropout if self.training else 0.0
         )
@@ -131,7 +150,7 @@ class _Layer(nn.Module):
         self.dropout = nn.Dropout(config.inner_dropout)
 
     def forward(self, states: Tensor, windows: _Windows) -> Tensor:
-        states = self.attention_norm(states + self.dropout(self.attention(states, windows)))
+        states = self.attention_norm(windows.of_asked(states) + self.dropout(self.attention(states, windows)))
         output: Tensor = self.feed_forward_norm(states + self.dropout(self.feed_forward(states)))
         return output
 
@@ -153,26 +172,78 @@ class Transformer(nn.Module):
             config.width, config.attention_heads, config.max_length
         )
 
-    def forward(self, inputs: Tensor, tokens: Tokens) -> Tensor:
-        if inputs.is_cuda and self._is_fused(inputs):
+    def forward(self, inputs: Tensor, tokens: Tokens, asked: Tensor | None = None) -> Tensor:
+        """With `asked`, it gives only the states of those tokens."""
+        if asked is not None and self._takes_cpu_kernels(inputs, asked):
+            return self._with_cpu_kernels(inputs, tokens, asked)
+        is_fused = inputs.is_cuda and self._is_fused(inputs)
+        # The last layer can leave out the other tokens, but then copies a window for each that is asked.
+        if asked is not None and (
+            is_fused or not self.sight.causal or len(asked) * tokens.block > _MAX_COPIES * len(tokens)
+        ):
+            return self.forward(inputs, tokens).index_select(0, asked)
+        if is_fused:
             return self._fused(inputs.float(), tokens)
         if self.positions is not None:
             inputs = inputs + self.positions(tokens.from_end)
         states: Tensor = self.dropout(inputs * math.sqrt(inputs.shape[1]))
         if self.shift is not None:
             states = self.shift(states, tokens)
-        windows = self.sight(tokens, working_dtype(states))
+        dtype, layers = working_dtype(states), list(self.layers)
+        last = [] if asked is None else [self.sight.of_few(tokens, asked, dtype)]
+        others = [self.sight(tokens, dtype)] * (len(layers) - len(last)) if len(layers) > len(last) else []
         with _attention_kernels(states.device):
-            for layer in self.layers:
+            for layer, windows in zip(layers, others + last, strict=True):
                 states = layer(states, windows)
         return states
 
     def _is_fused(self, inputs: Tensor) -> bool:
         if not self._can_fuse or torch.compiler.is_compiling() or working_dtype(inputs) != torch.bfloat16:
             return False
-        # The kernels pass over most modules, and would skip their hooks.
-        has_hooks = any(each._forward_hooks or each._forward_pre_hooks for each in self.modules())
-        return self.sight.slopes.dtype == torch.float32 and not has_hooks
+        return self._is_plain()
+
+    def _is_plain(self) -> bool:
+        """The kernels pass over most modules, and would skip their hooks and any that took their place."""
+        return self.sight.slopes.dtype == torch.float32 and not any(
+            each._forward_hooks or each._forward_pre_hooks or type(each) not in _PLAIN_MODULES
+            for each in modules_of(self)
+        )
+
+    def _takes_cpu_kernels(self, inputs: Tensor, asked: Tensor) -> bool:
+        return (
+            inputs.is_cpu
+            and type(inputs) is Tensor
+            and not (torch.compiler.is_compiling() or torch.jit.is_tracing())  # type: ignore[attr-defined,no-untyped-call]
+            and not (self.training or torch.is_grad_enabled())
+            and asked.shape[0] <= _FEW_SESSIONS
+            and working_dtype(inputs) == torch.float32
+            and self.sight.causal
+            and self._is_plain()
+        )
+
+    def _with_cpu_kernels(self, inputs: Tensor, tokens: Tokens, asked: Tensor) -> Tensor:
+        """The layers before the last are mostly matrix products, and stay with PyTorch."""
+        assert self.shift is not None
+        first, shifted = tokens.first.numpy(), np.empty(inputs.shape, np.float32)
+        cpu_kernels.shift(shifted, inputs.contiguous().numpy(), self.shift.shares.numpy(), first)
+        states, (*earlier, last) = torch.from_numpy(shifted), self.layers
+        if earlier:
+            windows = self.sight(tokens, torch.float32)
+            for layer in earlier:
+                states = layer(states, windows)
+        assert isinstance(last, _Layer)
+        attention, feed_forward, norm = last.attention, last.feed_forward, last.attention_norm
+        linears = attention.inputs, attention.output, feed_forward.inputs, feed_forward.output
+        vectors = [each.bias for each in linears]
+        vectors += [norm.weight, norm.bias, last.feed_forward_norm.weight, last.feed_forward_norm.bias]
+        out = np.empty((asked.shape[0], inputs.shape[1]), np.float32)
+        cpu_kernels.layer(
+            *(out, states.numpy(), first, asked.numpy(), self.sight.slopes.numpy(), tokens.limit),
+            tuple([each.weight.contiguous().numpy() for each in linears]),  # type: ignore[arg-type]
+            tuple([each.numpy() for each in vectors]),
+            norm.eps,
+        )
+        return torch.from_numpy(out)
 
     def _fused(self, inputs: Tensor, tokens: Tokens) -> Tensor:
         assert self.shift is not None
@@ -194,6 +265,12 @@ class Transformer(nn.Module):
             norm = layer.feed_forward_norm
             states, rounded = kernels.add_norm(states, changes, norm.weight, norm.bias, dropout)
         return states
+
+
+_PLAIN_MODULES = {
+    *(Transformer, _AttentionMask, _TokenShift, _Layer, _Attention, _GatedFeedForward),
+    *(nn.ModuleList, nn.Linear, nn.LayerNorm, nn.Dropout),
+}
 
 
 def check_heads_divide_width(config: NextItemConfig) -> None:

@@ -1,0 +1,215 @@
+"""Replays the GPU's work on a small request as a CUDA graph, since launching it takes longer than running it.
+
+A graph has fixed shapes and addresses. So the inputs are copied into buffers that are padded with zeros to a
+power of two, and a few graphs cover all sizes. Graphs are used only within `replaying`, because capturing one
+pays only where the same weights answer many requests.
+"""
+
+import gc
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from headrace.loader.batch import Batch
+from headrace.loader.ragged import Ragged
+from headrace.runtime.forking import ForkSafeLock
+
+MAX_ROWS = 512
+"""With more rows, the launches are a small share of the time."""
+_MAX_GRAPHS = 64
+_CALLS_BEFORE_CAPTURE = 2
+_MIN_VALUES_PER_ROW = 32
+_DEVICE_TYPE = "cuda"
+
+Outputs = tuple[Tensor, ...]
+
+_is_replaying = ContextVar("is_replaying", default=False)
+# All graphs take turns, because they share cuBLAS's workspace.
+_turn = ForkSafeLock()
+_last_streams: dict[torch.device, torch.cuda.Stream] = {}
+
+
+@contextmanager
+def replaying() -> Iterator[None]:
+    """Let this thread's calls use graphs."""
+    token = _is_replaying.set(True)
+    try:
+        yield
+    finally:
+        _is_replaying.reset(token)
+
+
+def may_replay(device: torch.device, rows: int) -> bool:
+    return (
+        _is_replaying.get()
+        and device.type == _DEVICE_TYPE
+        and 0 < rows <= MAX_ROWS
+        and not torch.is_autocast_enabled(device.type)
+    )
+
+
+def padded_rows(rows: int) -> int:
+    return 1 << (rows - 1).bit_length()
+
+
+class Padded(NamedTuple):
+    """An input of a graph, whose first dimension is filled up to `length` with zeros."""
+
+    tensor: Tensor
+    length: int
+
+
+def padded_lists(lists: Ragged) -> list[Padded]:
+    """Its values and offsets, which `lists_of` puts together again."""
+    rows = padded_rows(len(lists))
+    capacity = padded_rows(max(lists.values.shape[0], _MIN_VALUES_PER_ROW * rows))
+    return [Padded(lists.values, capacity), Padded(lists.offsets, rows + 1)]
+
+
+def lists_of(values: Tensor, offsets: Tensor) -> Ragged:
+    """The added rows are empty, and the added values lie beyond the last offset."""
+    return Ragged(values, offsets.cummax(0).values)
+
+
+class _Graph(NamedTuple):
+    graph: Any
+    inputs: list[Tensor]
+    outputs: Outputs
+
+
+class Replays:
+    """The graphs of some functions, which never wait for the device and give a row for each row.
+
+    Threads may share it. A copy or a pickle starts empty.
+    """
+
+    def __init__(self) -> None:
+        self._graphs: dict[Hashable, _Graph] = {}
+        self._calls: Counter[Hashable] = Counter()
+        self._addresses: list[int] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Replays, ()
+
+    def run(
+        self, key: Hashable, function: Callable[..., Outputs], inputs: Sequence[Padded], rows: int
+    ) -> Outputs | None:
+        """The first `rows` of the function's outputs, or None if it has no graph for such inputs yet.
+
+        `key` must tell apart all that the function does, besides reading its inputs.
+        """
+        key = key, *[(length, tensor.dtype, tensor.shape[1:]) for tensor, length in inputs]
+        device = inputs[0].tensor.device
+        with _turn:
+            if key not in self._graphs and not self._is_worth_capturing(key):
+                return None
+            _follow_last_replay(device)
+            graph = self._graphs.get(key) or self._graphs.setdefault(key, self._record(function, inputs))
+            for buffer, (tensor, length) in zip(graph.inputs, inputs, strict=True):
+                (buffer if tensor.shape[0] == length else buffer.zero_()[: tensor.shape[0]]).copy_(tensor)
+            graph.graph.replay()
+            return tuple([each[:rows].clone() for each in graph.outputs])
+
+    def run_model(
+        self, model: nn.Module, key: Hashable, function: Callable[[Batch], Outputs], batch: Batch
+    ) -> Outputs | None:
+        """Likewise for a function of a batch, which reads the model's weights wherever they now are."""
+        if (addresses := _addresses_in(model)) is None:
+            return None
+        layout, blocks, loose = batch._pieces()
+        rows = padded_rows(batch.num_rows)
+        inputs = [Padded(block.T, rows) for block in blocks]
+        for column in loose.values():
+            inputs += padded_lists(column) if isinstance(column, Ragged) else [Padded(column, rows)]
+
+        def of_tensors(*tensors: Tensor) -> Outputs:
+            given = iter(tensors)
+            own = [next(given).T.contiguous() for _ in blocks]
+            columns = {
+                name: lists_of(next(given), next(given)) if isinstance(column, Ragged) else next(given)
+                for name, column in loose.items()
+            }
+            return function(Batch._of_blocks(layout, own, columns, range(rows), {}))
+
+        with _turn:
+            if addresses != self._addresses:
+                self._graphs, self._calls, self._addresses = {}, Counter(), addresses
+            return self.run((key, *layout.places.items()), of_tensors, inputs, batch.num_rows)
+
+    def _is_worth_capturing(self, key: Hashable) -> bool:
+        if len(self._calls) > _MAX_GRAPHS**2:
+            self._calls.clear()
+        self._calls[key] += 1
+        return self._calls[key] > _CALLS_BEFORE_CAPTURE and len(self._graphs) < _MAX_GRAPHS
+
+    def _record(self, function: Callable[..., Outputs], inputs: Sequence[Padded]) -> _Graph:
+        with torch.inference_mode(False), torch.no_grad():
+            buffers = [tensor.new_zeros(length, *tensor.shape[1:]) for tensor, length in inputs]
+            # The outputs are copied at once, so all the graphs can work in the same memory.
+            sibling = next((each.graph for each in self._graphs.values()), None)
+            graph, outputs = _captured(lambda: function(*buffers), buffers[0].device, sibling)
+        return _Graph(graph, buffers, outputs)
+
+
+def _captured(work: Callable[[], Outputs], device: torch.device, sibling: Any) -> tuple[Any, Outputs]:
+    graph, own, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream(device), _capture_stream(device)
+    stream.wait_stream(own)
+    with torch.cuda.stream(stream), _without_collection():
+        work()  # It compiles and sets up what cannot be during a capture.
+        stream.synchronize()
+        graph.capture_begin(sibling and sibling.pool(), capture_error_mode="thread_local")
+        try:
+            outputs = work()
+        except BaseException:
+            with suppress(RuntimeError):
+                graph.capture_end()
+            raise
+        graph.capture_end()
+    return graph, outputs
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Freeing another graph would spoil the capture."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def _follow_last_replay(device: torch.device) -> None:
+    if device.type == "cuda":
+        stream = torch.cuda.current_stream(device)
+        if (last := _last_streams.get(device, stream)) != stream:
+            stream.wait_stream(last)
+        _last_streams[device] = stream
+
+
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)
+
+
+def _addresses_in(model: nn.Module) -> list[int] | None:
+    """Of its tensors. None if a graph would skip a hook, or could not tell a cache of them to be fresh."""
+    addresses, modules = [], [model]
+    for module in modules:
+        modules += [each for each in module._modules.values() if each is not None]
+        if module._forward_hooks or module._forward_pre_hooks:
+            return None
+        addresses.append(id(module))
+        for tensor in (*module._parameters.values(), *module._buffers.values()):
+            if tensor is not None:
+                if tensor.is_inference():
+                    return None
+                addresses.append(tensor.data_ptr())
+    return addresses
