@@ -44,7 +44,7 @@ PROBLEMS = {
 
 def encoded(events: pd.DataFrame, device: str | None) -> list[hr.Dataset]:
     """The training, validation and test rows."""
-    rows = samples.with_negatives(events, 1, events.item).sort_values("part", kind="stable")
+    rows = pd.concat([samples.with_negatives(own, 1, own.item) for _, own in events.groupby("part")])
     item = ["item"] >> ops.Categorify()
     history = item >> ops.History("user", "time", length=LENGTH, where="label")
     workflow = hr.Workflow(item + history + (["label"] >> ops.AddTags(["target"])))

@@ -1,7 +1,9 @@
 """Run `headrace train ranking` and `headrace predict` on public data, beside LightGBM.
 
 The metrics are computed here by scikit-learn, from the written predictions. Arguments after `--` go to the
-first command. The exit status is 1 if a mean falls short of its target. It needs `pip install lightgbm`.
+first command. The exit status is 1 if Headrace's mean falls short of a target or, on rows of ids, of that of
+LightGBM. "lightgbm-rates" is LightGBM with out-of-fold target rates of the ids and their pairs as further
+features, as Headrace makes them. It needs `pip install lightgbm`.
 """
 
 import argparse
@@ -11,20 +13,30 @@ import statistics
 import sys
 import time
 from contextlib import redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import combinations
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pandas as pd
 from sklearn.metrics import log_loss, roc_auc_score
+from sklearn.model_selection import KFold
 
 from benchmarks.arguments import add_names
+from benchmarks.ranking import samples
 from headrace.cli.app import app
 
 # Each label takes the setting, and the number of trees, with the lowest validation loss.
 LIGHTGBM_SETTINGS = [
     {"num_leaves": 7, "min_data_in_leaf": 50, "cat_smooth": 50},
     {"num_leaves": 31, "min_data_in_leaf": 20, "cat_smooth": 10},
+]
+# By default LightGBM lumps rare ids together and splits off at most 32 at a time.
+LIGHTGBM_FOR_IDS = [
+    {"num_leaves": 31, "learning_rate": 0.1, "feature_fraction": 1.0},
+    {"num_leaves": 127, "learning_rate": 0.1, "feature_fraction": 1.0, "min_data_in_leaf": 5, "lambda_l2": 0}
+    | {"cat_smooth": 1, "min_data_per_group": 5, "max_cat_threshold": 256}
+    | {"max_bin": 65535, "min_data_in_bin": 1},
 ]
 
 
@@ -35,9 +47,10 @@ class Problem:
     train: pd.DataFrame
     valid: pd.DataFrame
     test: pd.DataFrame
-    targets: dict[str, float]
+    targets: dict[str, float | None]
     options: list[str]
     categorical: list[str]
+    ids_only: bool = False
 
 
 def census(folder: Path, targets: dict[str, float]) -> Problem:
@@ -60,10 +73,22 @@ def criteo(folder: Path) -> Problem:
     )
 
 
+def id_rows(events: pd.DataFrame, users: int, negatives: int) -> Problem:
+    """Some users' events, with negatives drawn evenly from all items, in a random split of 80, 10 and 10%."""
+    rows = samples.with_negatives(
+        samples.of_some_users(events, users), negatives, events.item.drop_duplicates()
+    )
+    rows, tenth = rows.sample(frac=1, random_state=0), len(rows) // 10
+    parts = rows[: -2 * tenth], rows[-2 * tenth : -tenth], rows[-tenth:]
+    return Problem(*parts, {"label": None}, [], list(events), ids_only=True)
+
+
 PROBLEMS = {
     "census-income": lambda folder: census(folder, {"high_income": 0.9545}),
     "census-both": lambda folder: census(folder, {"high_income": 0.9545, "never_married": 0.9945}),
     "criteo": criteo,
+    "gowalla-ids": lambda folder: id_rows(samples.check_ins(folder), 3700, 1),
+    "journey-ids": lambda folder: id_rows(samples.purchases(folder).drop(columns="time"), 120, 2),
 }
 
 
@@ -97,21 +122,62 @@ def in_lightgbm(problem: Problem, folder: Path, seed: int) -> pd.DataFrame:
         known = {name: rows[name].where(rows[name].isin(each.categories)) for name, each in types.items()}
         return rows.drop(columns=list(problem.targets)).assign(**known).astype(types)
 
-    def fitted(label: str, settings: dict[str, int]) -> lightgbm.Booster:
+    def fitted(label: str, settings: dict[str, float]) -> lightgbm.Booster:
         shared = {"objective": "binary", "learning_rate": 0.05, "feature_fraction": 0.5, "lambda_l2": 5}
-        train = lightgbm.Dataset(features(problem.train), problem.train[label])
+        parameters = shared | settings | {"seed": seed, "verbosity": -1}
+        train = lightgbm.Dataset(features(problem.train), problem.train[label], params=parameters)
         valid = train.create_valid(features(problem.valid), problem.valid[label])
         stopping = [lightgbm.early_stopping(50, verbose=False)]
-        parameters = shared | settings | {"seed": seed, "verbosity": -1}
         return lightgbm.train(parameters, train, 3000, [valid], callbacks=stopping)
 
     scores = {}
     for label in problem.targets:
-        models = [fitted(label, settings) for settings in LIGHTGBM_SETTINGS]
+        models = [
+            fitted(label, settings)
+            for settings in (LIGHTGBM_FOR_IDS if problem.ids_only else LIGHTGBM_SETTINGS)
+        ]
         best = min(models, key=lambda model: model.best_score["valid_0"]["binary_logloss"])
         scores[label] = best.predict(features(problem.test))
     pd.DataFrame(scores).to_parquet(folder / "scores.parquet")
     return pd.read_parquet(folder / "scores.parquet")
+
+
+def with_rates(problem: Problem) -> Problem:
+    """The rows with the smoothed mean label of each id and pair, from other folds for a training row."""
+    train, held_out = problem.train.copy(), [problem.valid.copy(), problem.test.copy()]
+
+    def rates(known: pd.DataFrame, rows: pd.DataFrame, key: list[str]) -> pd.Series:
+        totals = rows.join(known.groupby(key).label.agg(["sum", "count"]), on=key).fillna(0)
+        return (totals["sum"] + 2 * train.label.mean()) / (totals["count"] + 2)
+
+    for key in [list(key) for size in (1, 2) for key in combinations(problem.categorical, size)]:
+        name, folds = "_".join([*key, "rate"]), KFold(10).split(train)
+        train[name] = pd.concat([rates(train.iloc[rest], train.iloc[own], key) for rest, own in folds])
+        for rows in held_out:
+            rows[name] = rates(train, rows, key)
+    return replace(problem, train=train, valid=held_out[0], test=held_out[1])
+
+
+def mean_aucs(
+    name: str, problem: Problem, engine: str, seeds: list[int], options: list[str]
+) -> dict[str, float]:
+    """Print each seed's test figures and its seconds for training and predicting."""
+    aucs: dict[str, list[float]] = {label: [] for label in problem.targets}
+    for seed in seeds:
+        began = time.perf_counter()
+        with TemporaryDirectory() as folder:
+            if engine == "headrace":
+                scores = in_headrace(problem, Path(folder), ["--seed", str(seed), *options])
+            else:
+                scores = in_lightgbm(
+                    problem if engine == "lightgbm" else with_rates(problem), Path(folder), seed
+                )
+        run = {"problem": name, "engine": engine, "seed": seed, "seconds": time.perf_counter() - began}
+        for label, own in aucs.items():
+            own.append(roc_auc_score(problem.test[label], scores[label]))
+            loss = log_loss(problem.test[label], scores[label])
+            print(json.dumps(run | {"label": label, "auc": own[-1], "logloss": loss}), flush=True)
+    return {label: statistics.mean(own) for label, own in aucs.items()}
 
 
 def main() -> int:
@@ -119,38 +185,20 @@ def main() -> int:
     if "--" in own:
         own, options = own[: own.index("--")], own[own.index("--") + 1 :]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder with census/ and criteo/")
+    parser.add_argument("data", type=Path, help="a folder with census/, criteo/, gowalla/, complete-journey/")
     add_names(parser, "--problems", PROBLEMS)
-    add_names(parser, "--engines", ["headrace", "lightgbm"])
+    add_names(parser, "--engines", ["headrace", "lightgbm", "lightgbm-rates"])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     given, falls_short = parser.parse_args(own), False
     for name in given.problems:
         problem = PROBLEMS[name](given.data)
-        for engine in given.engines:
-            aucs: dict[str, list[float]] = {label: [] for label in problem.targets}
-            for seed in given.seeds:
-                began = time.perf_counter()
-                with TemporaryDirectory() as folder:
-                    if engine == "headrace":
-                        scores = in_headrace(problem, Path(folder), ["--seed", str(seed), *options])
-                    else:
-                        scores = in_lightgbm(problem, Path(folder), seed)
-                run = {
-                    "problem": name,
-                    "engine": engine,
-                    "seed": seed,
-                    "seconds": time.perf_counter() - began,
-                }
-                for label, own_aucs in aucs.items():
-                    own_aucs.append(roc_auc_score(problem.test[label], scores[label]))
-                    loss = log_loss(problem.test[label], scores[label])
-                    print(
-                        json.dumps(run | {"label": label, "auc": own_aucs[-1], "logloss": loss}), flush=True
-                    )
-            for label, target in problem.targets.items():
-                mean = statistics.mean(aucs[label])
-                falls_short |= engine == "headrace" and mean < target
-                print(f"{name}, {label}, {engine}: mean AUC {mean:.4f}, target {target}", flush=True)
+        engines = [each for each in given.engines if problem.ids_only or each != "lightgbm-rates"]
+        means = {engine: mean_aucs(name, problem, engine, given.seeds, options) for engine in engines}
+        for label, target in problem.targets.items():
+            aucs = {engine: own[label] for engine, own in means.items()}
+            falls_short |= aucs.get("headrace", 1) < (target or aucs.get("lightgbm", 0))
+            shown = ", ".join(f"{engine} {auc:.4f}" for engine, auc in aucs.items())
+            print(f"{name}, {label}: mean AUC {shown}", flush=True)
     return int(falls_short)
 
 

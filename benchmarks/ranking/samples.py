@@ -11,15 +11,9 @@ def check_ins(folder: Path) -> pd.DataFrame:
 
 
 def purchases(folder: Path) -> pd.DataFrame:
-    names = {
-        "household_id": "user",
-        "product_id": "item",
-        "store_id": "store",
-        "transaction_timestamp": "time",
-    }
-    return pd.read_parquet(folder / "complete-journey" / "transactions.parquet", columns=list(names)).rename(
-        columns=names
-    )
+    names = {"household_id": "user", "product_id": "item", "transaction_timestamp": "time"}
+    path = folder / "complete-journey" / "transactions.parquet"
+    return pd.read_parquet(path, columns=[*names, "store_id"]).rename(columns=names)
 
 
 def ratings(folder: Path) -> pd.DataFrame:
