@@ -44,6 +44,7 @@ SLOW_FILES = [
     "test_*benchmark*.py",
     "test_docs.py",
     "test_wheel.py",
+    "two_stage/test_two_stage.py",
     "workflow/test_partial_fit.py",
 ]
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from headrace.recipes.next_item.recipe import train_next_item
     from headrace.recipes.ranking.recipe import train_ranking
     from headrace.recipes.retrieval.recipe import train_retrieval
+    from headrace.recipes.two_stage.recipe import train_two_stage
     from headrace.runtime.launch import init
     from headrace.schema import ColumnSchema, Schema, Tags
     from headrace.training import Optimization, Trainer
@@ -58,6 +59,7 @@ __all__ = [
     "train_next_item",
     "train_ranking",
     "train_retrieval",
+    "train_two_stage",
 ]
 
 _HOMES = {
@@ -87,6 +89,7 @@ _HOMES = {
     "train_next_item": "recipes.next_item.recipe",
     "train_ranking": "recipes.ranking.recipe",
     "train_retrieval": "recipes.retrieval.recipe",
+    "train_two_stage": "recipes.two_stage.recipe",
 }
 
 

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 import headrace as hr
 from headrace import ops
 from headrace.models.embeddings import FusedEmbedding
+from headrace.models.two_stage.model import TwoStage
 from headrace.tasks.family import ClosedFormTask
 from headrace.tasks.registry import families, family_of, family_saved_as, register
 
@@ -45,6 +46,13 @@ def skewed_histories():
     return pa.table({"item": lists, "target_items": [[0]] * ROWS}), outputs
 
 
+def timed_histories():
+    """A user's next item always follows their last."""
+    frame, outputs = histories()
+    times = np.random.default_rng(0).integers(40, size=(ROWS, 1)) + 10 * np.arange(4)
+    return frame.append_column("time", pa.array(times.tolist())), outputs + "time"
+
+
 class ShopWeights(nn.Module):
     def __init__(self, schema):
         super().__init__()
@@ -63,6 +71,11 @@ CASES = {
     "Popularity": ("baseline", skewed_histories, hr.models.Popularity),
     "ItemKNN": ("baseline", histories, lambda schema: hr.models.ItemKNN(schema, exclude_seen=True)),
     "EASE": ("baseline", histories, lambda schema: hr.models.EASE(schema, exclude_seen=True)),
+    "TwoStage": (
+        "two-stage",
+        timed_histories,
+        lambda schema: TwoStage(schema, time="time", exclude_seen=True),
+    ),
     "ShopWeights": ("custom", clicks, ShopWeights),
 }
 

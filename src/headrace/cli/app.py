@@ -17,6 +17,7 @@ from headrace.cli.serve import serve
 from headrace.cli.train_next_item import train_next_item
 from headrace.cli.train_ranking import train_ranking
 from headrace.cli.train_retrieval import train_retrieval
+from headrace.cli.train_two_stage import train_two_stage
 from headrace.cli.transform import transform
 from headrace.errors import HeadraceError
 from headrace.recipes.arguments import naming_flags
@@ -51,6 +52,7 @@ _train.command("ranking", cls=_Command)(train_ranking)
 _train.command("ctr", cls=_Command, help="Another name for `train ranking`.")(train_ranking)
 _train.command("next-item", cls=_Command)(train_next_item)
 _train.command("retrieval", cls=_Command)(train_retrieval)
+_train.command("two-stage", cls=_Command)(train_two_stage)
 app.add_typer(_train, name="train")
 for _command in (demo, evaluate, inspect, predict, serve, transform):
     app.command(cls=_Command)(_command)

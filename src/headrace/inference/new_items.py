@@ -16,8 +16,9 @@ from headrace.inference.catalogue import Catalogue, checked_rows
 from headrace.inference.model_items import ModelItems
 from headrace.io.frames import frame_to_arrow, is_frame, table_of_python
 from headrace.models.item_ids import ItemIds
-from headrace.models.next_item.items import ItemTable, ItemVectors
+from headrace.models.next_item.items import ItemTable
 from headrace.schema import ColumnSchema, Schema, Tags
+from headrace.tasks.family import HoldsItemTable
 from headrace.workflow import Workflow
 
 _log = logging.getLogger(__name__)
@@ -89,7 +90,7 @@ def _grown_copy(model: Any, schema: Schema) -> Any:
     return twin
 
 
-def _replace_features(features: ItemVectors, encoded: Dataset, item: ColumnSchema, ids: Tensor) -> None:
+def _replace_features(features: HoldsItemTable, encoded: Dataset, item: ColumnSchema, ids: Tensor) -> None:
     given, columns, tensors = ItemTable.read(encoded, item), [], []
     for column, held in zip(features.table_schema, features.columns().values(), strict=True):
         rows = given.columns[given.schema.names.index(column.name)][ids].to(held.device)

@@ -16,7 +16,7 @@ from headrace.dataset import Dataset
 from headrace.errors import HeadraceError
 from headrace.loader import Batch
 from headrace.metrics import Metrics
-from headrace.models.next_item.items import ItemVectors
+from headrace.models.next_item.items import ItemTable
 from headrace.models.scoring import unwrapped
 from headrace.schema import Schema
 from headrace.table import Column
@@ -128,6 +128,16 @@ class ItemModel(Protocol):
         """Make room for the ids that `schema` has gained."""
 
 
+class HoldsItemTable(Protocol):
+    """The part of a model that holds the encoded features of its items, with a row for each id."""
+
+    table_schema: Schema
+
+    def columns(self) -> dict[str, Tensor]: ...
+
+    def grow(self, cardinality: int, table: ItemTable | None) -> None: ...
+
+
 @dataclass(frozen=True, kw_only=True)
 class Recommends:
     """What filters, vectors, `similar_items` and `with_items` need to know of a family of ItemModels.
@@ -144,9 +154,9 @@ class Recommends:
     bias_columns: int | None = None
     boosts_seen: Callable[[Any], bool] = lambda model: False
     similar_items: Callable[[Any, Tensor, int, Tensor], tuple[Tensor, Tensor]] | None = None
-    item_features: Callable[[Any], ItemVectors | None] = lambda model: None
+    item_features: Callable[[Any], HoldsItemTable | None] = lambda model: None
 
-    def features_of(self, model: nn.Module) -> ItemVectors | None:
+    def features_of(self, model: nn.Module) -> HoldsItemTable | None:
         """That part, if this model was given an item table."""
         held = self.item_features(model)
         return held if held is not None and held.table_schema else None

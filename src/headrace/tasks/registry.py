@@ -16,10 +16,12 @@ from headrace.tasks.family import Family
 from headrace.tasks.multi_task import MULTI_TASK
 from headrace.tasks.next_item import NEXT_ITEM
 from headrace.tasks.ranking import CUSTOM, RANKING
+from headrace.tasks.two_stage.family import TWO_STAGE
 from headrace.tasks.two_tower import TWO_TOWER
 
 _BY_CLASS: dict[type, Family] = {
-    family.base_class: family for family in (RANKING, MULTI_TASK, NEXT_ITEM, TWO_TOWER, BASELINE, CUSTOM)
+    family.base_class: family
+    for family in (RANKING, MULTI_TASK, NEXT_ITEM, TWO_TOWER, BASELINE, TWO_STAGE, CUSTOM)
 }
 
 

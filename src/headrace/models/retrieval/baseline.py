@@ -125,6 +125,14 @@ class Baseline(nn.Module):
         rows = SparseRows(offsets, ids.int(), self.popularity.new_ones(len(ids)))
         return self._search(rows, k, allowed, Ragged(ids, offsets))
 
+    def scores(self, rows: SparseRows) -> tuple[Tensor, Tensor]:
+        """Ascending ids, as [rows, any] or as one row for all, and their scores. Any other item has 0.
+
+        The caller bounds the memory, by the rows that it gives.
+        """
+        nothing = self.popularity.new_zeros(()).expand_as(self.popularity)
+        return self._candidates(rows, rows.offsets.new_zeros(1), nothing)
+
     def grow(self, schema: Schema, *, item_table: Dataset | None = None) -> None:
         """Add the ids that `partial_fit` added, as items without events. Features of items are not used."""
         check_grown(self.schema, checked_schema(schema), "the schema")

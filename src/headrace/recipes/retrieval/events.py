@@ -2,6 +2,7 @@
 
 import logging
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -75,10 +76,10 @@ class UserEventColumns:
                     f"Give a column with one {wanted} for each event."
                 )
 
-    def complete_events(self, part: Split) -> Dataset:
-        """These columns of the events that have a user, an item and a time, and whose weight is not 0."""
+    def complete_events(self, part: Split, others: Sequence[str] = ()) -> Dataset:
+        """These columns and `others` of the events with a user, an item, a time, and a weight above 0."""
         self.check(part)
-        raw = part.dataset.select(self.names)
+        raw = part.dataset.select([*self.names, *others])
         if self.time is not None:
             check_times(part, self.time)
         required = [name for name in self.names if name != self.weight]

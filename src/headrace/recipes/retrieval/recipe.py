@@ -1,6 +1,6 @@
 """`train_retrieval`: read the events, hold some out, train, measure beside the baselines, and save."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from itertools import chain
 from pathlib import PurePath
@@ -195,7 +195,7 @@ def train_retrieval(
             run.note_done("Training and testing")
         metrics = fitted.metrics | _cheap_baselines(model, splits, counts, exclude_seen=exclude_seen)
         run.note_done("The baselines")
-        log_table(shown := _metrics_table(model, metrics), numbers_from=2)
+        log_table(shown := metrics_table(model, metrics, BASELINES), numbers_from=2)
 
         def report() -> Report:
             tested = splits.held_out.get("test")
@@ -240,13 +240,13 @@ def _cheap_baselines(
     return found
 
 
-def _metrics_table(model: str, metrics: Mapping[str, Any]) -> list[list[str]]:
-    models = {model: metrics} | {name: metrics[name] for name in BASELINES if name in metrics}
+def metrics_table(model: str, metrics: Mapping[str, Any], others: Iterable[str]) -> list[list[str]]:
+    models = {model: metrics} | {name: metrics[name] for name in others if name in metrics}
     rows = [["", "", "users", *map(str.upper, _SHOWN)]]
     for part in ("valid", "test"):
         for suffix, label in (("", part), (WITHOUT_HISTORY, f"{part}, without history")):
             if users := metrics.get(part, {}).get(f"rows{suffix}"):
-                for name, own in models.items():
+                for name, own in ((name, own) for name, own in models.items() if part in own):
                     figures = [f"{own[part][each + suffix]:.4f}" for each in _SHOWN]
                     rows.append(
                         [label, name, f"{users:,}", *figures] if name == model else ["", name, "", *figures]

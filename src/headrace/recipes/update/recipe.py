@@ -30,6 +30,7 @@ from headrace.recipes.update.ranking import labelled_rows, updated_ranking
 from headrace.recipes.update.repeats import only_new
 from headrace.recipes.update.retrieval import updated_baseline, updated_two_tower
 from headrace.recipes.update.step import Update, switch
+from headrace.recipes.update.two_stage import updated_two_stage
 from headrace.reporting.results import log_line
 from headrace.runtime.device import DeviceLike
 from headrace.tasks.registry import family_of
@@ -52,6 +53,7 @@ _BY_FAMILY = {
     "multi-task": _Steps(labelled_rows, updated_ranking),
     "next-item": _Steps(usable_events, updated_next_item, MAX_EVENTS),
     "two-tower": _Steps(usable_events, updated_two_tower, MAX_EVENTS),
+    "two-stage": _Steps(usable_events, updated_two_stage, MAX_EVENTS),
     "baseline": _Steps(usable_events, updated_baseline, None),
 }
 

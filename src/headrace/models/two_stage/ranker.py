@@ -1,0 +1,44 @@
+"""The second stage: a small network that scores each candidate from its features."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from headrace.models.two_stage.sources import Candidates
+
+_WIDTHS = (64, 32)
+_MAX_DEVIATIONS = 8.0
+
+
+class CandidateRanker(nn.Module):
+    """A linear function of standardised features, plus a network that starts at 0. It has a head per label.
+
+    Before training it can therefore give the order of one source, and training learns corrections to that.
+    """
+
+    mean: Tensor
+    scale: Tensor
+    """One over a feature's standard deviation, or 0 if it never varied in training."""
+
+    def __init__(self, features: int, heads: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(features))
+        self.register_buffer("scale", torch.zeros(features))
+        self.direct = nn.Linear(features, heads, bias=False)
+        self.layers = nn.ModuleList(
+            [nn.Linear(features, _WIDTHS[0]), nn.Linear(*_WIDTHS), nn.Linear(_WIDTHS[1], heads, bias=False)]
+        )
+        for layer in (self.direct, self.layers[-1]):
+            nn.init.zeros_(layer.weight)  # type: ignore[arg-type]
+
+    def forward(self, features: Tensor) -> Tensor:
+        """Logits for a softmax over one user's candidates, with the heads as the last dimension."""
+        standard = (features - self.mean).mul_(self.scale)
+        first, second, last = self.layers
+        hidden = second(first(standard.clamp(-_MAX_DEVIATIONS, _MAX_DEVIATIONS)).relu_()).relu_()
+        logits: Tensor = last(hidden) + linear(standard, self.direct.weight)
+        return logits
+
+    def scores(self, candidates: Candidates) -> Tensor:
+        """The first head's logits, and minus infinity for padding."""
+        return self(candidates.features)[..., 0].masked_fill(candidates.ids < 0, -torch.inf)

@@ -1,0 +1,1 @@
+"""The recipe of `headrace train two-stage`."""
