@@ -59,6 +59,14 @@ def gather_on_host(target: Tensor, column: Values, rows: Tensor) -> None:
         cpu.gather(into, expanded, rows.numpy())
 
 
+def compacted(values: Tensor, kept: Tensor) -> Tensor:
+    """`values[kept]`, which PyTorch is slow at on the CPU."""
+    if values.is_cuda:
+        return values[kept]
+    bits, target = _SAME_SIZE_INTEGER[values.itemsize], empty(len(values), values.dtype, values.device)
+    return target[: cpu.compact(target.view(bits).numpy(), values.view(bits).numpy(), kept.numpy())]
+
+
 def offsets_from_lengths(lengths: Tensor) -> Tensor:
     offsets = empty(len(lengths) + 1, torch.int64, lengths.device)
     offsets[:1].zero_()

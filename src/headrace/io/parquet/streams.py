@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from headrace.io.parquet.leaves import Leaf
-from headrace.kernels.buffers import upload
+from headrace.kernels.buffers import empty, upload
 from headrace.kernels.cpu import decode
 from headrace.kernels.cpu.primitives import Array
-from headrace.kernels.gather import gather_ranges, offsets_from_lengths, range_positions
+from headrace.kernels.gather import compacted, gather_ranges, offsets_from_lengths, range_positions
 from headrace.kernels.hashing import HashIndex, string_keys
 from headrace.table import Coded, Column, Lists, Numbers, Strings
 
@@ -52,11 +52,15 @@ def streams_of(column: Column, leaf: Leaf, row_bounds: Array) -> Streams:
         levels, repeats, slot_offsets = _list_levels(column, valid, leaf)
         slot_bounds = _at(slot_offsets, row_bounds)
     value_bounds = slot_bounds
-    if levels is not None:
+    if isinstance(column, Lists) and valid is None:
+        value_bounds = _at(column.offsets, row_bounds)
+    elif levels is not None:
         levels = levels.view(torch.uint8)
         value_bounds = _at(offsets_from_lengths(levels == leaf.max_level), slot_bounds)
     if valid is not None:
-        values, picks = (values[valid], None) if picks is None else (values, picks[valid])
+        values, picks = (
+            (compacted(values, valid), None) if picks is None else (values, compacted(picks, valid))
+        )
     if value_bounds[-1] == slot_bounds[-1]:
         levels = None
     return Streams(values, picks, strings, levels, repeats, slot_bounds, value_bounds)
@@ -86,16 +90,16 @@ def _values(column: Column, leaf: Leaf) -> tuple[Tensor, Tensor | None, Strings 
 
 def _list_levels(lists: Lists, element_valid: Tensor | None, leaf: Leaf) -> tuple[Tensor, Tensor, Tensor]:
     """An empty or null list takes one slot, whose level says which it is."""
-    slot_offsets = offsets_from_lengths(lists.offsets.diff().clamp_(min=1))
+    lengths = lists.offsets.diff()
+    slot_offsets = offsets_from_lengths(lengths.clamp(min=1))
     first_slots, slots = slot_offsets[:-1], int(slot_offsets[-1])
-    repeats = torch.ones(slots, dtype=torch.uint8, device=lists.device).index_fill_(0, first_slots, 0)
-    levels = torch.full_like(repeats, leaf.element_level - 1)
-    if lists.valid is not None:
-        levels[first_slots] = lists.valid.to(torch.uint8)
-    element_slots = range_positions(first_slots, lists.offsets, len(lists.elements)).long()
-    if element_valid is None:
-        levels.index_fill_(0, element_slots, leaf.max_level)
-    else:
+    repeats = empty(slots, torch.uint8, lists.device).fill_(1).index_fill_(0, first_slots, 0)
+    first_levels = torch.full_like(lengths, leaf.element_level - 1, dtype=torch.uint8)
+    first_levels = first_levels if lists.valid is None else lists.valid.to(torch.uint8)
+    levels = empty(slots, torch.uint8, lists.device).fill_(leaf.max_level)
+    levels.index_copy_(0, first_slots, first_levels.masked_fill_(lengths > 0, leaf.max_level))
+    if element_valid is not None:
+        element_slots = range_positions(first_slots, lists.offsets, len(lists.elements)).long()
         levels[element_slots] = element_valid.to(torch.uint8) + leaf.element_level
     return levels, repeats, slot_offsets
 

@@ -22,7 +22,7 @@ from headrace.kernels.cpu.primitives import (
     store64,
 )
 
-_EVEN_CODES = 0x0000FFFF0000FFFF
+_EVEN_CODES, _EVEN_BYTES = 0x0000FFFF0000FFFF, 0x00FF00FF00FF00FF
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -110,8 +110,12 @@ def _pack(target: Bytes, at: int, piece: Any) -> None:
     count, bits, end = piece["count"], piece["bits"], at + piece["bytes"]
     source = bytes_at(piece["source"], count * piece["item_bytes"])
     # Eight codes at a time, while whole words stay inside the piece.
-    groups = max(0, min(count >> 3, (end - at - 16) // bits + 1)) if piece["item_bytes"] == 2 else 0
-    for group in range(groups):
+    groups, is_wide = max(0, min(count >> 3, (end - at - 16) // bits + 1)), piece["item_bytes"] == 2
+    for group in range(0 if is_wide else groups):
+        eight = load64(source, group * 8)
+        pairs = (eight & _EVEN_BYTES) | (shift_right(eight, 8) & _EVEN_BYTES) << bits
+        store64(target, at + group * bits, _four_codes(pairs, 2 * bits))
+    for group in range(groups if is_wide else 0):
         low, high = (
             _four_codes(load64(source, group * 16), bits),
             _four_codes(load64(source, group * 16 + 8), bits),
@@ -122,7 +126,7 @@ def _pack(target: Bytes, at: int, piece: Any) -> None:
     pending, held = 0, 0
     while at < end:
         while held < 8 and done < count:
-            pending |= (load16(source, done * 2) if piece["item_bytes"] == 2 else load8(source, done)) << held
+            pending |= (load16(source, done * 2) if is_wide else load8(source, done)) << held
             held, done = held + bits, done + 1
         store8(target, at, pending)
         at, pending, held = at + 1, pending >> 8, held - 8

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from headrace.kernels.cpu.primitives import Array, Bytes, compiled, copy_bytes, load64, mix, store64
+from headrace.kernels.cpu.primitives import Array, Bytes, compiled, copy_bytes, load64, mix, prefetch, store64
 
 _ROUNDS = 6
+_AHEAD = 16
 
 
 @compiled
@@ -21,8 +22,20 @@ def gather_coded(target: Array, values: Array, codes: Array, rows: Array) -> Non
 
 
 @compiled
+def compact(target: Array, values: Array, kept: Array) -> int:
+    """Every value is written, and overwritten unless it is kept, which takes no branch."""
+    count = 0
+    for row in range(len(values)):
+        target[np.uint64(count)] = values[row]
+        count += kept[row]
+    return count
+
+
+@compiled
 def gather_ranges(target: Bytes, offsets: Array, source: Bytes, starts: Array) -> None:
     for row in range(len(starts)):
+        if row + _AHEAD < len(starts):
+            prefetch(source, starts[row + _AHEAD])
         at, start, length = offsets[row], starts[row], offsets[row + 1] - offsets[row]
         if length <= 8 and at + 8 <= len(target) and 0 <= start <= len(source) - 8:
             store64(target, at, load64(source, start))  # Later rows overwrite the excess.
