@@ -12,6 +12,9 @@ from headrace import ops
 
 COLUMNS = ["time", "user", "item", "shop", "price"]
 
+# It holds many times more events of the largest shop than the budget does.
+_LONG_WINDOW = 10_000_000
+
 Read = Callable[[str], np.ndarray]
 
 
@@ -64,6 +67,21 @@ def _lags(given: Read, _: Read) -> dict[str, np.ndarray]:
     return {"time_difference_lag_1": lags}
 
 
+def _rolling(given: Read, _: Read) -> dict[str, np.ndarray]:
+    order = np.argsort(given("shop"), kind="stable")
+    shop, rows = given("shop")[order].astype(np.int64), np.arange(len(order))
+    moments, back = shop << 40 | order, np.argsort(order)
+    firsts = moments.searchsorted(moments - _LONG_WINDOW)
+    sums = np.append(0, given("price")[order].cumsum(dtype=np.float64))
+    earlier = (rows[:, None] + [-2, -1])[back]
+    is_own = earlier >= shop.searchsorted(shop)[back, None]
+    return {
+        f"shop_price_count_{_LONG_WINDOW}": (rows - firsts)[back],
+        f"shop_price_sum_{_LONG_WINDOW}": (sums[rows] - sums[firsts])[back],
+        "item_history": given("item")[order][earlier[is_own]],
+    }
+
+
 def _shuffled(given: Read, written: Read) -> dict[str, np.ndarray]:
     rows = written("time")
     is_mixed = abs(np.corrcoef(rows, np.arange(len(rows)))[0, 1]) < 5 / len(rows) ** 0.5
@@ -72,6 +90,8 @@ def _shuffled(given: Read, written: Read) -> dict[str, np.ndarray]:
     return {name: given(name)[rows] for name in ("item", "price")}
 
 
+_WINDOWS = ["price"] >> ops.Rolling("shop", "time", windows=[1000, _LONG_WINDOW], aggs=["count", "sum"])
+_HISTORY = ["item"] >> ops.History("shop", "time", length=2)
 _LISTS = {"item": ["list", "count"], "shop": "list", "price": "list"}
 _BOUNDED = {"price": ["mean", "std"], "time": "last", "user": "max", "item": "count"}
 
@@ -82,6 +102,10 @@ CASES = {
     "groupby": Case(_written(COLUMNS >> ops.Groupby("user", sort_cols="time", aggs=_LISTS)), _sessions),
     "large_key": Case(_written(COLUMNS >> ops.Groupby("shop", aggs=_BOUNDED)), _shops),
     "lag": Case(_written(["time", *COLUMNS[2:]] >> ops.DifferenceLag("user")), _lags),
+    "rolling": Case(
+        lambda raw, out: hr.Workflow(_WINDOWS + _HISTORY + "user").fit_transform(raw).to_parquet(out),
+        _rolling,
+    ),
     "shuffle": Case(lambda raw, out: raw.to_parquet(out, shuffle=True), _shuffled),
     "vocabulary": Case(_saved_and_encoded, lambda given, _: {"item": _ids(given("item"))}),
 }
