@@ -36,6 +36,7 @@ from headrace.table.events import (
     WORD,
     Events,
     Queries,
+    checksum,
     earlier_by,
     in_event_order,
     key_names,
@@ -47,6 +48,8 @@ from headrace.table.words import key_words
 _COPIES_OF_BLOCK, _WORK_BYTES_PER_ROW = 12, 128
 _MIN_BLOCK_ROWS, _MAX_BLOCK_ROWS = 256, 1 << 22
 _SHARE_FOR_HELD = 1 / 16
+# An exchange allows for this much in each row, and as much again twice over, and frees it after its sort.
+_BYTES_PER_SORT_COLUMN = 32
 
 
 class Asker(Protocol):
@@ -102,6 +105,9 @@ class HeldEvents(SentOnce):
         events = self._rows if isinstance(self._rows, Events) else self.on(CPU)
         return HeldEvents(events.with_columns({new: events.table[old] for old, new in names.items()}))
 
+    def checksum(self) -> int:
+        return checksum(self.on(self._rows.device if isinstance(self._rows, Events) else CPU).table, 0)
+
     def each_block(self, device: torch.device) -> Iterator[tuple[Events, float | None]]:
         yield self.on(device), None
 
@@ -146,6 +152,10 @@ class StoredEvents(SentOnce):
         vars(events).update(vars(self), _names={name: name for name in self._own_names} | dict(names))
         events._stand_ins = Prepared()
         return events
+
+    def checksum(self) -> int:
+        parts = (checksum(self._read(block, CPU).table, block.rows.start) for block in self._blocks)
+        return sum(parts) % (1 << 64)
 
     def each_block(self, device: torch.device) -> Iterator[tuple[Events, float | None]]:
         """Each block, with the time of the very last event of its last key."""
@@ -227,14 +237,20 @@ SortedEvents: TypeAlias = HeldEvents | StoredEvents
 
 
 def sorted_events(
-    label: str, executor: Executor, columns: SourceColumns, *, numbered: bool = True
+    label: str, executor: Executor, columns: SourceColumns, *, numbered: bool = True, spare_bytes: int = 0
 ) -> tuple[Store, SortedEvents]:
-    """The rows of an `event_table` in order, with their ROW_KEY if `numbered`, and the events among them."""
+    """The rows of an `event_table` in order, with their ROW_KEY if `numbered`, and the events among them.
+
+    They are held in memory only if that leaves `spare_bytes` for each row.
+    """
     rows = WithRowKey(columns.source, columns.schema)
     # With the row's number in the key, the exchange can cut anywhere, even between events that tie.
     keys = [WORD, *key_names(columns.schema.to_arrow()), TIME, ROW_KEY.name]
     schema = rows.schema if numbered else columns.schema
-    exchange = Exchange(label, keys, 2, False, schema, partial(_sorted, schema.names), takes_parts=False)
+    sort_columns = max(2, spare_bytes // _BYTES_PER_SORT_COLUMN - 2)
+    exchange = Exchange(
+        label, keys, sort_columns, False, schema, partial(_sorted, schema.names), takes_parts=False
+    )
     store = executor.exchange(exchange, SourceColumns(rows, rows.schema.names, columns.kept))
     assert isinstance(store, Store)
     if isinstance(store, Spilled):
@@ -274,7 +290,7 @@ def _copied(table: Table) -> pa.Table:
 def _edges(queries: Queries, chosen: Tensor, shifts: Sequence[float]) -> list[list[float]]:
     """The lowest and highest place of each edge among some queries. The first is the latest edge."""
     span = torch.stack(torch.aminmax(queries.times[chosen]))
-    edges = [earlier_by(span, shift) for shift in shifts]
+    edges = list(earlier_by(span, tuple(shifts)))
     if queries.until is not None:
         edges.append(torch.stack(torch.aminmax(queries.until[chosen])))
     return torch.stack(edges).tolist()

@@ -18,11 +18,13 @@ _REDUCTIONS = {"sum": torch.sum, "min": torch.amin, "max": torch.amax}
 TOTAL_OF_NOTHING = {"sum": 0.0, "min": math.inf, "max": -math.inf}
 
 
-def positions(times: Tensor, starts: Tensor, stops: Tensor, targets: Tensor) -> Tensor:
+def positions(
+    times: Tensor, starts: Tensor, stops: Tensor, targets: Tensor, *, in_order: bool = False
+) -> Tensor:
     """For each target, the first place in its query's range of `times` that is not less than it, as int32.
 
     `times` (int64) ascend from `starts[i]` to `stops[i]` (int32). `targets` are [edges, queries], and
-    descend from one edge to the next.
+    descend from one edge to the next. Saying that the queries are `in_order` changes only the speed.
 
     >>> times, starts, stops = torch.tensor([1, 4, 4, 9]), torch.tensor([0]).int(), torch.tensor([4]).int()
     >>> positions(times, starts, stops, torch.tensor([[5], [4]])).tolist()
@@ -33,7 +35,8 @@ def positions(times: Tensor, starts: Tensor, stops: Tensor, targets: Tensor) -> 
     if targets.is_cuda:
         cuda.launch("windows.positions", count, found, edges, count, times, starts, stops, targets)
     else:
-        cpu.positions(found.numpy(), times.numpy(), starts.numpy(), stops.numpy(), targets.numpy())
+        search = cpu.positions_in_order if in_order else cpu.positions
+        search(found.numpy(), times.numpy(), starts.numpy(), stops.numpy(), targets.numpy())
     return found
 
 

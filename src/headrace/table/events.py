@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from itertools import count, takewhile
 from typing import NamedTuple, TypeVar
 
@@ -12,13 +13,12 @@ import torch
 from torch import Tensor
 
 from headrace.kernels import windows
-from headrace.kernels.buffers import empty
-from headrace.kernels.hashing import HashIndex
+from headrace.kernels.hashing import HashIndex, Keys
 from headrace.kernels.sorting import order_of_integers
 from headrace.runtime.prepared import Prepared
 from headrace.runtime.threads import spread_on
 from headrace.table.column import Column, Flat, Numbers
-from headrace.table.keys import SIGN_BIT, hash_keys
+from headrace.table.keys import ODD_MULTIPLIER, SIGN_BIT, buckets, hash_keys
 from headrace.table.lookup import RowIndex
 from headrace.table.ordering import order_by, ordered_words, present_rows, sort_fields
 from headrace.table.table import Table
@@ -51,13 +51,20 @@ class Queries(NamedTuple):
     times: Tensor
     valid: Tensor | None = None
     until: Tensor | None = None
+    in_order: bool = False
+    """Whether they are sorted as events are, which makes searching quicker."""
 
     @staticmethod
-    def of(keys: Sequence[Column], time: Column) -> Queries:
+    def of(keys: Sequence[Column], time: Column, *, in_order: bool = False) -> Queries:
         numbers = time.expanded()
         assert isinstance(numbers, Numbers)
         times, valid = wide_times(numbers), numbers.present()
-        return Queries(keys, times if valid is None else times.masked_fill(~valid, 0), valid)
+        return Queries(keys, times if valid is None else times.masked_fill(~valid, 0), valid, None, in_order)
+
+    def as_floats(self) -> Queries:
+        return self._replace(
+            times=self.times.double(), until=None if self.until is None else self.until.double()
+        )
 
 
 class Ranges(NamedTuple):
@@ -113,27 +120,34 @@ class Events:
             numbers.masked_fill_(~queries.valid, 0)
         return Ranges(index.starts.index_select(0, numbers), index.stops.index_select(0, numbers), numbers)
 
-    def own_ranges(self) -> Ranges:
-        """Those of each event's own key."""
-        offsets = self.offsets.int()
-        numbers = torch.repeat_interleave(offsets.diff(), output_size=len(self))
-        return Ranges(offsets.index_select(0, numbers), offsets[1:].index_select(0, numbers), numbers + 1)
-
     def edges(self, queries: Queries, ranges: Ranges, shifts: Sequence[float]) -> Tensor:
         """For each of the ascending `shifts`, where each query's events with t' < t - shift stop."""
         times = self.times
-        targets = empty((len(shifts), len(queries.times)), torch.int64, self.device)
-        for target, shift in zip(targets, shifts, strict=True):
-            moments = earlier_by(queries.times, shift)
-            moments = moments if queries.until is None else torch.minimum(moments, queries.until)
-            target.copy_(_ordered(comparable_to(times, moments)))
+        queries = queries.as_floats() if times.is_floating_point() else queries
+        moments = earlier_by(queries.times, tuple(shifts))
+        moments = moments if queries.until is None else torch.minimum(moments, queries.until)
+        targets = _ordered(comparable_to(times, moments))
         if times.is_floating_point():
             times = self._shared.get("ordered times", self.device, lambda: _ordered(times))
-        return windows.positions(times, ranges.starts, ranges.stops, targets)
+        return windows.positions(times, ranges.starts, ranges.stops, targets, in_order=queries.in_order)
 
     def time_at(self, places: Tensor) -> Tensor:
         """The times of some rows. A place that is out of range gives any time."""
         return value_at(self.times, places)
+
+
+def checksum(events: Table, first_row: int) -> int:
+    """It adds up over the parts of a table, and is quick to work out on the device that holds them."""
+    rows = torch.arange(first_row, first_row + events.num_rows, device=events.device)
+    weights, total = buckets(Keys(rows * ODD_MULTIPLIER), 1 << 62) | 1, 0
+    for column in events.columns.values():
+        assert isinstance(column, Flat)
+        words = key_words([column], [column.dtype])
+        if column.valid is not None:
+            words = torch.where(column.valid, words, ODD_MULTIPLIER)
+        # A product would push out the high bits, in which floats differ.
+        total = total * ODD_MULTIPLIER + int(((words ^ (words >> 32)) * weights).sum())
+    return total % (1 << 64)
 
 
 def value_at(values: Tensor, places: Tensor) -> Tensor:
@@ -148,11 +162,19 @@ def wide_times(column: Column) -> Tensor:
     return column.values.double() if column.values.is_floating_point() else column.values.long()
 
 
-def earlier_by(times: Tensor, shift: float) -> Tensor:
-    """`times - shift`, rounded up for integers, which leaves the same integers below it."""
-    if times.is_floating_point() or not shift:
-        return times - shift if shift else times
-    return times.clamp(min=SIGN_BIT + math.floor(shift)).sub_(math.floor(shift))
+def earlier_by(times: Tensor, shifts: tuple[float, ...]) -> Tensor:
+    """A row of `times - shift` for each shift. Integers are rounded up, so the same ones lie below."""
+    if shifts == (0,):
+        return times[None]
+    if times.is_floating_point():
+        return times - _as_column(shifts, times.dtype, times.device)
+    return times.clamp(min=SIGN_BIT + math.floor(shifts[-1])) - _as_column(shifts, times.dtype, times.device)
+
+
+@lru_cache(maxsize=256)
+def _as_column(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    numbers = values if dtype.is_floating_point else tuple(map(math.floor, values))
+    return torch.tensor(numbers, dtype=dtype, device=device).view(-1, 1)
 
 
 def comparable_to(times: Tensor, moments: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from headrace.errors import HeadraceError
 from headrace.io.fingerprint import fields_of, table_digest
 from headrace.io.fingerprint_v1 import op_arguments
-from headrace.ops.base import Op, StatefulOp
+from headrace.ops.base import FittedOp, Op
 from headrace.ops.temporal.past import Past
 from headrace.runtime.device import device_scope
 from headrace.workflow.graph_text import op_text
@@ -34,10 +34,10 @@ def _described(step: Step, trust_names: bool) -> list[Any] | None:
     saved: Any = _built_in(op, writer) or (op_text(op) if trust_names else None)
     if saved is None:
         return None
-    tables = writer.tables + ([op.save_state(step.state)] if isinstance(op, StatefulOp) else [])
-    if isinstance(step.state, Past):
-        saved = [saved, step.state.given]
-        tables += [events.to_arrow() for events in step.state.recent]
+    tables = writer.tables + ([op.save_state(step.state)] if isinstance(op, FittedOp) else [])
+    # The rows of a fit have no past but each other.
+    if isinstance(past := step.state, Past) and not op.binding.on_fitted_rows:
+        saved = [saved, past.given, [events.checksum() for events in (past.saved, *past.recent)]]
     return [step.key, saved, op.binding, list(map(_origin, step.inputs)), list(map(table_digest, tables))]
 
 

@@ -9,7 +9,7 @@ FAN = 1 << FAN_BITS
 SUM, MIN, MAX = range(3)
 
 _QUERIES_AT_ONCE = 32
-_AHEAD = 16
+_AHEAD, _NEAR = 16, 4
 
 
 @compiled
@@ -35,6 +35,28 @@ def positions(found: Array, times: Array, starts: Array, stops: Array, targets: 
                 longest >>= 1
             for query in range(size):
                 found[edge, first + query] = places[query]
+
+
+@compiled
+def positions_in_order(found: Array, times: Array, starts: Array, stops: Array, targets: Array) -> None:
+    """Each search goes on from where the one before it ended, which is mostly a step or two away."""
+    for query in range(len(starts)):
+        start, stop = np.int64(starts[query]), np.int64(stops[query])
+        goes_on = query > 0 and starts[query - 1] == start and stops[query - 1] == stop
+        for edge in range(len(targets)):
+            place, wanted, end = start, targets[edge, query], stop
+            if goes_on and targets[edge, query - 1] <= wanted:
+                place = np.int64(found[edge, query - 1])
+            if place + _NEAR < stop:
+                steps = 0
+                for step in range(_NEAR):
+                    steps += times[np.uint64(place + step)] < wanted
+                place, end = place + steps, place + steps if steps < _NEAR else stop
+            while place < end:
+                middle = (place + end) >> 1
+                is_before = times[np.uint64(middle)] < wanted
+                place, end = (middle + 1, end) if is_before else (place, middle)
+            found[edge, query] = place
 
 
 @compiled

@@ -10,7 +10,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 import torch
@@ -52,13 +52,6 @@ Answers = dict[str, Any]
 _FORMAT_KEY, _FORMAT_VERSION = b"headrace.events", 1
 
 
-class _Gaps(NamedTuple):
-    """For each query, whether events before it were dropped, and the time of the first one that was kept."""
-
-    matter: Tensor
-    kept_from: Tensor
-
-
 class TemporalOp(StatefulOp[Past], JointOp, ReadsIds):
     """An op over the earlier events of each row's key. Its state is a `Past`.
 
@@ -82,7 +75,8 @@ class TemporalOp(StatefulOp[Past], JointOp, ReadsIds):
         """How far before a query's time the edges of its windows lie, in ascending order."""
 
     @abstractmethod
-    def answer(self, events: Events, queries: Queries, ranges: Ranges) -> Answers: ...
+    def found(self, events: Events, queries: Queries, ranges: Ranges) -> dict[str, Tensor]:
+        """The part of the answers that has a fixed size: tensors of [any, queries]."""
 
     @abstractmethod
     def combine(self, earlier: Answers, later: Answers) -> Answers: ...
@@ -101,6 +95,12 @@ class TemporalOp(StatefulOp[Past], JointOp, ReadsIds):
     @abstractmethod
     def stand_in(self, events: Events) -> Table:
         """A few rows that give the same answers as these events of one key, if no edge falls among them."""
+
+    def completed(self, events: Events, found: dict[str, Tensor]) -> Answers:
+        return found
+
+    def answer(self, events: Events, queries: Queries, ranges: Ranges) -> Answers:
+        return self.completed(events, self.found(events, queries, ranges))
 
     def stored_value(self, name: str, column: Column) -> Column:
         """One of the `values` in the form that `answer` reads, and that is saved."""
@@ -147,8 +147,13 @@ class TemporalOp(StatefulOp[Past], JointOp, ReadsIds):
         return 1
 
     @property
+    def found_bytes(self) -> int:
+        """About what `found` and its indexes take for each row."""
+        return 8
+
+    @property
     def answer_bytes(self) -> int:
-        """About what the answers to one query take."""
+        """About what the answers to one query take, with its outputs."""
         return 16
 
     def id_columns(self) -> Unit:
@@ -232,27 +237,35 @@ class TemporalOp(StatefulOp[Past], JointOp, ReadsIds):
 
     def answered(self, queries: Queries, given: Iterable[Events], past: Past | None) -> dict[str, Column]:
         """The outputs, from the saved events and then the `given` ones, whose parts are in order."""
-        later, until = None, queries.times
+        later, until = None, None
         for events in given if past is None or past.given != "queries" else ():
             ranges = events.ranges(queries)
             later = self._added(later, self.answer(events, queries, ranges))
             if past is not None and past.given == "any":
-                firsts = comparable_to(until, events.time_at(ranges.starts))
-                until = torch.minimum(until, torch.where(ranges.numbers > 0, firsts, until))
+                until = hidden_from(events, queries.times if until is None else until, ranges)
+        return self.after_past(queries._replace(until=until), later, past)
+
+    def after_past(self, queries: Queries, later: Answers | None, past: Past | None) -> dict[str, Column]:
+        """The outputs, from the saved events and from what the given ones have answered."""
         earlier, gaps = None, []
-        limited = queries if until is queries.times else queries._replace(until=until)
-        for events in past.parts(limited, self) if past is not None else ():
-            ranges = events.ranges(limited)
-            earlier = self._added(earlier, self.answer(events, limited, ranges))
-            if DROPPED_SINCE in events.table.columns:
-                gaps.append(self._gaps(events, limited, ranges))
+        queries = queries.as_floats() if pa.types.is_floating(self.time_column.dtype) else queries
+        for events in past.parts(queries, self) if past is not None else ():
+            ranges = events.ranges(queries)
+            if (has_gaps := DROPPED_SINCE in events.table.columns) or later is not None:
+                since, has_gap = self._dropped_since(events, ranges.starts)
+                is_seen = (ranges.numbers > 0) & (since < _latest_seen(queries, self.shifts()[0]))
+                if later is not None and not is_seen.any():
+                    continue
+                gaps += [(has_gap & is_seen, events.time_at(ranges.starts))] if has_gaps else []
+            earlier = self._added(earlier, self.answer(events, queries, ranges))
         answers = earlier if later is None else self._added(earlier, later)
         if answers is None:
             events = self.events(Table.from_arrow(vars(self)["_inputs"].empty_table(), queries.times.device))
             answers = self.answer(events, queries, events.ranges(queries))
-        for matter, kept_from in gaps:
-            is_stale = matter & (self.looks_before(answers, limited, kept_from) | (until <= kept_from))
-            if is_stale.any():
+        for has_gap, kept_from in gaps:
+            is_stale = self.looks_before(answers, queries, kept_from)
+            is_stale |= (queries.times if queries.until is None else queries.until) <= kept_from
+            if (is_stale := is_stale & has_gap).any():
                 raise self._too_old(queries, int(is_stale.nonzero()[0]))
         return self.columns_of(answers)
 
@@ -318,12 +331,6 @@ class TemporalOp(StatefulOp[Past], JointOp, ReadsIds):
         has_gap = value_at(column.valid, starts)
         return torch.where(has_gap, since, times), has_gap
 
-    def _gaps(self, events: Events, queries: Queries, ranges: Ranges) -> _Gaps:
-        since, has_gap = self._dropped_since(events, ranges.starts)
-        moments = earlier_by(queries.times, self.shifts()[0])
-        moments = moments if queries.until is None else torch.minimum(moments, queries.until)
-        return _Gaps(has_gap & (ranges.numbers > 0) & (since < moments), events.time_at(ranges.starts))
-
     def _too_old(self, queries: Queries, row: int) -> HeadraceError:
         key, time = self.describe_row(queries, row)
         return HeadraceError(
@@ -343,6 +350,17 @@ class TemporalOp(StatefulOp[Past], JointOp, ReadsIds):
 def value_name(column: str) -> str:
     """The name that an op's input has among its events."""
     return f"value of {column}"
+
+
+def hidden_from(given: Events, times: Tensor, ranges: Ranges) -> Tensor:
+    """From when on the saved events do not count: each key's earliest given event, or the earlier `times`."""
+    firsts = comparable_to(times, given.time_at(ranges.starts))
+    return torch.minimum(times, torch.where(ranges.numbers > 0, firsts, times))
+
+
+def _latest_seen(queries: Queries, delay: float) -> Tensor:
+    moments = earlier_by(queries.times, (delay,))[0]
+    return moments if queries.until is None else torch.minimum(moments, queries.until)
 
 
 def time_in_python(time: float, dtype: pa.DataType) -> Any:

@@ -115,14 +115,18 @@ class History(_LatestEvents):
 
     @property
     def answer_bytes(self) -> int:
-        return 16 + 16 * self.length * len(self.values)
+        return 16 + 8 * self.length * len(self.values)
 
-    def answer(self, events: Events, queries: Queries, ranges: Ranges) -> Answers:
+    def found(self, events: Events, queries: Queries, ranges: Ranges) -> dict[str, Tensor]:
+        """Where each list starts, above its length."""
+        stops = events.edges(queries, ranges, (0,))
+        lengths = (stops - ranges.starts).clamp_(max=self.length)
+        return {"runs": (stops - lengths).long() << 32 | lengths}
+
+    def completed(self, events: Events, found: dict[str, Tensor]) -> Answers:
         """Lists for each column, all with the same offsets."""
-        (stops,) = events.edges(queries, ranges, (0,))
-        starts = torch.maximum(stops - self.length, ranges.starts)
-        offsets = offsets_from_lengths(stops - starts)
-        size, starts = _checked_size(offsets), starts.long()
+        starts, offsets = found["runs"][0] >> 32, offsets_from_lengths(found["runs"][0] & _MAX_ELEMENTS)
+        size = _checked_size(offsets)
         values = {name: events.prepared(name, lambda: self._typed(events, name)) for name in self.values}  # noqa: B023
         return {name: Lists(offsets, _runs(each, starts, offsets, size)) for name, each in values.items()}
 
@@ -206,16 +210,16 @@ class SinceLast(_LatestEvents, Standalone):
     def outputs(self, inputs: Schema, state: Past | None) -> Schema:
         return Schema([ColumnSchema(self._output, pa.float64(), frozenset({Tags.CONTINUOUS}))])
 
-    def answer(self, events: Events, queries: Queries, ranges: Ranges) -> Answers:
+    def found(self, events: Events, queries: Queries, ranges: Ranges) -> dict[str, Tensor]:
         (stops,) = events.edges(queries, ranges, (0,))
         ages = (queries.times - value_at(events.times, stops - 1)).double()
-        return {"ages": ages.masked_fill_(stops == ranges.starts, torch.inf)}
+        return {"ages": ages.masked_fill_(stops == ranges.starts, torch.inf)[None]}
 
     def combine(self, earlier: Answers, later: Answers) -> Answers:
         return {"ages": torch.minimum(earlier["ages"], later["ages"])}
 
     def columns_of(self, answers: Answers) -> dict[str, Column]:
-        ages, unit = answers["ages"], seconds_per_unit(self.time_column.dtype)
+        ages, unit = answers["ages"][0], seconds_per_unit(self.time_column.dtype)
         seconds = ages if unit in (None, 1) else ages * unit.numerator / unit.denominator
         return {self._output: Numbers(pa.float64(), seconds, ages != torch.inf)}
 

@@ -110,8 +110,13 @@ class Rolling(TemporalOp, ReadsNumbers):
         return shifts if self._has_windows else shifts[:1]
 
     @property
+    def found_bytes(self) -> int:
+        decayed_sums = len(self._half_lives) * ("decayed" in self._totals)
+        return 8 * len(self.values) * ((len(self._half_lives) + 1) * len(self._totals) + decayed_sums)
+
+    @property
     def answer_bytes(self) -> int:
-        return 8 * len(self._half_lives) * (2 + len(self.values) * (len(self._totals) + len(self.aggs)))
+        return 6 * len(self._half_lives) * (2 + len(self.values) * (len(self._totals) + len(self.aggs)))
 
     def stored_value(self, name: str, column: Column) -> Column:
         if self._only_counts:
@@ -122,7 +127,7 @@ class Rolling(TemporalOp, ReadsNumbers):
             return Numbers(pa.float32(), numbers.values.float(), numbers.valid)
         return Numbers(pa.float64(), numbers.as_float64(), numbers.valid)
 
-    def answer(self, events: Events, queries: Queries, ranges: Ranges) -> Answers:
+    def found(self, events: Events, queries: Queries, ranges: Ranges) -> dict[str, Tensor]:
         """A tensor of [windows, queries] for each column and total."""
         edges, answers = events.edges(queries, ranges, self.shifts()), {}
         if "decayed" in self._totals:
@@ -166,7 +171,7 @@ class Rolling(TemporalOp, ReadsNumbers):
         return torch.maximum(inside - 1, ranges.starts)
 
     def looks_before(self, answers: Answers, queries: Queries, times: Tensor) -> Tensor:
-        return earlier_by(queries.times, self.shifts()[-1]) <= times
+        return earlier_by(queries.times, tuple(self.shifts()[-1:]))[0] <= times
 
     def totals_to_keep(self, events: Events, rows: Tensor, stands_for_more: Tensor) -> dict[str, Column]:
         return {
