@@ -13,6 +13,7 @@ from tests.ops.harness import BIG, NAN, U64, Case
 LISTS = [[1, 2, 3, 4], [5], [], None, [6, None]]
 
 COLUMN_CASES = {
+    "vectors": Case(ops.AsVector(2), [[1, 2], None, []], {"x": [[1.0, 2.0], [NAN, NAN], [NAN, NAN]]}),
     "max_size": Case(ops.Categorify(max_size=5), [*"pppqqr", None], [3, 4, 2, 1, 2], [*"pqr", None, "z"]),
     "typed nulls": Case(ops.Categorify(), [7, 7, 9], [1, 1], pa.array([None, None], pa.int64())),
     "untyped nulls": Case(ops.Categorify(), [7, 7, 9], [1, 1], pa.nulls(2)),

@@ -44,6 +44,24 @@ def tagged(op, **facts):
 TUPLES = {"a": ["y", "x", None, "y", None, "x"], "b": [1.0, 2.0, 2.0, 1.0, NAN, None]}
 
 TABLE_CASES = {
+    "rolling": Case(
+        ["x"] >> ops.Rolling("key", "time", windows=[2], aggs=["count", "mean"], keep_all=True),
+        SCATTERED,
+        {"key_x_count_2": [2, 0, 0], "key_x_mean_2": [3.5, None, None]},
+        {"key": ["b", "a", "c"], "time": [4, 5, 4]},
+    ),
+    "history and since last": Case(
+        (["x"] >> ops.History("key", "time", length=2)) + ops.SinceLast("key", "time"),
+        SCATTERED,
+        {"x_history": [[1, 6], [2], []], "key_since_last": [1.0, 3.0, None]},
+        {"key": ["b", "a", "c"], "time": [4, 5, 4]},
+        schema={"key_since_last": {"tags": {"continuous"}}},
+    ),
+    "join as of": Case(
+        ops.JoinAsOf(pa.table(SCATTERED), on="key", time="time"),
+        {"key": ["b", "b", "a"], "time": [2, 3, 1]},
+        {"key": ["b", "b", "a"], "time": [2, 3, 1], "x": [None, 6, None]},
+    ),
     "compound and further tags": Case(
         (["a"] >> ops.TagAsUserID(["vip"])) + (["b"] >> ops.AddTags([hr.Tags.SESSION, hr.Tags.ID])),
         {"a": [1], "b": [2]},

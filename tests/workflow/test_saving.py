@@ -28,7 +28,8 @@ def test_the_sample_with_every_op_still_opens(device):
     result = workflow.transform(pa.table(saved["input"]), device=device).to_pydict()
     assert result == {name: approximately(values) for name, values in saved["output"].items()}
     held = {type(node.op).__name__ for node in in_order(workflow._fitted.graph) if isinstance(node, Apply)}
-    assert set(ops.__all__) - held == {"TensorOp", "FittedTensorOp", "get_embedding_sizes", "QuantileBins"}
+    added_since = {"QuantileBins", "AsVector", "Rolling", "History", "SinceLast", "JoinAsOf"}
+    assert set(ops.__all__) - held == {"TensorOp", "FittedTensorOp", "get_embedding_sizes", *added_since}
 
 
 def test_the_sample_with_quantile_bins_still_opens(device):

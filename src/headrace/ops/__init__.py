@@ -32,11 +32,13 @@ from headrace.ops.ranges import NormalizeMinMax, ReduceDtypeSize
 from headrace.ops.similarity import ColumnSimilarity
 from headrace.ops.target_encoding import TargetEncoding
 from headrace.ops.temporal import History, Rolling, SinceLast
+from headrace.ops.vectors import AsVector
 
 __all__ = [
     "AddMetadata",
     "AddProperties",
     "AddTags",
+    "AsVector",
     "Bucketize",
     "Categorify",
     "Clip",

@@ -55,7 +55,9 @@ def slots_behind(values: dict[str, Value], names: Sequence[str]) -> list[str]:
 
 
 def computed(values: dict[str, Value], table: Table, names: Sequence[str]) -> Table:
-    columns = evaluate(table, [(values[name],) for name in names], lambda index, found: found[names[index]])
+    columns = evaluate(
+        table, [(values[name],) for name in names], lambda index, found: found[values[names[index]].name]
+    )
     return Table(dict(zip(names, columns, strict=True)), table.num_rows, table.device)
 
 
