@@ -32,7 +32,7 @@ from headrace.inference.model_items import ModelItems
 from headrace.inference.new_items import rows_of, with_items
 from headrace.inference.parts import SavedPart
 from headrace.inference.predictor import Predictor
-from headrace.inference.provenance import Provenance
+from headrace.inference.provenance import RunRecord
 from headrace.inference.request import PredictOptions, Request
 from headrace.inference.storage import load_recommender, save_recommender
 from headrace.io.frames import arrow_to_pandas, frame_like, frame_to_arrow, is_frame, is_frame_of
@@ -79,7 +79,7 @@ class Recommender:
     """
 
     # A recipe sets these, and they are saved with the model. Copies share `parts`, so replace it as a whole.
-    provenance: Provenance | None = None
+    provenance: RunRecord | None = None
     parts: Mapping[str, SavedPart] = MappingProxyType({})
 
     def __init__(
@@ -249,6 +249,18 @@ class Recommender:
         [['ink']]
         """
         return self._with_items(table, shares_model=False)
+
+    def evaluate(
+        self, data: Any, *, history: Any = None, by: str | Sequence[str] | None = None, **options: Any
+    ) -> dict[str, Any]:
+        """The metrics on `data`, under "test", and all else that `headrace evaluate --json` prints.
+
+        With `history`, each user's items in `data` are predicted from their events there. `by` names columns
+        whose values are also measured apart. `options` are `report`, `memory_limit` and those for text files.
+        """
+        from headrace.recipes.evaluate.recipe import evaluate
+
+        return evaluate(self, data, history=history, by=by, **options)
 
     def update(
         self,
