@@ -32,7 +32,7 @@ from headrace.inference.model_items import ModelItems
 from headrace.inference.new_items import rows_of, with_items
 from headrace.inference.parts import SavedPart
 from headrace.inference.predictor import Predictor
-from headrace.inference.provenance import RunRecord
+from headrace.inference.provenance import Provenance
 from headrace.inference.request import PredictOptions, Request
 from headrace.inference.storage import load_recommender, save_recommender
 from headrace.io.frames import arrow_to_pandas, frame_like, frame_to_arrow, is_frame, is_frame_of
@@ -79,7 +79,7 @@ class Recommender:
     """
 
     # A recipe sets these, and they are saved with the model. Copies share `parts`, so replace it as a whole.
-    provenance: RunRecord | None = None
+    provenance: Provenance | None = None
     parts: Mapping[str, SavedPart] = MappingProxyType({})
 
     def __init__(

@@ -1,0 +1,1 @@
+"""The latency of `Recommender.predict`, in turns with another version of Headrace."""
