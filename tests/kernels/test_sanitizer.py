@@ -55,6 +55,7 @@ def test_damaged_parquet(tmp_path):
         "kernels/test_inflate.py kernels/test_gather.py kernels/test_hashing.py kernels/test_sorting.py",
         "kernels/test_adagrad.py kernels/test_interaction.py",
         "kernels/test_pooling.py kernels/test_cross.py",
+        "temporal/test_against_loops.py temporal/test_rules.py",
         "io/test_parquet_writing.py::test_any_table_reads_back_equal",
         "io/test_csv.py::test_any_text_is_refused_or_read_as_python_reads_it",
     ],

@@ -272,7 +272,8 @@ def settled(store: Spilled, executor: Executor) -> SortedEvents:
 def block_rows(store: Spilled, budget: int) -> int:
     """How many of the store's rows to work on at once."""
     rows = budget // (_COPIES_OF_BLOCK * (store.nbytes // max(1, store.num_rows) + _WORK_BYTES_PER_ROW))
-    return min(max(rows, _MIN_BLOCK_ROWS), _MAX_BLOCK_ROWS)
+    # Ranks whose budgets differ a little must still round their saved totals alike.
+    return 1 << min(max(rows, _MIN_BLOCK_ROWS), _MAX_BLOCK_ROWS).bit_length() - 1
 
 
 def _budget(executor: Executor) -> int:

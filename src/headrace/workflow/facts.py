@@ -18,6 +18,7 @@ from headrace.runtime.device import CPU
 from headrace.schema import is_list_type
 from headrace.table.arrow import from_arrow
 from headrace.table.dtypes import is_opaque
+from headrace.table.events import TIME, WORD
 from headrace.table.keys import as_keys, buckets, hash_keys, key_type
 from headrace.workflow.graph_text import op_text
 from headrace.workflow.plan import Step
@@ -60,7 +61,8 @@ def _tables_of(step: Step) -> list[pa.Table]:
         values = [value[key] for key in sorted(value, key=str)] if isinstance(value, dict) else [value]
         given += [each for each in values if isinstance(each, pa.Table)]
     if isinstance(op, TemporalOp) and state is not None:
-        return [op.save_state(state).slice(0, _MAX_COMPARED_IDS), pa.table({"events": [len(state)]})]
+        first = op.save_state(state).select([WORD, TIME, *op.stored_names]).slice(0, _MAX_COMPARED_IDS)
+        return [first, pa.table({"events": [len(state)]})]
     if not isinstance(op, Categorify):
         return given + ([op.save_state(state)] if isinstance(op, StatefulOp) and state is not None else [])
     tables = [table.append_column("\0id", [np.arange(len(table))]) for table in given]

@@ -25,7 +25,7 @@ from headrace.ops.by_key import require_comparable
 from headrace.ops.conversion import both, numbers_of
 from headrace.ops.mixins.ids import ReadsIds
 from headrace.ops.temporal.durations import require_times, seconds_per_unit
-from headrace.ops.temporal.past import DROPPED_SINCE, Past
+from headrace.ops.temporal.past import DROPPED_SINCE, Past, dropped_since
 from headrace.schema import ColumnSchema, Schema
 from headrace.table import Column, Numbers, Table
 from headrace.table.arrow import from_arrow, to_arrow
@@ -42,8 +42,6 @@ from headrace.table.events import (
     key_name,
     only_events,
     taken,
-    value_at,
-    wide_times,
 )
 
 Answers = dict[str, Any]
@@ -252,7 +250,7 @@ class TemporalOp(StatefulOp[Past], JointOp, ReadsIds):
         for events in past.parts(queries, self) if past is not None else ():
             ranges = events.ranges(queries)
             if (has_gaps := DROPPED_SINCE in events.table.columns) or later is not None:
-                since, has_gap = self._dropped_since(events, ranges.starts)
+                since, has_gap = dropped_since(events, ranges.starts)
                 is_seen = (ranges.numbers > 0) & (since < _latest_seen(queries, self.shifts()[0]))
                 if later is not None and not is_seen.any():
                     continue
@@ -285,7 +283,7 @@ class TemporalOp(StatefulOp[Past], JointOp, ReadsIds):
         heads = lengths.cumsum(0) - lengths
         rows = torch.repeat_interleave(firsts - heads, lengths, output_size=size)
         rows += torch.arange(size, device=events.device)
-        since, has_gap = self._dropped_since(events, starts)
+        since, has_gap = dropped_since(events, starts)
         time = events.table[TIME]
         assert isinstance(time, Numbers)
         stands_for_more = has_gap.new_zeros(size).index_copy_(0, heads, has_gap | (firsts > starts))
@@ -319,17 +317,6 @@ class TemporalOp(StatefulOp[Past], JointOp, ReadsIds):
 
     def _added(self, earlier: Answers | None, later: Answers) -> Answers:
         return later if earlier is None else self.combine(earlier, later)
-
-    def _dropped_since(self, events: Events, starts: Tensor) -> tuple[Tensor, Tensor]:
-        """The time of the very first event of the keys that begin at `starts`, and whether it is dropped."""
-        times = events.time_at(starts)
-        if not isinstance(column := events.table.columns.get(DROPPED_SINCE), Numbers):
-            return times, torch.zeros(len(starts), dtype=torch.bool, device=events.device)
-        since = value_at(events.prepared(DROPPED_SINCE, lambda: wide_times(column)), starts)
-        if column.valid is None:
-            return since, torch.ones(len(starts), dtype=torch.bool, device=events.device)
-        has_gap = value_at(column.valid, starts)
-        return torch.where(has_gap, since, times), has_gap
 
     def _too_old(self, queries: Queries, row: int) -> HeadraceError:
         key, time = self.describe_row(queries, row)

@@ -14,7 +14,7 @@ from headrace.ops.base import Unit
 from headrace.ops.graph import Node, Standalone
 from headrace.ops.temporal.base import Answers, TemporalOp, value_name
 from headrace.ops.temporal.durations import seconds_per_unit
-from headrace.ops.temporal.past import DROPPED_SINCE, Past
+from headrace.ops.temporal.past import DROPPED_SINCE, Past, dropped_since
 from headrace.schema import ColumnSchema, Schema, Tags
 from headrace.table import Column, Lists, Numbers, Table
 from headrace.table.arrow import from_arrow, to_arrow
@@ -47,8 +47,7 @@ class _LatestEvents(TemporalOp):
         """Of the events that share a key's latest time, only the last `length` can ever be seen."""
         starts, stops = events.offsets[:-1].int(), events.offsets[1:].int()
         (ties,) = events.edges(Queries((), events.time_at(stops - 1)), Ranges(starts, stops, starts), (0,))
-        if DROPPED_SINCE in events.table.columns:
-            ties = torch.maximum(ties, starts + 1)
+        ties = torch.maximum(ties, starts + dropped_since(events, starts)[1])
         lengths = (stops - self.length - ties).clamp_(min=0)
         offsets = offsets_from_lengths(lengths)
         if not (size := int(offsets[-1])):

@@ -6,8 +6,12 @@ import copy
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
+import torch
+from torch import Tensor
+
 from headrace.execution.stored_events import Asker, HeldEvents, SortedEvents
-from headrace.table.events import Events, Queries
+from headrace.table import Numbers
+from headrace.table.events import Events, Queries, value_at, wide_times
 
 DROPPED_SINCE = "dropped since"
 """A column that is null but on a key's first saved event. There it has the time of the key's very first."""
@@ -44,3 +48,15 @@ class Past:
         """All the events that the queries may need. A key's come in order of time."""
         for events in (self.saved, *self.recent):
             yield from events.parts(queries, asker)
+
+
+def dropped_since(events: Events, starts: Tensor) -> tuple[Tensor, Tensor]:
+    """The time of the very first event of the keys that begin at `starts`, and whether it is dropped."""
+    times = events.time_at(starts)
+    if not isinstance(column := events.table.columns.get(DROPPED_SINCE), Numbers):
+        return times, torch.zeros(len(starts), dtype=torch.bool, device=events.device)
+    since = value_at(events.prepared(DROPPED_SINCE, lambda: wide_times(column)), starts)
+    if column.valid is None:
+        return since, torch.ones(len(starts), dtype=torch.bool, device=events.device)
+    has_gap = value_at(column.valid, starts)
+    return torch.where(has_gap, since, times), has_gap
