@@ -18,7 +18,7 @@ _MODEL_SHORTCUTS = [
     (transformer, "_FEW_SESSIONS"),
     (item_search, "_FEW_SESSIONS"),
     (top_k, "_MAX_INSERTED_K"),
-    (top_k, "_MIN_SEARCHED_PRODUCTS"),
+    (top_k, "_MAX_UNSEARCHED_SCORES"),
 ]
 _OTHER_SHORTCUTS = [(predictor, "MAX_FRAME_ROWS"), (ordering, "_FEW_ROWS"), (transformer, "_MAX_COPIES")]
 _WAITING = {"nonzero", "_local_scalar_dense", "_unique2", "masked_select", "repeat_interleave", "isin"}

@@ -17,7 +17,7 @@ from tests.inference.paths import graphs_on
 @pytest.fixture(params=["fastest", "plain"])
 def place(request, device, monkeypatch):
     """The device, once with its fastest kernels and once as an older processor or card would run."""
-    monkeypatch.setattr(top_k, "_MIN_SEARCHED_PRODUCTS", 0)
+    monkeypatch.setattr(top_k, "_MAX_UNSEARCHED_SCORES", 0)
     if request.param == "plain":
         monkeypatch.setattr(kernels, "_triton_kernels", lambda device: None)
         monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)

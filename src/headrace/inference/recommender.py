@@ -23,6 +23,7 @@ from headrace.dataset.dataset import with_hidden
 from headrace.dataset.filters import Filters
 from headrace.dataset.output import destination_of
 from headrace.errors import HeadraceError
+from headrace.inference.approximate_index import ApproximateIndex, checked_recall
 from headrace.inference.catalogue import Catalogue
 from headrace.inference.identity import identity_of
 from headrace.inference.incomplete_events import complete_arrays, complete_rows, unfiltered_columns
@@ -40,6 +41,7 @@ from headrace.io.remote import StorageOptions
 from headrace.io.small_frames import arrays_of, arrays_of_python
 from headrace.models.features import check_supplies, declared_features
 from headrace.models.scoring import device_of, evaluation_mode
+from headrace.models.top_k import approximately
 from headrace.runtime.device import CPU, DeviceLike, device_scope, resolve_device
 from headrace.runtime.memory import parse_size
 from headrace.schema import Schema, Tags
@@ -81,6 +83,8 @@ class Recommender:
     # A recipe sets these, and they are saved with the model. Copies share `parts`, so replace it as a whole.
     provenance: Provenance | None = None
     parts: Mapping[str, SavedPart] = MappingProxyType({})
+    index: ApproximateIndex | None = None
+    """What `with_index` built, with its measured `recall`. It is not saved."""
 
     def __init__(
         self,
@@ -134,7 +138,7 @@ class Recommender:
         """
         options = PredictOptions.for_model(self._module(), keep, top_k, exclude_seen)
         allowed = self._allowed(allow, block, where)
-        with self._scoring() as device:
+        with self._scoring() as device, approximately(self.index and self.index.shortlist):
             predictor, arrays, rows = self._predictor_for("predict", frame, options, device)
             table = predictor.among(allowed).predict_arrays(arrays, rows)
         has_stale_index = predictor.inputs.changes_rows and is_frame_of("pandas", frame)
@@ -250,6 +254,29 @@ class Recommender:
         """
         return self._with_items(table, shares_model=False)
 
+    def with_index(self, *, recall: float = 0.95, events: Any = None) -> Recommender:
+        """A new Recommender with the same model, whose `predict` searches an approximate index on the CPU.
+
+        The index finds at least the share `recall` of the exact top 10, and `index.recall` is what it was
+        measured to find. `events` are raw rows of typical sessions or users to measure it on, in a form that
+        `predict` takes. By default it makes some up. It needs the extra `headrace[faiss]`.
+        """
+        target, items, batch = checked_recall(recall), self._items("with_index (--index)"), None
+        items.check_has_vectors("approximate index")
+        with self._scoring() as device:
+            if device != CPU:
+                raise HeadraceError(
+                    f"The model is on {device}, where the exact search is faster than an approximate index. "
+                    "Leave out with_index (--index), or load the model on the device 'cpu'."
+                )
+            if events is not None:
+                options = PredictOptions.for_model(self._module(), (), None, None)
+                predictor, arrays, rows = self._predictor_for("with_index", events, options, device)
+                batch = predictor.inputs.of_arrays(arrays, rows, device).batch
+            other = copy.copy(self)
+            other.index, other.metrics = ApproximateIndex(items, target, batch), self.metrics
+        return other
+
     def evaluate(
         self, data: Any, *, history: Any = None, by: str | Sequence[str] | None = None, **options: Any
     ) -> dict[str, Any]:
@@ -327,7 +354,9 @@ class Recommender:
             parts = with_items(items, table, device, shares_model=shares_model)
         other.workflow, other.model, other.catalogue = parts
         other.metrics = self.metrics
-        return other
+        if self.index is None or other.model is self.model or self.index.suits(other._items("with_items")):
+            return other
+        return other.with_index(recall=self.index.target)
 
     def _features(self) -> Schema:
         """The workflow's outputs that the model reads. Checked at each use: a workflow can be refitted."""
@@ -454,7 +483,7 @@ def predict_arrays(
     """
     options = PredictOptions.for_model(recommender._module(), keep, top_k, exclude_seen)
     allowed = recommender._allowed(allow, block, where)
-    with recommender._scoring() as device:
+    with recommender._scoring() as device, approximately(recommender.index and recommender.index.shortlist):
         predictor, arrays, rows = recommender._predictor_of(dict(arrays), rows, options, device)
         return predictor.among(allowed).predict_arrays(arrays, rows, states or NO_STATES, warns=False)
 

@@ -88,9 +88,15 @@ def block_scores(queries: Tensor, vectors: Tensor, blocks: Tensor, allowed: Tens
     return out
 
 
+def are_few(queries: Tensor, vectors: Tensor) -> bool:
+    """Whether one thread's plain loop is quicker than BLAS, and gives the digits of `block_scores`."""
+    is_one_thread = vectors.numel() <= _ONE_THREAD_VALUES or torch.get_num_threads() == 1
+    return queries.is_cpu and queries.shape[0] <= _FEW_QUERIES and is_one_thread
+
+
 def all_scores(queries: Tensor, vectors: Tensor) -> Tensor:
-    """As [queries, items], from contiguous float32. BLAS is slow for a few queries of a small catalogue."""
-    if queries.is_cuda or queries.shape[0] > _FEW_QUERIES or vectors.numel() > _ONE_THREAD_VALUES:
+    """As [queries, items], from contiguous float32."""
+    if not are_few(queries, vectors):
         return queries @ vectors.T
     out = np.empty((queries.shape[0], vectors.shape[0]), np.float32)
     cpu.all_scores(out, queries.numpy(), vectors.numpy())

@@ -11,6 +11,9 @@ score beats the bound of every other block, and until then its search is widened
 """
 
 import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import torch
@@ -21,6 +24,7 @@ from headrace.kernels.top_k import (
     BLOCK,
     ITEM_STEP,
     all_scores,
+    are_few,
     best_of_rows,
     block_scores,
     coarse_type,
@@ -41,10 +45,31 @@ _CANDIDATES_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 24}
 _VALUES_AT_ONCE = 1 << 22
 _BLOCKS_PER_GROUP = ITEM_STEP // BLOCK
 _WIDENING = 4
+_MAX_SHORTLIST = 4096
 _MAX_REPLAYED_K, _MAX_INSERTED_K = 256, 128
-# Below this many multiplications, the CPU takes longer over the calls of a search than over all the scores.
-_MIN_SEARCHED_PRODUCTS = 1 << 23
+# For a few queries on the CPU, making all the scores is quicker than bounding them.
+_MAX_UNSEARCHED_SCORES = 1 << 22
 _LAST_ID = 2**32 - 1
+
+
+Shortlist = Callable[["ItemIndex", Tensor, int, Tensor | None], tuple[Tensor, Tensor] | None]
+"""From an index, queries, k and a mask: about the best k ids and their scores, or None to search exactly."""
+
+_shortlist: ContextVar[Shortlist | None] = ContextVar("shortlist", default=None)
+
+
+@contextmanager
+def approximately(shortlist: Shortlist | None) -> Iterator[None]:
+    """Have every ItemIndex that this thread searches choose among the items of a shortlist."""
+    token = _shortlist.set(shortlist)
+    try:
+        yield
+    finally:
+        _shortlist.reset(token)
+
+
+def is_approximate() -> bool:
+    return _shortlist.get() is not None
 
 
 class Boosts(NamedTuple):
@@ -150,8 +175,14 @@ class ItemIndex:
             found = self._replayed(queries, k, allowed, excluded, boosts)
             if found is not None and not found[2].any():
                 return found[0], found[1]
-        is_tiny = not queries.is_cuda and len(queries) * self.vectors.numel() < _MIN_SEARCHED_PRODUCTS
-        if is_searchable and is_tiny and boosts is None and math.isfinite(queries.norm()):
+        if (
+            is_searchable
+            and is_approximate()
+            and (found := self._shortlisted(queries, k, allowed, excluded, boosts))
+        ):
+            return found[0], found[1]
+        is_few = are_few(queries, self.vectors) and len(queries) * len(self) <= _MAX_UNSEARCHED_SCORES
+        if is_searchable and is_few and boosts is None and math.isfinite(queries.norm()):
             return top_k_of_scores(all_scores(queries, self.vectors), k, allowed=allowed, excluded=excluded)
         ids = torch.full((len(queries), k), NO_ITEM, device=device)
         scores = queries.new_full(ids.shape, math.nan)
@@ -173,6 +204,29 @@ class ItemIndex:
             if boosts is not None:
                 ids, scores = self._with_boosts(ids, scores, queries, boosts, mask, excluded)
         return _finished(ids, scores, is_finite)
+
+    def _shortlisted(
+        self, queries: Tensor, k: int, allowed: Tensor | None, excluded: Ragged | None, boosts: Boosts | None
+    ) -> tuple[Tensor, Tensor] | None:
+        """The shortlist is longer by as many items as a query may have to skip."""
+        shortlist, skipped = _shortlist.get(), _Pairs.left_out(excluded, boosts)
+        length = k + (0 if excluded is None else int(excluded.lengths.max()))
+        length += 0 if boosts is None else boosts.ids.shape[1]
+        if shortlist is None or length > _MAX_SHORTLIST or not math.isfinite(queries.norm()):
+            return None
+        if (found := shortlist(self, queries, length, allowed)) is None:
+            return None
+        ids, scores = found
+        if skipped:
+            # Each pair of a row and an id is one number. Ids outside the catalogue become NO_ITEM's.
+            stride, rows = len(self) + 1, torch.arange(len(ids)).unsqueeze(1)
+            pairs = skipped.rows * stride + skipped.ids.clamp(NO_ITEM, len(self))
+            scores.masked_fill_(torch.isin(rows * stride + ids, pairs), -math.inf)
+        ids, scores = _best(ids.clamp(min=0), scores, k)
+        if boosts is not None:
+            mask = self._is_item if allowed is None else allowed
+            ids, scores = self._with_boosts(ids, scores, queries, boosts, mask, excluded)
+        return ids.masked_fill_(scores == -math.inf, NO_ITEM), scores
 
     def _replayed(
         self, queries: Tensor, k: int, allowed: Tensor | None, excluded: Ragged | None, boosts: Boosts | None

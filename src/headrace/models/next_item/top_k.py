@@ -13,7 +13,7 @@ from headrace.loader import Ragged
 from headrace.loader.replay import Replays, may_replay
 from headrace.models.next_item.heads import ItemKeys
 from headrace.models.next_item.softmax import rows_at_once
-from headrace.models.top_k import NO_ITEM, Boosts, ItemIndex, top_k_of_scores
+from headrace.models.top_k import NO_ITEM, Boosts, ItemIndex, is_approximate, top_k_of_scores
 
 MISS = 2**31 - 1
 
@@ -73,7 +73,7 @@ class ItemSearch:
         """A query or a vector that is not finite gives scores of NaN, so that the caller sees it."""
         k, count = min(k, len(self.keys) - self._first_item), len(queries.is_unknown)
         is_small = count * len(self.keys) <= _MAX_SCORES_WITHOUT_INDEX[self.keys.is_cuda]
-        if is_small and not may_replay(self.keys.device, count):
+        if is_small and not (may_replay(self.keys.device, count) or is_approximate()):
             every_score = self._scores(queries, slice(0, count))
             ids, scores = top_k_of_scores(every_score, k, allowed=allowed, excluded=queries.seen)
         else:
