@@ -6,7 +6,7 @@ A part is a dict of JSON, an Arrow table or a fitted Workflow. Its file's name s
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 
@@ -16,7 +16,7 @@ from headrace.workflow.storage import workflow_checksum, write_workflow
 
 PARTS = "parts"
 
-SavedPart = dict[str, Any] | pa.Table | Workflow
+SavedPart: TypeAlias = dict[str, Any] | pa.Table | Workflow
 
 _JSON, _ARROW, _WORKFLOW = ".json", ".arrow", ".workflow"
 
@@ -58,4 +58,4 @@ def is_parts_folder(folder: Path) -> bool:
 
 
 def _checksum(path: Path) -> str:
-    return workflow_checksum(path) if path.suffix == _WORKFLOW else file_checksum(path)
+    return str(workflow_checksum(path)) if path.suffix == _WORKFLOW else file_checksum(path)

@@ -10,13 +10,13 @@ RECIPE_KEY, UNSAVED_KEY = "recipe", "give_again"
 
 
 @dataclass(frozen=True)
-class Provenance:
+class RunRecord:
     """The name of a `train` command, such as "next-item", and its arguments as TOML values.
 
     An argument that was None or empty is absent. Columns are spelled as in the data. `unsaved` names the
     arguments that a repeat of the run must be given again: frames, Datasets, and URLs with credentials.
 
-    >>> made = Provenance("retrieval", {"user": "who"}).with_arguments(time="when", weight=None)
+    >>> made = RunRecord("retrieval", {"user": "who"}).with_arguments(time="when", weight=None)
     >>> made.column("time"), made.columns("user"), made.column("weight")
     ('when', ['who'], None)
     """
@@ -32,7 +32,7 @@ class Provenance:
     def column(self, argument: str) -> str | None:
         return next(iter(self.columns(argument)), None)
 
-    def with_arguments(self, **arguments: Any) -> "Provenance":
+    def with_arguments(self, **arguments: Any) -> "RunRecord":
         merged = {
             name: list(value) if isinstance(value, tuple) else value
             for name, value in {**self.arguments, **arguments}.items()
@@ -45,7 +45,7 @@ class Provenance:
         return {"recipe": self.recipe, "arguments": dict(self.arguments), "unsaved": list(self.unsaved)}
 
     @classmethod
-    def from_json(cls, saved: Mapping[str, Any]) -> "Provenance":
+    def from_json(cls, saved: Mapping[str, Any]) -> "RunRecord":
         return cls(saved["recipe"], dict(saved["arguments"]), tuple(saved["unsaved"]))
 
     def to_toml(self) -> str:

@@ -33,7 +33,7 @@ from headrace.inference.model_items import ModelItems
 from headrace.inference.new_items import rows_of, with_items
 from headrace.inference.parts import SavedPart
 from headrace.inference.predictor import Predictor
-from headrace.inference.provenance import Provenance
+from headrace.inference.provenance import RunRecord
 from headrace.inference.request import PredictOptions, Request
 from headrace.inference.storage import load_recommender, save_recommender
 from headrace.io.frames import arrow_to_pandas, frame_like, frame_to_arrow, is_frame, is_frame_of
@@ -81,7 +81,7 @@ class Recommender:
     """
 
     # A recipe sets these, and they are saved with the model. Copies share `parts`, so replace it as a whole.
-    provenance: Provenance | None = None
+    provenance: RunRecord | None = None
     parts: Mapping[str, SavedPart] = MappingProxyType({})
     index: ApproximateIndex | None = None
     """What `with_index` built, with its measured `recall`. It is not saved."""

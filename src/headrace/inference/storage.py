@@ -23,7 +23,7 @@ from headrace.distributed.world import current_world
 from headrace.errors import HeadraceError
 from headrace.inference.catalogue import Catalogue, is_catalogue, read_catalogue, write_catalogue
 from headrace.inference.parts import PARTS, SavedPart, is_parts_folder, read_part, write_parts
-from headrace.inference.provenance import Provenance
+from headrace.inference.provenance import RunRecord
 from headrace.io.commit.folders import (
     FolderCommitter,
     check_output,
@@ -74,7 +74,7 @@ class SavedRecommender(NamedTuple):
     metrics: dict[str, Any] | None
     version: str
     catalogue: Catalogue | None
-    provenance: Provenance | None
+    provenance: RunRecord | None
     parts: dict[str, SavedPart]
 
 
@@ -106,7 +106,7 @@ def save_recommender(
     overwrite: bool,
     report: str | None = None,
     catalogue: Catalogue | None = None,
-    provenance: Provenance | None = None,
+    provenance: RunRecord | None = None,
     parts: Mapping[str, SavedPart] | None = None,
 ) -> None:
     """Under torchrun every rank calls this. The first writes, and all return once it is flushed to disk."""
@@ -183,7 +183,7 @@ def _read(
                 "If it was saved by a newer Headrace, upgrade Headrace. Otherwise restore the file."
             )
         features = Schema.from_json(config["features"])
-        provenance = Provenance.from_json(config["provenance"]) if "provenance" in config else None
+        provenance = RunRecord.from_json(config["provenance"]) if "provenance" in config else None
         model = family.blank_model(config["model"], features, config["arguments"])
     # Only a checksum can clear the config of blame for what does not fit it.
     fix = _FIX if checksum_of(config) else f"Restore it and {_CONFIG}, or save the recommender again."

@@ -41,7 +41,7 @@ def metrics_of_hits(
 
     `with_ranks` adds the reciprocal rank of the first hit, and the average precision over min(k, targets).
     """
-    hits, divisors, metrics = hits.double(), targets.double().clamp(min=1), {}
+    hits, divisors, metrics = hits.double(), targets.double().clamp(min=1), dict[str, Tensor]()
     ranks = torch.arange(1, max(ks) + 1, dtype=torch.float64, device=hits.device)
     discounts = 1 / (ranks + 1).log2()
     for k in ks:

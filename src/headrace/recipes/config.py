@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from headrace.errors import HeadraceError, repeated_name
-from headrace.inference.provenance import RECIPE_KEY, UNSAVED_KEY, Provenance
+from headrace.inference.provenance import RECIPE_KEY, UNSAVED_KEY, RunRecord
 from headrace.io.remote import redacted
 from headrace.io.text.options import TextOptions
 from headrace.recipes.arguments import column_names, option, paths_in
@@ -89,7 +89,7 @@ def with_config(
     return arguments
 
 
-def provenance_of(recipe: str, arguments: Mapping[str, Any]) -> Provenance:
+def provenance_of(recipe: str, arguments: Mapping[str, Any]) -> RunRecord:
     """Local paths become absolute, so that the run can be repeated from any folder."""
     recorded: dict[str, Any] = {}
     unsaved = []
@@ -108,7 +108,7 @@ def provenance_of(recipe: str, arguments: Mapping[str, Any]) -> Provenance:
             recorded[name] = _absolute(str(value))
         else:
             recorded[name] = _toml_value(value)
-    return Provenance(recipe, {}, tuple(unsaved)).with_arguments(**recorded)
+    return RunRecord(recipe, {}, tuple(unsaved)).with_arguments(**recorded)
 
 
 def _absolute(path: str) -> str:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from headrace.dataset import Dataset
 from headrace.inference import Recommender
-from headrace.inference.provenance import Provenance
+from headrace.inference.provenance import RunRecord
 from headrace.recipes.known_ids import KnownIds, known_ids
 from headrace.recipes.past import sample_of
 from headrace.reporting.evaluation import MAX_PSI
@@ -33,7 +33,7 @@ _MIN_COUNT = 10
 _ALWAYS_NEW = ("time", "session", "user", "group")
 
 
-def profile_of(rows: Dataset, workflow: Workflow, provenance: Provenance | None) -> dict[str, Any]:
+def profile_of(rows: Dataset, workflow: Workflow, provenance: RunRecord | None) -> dict[str, Any]:
     """Of a sample: each column's share of missing values and, for a quantity, its mean and its deciles."""
     inputs = workflow.input_schema
     names = [each.name for each in rows.schema if each.name in inputs and not is_opaque(each.dtype)]
@@ -109,7 +109,7 @@ def _has_drifted(found: Mapping[str, Any], rows: int) -> bool | None:
     )
 
 
-def _named(provenance: Provenance | None, arguments: Collection[str]) -> list[str]:
+def _named(provenance: RunRecord | None, arguments: Collection[str]) -> list[str]:
     return [] if provenance is None else [name for each in arguments for name in provenance.columns(each)]
 
 

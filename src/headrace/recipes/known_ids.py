@@ -48,12 +48,12 @@ class KnownIds:
         return bool(self.counts.any())
 
 
-def known_ids(workflow: Workflow) -> dict[str, KnownIds]:
-    """By name, the raw columns that Categorify encodes as they are."""
+def known_ids(workflow: Workflow, only: str | None = None) -> dict[str, KnownIds]:
+    """By name, the raw columns that Categorify encodes as they are, for any output or `only` that one."""
     found: dict[str, KnownIds] = {}
     for output, value in fitted_graph_of(workflow).plan_for(workflow.input_schema).outputs.items():
         encoded = value.origin
-        step = encoded.step
+        step = encoded.step if only in (None, output) else None
         if step is not None and isinstance(step.op, Categorify) and len(step.state.dtypes) == 1:
             for source in step.inputs:
                 if source.name == encoded.name and (name := raw_name(source)) and name not in found:

@@ -22,7 +22,7 @@ from headrace.errors import HeadraceError
 from headrace.inference import Recommender
 from headrace.inference.catalogue import Catalogue
 from headrace.inference.parts import SavedPart
-from headrace.inference.provenance import Provenance
+from headrace.inference.provenance import RunRecord
 from headrace.inference.recommender import save_with_report
 from headrace.inference.storage import REPORT, check_destination
 from headrace.io.commit.folders import check_writable
@@ -41,7 +41,7 @@ Folder = str | os.PathLike[str]
 _VERSION = 2
 _MAY_DIFFER_AMONG_RANKS = ("device", "memory_limit", "log_dir")
 
-_called: ContextVar[Provenance | None] = ContextVar("called", default=None)
+_called: ContextVar[RunRecord | None] = ContextVar("called", default=None)
 
 
 def training_recipe(recipe: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

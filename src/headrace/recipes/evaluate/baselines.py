@@ -8,7 +8,7 @@ from headrace.inference import Recommender
 from headrace.inference.recommender import items_of
 from headrace.models.retrieval.histories import HistoryColumns
 from headrace.models.retrieval.popularity import Popularity
-from headrace.recipes.evaluate.events import EventLayout
+from headrace.recipes.evaluate.events import ModelEvents
 from headrace.recipes.evaluate.top_k import item_popularity
 from headrace.recipes.retrieval.events import UserEventColumns
 from headrace.recipes.splits import Split
@@ -19,7 +19,7 @@ _log = logging.getLogger(__name__)
 
 
 def fitted_to_history(
-    recommender: Recommender, layout: EventLayout, history: Split
+    recommender: Recommender, layout: ModelEvents, history: Split
 ) -> dict[str, Recommender]:
     """Those that are quick to fit, with their default settings. They treat seen items as the model does."""
     assert layout.user is not None
@@ -42,7 +42,7 @@ def fitted_to_history(
     return found
 
 
-def training_popularity(recommender: Recommender, layout: EventLayout, data: Split) -> dict[str, Recommender]:
+def training_popularity(recommender: Recommender, layout: ModelEvents, data: Split) -> dict[str, Recommender]:
     """The baseline that ranks items by their training events, if those were counted."""
     counts, model = item_popularity(recommender, layout), items_of(recommender, "evaluate").model
     if not counts.any():

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from headrace.recipes.evaluate.partitions import keys_of
 from headrace.recipes.known_ids import KnownIds, known_ids, raw_name
 from headrace.recipes.splits import Split
 from headrace.schema import Schema
-from headrace.table.dtypes import is_bytes, is_uuid
+from headrace.table.dtypes import is_bytes, is_decimal, is_uuid
 from headrace.table.keys import key_type
 from headrace.workflow import fitted_graph_of
 from headrace.workflow.input_types import in_type
@@ -43,7 +44,7 @@ class UserCases(NamedTuple):
 
 
 @dataclass(frozen=True)
-class EventLayout:
+class ModelEvents:
     """The raw columns that a Recommender reads, as its workflow tells.
 
     `user` is None if the workflow groups nothing, so that a raw row holds a whole session as lists.
@@ -53,30 +54,33 @@ class EventLayout:
     items: KnownIds
     user: str | None
     times: Sequence[str]
-    weight: str | None
+    weight: str | None = None
+    label: str | None = None
+    """Only an event at which this is 1 is a target."""
 
     @classmethod
-    def of(cls, recommender: Recommender) -> "EventLayout":
+    def of(cls, recommender: Recommender) -> "ModelEvents":
         workflow, model = recommender.workflow, items_of(recommender, "evaluate").model
         inputs = workflow.input_schema
-        items = next((each for each in known_ids(workflow).values() if each.output == model.item), None)
+        items = next(iter(known_ids(workflow, model.item).values()), None)
         if items is None:
             raise _refusal("changes the items before Categorify encodes them")
-        steps = fitted_graph_of(workflow).plan_for(inputs).steps
-        groupings = [(step, step.op) for step in steps if isinstance(step.op, ops.Groupby)]
+        plan = fitted_graph_of(workflow).plan_for(inputs)
+        groupings = [(step, step.op) for step in plan.steps if isinstance(step.op, ops.Groupby)]
         if not groupings and inputs[items.name].is_list:
-            return cls(inputs, items, None, (), None)
+            return cls(inputs, items, None, ())
         if len(groupings) != 1 or len(groupings[0][1].keys()) != 1 or inputs[items.name].is_list:
             raise _refusal("does not group single events by one column")
         step, grouping = groupings[0]
         raw = {value.name: raw_name(value) for value in step.inputs}
-        if (user := raw[grouping.keys()[0]]) is None:
-            raise _refusal("changes the key by which it groups the events")
+        if (user := raw[grouping.keys()[0]]) is None or user not in map(raw_name, plan.outputs.values()):
+            raise _refusal("changes or drops the key by which it groups the events")
         times = [raw[name] for name in grouping.sort_cols or ()]
         if None in times:
             raise _refusal("changes the times by which it sorts the events")
-        weight = recommender.provenance and recommender.provenance.column("weight")
-        return cls(inputs, items, user, list(filter(None, times)), weight)
+        made = recommender.provenance
+        named = (made.column("weight"), made.column("label")) if made else ()
+        return cls(inputs, items, user, list(filter(None, times)), *named)
 
     @property
     def item(self) -> str:
@@ -111,6 +115,8 @@ class EventLayout:
     def later_items(self, history: pa.Table, later: pa.Table) -> UserCases:
         """Each user's targets are their events in `later`. Both tables hold only complete events."""
         assert self.user is not None
+        if self.label in later.column_names:
+            later = later.filter(pc.equal(later[self.label].cast(pa.float64(), safe=False), 1))
         encoded = self.keys_in(later, self.user).dictionary_encode()
         users, owners = encoded.dictionary, encoded.indices.to_numpy().astype(np.int64)
         places = pc.index_in(self.keys_in(history, self.user), users)
@@ -175,7 +181,7 @@ class EventLayout:
                 added = (
                     firsts[name].combine_chunks()
                     if name == self.user
-                    else pa.repeat(_unknown_id(dtype), len(firsts))
+                    else pa.repeat(_unknown_id(self.inputs[name].dtype), len(firsts))
                 )
                 made[name] = pa.chunked_array([in_type(each, dtype) for each in (own, added)])
             elif name in self.times:
@@ -185,7 +191,10 @@ class EventLayout:
         return pa.table(made)
 
 
-def _unknown_id(dtype: pa.DataType) -> pa.Scalar:
+def _unknown_id(fitted: pa.DataType) -> pa.Scalar:
+    dtype = key_type(fitted)
+    if is_decimal(fitted):
+        return pa.scalar(Decimal(f"-{10**fitted.precision - 1}e{-fitted.scale}"), dtype)
     if is_uuid(dtype) or is_bytes(dtype):
         return in_type(pa.array(["ffffffff-ffff-ffff-ffff-fffffffffffe"]), dtype)[0]
     return pa.scalar(2**31 - 2 if dtype.bit_width <= 32 else 2**53 - 2, dtype)

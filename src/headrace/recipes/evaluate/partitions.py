@@ -14,7 +14,7 @@ from headrace.runtime.device import CPU
 from headrace.runtime.memory import budget_for
 from headrace.runtime.scratch import Scratch, spill_errors
 from headrace.schema import Schema
-from headrace.table import Table
+from headrace.table import Flat, Table
 from headrace.table.arrow import flat_from_arrow
 from headrace.table.casts import CAST_ERRORS
 from headrace.table.dtypes import is_uuid
@@ -83,7 +83,9 @@ def _divided(
         return []
     rows = chunk.to_arrow(schema)
     keys = keys_of(rows, key, dtype)
-    numbers = buckets(hash_keys(flat_from_arrow(keys, CPU).expanded()), count).numpy()
+    flat = flat_from_arrow(keys, CPU).expanded()
+    assert isinstance(flat, Flat)
+    numbers = buckets(hash_keys(flat), count).numpy()
     numbers[keys.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)] = 0
     (batch,) = rows.take(numbers.argsort(kind="stable")).combine_chunks().to_batches()
     sizes = np.bincount(numbers, minlength=count)

@@ -1,5 +1,6 @@
 """`evaluate`: open the data, measure the model and its baselines, look for drift, and show the results."""
 
+import copy
 import logging
 from dataclasses import replace
 from itertools import chain
@@ -19,7 +20,7 @@ from headrace.recipes.arguments import Columns, as_spelled, column_names, option
 from headrace.recipes.checks import check_times
 from headrace.recipes.drift import drift_of
 from headrace.recipes.evaluate.baselines import fitted_to_history, training_popularity
-from headrace.recipes.evaluate.events import EventLayout
+from headrace.recipes.evaluate.events import ModelEvents
 from headrace.recipes.evaluate.scores import ScoreTally, targets_of
 from headrace.recipes.evaluate.slices import MODEL, Slices
 from headrace.recipes.evaluate.top_k import TopKTally, user_cases, without_input_warnings
@@ -31,6 +32,8 @@ from headrace.reporting.report import can_report
 from headrace.table.dtypes import is_opaque
 from headrace.tasks.registry import family_of
 from headrace.workflow import Workflow, fitted_graph_of
+from headrace.workflow.temporal import lookbacks, recent_states
+from headrace.workflow.workflow import with_states
 
 _log = logging.getLogger(__name__)
 
@@ -144,9 +147,7 @@ def _of_scores(
     recommender: Recommender, data: Split, history: Split | None, slices: Slices
 ) -> tuple[dict[str, Any], str]:
     if history is not None:
-        raise HeadraceError(
-            f"The model scores each row by itself, so it has no use for {option('history')}. Leave it out."
-        )
+        recommender = _with_history(recommender, history)
     tally = ScoreTally(recommender, data, slices)
     tally.add_all()
     results = tally.results()
@@ -157,10 +158,24 @@ def _of_scores(
     )
 
 
+def _with_history(recommender: Recommender, history: Split) -> Recommender:
+    """A copy whose temporal ops also know those events of `history` that are later than their own."""
+    fitted = fitted_graph_of(recommender.workflow)
+    if not (read := {name for each in lookbacks(fitted) for name in each.columns}):
+        raise HeadraceError(
+            f"No feature of the model looks at earlier rows, so it has no use for {option('history')}. "
+            "Leave it out."
+        )
+    events = history.dataset.select([name for name in history.dataset.schema.names if name in read])
+    informed = copy.copy(recommender)
+    informed.workflow = with_states(fitted, recent_states(fitted, events.to_arrow(), are_new=False))
+    return informed
+
+
 def _of_top_k(
     recommender: Recommender, data: Split, history: Split | None, slices: Slices
 ) -> tuple[dict[str, Any], str]:
-    layout = EventLayout.of(recommender)
+    layout = ModelEvents.of(recommender)
     ordered = history or data
     layout.check(data, is_history=history is None)
     layout.check(ordered, is_history=True)
@@ -187,7 +202,7 @@ def _of_top_k(
     read = {*layout.inputs.names, *slices.raw_names}
     events = data.dataset.select([name for name in data.dataset.schema.names if name in read])
     tally = TopKTally({MODEL: recommender, **baselines}, layout, slices, events.device)
-    tally.add_all(user_cases(layout, events, history and history.dataset))
+    tally.add_all(user_cases(layout, events, None if history is None else history.dataset))
     results = tally.results()
     if "standard_errors" not in results:
         raise HeadraceError(

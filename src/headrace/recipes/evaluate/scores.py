@@ -237,7 +237,7 @@ def _total_losses(metrics: dict[str, list[Estimate]], model: MMoE) -> list[Estim
 def _users_and_items(recommender: Recommender) -> dict[tuple[int, int], KnownIds]:
     """The vocabularies of those that the recipe named or the workflow tags, by their two slices."""
     workflow: Workflow = recommender.workflow
-    made, found = recommender.provenance, {}
+    made, found = recommender.provenance, dict[tuple[int, int], KnownIds]()
     for argument, tag, slices in (
         ("user", Tags.USER_ID, (KNOWN_USERS, NEW_USERS)),
         ("item", Tags.ITEM_ID, (KNOWN_ITEMS, NEW_ITEMS)),

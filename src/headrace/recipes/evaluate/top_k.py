@@ -15,7 +15,7 @@ from headrace.dataset import Dataset
 from headrace.inference import Recommender
 from headrace.inference.recommender import items_of
 from headrace.metrics.retrieval import metrics_of_hits
-from headrace.recipes.evaluate.events import EventLayout, UserCases
+from headrace.recipes.evaluate.events import ModelEvents, UserCases
 from headrace.recipes.evaluate.partitions import keys_of, partitions, rows_at_once
 from headrace.recipes.evaluate.slices import (
     ALL,
@@ -40,14 +40,14 @@ def measure_top_k(recommender: Recommender, history: Dataset, later: Dataset) ->
 
     Both datasets hold raw events. Under torchrun each rank that calls it does all of the work.
     """
-    layout = EventLayout.of(recommender)
+    layout = ModelEvents.of(recommender)
     tally = TopKTally({MODEL: recommender}, layout, Slices({}), later.device)
     tally.add_all(user_cases(layout, later, history))
     metrics: dict[str, Any] = tally.results()["test"]
     return metrics
 
 
-def user_cases(layout: EventLayout, data: Dataset, history: Dataset | None) -> Iterator[UserCases]:
+def user_cases(layout: ModelEvents, data: Dataset, history: Dataset | None) -> Iterator[UserCases]:
     """All of `data`, a partition at a time. Without `history`, each user's last event is their target."""
     if layout.user is None:
         step = rows_at_once(data)
@@ -66,7 +66,7 @@ def user_cases(layout: EventLayout, data: Dataset, history: Dataset | None) -> I
         )
 
 
-def item_popularity(recommender: Recommender, layout: EventLayout) -> Tensor:
+def item_popularity(recommender: Recommender, layout: ModelEvents) -> Tensor:
     """The training events of each id, on the CPU."""
     # A next-item model's vocabulary also counts the items that were only held out.
     if family_of(recommender.model) is NEXT_ITEM:
@@ -92,7 +92,7 @@ class TopKTally:
     def __init__(
         self,
         recommenders: Mapping[str, Recommender],
-        layout: EventLayout,
+        layout: ModelEvents,
         slices: Slices,
         device: torch.device,
     ) -> None:
