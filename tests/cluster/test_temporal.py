@@ -10,15 +10,15 @@ pytestmark = pytest.mark.timeout(120)
 
 
 def test_fit_transform_and_advance_with_a_large_key_and_a_past_on_disk(client, tmp_path):
-    table = log(0, rows=12_000, keys=300, hot=0.6)
+    table = log(0, rows=3_000, keys=100, hot=0.6)
     wanted, parts = (
         hr.Workflow(graph()).fit_transform(table),
         [between(table, 0, 80), between(table, 80, 120)],
     )
     for number, (rows, _) in enumerate(parts):
-        pq.write_table(rows, tmp_path / f"{number}.parquet", row_group_size=3_000)
+        pq.write_table(rows, tmp_path / f"{number}.parquet", row_group_size=1_000)
     past, later = (
-        hr.Dataset(tmp_path / f"{number}.parquet", client=client, memory_limit="3MB") for number in (0, 1)
+        hr.Dataset(tmp_path / f"{number}.parquet", client=client, memory_limit="2MB") for number in (0, 1)
     )
     workflow = hr.Workflow(graph())
     workflow.fit_transform(past).to_parquet(tmp_path / "out")

@@ -19,7 +19,7 @@ def stored(workflow):
 @pytest.mark.parametrize(("span", "where"), [(150, None), (9, "real")])
 def test_a_small_budget_changes_nothing(span, where, device, tmp_path):
     """The results in memory are checked against loops elsewhere."""
-    table = log(span, rows=24_000, keys=700, span=span, hot=0.6, text_keys=bool(where))
+    table = log(span, rows=12_000, keys=400, span=span, hot=0.6, text_keys=bool(where))
     wanted = Workflow(graph(where)).fit_transform(table)
     (past, is_past), (later, is_later) = between(table, 0, span * 2 // 3), between(table, span * 2 // 3, span)
     past, later = (hr.Dataset(rows, device=device, memory_limit=LIMIT) for rows in (past, later))

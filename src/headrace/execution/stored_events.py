@@ -22,7 +22,7 @@ from headrace.execution.executor import Executor
 from headrace.execution.passes import SourceColumns
 from headrace.execution.row_keys import ROW_KEY, WithRowKey
 from headrace.execution.spill import Spilled
-from headrace.execution.stores import Counts, Store
+from headrace.execution.stores import Counts, Provenance, Store
 from headrace.kernels.buffers import download
 from headrace.kernels.cpu.searching import matching_rows
 from headrace.kernels.sorting import order_of_integers
@@ -261,11 +261,13 @@ def sorted_events(
     return store, events
 
 
-def settled(store: Spilled, executor: Executor) -> SortedEvents:
-    """Sorted events that are to be kept: in memory if they take little of the budget."""
+def settled(store: Spilled, executor: Executor, sharers: int) -> SortedEvents:
+    """Sorted events that are to be kept: in memory if so many like them take little of the budget."""
     budget = _budget(executor)
-    if store.nbytes > budget * _SHARE_FOR_HELD:
-        return StoredEvents(store, block_rows(store, budget))
+    if store.nbytes * sharers > budget * _SHARE_FOR_HELD:
+        # Its provenance would keep the files of the unsorted rows alive.
+        alone = Spilled(store.schema, Provenance(), store.blocks, store.scratch)
+        return StoredEvents(alone, block_rows(store, budget))
     return HeldEvents(store.read_runs([range(store.num_rows)], store.schema.names, CPU))
 
 

@@ -54,7 +54,7 @@ class Stages:
                 continue
             if isinstance(step.op, TemporalOp):
                 if step.key not in self._timelines:
-                    self._add_timeline(_sharing_a_sort(step, steps, passed, in_use), table)
+                    self._add_timeline(_sharing_a_sort(step, steps, passed, in_use), table, in_use)
                 timeline = self._timelines[step.key]
                 outputs = [value for value in in_use if value.step and value.step.key in timeline.keys]
                 table, passed = table.with_columns(timeline.answers(outputs)), (*passed, *timeline.keys)
@@ -75,14 +75,15 @@ class Stages:
         states: dict[StateKey, Past] = {}
         for own in alike.values():
             table = self.before([value for step in own for value in step.inputs], in_use)
-            timeline = self._add_timeline(own, table)
+            timeline = self._add_timeline(own, table, in_use)
             states |= zip(
                 timeline.keys, timeline.fit(own, [earlier.get(step.key) for step in own]), strict=True
             )
         return states
 
-    def _add_timeline(self, steps: Sequence[Step], table: LazyTable) -> Timeline:
-        timeline = Timeline(steps, table)
+    def _add_timeline(self, steps: Sequence[Step], table: LazyTable, in_use: Collection[Value]) -> Timeline:
+        temporal = {value.step for value in in_use if value.step and isinstance(value.step.op, TemporalOp)}
+        timeline = Timeline(steps, table, len(set(map(sort_identity, temporal))))
         self._timelines |= dict.fromkeys(timeline.keys, timeline)
         return timeline
 

@@ -16,6 +16,7 @@ from headrace.ops.temporal.saving import advanced_past, fitted_past
 from headrace.runtime.device import CPU
 from headrace.schema import Schema
 from headrace.table import Column, Table
+from headrace.table.dtypes import bytes_per_value
 from headrace.table.events import TIME, key_name
 from headrace.workflow.evaluation import computed, slots_behind
 from headrace.workflow.graph_text import op_text
@@ -37,11 +38,15 @@ def sort_identity(step: Step) -> Hashable:
 class Timeline:
     """The rows of `table`, sorted on first use for `steps`, which have one `sort_identity`."""
 
-    def __init__(self, steps: Sequence[Step], table: LazyTable) -> None:
+    def __init__(self, steps: Sequence[Step], table: LazyTable, sharers: int) -> None:
+        """`sharers` is the number of timelines that are held at once."""
+        self._sharers = sharers
         self.keys = [step.key for step in steps]
         self._label = " and ".join(op_text(step.op) for step in steps)
         self._rows = _EventRows(steps).of(table)
-        self._sort = Sort(self._label, self._rows, sum(temporal_op(step).found_bytes for step in steps))
+        row_bytes = sum(bytes_per_value(column.dtype) for column in self._rows.schema)
+        row_bytes += sum(temporal_op(step).found_bytes for step in steps)
+        self._sort = Sort(self._label, self._rows, sharers * row_bytes)
         self._names = {step.key: _stored_names(step) for step in steps}
         self._fitted_after: dict[StateKey, Past | None] = {}
         self._answers: LazyTable | None = None
@@ -53,14 +58,13 @@ class Timeline:
             step.key: past if past is None else past.taking("new")
             for step, past in zip(steps, earlier, strict=True)
         }
-        executor, states = self._rows.executor, []
+        executor, sharers, states = self._rows.executor, len(steps) * self._sharers, []
         for step, past in zip(steps, earlier, strict=True):
             op, events = temporal_op(step), self._sort.result()[1].renamed(self._names[step.key])
-            states.append(
-                fitted_past(op, events, executor)
-                if past is None
-                else advanced_past(op, past, events, executor)
-            )
+            if past is None:
+                states.append(fitted_past(op, events, executor, sharers))
+            else:
+                states.append(advanced_past(op, past, events, executor, sharers))
         return states
 
     def answers(self, outputs: Sequence[Value]) -> LazyTable:

@@ -30,19 +30,21 @@ from headrace.table.keys import key_type
 from headrace.table.words import key_words
 
 
-def fitted_past(op: TemporalOp, events: SortedEvents, executor: Executor) -> Past:
+def fitted_past(op: TemporalOp, events: SortedEvents, executor: Executor, sharers: int) -> Past:
+    """`sharers` is the number of states that share the budget."""
+
     def fit(device: torch.device) -> SortedEvents:
         if isinstance(events, HeldEvents):
             return HeldEvents(op.pruned(events.on(device)))
         schema = op.pruned(Events(Table.from_arrow(events.schema.empty_table(), CPU))).to_arrow().schema
-        return settled(_spilled(_pruned_blocks(op, events, device), schema), executor)
+        return settled(_spilled(_pruned_blocks(op, events, device), schema), executor, sharers)
 
     with ThreadPool(executor.driver_device) as pool:
         (saved,) = pool.map(fit, [pool.device], 1)
     return Past(saved)
 
 
-def advanced_past(op: TemporalOp, past: Past, events: SortedEvents, executor: Executor) -> Past:
+def advanced_past(op: TemporalOp, past: Past, events: SortedEvents, executor: Executor, sharers: int) -> Past:
     schema = _common_schema(op, past.schema, events.schema)
 
     def tables(device: torch.device) -> Iterator[Table]:
@@ -55,7 +57,7 @@ def advanced_past(op: TemporalOp, past: Past, events: SortedEvents, executor: Ex
     with ThreadPool(executor.driver_device) as pool:
         (both,) = pool.map(lambda device: _spilled(tables(device), schema), [pool.device], 1)
     _, merged = sorted_events(type(op).__name__, executor, SourceColumns(both, schema.names), numbered=False)
-    return Past(merged if isinstance(merged, HeldEvents) else settled(merged.store, executor))
+    return Past(merged if isinstance(merged, HeldEvents) else settled(merged.store, executor, sharers))
 
 
 def latest_times(op: TemporalOp, past: Past, queries: Queries) -> tuple[Tensor, Tensor] | None:
