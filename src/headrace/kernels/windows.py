@@ -5,6 +5,7 @@ It is put together from a tree of partial totals, so only the window's own value
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from headrace.kernels.buffers import empty
 from headrace.kernels.cpu import windows as cpu
 
 _KINDS = {"sum": cpu.SUM, "min": cpu.MIN, "max": cpu.MAX}
-_REDUCTIONS = {"sum": torch.sum, "min": torch.amin, "max": torch.amax}
+_REDUCTIONS: dict[str, Callable[..., Tensor]] = {"sum": torch.sum, "min": torch.amin, "max": torch.amax}
 TOTAL_OF_NOTHING = {"sum": 0.0, "min": math.inf, "max": -math.inf}
 
 

@@ -91,7 +91,7 @@ class Rolling(TemporalOp, ReadsNumbers):
         )
         self._settle("_lengths", ascending)
         self._settle("_shifts", (delay, *(delay + length for length in ascending)))
-        columns, plan = [], {}
+        columns, plan = [], dict[tuple[str, str, pa.DataType], dict[str, int]]()
         for name in self.values:
             if not self._only_counts:
                 self._require_numbers(inputs[name])
