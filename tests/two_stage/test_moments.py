@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import headrace as hr
+from headrace.models.two_stage import sources
 from headrace.models.two_stage.events import UserEvents
 from headrace.models.two_stage.model import TwoStage
 from headrace.models.two_stage.pairs import MIN_AGE, MIN_COUNT, PairCounts
@@ -105,6 +106,52 @@ def test_later_events_change_the_targets_of_a_moment_and_nothing_else(device, re
     assert torch.equal(one.ids, other.ids)
     torch.testing.assert_close(one.features, other.features)
     assert not torch.equal(one.hits, other.hits)
+
+
+def test_followers_equal_a_plain_loop(device):
+    log, expected = sorted(random_log(4)), torch.zeros(IDS, IDS)
+    followers = walked(log, device, [20], retrieval="ease")[0].followers.cpu()
+    for place, (user, time, item, _) in enumerate(log):
+        events = sum(row[2] == item for row in log)
+        for lag, (who, later, other, label) in enumerate(log[place + 1 : place + 4], 1):
+            if who == user and later > time and other != item:
+                expected[item, other] += (1 if label else 0.25) / lag / (events + 2)
+    torch.testing.assert_close(followers.similarities, expected.topk(24).values)
+    torch.testing.assert_close(followers.similarities, expected.gather(1, followers.neighbour_ids.long()))
+
+
+def test_item_knn_has_the_plain_cosines_and_the_own_past_gives_the_most_had(device, monkeypatch):
+    log = random_log(5)
+    model, events = walked(log, device, [20], retrieval="item-knn")[0], events_of(log, device)
+    weights = [
+        [1 if label else 0.25 for who, _, _, label in sorted(log) if who == user] for user in range(USERS)
+    ]
+    items = [[item for who, _, item, _ in sorted(log) if who == user] for user in range(USERS)]
+    matrix = torch.zeros(USERS, IDS, dtype=torch.float64)
+    for user in range(USERS):
+        matrix[user].index_add_(
+            0, torch.tensor(items[user], dtype=torch.int64), matrix.new_tensor(weights[user])
+        )
+    matrix = (matrix + 1).log2()
+    norms = matrix.norm(dim=0)
+    cosines = (matrix.T @ matrix / (norms.outer(norms) + norms.square().sum() / (IDS - 3))).fill_diagonal_(0)
+    found = torch.zeros(IDS, IDS).scatter_add_(
+        1, model.retrieval.neighbour_ids.long().cpu(), model.retrieval.similarities.cpu()
+    )
+    torch.testing.assert_close(found, cosines.float())
+
+    monkeypatch.setitem(sources._SIZES, False, sources._Sizes(3, 0, 0, 0, 0))
+    proposed = model.sources().candidates(events, 1, exclude_seen=False).ids.tolist()
+    for user in range(1, USERS):
+        counts = PairCounts(events.take(events.keys[user, None]), model.counts.moment, model.counts.horizon)
+        by_item = dict(
+            zip(
+                counts.pairs.items.tolist(),
+                (counts.counts[:, 3] * counts.strengths / counts.counts[:, 0]).tolist(),
+                strict=True,
+            )
+        )
+        assert sorted(by_item[item] for item in proposed[user]) == sorted(by_item.values())[-3:]
 
 
 def test_a_querys_history_ends_before_its_targets_begin(device):

@@ -15,7 +15,6 @@ import headrace as hr
 from benchmarks.retrieval.protocols import measured
 from headrace.models.item_ids import ItemIds
 from headrace.models.two_stage import sources
-from headrace.recipes.update.recipe import updated
 from tests.cli.conftest import headrace  # noqa: F401
 
 COLUMNS = {"user": "user", "item": "item", "time": "time"}
@@ -150,7 +149,7 @@ def test_daily_updates_give_the_counts_of_one_fit_and_recommend_new_items(device
     before = copy.deepcopy(first.model.state_dict())
     later = events[events.time >= CUT]
     for day, rows in later.groupby((later.time - CUT).dt.days // 4):
-        old, model = model, updated(model, rows, epochs=None if day else 2)
+        old, model = model, model.update(rows, epochs=None if day else 2)
         assert model.metrics["update"]["before"]["rows"] > 10
         assert torch.equal(old.model.ranker.direct.weight, model.model.ranker.direct.weight) == bool(day)
     torch.testing.assert_close(first.model.state_dict(), before, rtol=0, atol=0)

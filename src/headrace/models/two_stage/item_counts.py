@@ -8,7 +8,16 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from headrace.models.two_stage.events import UserEvents
-from headrace.models.two_stage.pairs import HALF_LIVES, LASTING, MIN_AGE, MIN_COUNT, RECENT, Pairs, decayed
+from headrace.models.two_stage.pairs import (
+    HALF_LIVES,
+    LASTING,
+    MIN_AGE,
+    MIN_COUNT,
+    RECENT,
+    Pairs,
+    decayed,
+    scrambled,
+)
 
 _HALF_LIVES = (torch.inf, *HALF_LIVES, HALF_LIVES[0] / 4)
 _TIMED = len(_HALF_LIVES)
@@ -59,6 +68,17 @@ class ItemCounts(nn.Module):
     def popularity(self) -> Tensor:
         """Recent popularity, in which old events still count for a little."""
         return (self.counts[:, RECENT] + 1e-6 * self.counts[:, 0]).float()
+
+    def by_popularity(self, first_item: int) -> Tensor:
+        """All ids: the reserved ones, and then the items from the most popular down.
+
+        An id says how frequent its item is in the whole log, future and all, so it must not break ties.
+        """
+        shuffled = scrambled(torch.arange(len(self.counts), device=self.counts.device)).argsort(stable=True)
+        popularity = self.popularity[shuffled].masked_fill_(shuffled < first_item, torch.inf)
+        order = shuffled[popularity.argsort(descending=True, stable=True)]
+        order[:first_item] = torch.arange(first_item, device=order.device)
+        return order
 
     def advance(self, moment: float, parts: Iterable[tuple[UserEvents, Tensor]]) -> None:
         """Move to a later moment, and count the events that came in between.

@@ -1,6 +1,7 @@
 """TwoStage: candidates from several sources, ranked by counts and recency as of the latest moment.
 
 history -+-> retrieval model ---+
+         +-> what follows it ---+
          +-> its own items -----+-> candidates -> features of the pair, the item and the user -> ranker
 item counts -> popular items ---+
 """
@@ -78,7 +79,7 @@ class TwoStage(nn.Module):
         if retrieval is not None and retrieval not in RETRIEVAL_MODELS:
             raise HeadraceError(f"retrieval={retrieval!r} is unknown. Use 'ease' or 'item-knn'.")
         self.retrieval_name = retrieval
-        self.retrieval = self.new_retrieval()
+        self.retrieval, self.followers = self.new_retrieval(), ItemKNN(self.columns.schema, item=self.item)
         self.counts = self.new_counts()
         blank = ItemTable(Schema(), [])
         self._use(blank if item_table is None else ItemTable.read(item_table, self.schema[self.item]))
@@ -116,7 +117,7 @@ class TwoStage(nn.Module):
         def make() -> Sources:
             if not self.counts.has_events.any():
                 raise HeadraceError("This TwoStage is not fitted. Call hr.Trainer(model).fit(rows).")
-            return Sources(self.retrieval, self.counts, self.items)
+            return Sources(self.retrieval, self.followers, self.counts, self.items)
 
         held = chain([self.retrieval.popularity, self.counts.counts], self.items.buffers())
         return self._sources.get(held, make)
@@ -137,7 +138,7 @@ class TwoStage(nn.Module):
             return ids, scores
         sources = self.sources()
         with torch.autocast(device.type, enabled=False):
-            for events in sources.blocks(self.timed.events(batch), k):
+            for events in sources.blocks(self.timed.events(batch), k, exclude_seen=excludes):
                 found = sources.candidates(events, k, exclude_seen=excludes, allowed=allowed)
                 rows, start = slice(start, start + len(events)), start + len(events)
                 if found.ids.numel():
@@ -171,6 +172,7 @@ class TwoStage(nn.Module):
         timed = self.timed
         self.timed = TimedColumns.of(grown, self.item, timed.time, timed.labels, timed.segments)
         self.retrieval.grow(self.columns.schema)
+        self.followers.grow(self.columns.schema)
         self.counts.grow(self.columns.cardinality)
         self.items.grow(self.columns.cardinality, table)
 

@@ -32,6 +32,11 @@ def decayed(ages: Tensor, half_lives: Tensor) -> Tensor:
     return (ages.unsqueeze(1) / -half_lives).clamp_(min=-60).exp2_()
 
 
+def scrambled(ids: Tensor) -> Tensor:
+    """Numbers below 2**20 whose order says nothing of that of the ids."""
+    return ids * 648_047 & 0xFFFFF
+
+
 def strengths(events: UserEvents) -> Tensor:
     """How much each event says of its user's taste."""
     if not events.labels.shape[1]:
@@ -75,6 +80,18 @@ class Pairs(NamedTuple):
         is_kept = weights > 0
         offsets = offsets_from_lengths(is_kept.long())[self.offsets]
         return SparseRows(offsets, self.items[is_kept].int(), (weights[is_kept] + 1).log2())
+
+    def ranks(self, keys: Tensor) -> Tensor:
+        """Each pair's place among its user's, in ascending order of these keys, which are below 2**48."""
+        order, rows = ((self.rows << 48) + keys).argsort(stable=True), self.rows
+        places = torch.arange(len(order), device=order.device) - self.offsets[rows]
+        return torch.empty_like(order).scatter_(0, order, places)
+
+    def first_items(self, ranks: Tensor, count: int) -> Tensor:
+        """As [users, count], each user's items whose ranks are below `count`, and then ids of -1."""
+        listed = ranks.new_full((len(self.offsets) - 1, count + 1), -1)
+        listed[self.rows, ranks.clamp(max=count)] = self.items
+        return listed[:, :count]
 
     def places_of(self, ids: Tensor) -> Tensor:
         """For some items of each user, as [users, any], each one's pair, or else the number of pairs."""

@@ -11,18 +11,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from headrace.kernels.cooccurrence import SparseRows
-from headrace.loader import Ragged
 from headrace.models.retrieval.baseline import Baseline
 from headrace.models.retrieval.ease import EASE
 from headrace.models.top_k import NO_ITEM, top_k_of_scores
 from headrace.models.two_stage.events import UserEvents
 from headrace.models.two_stage.item_counts import ItemCounts
 from headrace.models.two_stage.item_features import ItemFeatures
-from headrace.models.two_stage.pairs import HALF_LIVES, LASTING, PairCounts
+from headrace.models.two_stage.pairs import HALF_LIVES, LASTING, PairCounts, scrambled
 
 SOURCES = {
-    "retrieval": "retrieval_all_relative",
+    "retrieval": "retrieval_relative",
     "own-past": f"pair_count_{HALF_LIVES[LASTING - 1]:g}",
     "recent-popularity": "item_popularity",
 }
@@ -33,16 +31,19 @@ class _Sizes(NamedTuple):
     own: int
     retrieved: int
     retrieved_lately: int
+    following: int
     popular: int
 
 
-_SIZES = {False: _Sizes(100, 40, 20, 40), True: _Sizes(0, 80, 40, 60)}
+_SIZES = {False: _Sizes(100, 40, 20, 20, 40), True: _Sizes(0, 80, 40, 20, 60)}
 """By `exclude_seen`."""
 # A filter that leaves this few items has all of them ranked.
 _MAX_RANKED_IN_FULL = 512
 # Item-kNN's work grows with the length of a history, and EASE's hardly does.
 _LATEST_FOR_KNN, _LATEST, _LATEST_HALF_LIFE = 60, 16, 4.0
-_MIN_RELATIVE_SCORE = 0.02
+# The power that narrows those weights to the last few events.
+_SHARPER = 4
+_MIN_RELATIVE_SCORE, _TIE_BREAK = 0.02, 1e-3
 _NUMBERS_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 27}
 
 
@@ -56,29 +57,35 @@ class Candidates(NamedTuple):
 class Sources:
     """The sources of candidates as of the moment of `counts`. It never changes, so threads may share it."""
 
-    def __init__(self, retrieval: Baseline, counts: ItemCounts, table: ItemFeatures) -> None:
-        self._retrieval, self._counts, self._table = retrieval, counts, table
+    def __init__(
+        self, retrieval: Baseline, followers: Baseline, counts: ItemCounts, table: ItemFeatures
+    ) -> None:
+        self._retrieval, self._followers, self._counts, self._table = retrieval, followers, counts, table
         self._first, popularity = retrieval.columns.first_item, counts.popularity
         self.has_events, self._of_items = counts.has_events, counts.features()
-        self._by_popularity = popularity[self._first :].argsort(descending=True, stable=True) + self._first
-        self._is_item = torch.arange(len(popularity), device=popularity.device) >= self._first
-        # An id says how frequent its item is in the whole log, so it must not break ties between counts.
-        self._tie_break = 1 + 1e-4 * popularity / popularity.max()
+        order = counts.by_popularity(self._first)
+        self._by_popularity = order[self._first :]
+        self._is_item = torch.arange(len(order), device=order.device) >= self._first
+        self._tie_break = 1 - _TIE_BREAK * order.argsort() / len(order)
         self.prepared_table = table.prepared(popularity)
 
     @staticmethod
     def names(counts: ItemCounts, table: ItemFeatures) -> list[str]:
         """Those of the features."""
         retrieved = [
-            f"retrieval_{part}_{kind}" for part in ("all", "latest") for kind in ("relative", "best")
+            f"{part}_{kind}"
+            for part in ("retrieval", "retrieval_latest", "followers")
+            for kind in ("relative", "best")
         ]
         return [*retrieved, *PairCounts.names(counts.labels), *counts.names(), *table.names()]
 
-    def blocks(self, events: UserEvents, k: int) -> Iterator[UserEvents]:
+    def blocks(self, events: UserEvents, k: int, *, exclude_seen: bool) -> Iterator[UserEvents]:
         """Runs of users whose candidates may be worked out at once."""
         candidates = min(len(self._is_item), max(4 * k, _MAX_RANKED_IN_FULL))
         scored = len(self._is_item) if isinstance(self._retrieval, EASE) else 128 * _LATEST_FOR_KNN
-        size = max(64 * candidates, scored, self._table.numbers_per_user(candidates))
+        # Each seen item may take the place of a popular one, which then needs a stand-in.
+        longest = min(len(self._is_item), int(events.offsets.diff().max())) if exclude_seen else 0
+        size = max(64 * candidates, 4 * longest, scored, self._table.numbers_per_user(candidates))
         numbers = _NUMBERS_AT_ONCE[events.items.device.type]
         return events.blocks(max(1, numbers // size), numbers // 32)
 
@@ -111,13 +118,15 @@ class Sources:
         if extra is not None:
             proposed.append(extra.masked_fill(is_seen(extra), NO_ITEM) if exclude_seen else extra)
         if sizes.own:
-            items = pairs.items
-            counts = past.counts[:, LASTING] * past.strengths / past.counts[:, 0]
-            order = (counts * self._tie_break[items]).masked_fill_(~mask[items], -math.inf)
-            own = Ragged(items, pairs.offsets).to_padded()
-            proposed.append(_best(own, Ragged(order, pairs.offsets).to_padded(value=-math.inf), sizes.own))
-        scored = [self._retrieval.scores(history) for history in self._histories(past)]
-        for (ids, scores), size in zip(scored, (sizes.retrieved, sizes.retrieved_lately), strict=True):
+            counts = past.counts[:, LASTING] * past.strengths / past.counts[:, 0] * mask[pairs.items]
+            # The bits of positive floats are in the order of their values.
+            order = (2**31 - counts.view(torch.int32).long() << 16) + (scrambled(pairs.items) >> 4)
+            own = pairs.first_items(pairs.ranks(order), sizes.own)
+            proposed.append(own.masked_fill(~mask[own], NO_ITEM))
+        scored = self._scored(past)
+        for (ids, scores), size in zip(
+            scored, (sizes.retrieved, sizes.retrieved_lately, sizes.following), strict=True
+        ):
             is_out = ~mask[ids] | (scores <= 0)
             if exclude_seen:
                 is_out |= is_seen(ids.expand_as(scores))
@@ -133,17 +142,17 @@ class Sources:
             features += self._table.features(self.prepared_table, past, safe)
         return Candidates(ids, torch.cat(features, 2))
 
-    def _histories(self, past: PairCounts) -> list[SparseRows]:
-        """What the retrieval model is asked with: a user's whole taste, and their latest events."""
+    def _scored(self, past: PairCounts) -> list[tuple[Tensor, Tensor]]:
+        """Ids and scores: the retrieval model's for a whole history and for its end, and the followers'."""
         later, weights = past.later_events, past.strengths
-        whole = weights if isinstance(self._retrieval, EASE) else weights * (later < _LATEST_FOR_KNN)
-        latest = weights.clamp(max=1) * (later / -_LATEST_HALF_LIFE).exp2() * (later < _LATEST)
-        return [past.pairs.matrix(whole), past.pairs.matrix(latest)]
+        ranks = past.pairs.ranks((later << 20) + scrambled(past.pairs.items))
+        whole = weights if isinstance(self._retrieval, EASE) else weights * (ranks < _LATEST_FOR_KNN)
+        latest = weights.clamp(max=1) * (later / -_LATEST_HALF_LIFE).exp2() * (ranks < _LATEST)
+        asked = [(self._retrieval, whole), (self._retrieval, latest), (self._followers, latest**_SHARPER)]
+        return [model.scores(past.pairs.matrix(own)) for model, own in asked]
 
 
 def _best(ids: Tensor, scores: Tensor, k: int) -> Tensor:
-    if not scores.shape[1]:
-        return ids.expand_as(scores)
     places, _ = top_k_of_scores(scores, k)
     return ids.take_along_dim(places.clamp(min=0), 1).masked_fill_(places < 0, NO_ITEM)
 

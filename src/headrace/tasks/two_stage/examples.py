@@ -123,7 +123,7 @@ class Examples:
         allowed = None if model.items.table_schema else sources.has_events
         pool = (sources.has_events if allowed is not None else torch.ones_like(sources.has_events))[first:]
         pool = pool.nonzero().view(-1) + first
-        for block in sources.blocks(histories, max(KS)):
+        for block in sources.blocks(histories, max(KS), exclude_seen=model.exclude_seen):
             salts = torch.arange(_RANDOM_CANDIDATES, device=pool.device)
             extra = pool[(draws(block.keys.unsqueeze(1) ^ salts, seed + 2) * len(pool)).long()]
             found = sources.candidates(

@@ -17,9 +17,11 @@ from torch import Tensor
 from headrace.distributed.collectives import broadcast
 from headrace.errors import HeadraceError
 from headrace.metrics import Metrics
-from headrace.models.retrieval.baseline import Baseline, Interactions
+from headrace.models.retrieval.baseline import Interactions
 from headrace.models.retrieval.ease import EASE
+from headrace.models.retrieval.item_knn import ItemKNN
 from headrace.models.two_stage.events import UserEvents
+from headrace.models.two_stage.followers import fit_followers
 from headrace.models.two_stage.model import TwoStage
 from headrace.models.two_stage.pairs import Pairs, strengths
 from headrace.models.two_stage.ranker import CandidateRanker
@@ -106,7 +108,7 @@ def walk_forward(
         model.counts.advance(
             moment, ((each, (each.times > start) & (each.times <= moment)) for each in parts())
         )
-        model.retrieval = _fitted_retrieval(model, events.where(events.times <= moment), budget)
+        _fit_retrieval(model, events.where(events.times <= moment), budget)
         if end is not None:
             seed = 64 * model.seed + 4 * len(periods)
             periods.append(Examples.of(model, queries_of(events, moment, end, most, seed), seed))
@@ -143,7 +145,7 @@ def advance_two_stage(
             others, _ = whole.sample()
             others = others.take((~torch.isin(others.keys, events.keys)).nonzero().view(-1))
             events = UserEvents.joined([others, events])
-        model.retrieval = _fitted_retrieval(model, events, new.budget)
+        _fit_retrieval(model, events, new.budget)
         counts.unfitted = torch.zeros_like(counts.unfitted)
     broadcast(model.state_dict().values())
     return metrics
@@ -154,23 +156,29 @@ def _users_in_period(model: TwoStage, budget: int) -> int:
     return max(_MIN_USERS_IN_PERIOD, min(_MAX_USERS_IN_PERIOD[model.device.type], fitting))
 
 
-def _fitted_retrieval(model: TwoStage, events: UserEvents, budget: int) -> Baseline:
-    """With the hyperparameters that follow from the events by rule."""
+def _fit_retrieval(model: TwoStage, events: UserEvents, budget: int) -> None:
+    """Replace the followers, and the retrieval model, whose hyperparameters follow by rule."""
     retrieval = model.new_retrieval().to(model.device)
     latest = events.where(events.later_events() < _LATEST_EVENTS[str(model.retrieval_name)])
     pairs = Pairs.of(latest)
     matrix = pairs.matrix(pairs.sums(strengths(latest).unsqueeze(1)).view(-1))
+    order = model.counts.by_popularity(model.columns.first_item)
+    ranks = order.argsort()
+    if is_knn := isinstance(retrieval, ItemKNN):  # Of equally near neighbours, it keeps the lower ids.
+        matrix = matrix._replace(ids=ranks[matrix.ids].int())
     data = Interactions.of(lambda: [matrix], retrieval.popularity, budget)
     settings = retrieval.default_settings(data)
     if (needed := retrieval.needed_bytes(data.entries, data.items, settings)) > budget:
-        other = ", or use retrieval='item-knn' (--retrieval)" if isinstance(retrieval, EASE) else ""
+        other = "" if is_knn else ", or use retrieval='item-knn' (--retrieval)"
         raise HeadraceError(
             f"{retrieval.title} needs {format_size(needed)} for {data.items:,} items, but the memory budget "
             f"on {model.device} is {format_size(budget)}. Raise memory_limit (--memory-limit){other}."
         )
     for name, tensor in retrieval.solve(data, settings).items():
-        setattr(retrieval, name, tensor)
-    return retrieval
+        own = order[tensor].int() if name == "neighbour_ids" else tensor
+        setattr(retrieval, name, own[ranks] if is_knn else own)
+    model.retrieval = retrieval
+    fit_followers(model.followers, latest, ranks)
 
 
 def _fitted_ranker(

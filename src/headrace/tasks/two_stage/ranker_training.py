@@ -21,7 +21,7 @@ _BATCH_SIZE, _LEARNING_RATE, _WARM_UP, _WEIGHT_DECAY = 32, 6e-3, 0.1, 0.01
 _WEIGHT_OF_NEW_USERS = 0.3
 _LISTS_TO_STANDARDISE = 1000
 _TIE_BREAK = 1e-3
-_TRUSTS = (0.5, 0.0)
+_TRUSTS, _STANDARD_ERRORS = (0.5, 0.1, 0.0), 1.5
 _NDCG_AT_20 = 6
 
 
@@ -118,9 +118,9 @@ def ndcgs_of(ranker: CandidateRanker, examples: Examples) -> Tensor:
 
 
 def is_clearly_better(new: Tensor, old: Tensor) -> bool:
-    """Whether the mean of some users' metrics is higher by more than the standard error of the difference."""
+    """Whether the mean of some users' metrics is higher by more than noise would make it."""
     gains = new - old
-    return len(gains) < 2 or bool(gains.mean() > gains.std() / len(gains) ** 0.5)
+    return len(gains) < 2 or bool(gains.mean() > _STANDARD_ERRORS * gains.std() / len(gains) ** 0.5)
 
 
 def chosen_trust(ranker: CandidateRanker, valid: Examples, source: int, popularity: int) -> float:
