@@ -203,12 +203,13 @@ def _rows_of_spans(
     firsts = part_rows.cumsum() - part_rows + [_rows_to_skip(span, name) for span in spans]
     if len(spans) == 1 or all(span.is_whole for span in spans):
         return lists.slice(int(firsts[0]), int(firsts[0] + counts.sum()))
-    first_rows, bounds = (upload(each, lists.device) for each in (firsts, np.append(0, counts.cumsum())))
-    rows = range_positions(first_rows, bounds, int(counts.sum()))
-    # The next span's pages may begin with the end of a row, which is no part of this span's last.
-    limits = part_ends.repeat_interleave(bounds.diff(), output_size=len(rows))
+    ends = counts.cumsum()
+    rows = torch.arange(int(ends[-1]), device=lists.device)
+    owners = torch.searchsorted(upload(ends, lists.device), rows, right=True)
+    rows += upload(firsts - ends + counts, lists.device)[owners]
     starts, stops = lists.offsets.index_select(0, rows), lists.offsets[1:].index_select(0, rows)
-    offsets = offsets_from_lengths(stops.minimum(limits).sub_(starts))
+    # The next span's pages may begin with the end of a row, which is no part of this span's last.
+    offsets = offsets_from_lengths(stops.minimum(part_ends[owners]).sub_(starts))
     elements = lists.elements.take(range_positions(starts, offsets, int(offsets[-1])))
     return Lists(offsets, elements, None if lists.valid is None else lists.valid.index_select(0, rows))
 

@@ -71,8 +71,11 @@ class DCN(RankingModel):
         self.top = perceptron(nn.Linear(size, first), others, dropout=config.dropout)
 
     def _interact(self, bottom: Tensor | None, rows: Tensor) -> tuple[Tensor, Tensor]:
-        width = self.config.width
-        vectors, weights = rows.to(working_dtype(rows)).split([width, rows.shape[2] - width], dim=2)
+        vectors, width = rows.to(working_dtype(rows)), self.config.width
+        if self.config.plain:  # The backward pass of a split is a copy, even if one part is empty.
+            weights = vectors.new_zeros(vectors.shape[0], 1, 1)
+        else:
+            vectors, weights = vectors.split([width, rows.shape[2] - width], dim=2)
         joined = vectors.flatten(1)
         crossed = self.cross(joined if bottom is None else torch.cat([bottom, joined], dim=1))
         return self.top(crossed), weights.sum((1, 2)).unsqueeze(1)
