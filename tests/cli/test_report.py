@@ -81,6 +81,7 @@ def test_without_the_extra_the_model_is_saved_and_the_extra_named(headrace, monk
     assert sorted(path.name for path in Path("run").glob("*.*")) == [
         "config.json",
         "metrics.json",
+        "run.toml",
         "weights.safetensors",
     ]
 

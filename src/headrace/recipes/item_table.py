@@ -115,7 +115,7 @@ class ItemTableOptions:
                     "Give a column of text."
                 )
         rows = opened.dataset.to_arrow().rename_columns({key: item.name})
-        rows = checked_rows(_with_keys(rows, item, origin), item.name, item.dtype, origin)
+        rows = checked_rows(_with_keys(rows, item, origin), item.name, item.dtype, origin, self.of_each)
         # One download gives all ranks one revision, and transformers writes files only on the first.
         text_encoder = from_first_rank(lambda: TextEncoder.fetch(self.text_model)) if text else None
         return RawItemTable(rows, item.name, origin, schema, multi_valued, text, text_encoder)

@@ -3,7 +3,7 @@
 import io
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.resources import files
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -47,6 +47,7 @@ class Report:
 
     `metrics` is a table of text: its first row is headings, and its first two columns are labels.
     Each of `roles` has the `name`, `dtype`, `role` and `reason` of a raw column.
+    `importance` is by target and then by column, the most important first.
     """
 
     title: str
@@ -56,6 +57,8 @@ class Report:
     roles: Sequence[Any]
     rates: Mapping[str, Rates]
     seconds: Mapping[str, float]
+    importance: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    warnings: Sequence[str] = ()
 
     def html(self) -> str:
         from jinja2 import Environment

@@ -1,53 +1,39 @@
-"""`train_ranking`: read the data, choose and fit the features, train, test and save."""
+"""`train_ranking`: read the data, choose and fit the features, train, test, explain and save."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict
 from itertools import chain
 from pathlib import PurePath
 from typing import Any
 
 from headrace.dataset import Dataset
 from headrace.distributed.world import current_world
-from headrace.errors import HeadraceError, unknown_column, whole_number
+from headrace.errors import HeadraceError, whole_number
 from headrace.inference import Recommender
 from headrace.metrics.ranking import ByGroup
-from headrace.models.ranking.mmoe import Targets
-from headrace.recipes.arguments import (
-    Columns,
-    column_name,
-    column_names,
-    option,
-)
-from headrace.recipes.checks import (
-    check_magnitudes,
-    warn_if_files_are_shared,
-    warn_if_not_in_order_of_time,
-    warn_of_surprising_roles,
-)
-from headrace.recipes.features import SAMPLE_ROWS
-from headrace.recipes.ranking.columns import group_column, open_labelled
-from headrace.recipes.ranking.features import GROUP, default_workflow
+from headrace.models.features import tagged_features
+from headrace.recipes.arguments import Columns, column_name, column_names, option
+from headrace.recipes.item_table import ItemTableOptions
+from headrace.recipes.past import EXAMPLES, max_examples, past_of_examples, sample_of
+from headrace.recipes.ranking.columns import RankingKeys
+from headrace.recipes.ranking.explanation import Samples, features_by_column, importance_line
+from headrace.recipes.ranking.features import GROUP
+from headrace.recipes.ranking.later_rows import DRAWN_ITEMS, drawn_items
 from headrace.recipes.ranking.model import ModelOptions, trained_model
-from headrace.recipes.ranking.targets import Baseline, checked_baseline, metrics_table
+from headrace.recipes.ranking.negatives import MAX_NEGATIVES
+from headrace.recipes.ranking.rows import RankingRows, open_rows, with_negatives
+from headrace.recipes.ranking.targets import metrics_table
+from headrace.recipes.ranking.workflow_fit import EncodedRows, encode_rows
 from headrace.recipes.reading import Data, reader_for
-from headrace.recipes.roles import (
-    ColumnRole,
-    Role,
-    assign_roles,
-    check_has_features,
-    ignored_by_version_1,
-)
-from headrace.recipes.run import Folder, TrainingRun, log_timings, place_of_training, same_on_every_rank
-from headrace.recipes.splits import Splits, split_in_order
+from headrace.recipes.roles import Role
+from headrace.recipes.run import Folder, TrainingRun, log_timings, place_of_training, training_recipe
+from headrace.recipes.time_split import Moment
 from headrace.reporting.report import Report, feature_rates
 from headrace.reporting.results import log_line, log_table
 from headrace.runtime.device import DeviceLike
 from headrace.runtime.memory import budget_for
-from headrace.schema import Schema
-from headrace.workflow import Workflow
 
 
-@same_on_every_rank
+@training_recipe
 def train_ranking(
     data: Data,
     *,
@@ -55,14 +41,27 @@ def train_ranking(
     regression: Columns = None,
     weight: str | None = None,
     group: str | None = None,
+    user: str | None = None,
+    item: str | None = None,
+    time: str | None = None,
+    items: Data = None,
+    users: Data = None,
+    multi_valued: Columns = None,
+    text: Columns = None,
+    text_model: Folder | None = None,
+    negatives: int | None = None,
+    time_features: bool = True,
     out: Folder | None = None,
     categorical: Columns = None,
     continuous: Columns = None,
     ignore: Columns = None,
     valid: Data = None,
     test: Data = None,
+    split_at: Moment | None = None,
     preset: str | None = None,
     model: str = "dlrm",
+    history_pooling: str = "attention",
+    search: bool = True,
     epochs: int | None = None,
     batch_size: int | None = None,
     learning_rate: float | None = None,
@@ -80,7 +79,8 @@ def train_ranking(
 
     The arguments are that command's flags. Columns whose role is not named have it inferred. The result's
     `metrics` are those on the validation and test rows. Under torchrun every rank must call it. With
-    several labels, a `regression` target or a `weight`, the model is an `hr.models.MMoE`.
+    several labels, a `regression` target or a `weight`, the model is an `hr.models.MMoE`. With a `time`, and
+    a `user` or an `item`, each row also gets features of their past.
 
     >>> import pyarrow as pa
     >>> logs = pa.table({"shop": ["north", "south"] * 100, "click": [1, 0] * 100})
@@ -91,8 +91,8 @@ def train_ranking(
     True
 
     Args:
-        data: A file, folder, glob or URL, a list of those, a frame or a Dataset. So are `valid` and `test`,
-            each of which is by default a tenth of `data`, from its end.
+        data: A file, folder, glob or URL, a list of those, a frame or a Dataset. So are `items` and
+            `users`, and `valid` and `test`, each of which is by default a tenth of `data`, from its end.
         out: The folder to save to. Without it nothing is written.
         text_options: How to read text files: `sep`, `dtypes` and the others that Dataset takes.
     """
@@ -105,130 +105,117 @@ def train_ranking(
         Role.IGNORE: ignore,
     }
     named = {role: column_names(role, names) for role, names in roles.items()}
-    group = None if group is None else column_name("group", group)
-    if not named[Role.LABEL] and not named[Role.REGRESSION] and preset is None:
-        raise HeadraceError(f"No label is named. Give the column to predict with {option('label')}.")
+    keys = RankingKeys.of(user=user, item=item, time=time, group=group)
+    tables = [
+        ItemTableOptions.of(items, multi_valued, text, text_model),
+        ItemTableOptions(users, (), (), of_each="user"),
+    ]
+    _check_keys(keys, items=items, users=users, negatives=negatives)
+    if negatives is not None and whole_number("negatives", negatives, minimum=1) > MAX_NEGATIVES:
+        raise HeadraceError(f"{option('negatives')} is {negatives:,}. Give at most {MAX_NEGATIVES:,}.")
+    if not named[Role.LABEL] and not named[Role.REGRESSION] and preset is None and negatives is None:
+        raise HeadraceError(
+            f"No label is named. Give the column to predict with {option('label')}, or "
+            f"{option('negatives')} for a log of positives only."
+        )
     seed = whole_number("seed", seed, minimum=0)
-    options = ModelOptions(model, epochs, batch_size, learning_rate, seed, shard_tables, log_dir)
+    options = ModelOptions(
+        model, epochs, batch_size, learning_rate, seed, shard_tables, log_dir, history_pooling, search
+    )
 
     with (
         TrainingRun(out, overwrite=overwrite, resume=resume) as run,
         reader_for(
-            [data, valid, test],
+            [data, valid, test, items, users],
             text_options,
-            named=[*chain(*named.values()), *filter(None, [group])],
+            named=[*chain(*named.values()), *keys.names, *tables[0].names],
             preset=preset,
             device=device,
             memory_limit=memory_limit,
             scheduler=scheduler,
-            as_version_1=run.resumes_version_1(),
+            as_version_1=(is_old := run.resumes_version_1()),
         ) as reader,
     ):
-        raw, given, targets = open_labelled(reader, data, named)
-        group = group and group_column(group, raw, given)
-        if is_old := run.resumes_version_1():
-            given = dict.fromkeys(ignored_by_version_1(raw.dataset.schema), Role.IGNORE) | given
+        inputs = {"data": data, "valid": valid, "test": test}
+        rows = open_rows(
+            reader, inputs, keys, named, tables, split_at=split_at, seed=seed, as_version_1=is_old
+        )
+        targets = rows.columns.targets
+        run.resolve(label=targets.labels, regression=targets.regression, weight=targets.weight)
+        run.resolve(**asdict(rows.columns.keys))
+        if negatives is not None:
+            rows = with_negatives(rows, int(negatives), seed)
         run.note_done("Opening the files")
-        used = Schema(
-            each for each in raw.dataset.schema if given.get(each.name) != Role.IGNORE or each.name == group
-        )
-        held_out = reader.open_held_out(raw, used, valid=valid, test=test)
-        warn_if_files_are_shared(raw, held_out)
-        splits = split_in_order(raw, **held_out)
         # A resumed run needs the same vocabularies, whatever memory is free by then.
-        budget = run.remembered("budget", _table_budget(raw.dataset, shard_tables=shard_tables))
-        features = _fit_features(raw.dataset, splits, given, targets, group, budget, with_bins=not is_old)
+        budget = run.remembered("budget", _table_budget(rows.data.dataset, shard_tables=shard_tables))
+        encoded = encode_rows(rows, budget, as_version_1=is_old, with_past=bool(time_features))
         run.note_done("Fitting the features")
-        _log_features(features)
-
-        train_rows, valid_rows, test_rows = (features.workflow.transform(part.dataset) for part in splits)
-        summary = f"Training on {train_rows.num_rows:,} rows, on {place_of_training(train_rows.device)}."
-        log_line(summary)
-        read = [name for name in train_rows.schema.names if group is None or name != GROUP]
-        trainer, validated = trained_model(
-            train_rows.select(read), valid_rows.select(read), targets, options, run
-        )
-        module, metrics = trainer.model, {"valid": validated}
-        evaluation = None if group is None else ByGroup(GROUP)
-        if evaluation is not None:
-            metrics["valid"] = trainer.evaluate(valid_rows, evaluation=evaluation)
-        metrics["test"] = trainer.evaluate(test_rows, evaluation=evaluation)
-        run.note_done("Setting up and testing", trainer.timings)
-        log_table(table := metrics_table(metrics, features.baseline, targets), numbers_from=2)
-        log_timings(trainer.timings)
-
-        def report() -> Report:
-            title = f"{type(module).__name__} on {PurePath(raw.origin).name}"
-            rates = feature_rates(module, test_rows)
-            return Report(title, summary, table, trainer.history, features.roles, rates, run.seconds)
-
-        return run.finish(features.workflow, module, metrics, report)
+        encoded.log()
+        return _train_and_finish(run, rows, encoded, options)
 
 
-@dataclass(frozen=True)
-class _RankingFeatures:
-    """What was decided about the raw columns, and the workflow fitted on the training rows."""
-
-    roles: list[ColumnRole]
-    workflow: Workflow
-    baseline: Baseline
-
-
-def _fit_features(
-    raw: Dataset,
-    splits: Splits,
-    given: Mapping[str, Role],
-    targets: Targets,
-    group: str | None,
-    budget: int,
-    *,
-    with_bins: bool,
-) -> _RankingFeatures:
-    """Check everything that could fail later, then fit the default workflow on the training rows."""
-    train = splits.train.dataset
-    sample = train.select([name for name in train.schema.names if given.get(name) != Role.IGNORE]).head(
-        SAMPLE_ROWS
+def _train_and_finish(
+    run: TrainingRun, rows: RankingRows, encoded: EncodedRows, options: ModelOptions
+) -> Recommender:
+    keys, targets = rows.columns.keys, rows.columns.targets
+    read = [name for name in encoded.train.schema.names if keys.group is None or name != GROUP]
+    train, valid = encoded.train.select(read), encoded.valid.select(read)
+    logged = rows.logged.train.dataset
+    run.training_rows = logged.select(
+        [name for name in encoded.workflow.input_schema.names if name in logged.schema]
     )
-    roles = assign_roles(train.schema, given, sample)
-    check_has_features(roles)
+    run.parts |= past_of_examples(encoded.workflow, rows.data.dataset, train, time=keys.time)
+    if rows.sampler is not None:
+        run.parts[DRAWN_ITEMS] = drawn_items(rows.sampler.with_items_of(rows.data.dataset), rows.of_item)
+    count = max_examples(train)
+    sampled = {"valid": sample_of(valid, count), "test": sample_of(encoded.test.select(read), count)}
+    roles = [*encoded.roles, *encoded.of_past]
+    columns = features_by_column(
+        encoded.workflow, tagged_features(train.schema), {each.name for each in roles}
+    )
+    samples = Samples({"train": run.parts[EXAMPLES], **sampled}, train.schema, targets, columns, train.device)
+    linear = samples.linear_metrics()
+    run.note_done("The linear baseline")
 
-    for part in (splits.valid, splits.test):
-        for column in roles:
-            if (
-                column.role != Role.IGNORE or column.name == group
-            ) and column.name not in part.dataset.schema:
-                raise unknown_column(column.name, part.dataset.schema.names, part.origin)
-    baseline = checked_baseline(splits, targets)
+    summary = f"Training on {train.num_rows:,} rows, on {place_of_training(train.device)}."
+    if rows.sampler is not None:
+        summary += f" Each positive has {rows.sampler.count:,} sampled negatives, in the held-out rows too."
+    log_line(summary)
+    trainer, validated = trained_model(train, valid, targets, options, run)
+    module, evaluation = trainer.model, None if keys.group is None else ByGroup(GROUP)
+    metrics = {
+        "valid": validated if evaluation is None else trainer.evaluate(encoded.valid, evaluation=evaluation),
+        "test": trainer.evaluate(encoded.test, evaluation=evaluation),
+    }
+    run.note_done("Setting up, searching and testing", trainer.timings)
+    importance = samples.importance(module, train.num_rows)
+    run.note_done("The features' importance")
+    log_table(table := metrics_table(metrics, linear, encoded.constant, targets), numbers_from=2)
+    log_line(importance_line(importance, targets))
+    log_timings(trainer.timings)
 
-    for part in splits:
-        check_magnitudes(part, roles, lambda name: f"name the column in {option('ignore')}")
-    warn_of_surprising_roles(roles, given, raw, sample)
-    warn_if_not_in_order_of_time(splits)
+    def report() -> Report:
+        title = f"{type(module).__name__} on {PurePath(rows.inputs[0].origin).name}"
+        rates = feature_rates(module, encoded.test)
+        return Report(
+            title, summary, table, trainer.history, roles, rates, run.seconds, importance, samples.warnings
+        )
 
-    workflow = default_workflow(
-        roles, sample, rows=train.num_rows, budget=budget, group=group, with_bins=with_bins
-    ).fit(train)
-    return _RankingFeatures(roles, workflow, baseline)
+    explained: dict[str, Any] = {"linear": linear, "importance": importance[targets.names[0]]}
+    if len(targets.names) > 1:
+        explained |= {f"importance_{name}": own for name, own in importance.items()}
+    return run.finish(encoded.workflow, module, metrics | explained, report, encoded.catalogue)
+
+
+def _check_keys(keys: RankingKeys, **given: object) -> None:
+    for argument, key in (("items", "item"), ("users", "user"), ("negatives", "item")):
+        if given[argument] is not None and key not in keys.by_argument:
+            raise HeadraceError(
+                f"{option(argument)} needs the {key} of each row. Name its column with {option(key)}."
+            )
 
 
 def _table_budget(train: Dataset, *, shard_tables: bool) -> int:
     """The bytes by which to size the vocabularies."""
     budget = budget_for(train.device, train.memory_limit).smallest
     return budget * current_world().size if shard_tables else budget
-
-
-def _log_features(features: _RankingFeatures) -> None:
-    ids = {
-        column.name: f"{column.cardinality:,}"
-        for column in features.workflow.output_schema
-        if column.cardinality and column.name != GROUP
-    }
-    rows = [
-        [each.name, str(each.dtype), each.role, each.reason, ids.get(each.name, "")]
-        for each in features.roles
-    ]
-    raw = {each.name for each in features.roles}
-    rows += [
-        [name, "", "categorical", "bins of recurring values", ids[name]] for name in ids if name not in raw
-    ]
-    log_table([["column", "type", "role", "why", "ids"], *rows], numbers_from=4)

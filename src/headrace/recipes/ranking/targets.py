@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from headrace.errors import HeadraceError
 from headrace.metrics import Metrics
 from headrace.models.ranking.mmoe import Targets
-from headrace.recipes.splits import Splits
+from headrace.recipes.arguments import option
+from headrace.recipes.splits import Split, Splits
 from headrace.tasks.multi_task import TargetSummary, check_learnable, summarise_targets
 from headrace.tasks.ranking import count_positives
 
@@ -45,7 +46,26 @@ def checked_baseline(splits: Splits, targets: Targets) -> Baseline:
     }
 
 
-def metrics_table(metrics: Mapping[str, Metrics], baseline: Baseline, targets: Targets) -> list[list[str]]:
+def check_targets(part: Split, targets: Targets) -> None:
+    """Refuse a value that a target or a weight cannot have, by its row in `part`."""
+    if is_one_label(targets):
+        count_positives(part.dataset, targets.labels[0], part.origin, part.first_row)
+    else:
+        summarise_targets(part.dataset, targets, part.origin, part.first_row)
+
+
+def check_all_positive(part: Split, label: str) -> None:
+    if others := part.dataset.num_rows - count_positives(part.dataset, label, part.origin, part.first_row):
+        raise HeadraceError(
+            f"{option('negatives')} is for a log of positives only, but the label {label!r} is 0 in "
+            f"{others:,} rows of {part.origin}. Leave out {option('negatives')}, or those rows."
+        )
+
+
+def metrics_table(
+    metrics: Mapping[str, Metrics], linear: Mapping[str, Metrics], baseline: Baseline, targets: Targets
+) -> list[list[str]]:
+    """By held-out part: the model's `metrics`, the `linear` baseline's, and the constant's."""
     columns = [name for name in _HEADINGS if name in metrics["test"]]
 
     def shown(value: float | None) -> str:
@@ -57,6 +77,8 @@ def metrics_table(metrics: Mapping[str, Metrics], baseline: Baseline, targets: T
             suffix = "" if is_one_label(targets) else f"_{target}"
             heading = [part, target if len(targets.names) > 1 else "model", f"{constant['rows']:,}"]
             table.append([*heading, *(shown(own.get(name + suffix)) for name in columns)])
+            rows = "" if linear[part]["rows"] == own["rows"] else f"{linear[part]['rows']:,}"
+            table.append(["", "linear", rows, *(shown(linear[part].get(name + suffix)) for name in columns)])
             table.append(["", "constant", "", *(shown(constant.get(name)) for name in columns)])
     return table
 
@@ -71,6 +93,7 @@ def _summaries_of_label(splits: Splits, label: str) -> list[dict[str, TargetSumm
         raise HeadraceError(
             f"The label {label!r} is {train.mean:.0f} in all {train.rows:,} training rows, so "
             "there is nothing to learn. If the data is sorted by label, shuffle it."
+            + (f" For a log of positives only, use {option('negatives')}." if train.mean else "")
         )
     return summaries
 
