@@ -34,6 +34,9 @@ ExcludeSeen = Annotated[
     bool,
     Option("--exclude-seen/--include-seen", help="Never recommend an item that the user or session has had."),
 ]
+Users = Annotated[
+    str | None, Option(metavar="DATA", help="A row of features for each user, with the --user column.")
+]
 
 # `text` is taken by the options for text files.
 _ARGUMENTS = {"free_text": "text"}
@@ -97,7 +100,7 @@ class ItemTableFlags:
     text_model: TextModel = None
     categorical: Annotated[list[str] | None, columns_option("Features to treat as ids.")] = None
     continuous: Annotated[list[str] | None, columns_option("Features to treat as quantities.")] = None
-    ignore: Annotated[list[str] | None, columns_option("Columns of --items to leave out.")] = None
+    ignore: Annotated[list[str] | None, columns_option("Columns of --items or --users to leave out.")] = None
 
 
 def train_command(recipe: str, *flags: type) -> Callable[..., None]:

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from headrace.cli.options import columns_option
-from headrace.cli.train_flags import Count, ExcludeSeen, ItemTableFlags, train_command
+from headrace.cli.train_flags import Count, ExcludeSeen, ItemTableFlags, Users, train_command
 
 
 class Body(StrEnum):
@@ -47,6 +47,10 @@ class NextItemFlags:
     exclude_seen: ExcludeSeen = False
     features: Annotated[list[str] | None, columns_option("Other columns that describe each event.")] = None
     context: Annotated[list[str] | None, columns_option("Columns that describe a whole session.")] = None
+    users: Users = None
+    user: Annotated[str | None, Option(metavar="COL", help="The key of --users. By default --session.")] = (
+        None
+    )
     valid: _HeldOut = None
     test: _HeldOut = None
     window: Annotated[

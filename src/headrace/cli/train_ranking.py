@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from headrace.cli.options import PresetOption, columns_option
-from headrace.cli.train_flags import ItemTableFlags, train_command
+from headrace.cli.train_flags import ItemTableFlags, Users, train_command
 
 
 class Model(StrEnum):
@@ -49,9 +49,7 @@ class RankingFlags:
         int | None,
         Option(min=1, metavar="N", help="For a log of positives only: other items to draw for each."),
     ] = None
-    users: Annotated[
-        str | None, Option(metavar="DATA", help="A row of features for each user, with the --user column.")
-    ] = None
+    users: Users = None
     ignore: Annotated[list[str] | None, columns_option("Columns to leave out.")] = None
     valid: _HeldOut = None
     test: _HeldOut = None

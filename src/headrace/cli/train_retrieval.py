@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from headrace.cli.train_flags import Count, ExcludeSeen, ItemTableFlags, train_command
+from headrace.cli.train_flags import Count, ExcludeSeen, ItemTableFlags, Users, train_command
 
 
 class RetrievalModel(StrEnum):
@@ -30,6 +30,7 @@ class RetrievalFlags:
     time: Annotated[str | None, Option(metavar="COL", help="With it, recent events count for more.")] = None
     weight: Annotated[str | None, Option(metavar="COL", help="How much each event counts, from 0.")] = None
     exclude_seen: ExcludeSeen = False
+    users: Users = None
     valid: _HeldOut = None
     test: _HeldOut = None
     model: Annotated[RetrievalModel, Option(help="The others are baselines.")] = RetrievalModel.TWO_TOWER

@@ -13,7 +13,7 @@ from headrace.metrics import Metrics
 from headrace.metrics.retrieval import mean_metrics, no_totals, user_metrics
 from headrace.metrics.top_k import Evaluation
 from headrace.models.embeddings import as_ragged
-from headrace.models.features import check_supplies
+from headrace.models.features import check_supplies, declared_features
 from headrace.models.retrieval.histories import HistoryColumns
 from headrace.models.scoring import unwrapped
 from headrace.tasks.family import Criterion
@@ -44,9 +44,10 @@ class RetrievalMeasurer:
         self.criterion = Criterion(f"ndcg@{k}", higher_is_better=True)
 
     def select(self, dataset: Dataset, where: str) -> Dataset:
-        check_supplies(dataset.schema, self._columns.schema, where)
+        features = declared_features(self._model) or self._columns.schema
+        check_supplies(dataset.schema, features, where)
         targets = [TARGETS] if TARGETS in dataset.schema else []
-        return dataset.select([*self._columns.schema.names, *targets])
+        return dataset.select([*features.names, *targets])
 
     def evaluation_rows(self, dataset: Dataset) -> int:
         return _EVALUATION_ROWS[self._device.type]

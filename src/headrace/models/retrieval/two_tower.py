@@ -2,10 +2,11 @@
 
 id, features -> item tower -> a unit vector and a bias --+--> cosine / temperature + bias
 history -> the weighted sum of its items' unit vectors --+
+                    plus a vector of the user's features
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import chain
 from typing import Any, Self
@@ -19,7 +20,8 @@ from headrace.errors import HeadraceError, whole_number
 from headrace.loader import Batch, Ragged
 from headrace.models.derived import Derived
 from headrace.models.features import warn_of_unread
-from headrace.models.next_item.columns import check_grown, checked_schema
+from headrace.models.next_item.columns import check_grown, checked_schema, features_of
+from headrace.models.next_item.encoders import FeatureEncoder
 from headrace.models.next_item.items import ItemTable
 from headrace.models.retrieval.histories import Events, HistoryColumns
 from headrace.models.retrieval.two_tower_items import ItemTower
@@ -30,7 +32,9 @@ from headrace.schema import Schema, Tags
 _MAX_ITEMS_IN_FULL = 200_000
 _INPUT_POWER = -0.15
 _MIN_TEMPERATURE = 0.001
-_READS = "it reads only the items and their weight, and takes features of items from item_table"
+# In this share of a step's rows the query is the user's features alone, as it is for one without history.
+_HISTORY_DROPOUT = 0.2
+_READS = "it reads only the items, their weight and its context, and takes features of items from item_table"
 
 
 def checked_temperature(given: object) -> float:
@@ -82,6 +86,8 @@ class TwoTower(nn.Module):
             Unless it is 0, training also adds noise to pretrained vectors.
         exclude_seen: Whether recommendations leave out what a history already has, unless told. If not,
             the model also learns which items are repeated.
+        context: Encoded features of the user. Their vector is added to the history's sum, so it counts
+            most where the history is short.
 
     >>> import pyarrow as pa
     >>> import headrace as hr
@@ -109,9 +115,20 @@ class TwoTower(nn.Module):
         item_table: Dataset | None = None,
         id_dropout: float = 0.3,
         exclude_seen: bool = False,
+        context: Sequence[str] = (),
     ) -> None:
         super().__init__()
         self.columns = columns = HistoryColumns.of(schema, item, weight)
+        named = [context] if isinstance(context, str) else list(context)
+        self.context = features_of(
+            checked_schema(schema).select(named).excluding_by_name(columns.schema.names)
+        )
+        if others := [name for name in named if name not in self.context]:
+            raise HeadraceError(
+                f"context names {others[0]!r}, which is no feature of a user. Name columns that are tagged "
+                "'categorical' or 'continuous', other than the items."
+            )
+        self._schema = Schema([*columns.schema, *self.context])
         unread = schema.excluding_by_name(self.schema.names).excluding_by_tag(Tags.USER)
         warn_of_unread(type(self).__name__, unread, lambda _: _READS, stacklevel=2)
         if softmax == "auto":
@@ -125,11 +142,14 @@ class TwoTower(nn.Module):
         self.items = self._tower(
             None if item_table is None else ItemTable.read(item_table, self.schema[self.item])
         )
+        self.users = None
+        if self.context:
+            self.users = FeatureEncoder(self.context, self.config.width - 1, "sum", per_event=False)
         self._index = Derived[tuple[Tensor, ItemIndex]]()
 
     @property
     def schema(self) -> Schema:
-        return self.columns.schema
+        return self._schema
 
     def forward(self, batch: Batch) -> Tensor:
         """The same as `losses`, for wrappers such as DistributedDataParallel."""
@@ -156,13 +176,18 @@ class TwoTower(nn.Module):
         else:
             ids, places, log_weights = None, pairs.items, self.items.log_weights_of_all()
         keys, biases = self.items.encode(ids, id_dropout=config.id_dropout if self.training else 0.0)
+        context, input_weights = self._context_vectors(batch), self._input_weights(pairs.items)
+        if self.training and context is not None:
+            has_history = torch.rand(batch.num_rows, device=context.device) >= _HISTORY_DROPOUT
+            input_weights = input_weights * has_history[pairs.rows]
         loss = leave_one_out_loss(
             pairs._replace(items=places),
-            self._input_weights(pairs.items),
+            input_weights,
             self._events_per_row(batch),
             (keys, biases, log_weights),
             temperature=config.temperature,
             exclude_seen=self.exclude_seen,
+            context=context,
         )
         return loss.unsqueeze(0)
 
@@ -175,7 +200,7 @@ class TwoTower(nn.Module):
 
     @torch.no_grad()
     def query_vectors(self, batch: Batch) -> Tensor:
-        """A vector for each row, as [rows, width]. That of a row without a known item picks out the bias."""
+        """A vector for each row, as [rows, width]. With no known item and no context, it picks the bias."""
         return self._queries(batch, self.item_vectors())
 
     @torch.no_grad()
@@ -208,12 +233,16 @@ class TwoTower(nn.Module):
             table = ItemTable.read(item_table, grown[self.item]).arranged_like(self.items.table_schema)
         self.columns = HistoryColumns.of(grown, self.item, self.config.weight)
         self.items.grow(self.columns.cardinality, table)
+        self._schema, self.context = grown, grown.select(self.context.names)
+        if self.users is not None:
+            self.users.grow(self.context)
 
     def saved_arguments(self) -> dict[str, Any]:
         return asdict(self.config) | {
             "recency": self.recency,
             "item_table": self.items.table_schema.to_json(),
             "exclude_seen": self.exclude_seen,
+            "context": self.context.names,
         }
 
     @classmethod
@@ -247,7 +276,12 @@ class TwoTower(nn.Module):
             events.weights.mul_(ages.float() ** -self.recency)
         pairs = self._pairs(events, batch.num_rows)
         sums = pairs.sums(vectors, self._input_weights(pairs.items), batch.num_rows)
-        return pad(normalize(sums[:, :-1]), (0, 1), value=1.0) / self.config.temperature
+        context = self._context_vectors(batch)
+        sums = sums[:, :-1] if context is None else sums[:, :-1] + context
+        return pad(normalize(sums), (0, 1), value=1.0) / self.config.temperature
+
+    def _context_vectors(self, batch: Batch) -> Tensor | None:
+        return None if self.users is None else self.users(batch.__getitem__).float()
 
     def _events_per_row(self, batch: Batch) -> Tensor:
         return self.columns.lists(batch).lengths.clamp(max=self.config.max_length).float()

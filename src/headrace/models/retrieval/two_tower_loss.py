@@ -51,6 +51,7 @@ def leave_one_out_loss(
     *,
     temperature: float,
     exclude_seen: bool,
+    context: Tensor | None = None,
 ) -> Tensor:
     """The summed loss, in which a row's pairs share its weight by their strengths.
 
@@ -61,10 +62,12 @@ def leave_one_out_loss(
         candidates: Their unit vectors, their biases, and the logarithm of their weight in a softmax's sum.
         temperature: Cosines are divided by it.
         exclude_seen: Whether a row's own items are left out of its softmax.
+        context: For each row, a vector that its sum starts from.
     """
     keys, biases, log_weights = candidates
     rows, own_keys = pairs.rows, keys.index_select(0, pairs.items)
     sums = pairs.sums(keys, input_weights, len(row_weights))
+    sums = sums if context is None else sums + context
     squares = sums.square().sum(1) + _TINY
     dots, own_squares = (sums.index_select(0, rows) * own_keys).sum(1), squares.index_select(0, rows)
     taken, own_biases = pairs.left_out * input_weights, biases.index_select(0, pairs.items)

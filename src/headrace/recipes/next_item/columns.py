@@ -19,6 +19,7 @@ class EventColumns:
 
     `features` differ from event to event, and `context` is taken from a session's first event.
     `roles` says which of them, or of an item table's columns, are categorical or continuous.
+    `user` is the key of a table of users, if that is not `session`.
     """
 
     session: str
@@ -27,6 +28,7 @@ class EventColumns:
     features: Sequence[str] = ()
     context: Sequence[str] = ()
     roles: Mapping[str, Role] = field(default_factory=dict)
+    user: str | None = None
 
     def __post_init__(self) -> None:
         arguments: dict[str, str] = {}
@@ -52,6 +54,11 @@ class EventColumns:
         return [self.item, *self.features, *self.context]
 
     @property
+    def of_user(self) -> list[str]:
+        """The column that says whose each session is, unless that is the session's own."""
+        return [] if self.user is None or self.user == self.session else [self.user]
+
+    @property
     def required(self) -> list[str]:
         """An event without one of these has no place in a session."""
         return [self.session, self.item, *self.time]
@@ -61,7 +68,8 @@ class EventColumns:
         time, features, context = (
             as_spelled(each, schema.names) for each in (self.time, self.features, self.context)
         )
-        return EventColumns(session, item, time, features, context, self.roles)
+        user = self.user and as_spelled([self.user], schema.names)[0]
+        return EventColumns(session, item, time, features, context, self.roles, user)
 
     def with_roles(
         self, named: Mapping[Role, Sequence[str]], events: Schema, of_items: Schema
@@ -70,7 +78,7 @@ class EventColumns:
         own = events.select([*self.features, *self.context])
         features = Schema([*own, *(column for column in of_items if column.name not in own)])
         spelled = {role: as_spelled(names, features.names) for role, names in named.items()}
-        where = f"{option('features')}, {option('context')} or {option('items')}"
+        where = f"{option('features')}, {option('context')}, {option('items')} or {option('users')}"
         return replace(self, roles=given_roles(features, spelled, where))
 
     def are_present(self) -> Expression:
@@ -90,5 +98,5 @@ class EventColumns:
 
     def _by_argument(self) -> list[tuple[str, str]]:
         named = {"session": [self.session], "item": [self.item], "time": self.time}
-        named |= {"features": self.features, "context": self.context}
+        named |= {"features": self.features, "context": self.context, "user": self.of_user}
         return [(argument, name) for argument, names in named.items() for name in names]

@@ -16,10 +16,12 @@ from headrace.ops.vocabulary import IdLayout
 from headrace.recipes.arguments import option
 from headrace.recipes.checks import check_magnitudes, warn_of_surprising_roles
 from headrace.recipes.features import SAMPLE_ROWS, encoded
+from headrace.recipes.joined_table import JoinedTable
 from headrace.recipes.next_item.columns import EventColumns
 from headrace.recipes.next_item.sessions import Sessions
 from headrace.recipes.roles import ColumnRole, Role, assign_roles
 from headrace.recipes.splits import Split
+from headrace.recipes.user_table import UserContext
 from headrace.schema import Schema, Tags
 from headrace.table import Table
 from headrace.table.arrow import from_arrow
@@ -35,13 +37,24 @@ class SessionFeatures:
     workflow: Workflow
     events: int
     """How many it was fitted on."""
+    users: UserContext | None = None
+
+    @property
+    def inputs(self) -> list[str]:
+        """The workflow's outputs that a model reads."""
+        return self.columns.inputs + ([] if self.users is None else self.users.names)
 
     def sessions_of(self, events: Dataset) -> Sessions:
         return Sessions(self.workflow.transform(events), self.columns.lists)
 
 
 def fit_features(
-    training: Sessions, columns: EventColumns, inputs: Sequence[Split], *, resumes_version_1: bool
+    training: Sessions,
+    columns: EventColumns,
+    inputs: Sequence[Split],
+    users: JoinedTable | None,
+    *,
+    resumes_version_1: bool,
 ) -> SessionFeatures:
     """Fit on the events of the raw `training` sessions, once the values of all `inputs` are known to do."""
     seen = training.events()
@@ -62,8 +75,12 @@ def fit_features(
     warn_of_surprising_roles(roles, columns.roles, inputs[0].dataset, sample)
     # A checkpoint holds the filter's text. Prediction makes up for what the first version's lets through.
     keeps = col(columns.session).is_not_null() if resumes_version_1 else _is_complete(columns)
-    workflow = _sessions_workflow(columns, roles, sample, seen.num_rows, keeps).fit(seen)
-    return SessionFeatures(columns, roles, workflow, seen.num_rows)
+    sessions = _sessions_graph(columns, roles, sample, seen.num_rows, keeps)
+    if users is None:
+        return SessionFeatures(columns, roles, Workflow(sessions).fit(seen), seen.num_rows)
+    context = UserContext.of(users, columns.roles, training.dataset)
+    workflow = Workflow(context.added_to(sessions)).fit(seen)
+    return SessionFeatures(columns, [*roles, *context.roles], workflow, seen.num_rows, context)
 
 
 def raw_sessions(events: Dataset, columns: EventColumns) -> Sessions:
@@ -71,10 +88,10 @@ def raw_sessions(events: Dataset, columns: EventColumns) -> Sessions:
     return Sessions(Workflow(_grouped(columns.names, columns)).transform(events), columns.lists)
 
 
-def _sessions_workflow(
+def _sessions_graph(
     columns: EventColumns, roles: Sequence[ColumnRole], sample: pa.Table, rows: int, keeps: Expression
-) -> Workflow:
-    """An unfitted workflow for `rows` training events like `sample`."""
+) -> Node:
+    """The graph for `rows` training events like `sample`."""
     nodes = [
         [columns.session] >> ops.AddTags([Tags.SESSION_ID]),
         [columns.item] >> ops.Categorify() >> ops.TagAsItemID([Tags.SEQUENCE]),
@@ -82,8 +99,8 @@ def _sessions_workflow(
     for tag, names in ((Tags.SEQUENCE, columns.features), (Tags.CONTEXT, columns.context)):
         own = [column for column in roles if column.name in names]
         nodes += [node >> ops.AddTags([tag]) for node in encoded(own, sample, rows)]
-    events: Node = reduce(operator.add, [*nodes[1:], *columns.time], nodes[0])
-    return Workflow(_grouped(events >> ops.Filter(keeps), columns))
+    events: Node = reduce(operator.add, [*nodes[1:], *columns.time, *columns.of_user], nodes[0])
+    return _grouped(events >> ops.Filter(keeps), columns)
 
 
 def _is_complete(columns: EventColumns) -> Expression:
@@ -112,6 +129,6 @@ def add_catalogue(workflow: Workflow, events: Dataset, item: str) -> None:
 
 
 def _grouped(events: Node | list[str], columns: EventColumns) -> Node:
-    aggs = dict.fromkeys(columns.lists, "list") | dict.fromkeys(columns.context, "first")
+    aggs = dict.fromkeys(columns.lists, "list") | dict.fromkeys([*columns.context, *columns.of_user], "first")
     grouped = events >> ops.Groupby(columns.session, sort_cols=list(columns.time) or None, aggs=aggs)
     return grouped >> ops.Rename({f"{name}_{how}": name for name, how in aggs.items()})

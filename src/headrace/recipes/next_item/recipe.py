@@ -37,6 +37,7 @@ from headrace.recipes.reading import Data, reader_for
 from headrace.recipes.roles import ColumnRole, Role, ignored_by_version_1
 from headrace.recipes.run import Folder, TrainingRun, log_timings, place_of_training, training_recipe
 from headrace.recipes.time_split import Moment, split_at_time
+from headrace.recipes.user_table import open_users
 from headrace.reporting.report import Report, feature_rates
 from headrace.reporting.results import log_line, log_table
 from headrace.runtime.device import CPU, DeviceLike
@@ -72,6 +73,8 @@ def train_next_item(
     features: Columns = None,
     context: Columns = None,
     items: Data = None,
+    users: Data = None,
+    user: str | None = None,
     multi_valued: Columns = None,
     text: Columns = None,
     text_model: Folder | None = None,
@@ -113,8 +116,9 @@ def train_next_item(
     [[5]]
 
     Args:
-        data: A file, folder, glob or URL, a list of those, a frame or a Dataset. So are `items`, `valid`
-            and `test`. By default the last two are the last events of each session of `data`.
+        data: A file, folder, glob or URL, a list of those, a frame or a Dataset. So are `items`, `users`,
+            `valid` and `test`. By default the last two are the last events of each session of `data`.
+        user: The column by which `users` is joined. By default, `session`.
         split_at: Train on the events before this `time`, and test on the sessions that end from then on.
         out: The folder to save to. Without it nothing is written.
         text_options: How to read text files: `sep`, `dtypes` and the others that Dataset takes.
@@ -128,15 +132,21 @@ def train_next_item(
         column_names("time", time),
         column_names("features", features),
         column_names("context", context),
+        user=None if user is None else column_name("user", user),
     )
+    if user is not None and users is None:
+        raise HeadraceError(
+            f"{option('user')} is the key of a table of users. Give it with {option('users')}."
+        )
     if window is not None and (valid is not None or test is not None):
         raise HeadraceError(
             f"{option('window')} tests on the later windows of the data. "
             f"Leave out {option('valid')} and {option('test')}."
         )
-    if items is None and named[Role.IGNORE]:
+    if items is None and users is None and named[Role.IGNORE]:
         raise HeadraceError(
-            f"{option('ignore')} names columns of an item table. Give it with {option('items')}."
+            f"{option('ignore')} names columns of an item table or a user table. Give one with "
+            f"{option('items')} or {option('users')}."
         )
     check_choice("model", model, list(_BODIES))
     check_choice("objective", objective, (None, *_OBJECTIVES))
@@ -147,7 +157,7 @@ def train_next_item(
     with (
         TrainingRun(out, overwrite=overwrite, resume=resume) as run,
         reader_for(
-            [data, valid, test, items],
+            [data, valid, test, items, users],
             text_options,
             named=list(chain(columns.names, of_table.names, *named.values())),
             device=device,
@@ -164,6 +174,9 @@ def train_next_item(
         used, place = raw.dataset.schema.select(columns.names), raw.dataset.device
         table = of_table.open(reader, used[columns.item])
         of_items = Schema() if table is None else table.features
+        taken = [*columns.names, *of_items.names, "items", "scores"]
+        of_users = open_users(reader, users, used[columns.user or columns.session], taken)
+        of_items = Schema([*of_items, *(() if of_users is None else of_users.features)])
         columns = columns.with_roles(named, used, of_items)
         if (is_old := run.resumes_version_1()) and table is not None:
             unread = dict.fromkeys(ignored_by_version_1(table.stored), Role.IGNORE)
@@ -176,11 +189,15 @@ def train_next_item(
         if split_at is not None:
             first = next(iter(columns.time), None)
             past, _, cut = split_at_time(raw, first, split_at, valid=valid, test=test, window=window)
-            splits = split_at_cut(raw, past, cut, columns, items=table)
+            splits = split_at_cut(raw, past, cut, columns, items=table, users=of_users)
         elif window is None:
-            splits = split_by_events(raw, columns, **held_out, items=table, resumes_version_1=is_old)
+            splits = split_by_events(
+                raw, columns, **held_out, items=table, users=of_users, resumes_version_1=is_old
+            )
         else:
-            splits = split_by_time(raw, columns, str(window), items=table, resumes_version_1=is_old)
+            splits = split_by_time(
+                raw, columns, str(window), items=table, users=of_users, resumes_version_1=is_old
+            )
         run.training_rows = past.dataset.select(columns.names)
         # A resumed run needs the same width, whatever memory is free by then.
         budget = run.remembered("budget", budget_for(place, raw.dataset.memory_limit).device)
@@ -265,7 +282,7 @@ def _build_model(
         )
         roles = [*roles, *item_roles]
     with seeded(seed, CPU):
-        model = NextItem(schema.select(features.columns.inputs), item=item, item_table=table, **arguments)
+        model = NextItem(schema.select(features.inputs), item=item, item_table=table, **arguments)
     return _Built(model, roles, amount, catalogue)
 
 

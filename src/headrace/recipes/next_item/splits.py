@@ -11,6 +11,7 @@ from headrace.errors import HeadraceError
 from headrace.recipes.arguments import option
 from headrace.recipes.checks import check_times
 from headrace.recipes.item_table import RawItemTable
+from headrace.recipes.joined_table import JoinedTable
 from headrace.recipes.next_item.columns import EventColumns
 from headrace.recipes.next_item.features import SessionFeatures, add_catalogue, fit_features, raw_sessions
 from headrace.recipes.next_item.sessions import MIN_TO_HOLD_OUT, lists_in
@@ -46,6 +47,7 @@ def split_by_events(
     valid: Split | None = None,
     test: Split | None = None,
     items: RawItemTable | None = None,
+    users: JoinedTable | None = None,
     resumes_version_1: bool = False,
 ) -> EventSplits:
     """Each part that is not given takes the last event of every session of `data` that can spare it."""
@@ -54,7 +56,7 @@ def split_by_events(
     held_out = given.count(None)
     training = raw_sessions(events, columns).without_last(held_out)
     inputs = [part for part in (data, valid, test) if part is not None]
-    features = fit_features(training, columns, inputs, resumes_version_1=resumes_version_1)
+    features = fit_features(training, columns, inputs, users, resumes_version_1=resumes_version_1)
     add_catalogue(features.workflow, events, columns.item)
     if not resumes_version_1:
         features = _with_ids_of(items, features)
@@ -81,7 +83,13 @@ def split_by_events(
 
 
 def split_at_cut(
-    data: Split, past: Split, cut: TimeCut, columns: EventColumns, *, items: RawItemTable | None
+    data: Split,
+    past: Split,
+    cut: TimeCut,
+    columns: EventColumns,
+    *,
+    items: RawItemTable | None,
+    users: JoinedTable | None = None,
 ) -> EventSplits:
     """Only `past`, the events before the cut, is fitted on. The last event of each of its sessions validates.
 
@@ -89,7 +97,7 @@ def split_at_cut(
     """
     events, time = complete_events(past, columns), columns.time[0]
     training = raw_sessions(events, columns).without_last(1)
-    features = fit_features(training, columns, [data], resumes_version_1=False)
+    features = fit_features(training, columns, [data], users, resumes_version_1=False)
     add_catalogue(features.workflow, events, columns.item)
     features = _with_ids_of(items, features)
     sessions = features.sessions_of(events)
@@ -132,6 +140,7 @@ def split_by_time(
     length: str,
     *,
     items: RawItemTable | None = None,
+    users: JoinedTable | None = None,
     resumes_version_1: bool = False,
 ) -> TimeSplits:
     """Nothing is fitted on the last window, not even which items there are, beyond those of `items`."""
@@ -150,7 +159,7 @@ def split_by_time(
             "or a longer one if few sessions have two events within it."
         )
     training = windows.within(range(numbers[0], numbers[-1]), raw)
-    features = fit_features(training, columns, [data], resumes_version_1=resumes_version_1)
+    features = fit_features(training, columns, [data], users, resumes_version_1=resumes_version_1)
     if resumes_version_1:
         add_catalogue(features.workflow, events, columns.item)
     else:

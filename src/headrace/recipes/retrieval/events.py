@@ -16,6 +16,7 @@ from headrace.ops.vocabulary import IdLayout
 from headrace.recipes.arguments import as_spelled, option
 from headrace.recipes.checks import check_times
 from headrace.recipes.splits import Split
+from headrace.recipes.user_table import UserContext
 from headrace.schema import Schema, Tags
 from headrace.table.dtypes import is_decimal, is_numeric, is_opaque, is_uuid
 from headrace.tasks.retrieval import TARGETS
@@ -95,7 +96,7 @@ class UserEventColumns:
         events = complete if missing else raw
         return events if self.weight is None else self._weighted(events, self.weight, part.origin)
 
-    def histories_workflow(self) -> Workflow:
+    def histories_workflow(self, users: UserContext | None = None) -> Workflow:
         """An unfitted workflow from events to users' rows."""
         items = [self.item] >> ops.Categorify() >> ops.TagAsItemID([Tags.SEQUENCE])
         events = ([self.user] >> ops.TagAsUserID()) + items
@@ -107,7 +108,8 @@ class UserEventColumns:
             events, keeps = events + self.time, keeps & col(self.time).is_not_null()
         grouping = ops.Groupby(self.user, sort_cols=self.time, aggs=dict.fromkeys(self.lists, "list"))
         names = {f"{name}_list": name for name in self.lists}
-        return Workflow(events >> ops.Filter(keeps) >> grouping >> ops.Rename(names))
+        histories = events >> ops.Filter(keeps) >> grouping >> ops.Rename(names)
+        return Workflow(histories if users is None else users.added_to(histories))
 
     def _weighted(self, events: Dataset, weight: str, origin: str) -> Dataset:
         value = col(weight).cast("float64")

@@ -29,11 +29,12 @@ from headrace.recipes.retrieval.splits import RetrievalSplits
 from headrace.recipes.roles import ColumnRole, Role, given_roles
 from headrace.recipes.run import Folder, TrainingRun, place_of_training, training_recipe
 from headrace.recipes.time_split import Moment, split_at_time
+from headrace.recipes.user_table import UserContext, open_users
 from headrace.reporting.report import Report, feature_rates
 from headrace.reporting.results import log_line, log_table
 from headrace.runtime.device import CPU, DeviceLike
 from headrace.runtime.memory import budget_for
-from headrace.schema import Schema
+from headrace.schema import Schema, Tags
 from headrace.tasks.baselines import BASELINES, is_cheap
 from headrace.tasks.retrieval import WITHOUT_HISTORY
 from headrace.tasks.two_tower import HistoryCounts, default_arguments
@@ -57,6 +58,7 @@ def train_retrieval(
     out: Folder | None = None,
     exclude_seen: bool = False,
     items: Data = None,
+    users: Data = None,
     multi_valued: Columns = None,
     text: Columns = None,
     text_model: Folder | None = None,
@@ -94,8 +96,9 @@ def train_retrieval(
     [['paper']]
 
     Args:
-        data: A file, folder, glob or URL, a list of those, a frame or a Dataset. So are `items`, `valid`
-            and `test`. The last two hold further events of the same users, and by default are part of `data`.
+        data: A file, folder, glob or URL, a list of those, a frame or a Dataset. So are `items`, `users`,
+            `valid` and `test`. The last two hold further events of the same users, and by default are
+            part of `data`.
         split_at: Train on the events before this `time`, and test on the others.
         out: The folder to save to. Without it nothing is written.
         text_options: How to read text files: `sep`, `dtypes` and the others that Dataset takes.
@@ -109,9 +112,10 @@ def train_retrieval(
         None if time is None else column_name("time", time),
         None if weight is None else column_name("weight", weight),
     )
-    if items is None and (flags := [name for name, own in named.items() if own]):
+    if items is None and users is None and (flags := [name for name, own in named.items() if own]):
         raise HeadraceError(
-            f"{option(flags[0])} names columns of an item table. Give it with {option('items')}."
+            f"{option(flags[0])} names columns of an item table or a user table. Give one with "
+            f"{option('items')} or {option('users')}."
         )
     check_choice("model", model, [_TWO_TOWER, *BASELINES])
     check_counts(width=width, epochs=epochs, batch_size=batch_size)
@@ -119,7 +123,8 @@ def train_retrieval(
         checked_temperature(temperature)
     sizes = {"width": width, "temperature": temperature, "epochs": epochs, "batch_size": batch_size}
     for name, value in (
-        sizes | {"learning_rate": learning_rate, "log_dir": log_dir, "text": of_table.text or None}
+        sizes
+        | {"learning_rate": learning_rate, "log_dir": log_dir, "text": of_table.text or None, "users": users}
     ).items():
         if value is not None and model != _TWO_TOWER:
             raise HeadraceError(f"{option(name)} is for the two-tower model, and not {model}. Leave it out.")
@@ -128,7 +133,7 @@ def train_retrieval(
     with (
         TrainingRun(out, overwrite=overwrite, resume=resume) as run,
         reader_for(
-            [data, valid, test, items],
+            [data, valid, test, items, users],
             text_options,
             device=device,
             memory_limit=memory_limit,
@@ -147,14 +152,19 @@ def train_retrieval(
         place, keys = events.device, events.schema.select([columns.user, columns.item])
         table = of_table.open(reader, keys[columns.item])
         features = Schema() if table is None else table.features
+        of_users = open_users(
+            reader, users, keys[columns.user], [*columns.names, *features.names, "items", "scores"]
+        )
+        features = Schema([*features, *(() if of_users is None else of_users.features)])
         reader.check_dtypes([*raw.dataset.schema.names, *features.names], raw.origin)
         spelled = {role: as_spelled(names, features.names) for role, names in named.items()}
-        given = given_roles(features, spelled, option("items"))
+        given = given_roles(features, spelled, f"{option('items')} or {option('users')}")
         held_out = reader.open_held_out(raw, keys, valid=valid, test=test)
         warn_if_files_are_shared(raw, held_out)
         held_out |= later
 
-        workflow = columns.histories_workflow().fit(events)
+        context = None if of_users is None else UserContext.of(of_users, given, events)
+        workflow = columns.histories_workflow(context).fit(events)
         item_table, item_roles, catalogue = None, list[ColumnRole](), None
         if table is not None:
             workflow = table.with_ids(workflow, columns.item)
@@ -162,7 +172,10 @@ def train_retrieval(
                 item_table, item_roles, catalogue = table.encode(workflow, columns.item, given, place)
             else:
                 catalogue = table.catalogue_for_filters()
-        splits = RetrievalSplits.of(workflow, events, columns, held_out, seed=seed, exclude_seen=exclude_seen)
+        item_roles += [] if context is None else context.roles
+        splits = RetrievalSplits.of(
+            workflow, events, columns, held_out, seed=seed, exclude_seen=exclude_seen, users=context
+        )
         read = HistoryColumns.of(workflow.output_schema, columns.item, columns.weight)
         counts = HistoryCounts.of(splits.train.rows, read)
         if counts.events == counts.users and model != "popularity":
@@ -185,7 +198,9 @@ def train_retrieval(
             arguments |= {"width": width or arguments["width"], "recency": _RECENCY if columns.time else 0}
             first = arguments.pop("temperature")
             log_line(f"It has the width {arguments['width']} and a {arguments['softmax']} softmax.")
-            build = partial(_two_tower, read, item_table, arguments, seed)
+            build = partial(
+                _two_tower, read, workflow.output_schema.tagged(Tags.CONTEXT), item_table, arguments, seed
+            )
             fitted = TwoTowerFits(build, splits, run, seed, epochs, batch_size, learning_rate, log_dir).fit(
                 temperature or first,
                 tries_others=temperature is None and counts.events <= _MAX_EVENTS_TO_FIT_AGAIN[place.type],
@@ -209,14 +224,20 @@ def train_retrieval(
 
 def _two_tower(
     read: HistoryColumns,
+    context: Schema,
     item_table: Dataset | None,
     arguments: Mapping[str, Any],
     seed: int,
     temperature: float,
 ) -> TwoTower:
     with seeded(seed, CPU):
-        columns = {"item": read.item, "weight": read.weight, "item_table": item_table}
-        return TwoTower(read.schema, temperature=temperature, **{**columns, **arguments})
+        columns = {
+            "item": read.item,
+            "weight": read.weight,
+            "item_table": item_table,
+            "context": context.names,
+        }
+        return TwoTower(Schema([*read.schema, *context]), temperature=temperature, **{**columns, **arguments})
 
 
 def _cheap_baselines(

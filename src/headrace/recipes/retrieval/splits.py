@@ -22,13 +22,15 @@ from headrace.kernels.gather import offsets_from_lengths
 from headrace.kernels.hashing import Keys
 from headrace.models.item_ids import ItemIds
 from headrace.ops.conversion import numbers_of
+from headrace.ops.graph import as_node
 from headrace.recipes.arguments import option
 from headrace.recipes.next_item.sessions import Sessions, lists_in
 from headrace.recipes.retrieval.events import UserEventColumns
 from headrace.recipes.splits import Split
 from headrace.recipes.time_split import as_instants
+from headrace.recipes.user_table import UserContext
 from headrace.runtime.device import CPU
-from headrace.schema import Schema
+from headrace.schema import Schema, Tags
 from headrace.table import Lists, Table
 from headrace.table.keys import buckets
 from headrace.tasks.retrieval import TARGETS
@@ -60,7 +62,7 @@ class HeldOutItems(NamedTuple):
     def as_histories(self, columns: UserEventColumns) -> Dataset:
         """The rows with their targets in place of their items, to count the unknown ones."""
         targets = [TARGETS] >> ops.Rename({TARGETS: columns.item})
-        rows: Dataset = Workflow(targets + columns.lists[1:]).transform(self.rows)
+        rows: Dataset = Workflow(targets + columns.lists[1:] + _context_of(self.rows)).transform(self.rows)
         return rows
 
 
@@ -106,7 +108,7 @@ class Histories:
 
     @classmethod
     def of(cls, rows: Dataset, columns: UserEventColumns) -> "Histories":
-        hashed = Workflow(([columns.user] >> ops.HashBucket(_HASHES)) + columns.lists)
+        hashed = Workflow(([columns.user] >> ops.HashBucket(_HASHES)) + [*columns.lists, *_context_of(rows)])
         return cls(hashed.transform(rows), columns)
 
     def hold_out(
@@ -176,12 +178,12 @@ class Histories:
         self, label: str, is_held: Callable[[_Events], Tensor], salt: int, share: float
     ) -> tuple["Histories", Dataset]:
         """The rows that keep some history, and those with targets for a `share` of the users."""
-        columns, schema = self.columns, self.rows.schema
+        columns, schema, context = self.columns, self.rows.schema, _context_of(self.rows)
 
         def compute(table: Table, names: Sequence[str]) -> Table:
             events = _Events(table, columns)
             held = is_held(events)
-            made = {columns.user: table[columns.user]}
+            made = {name: table[name] for name in (columns.user, *context)}
             made |= {name: _only(lists_in(table, name), ~held) for name in columns.lists if name in names}
             if TARGETS in names:
                 made[TARGETS] = _only(lists_in(table, columns.item), held & (events.draws(salt) < share))
@@ -189,12 +191,16 @@ class Histories:
 
         whole = lazy_table_of(self.rows)
         both = Schema([*schema, replace(schema[columns.item], name=TARGETS, tags=frozenset())])
-        divided = dataset_of(whole.derive(both, lambda _: columns.names, compute).made_from(whole, label))
-        rest = _not_empty(divided.select(columns.names), columns.item, label)
+        divided = dataset_of(
+            whole.derive(both, lambda _: [*columns.names, *context], compute).made_from(whole, label)
+        )
+        rest = _not_empty(divided.select([*columns.names, *context]), columns.item, label)
         return Histories(rest, columns), _not_empty(divided, TARGETS, label)
 
 
-def given_targets(part: Split, rows: Dataset, columns: UserEventColumns, item_ids: ItemIds) -> HeldOutItems:
+def given_targets(
+    part: Split, rows: Dataset, columns: UserEventColumns, item_ids: ItemIds, users: UserContext | None = None
+) -> HeldOutItems:
     """Each user's distinct items in `part`, which are held in memory, beside their history in `rows`."""
     user, item = columns.user, columns.item
     weight = columns.weight if columns.weight in part.dataset.schema else None
@@ -205,7 +211,9 @@ def given_targets(part: Split, rows: Dataset, columns: UserEventColumns, item_id
     grouped = [user, TARGETS] >> ops.Groupby(user) >> ops.Rename({f"{TARGETS}_list": TARGETS})
     targets = Workflow(grouped).transform(Dataset(ids, device=CPU)).to_arrow()
     numbered = targets.append_column(_NUMBER, pa.array(np.arange(len(targets))))
-    known = Workflow(columns.names >> ops.JoinExternal(numbered, on=user, how="inner")).transform(rows)
+    known = Workflow(
+        [*columns.names, *_context_of(rows)] >> ops.JoinExternal(numbered, on=user, how="inner")
+    ).transform(rows)
     if known.num_rows == 0:
         raise HeadraceError(
             f"No {user!r} of {part.origin} occurs in the training data, so nobody has a history to recommend "
@@ -215,6 +223,8 @@ def given_targets(part: Split, rows: Dataset, columns: UserEventColumns, item_id
     others = targets.filter(
         pc.invert(pc.is_in(numbered[_NUMBER], known.select([_NUMBER]).to_arrow()[_NUMBER]))
     )
+    if users is not None and len(others):
+        others = Workflow(users.added_to(as_node([user, TARGETS]))).transform(others)
     return HeldOutItems(
         known, _without_history(others, rows, columns) if len(others) else None, part.origin, is_later=True
     )
@@ -225,8 +235,13 @@ def _without_history(targets: pa.Table, like: Dataset, columns: UserEventColumns
     for column in lists:
         targets = targets.append_column(column.name, pa.repeat(pa.scalar([], column.dtype), len(targets)))
     rows = lazy_table_of(Dataset(targets, device=like.device))
-    schema = Schema([*lists, rows.schema[TARGETS]])
+    schema = Schema([*lists, *like.schema.select(_context_of(like)), rows.schema[TARGETS]])
     return dataset_of(rows.derive(schema, list, Table.select))
+
+
+def _context_of(rows: Dataset) -> list[str]:
+    """The features of the user."""
+    return rows.schema.tagged(Tags.CONTEXT).names
 
 
 def _users_across(events: _Events, cut: float) -> int:
@@ -273,13 +288,14 @@ class RetrievalSplits:
         *,
         seed: int,
         exclude_seen: bool,
+        users: UserContext | None = None,
     ) -> "RetrievalSplits":
         rows, item_ids = workflow.transform(events), ItemIds(workflow, columns.item)
         train = whole = Histories.of(rows, columns)
         held_out = {}
         for part in ("test", "valid"):
             if part in given:
-                held_out[part] = given_targets(given[part], rows, columns, item_ids)
+                held_out[part] = given_targets(given[part], rows, columns, item_ids, users)
                 continue
             train, own = train.hold_out(part, seed=seed, exclude_seen=exclude_seen)
             if own is not None:
