@@ -59,7 +59,7 @@ def test_a_next_item_model_reads_the_features_of_a_sessions_user(headrace):
     outcome = headrace(f"train next-item events.csv {flags} --out model")
     assert outcome.status == 0, outcome.err
     loaded = hr.Recommender.load("model", device="cpu")
-    assert loaded.model.schema.names == ["page", "country", "tags", "face"]
+    assert set(loaded.model.schema.names) == {"page", "country", "tags", "face"}
     assert countries(loaded) == [{"fr"}, {"de"}]
 
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import pairwise
 
-from headrace.dataset import Dataset
+from headrace.dataset import Dataset, lazy_table_of
 from headrace.errors import HeadraceError, unknown_column
 from headrace.inference.catalogue import Catalogue
 from headrace.ops.graph import Node, as_node
+from headrace.ops.temporal.past import Past
 from headrace.recipes.arguments import option
 from headrace.recipes.checks import check_magnitudes, warn_if_not_in_order_of_time, warn_of_surprising_roles
 from headrace.recipes.features import SAMPLE_ROWS
@@ -22,10 +23,12 @@ from headrace.recipes.ranking.time_features import time_features, windows_for
 from headrace.recipes.roles import ColumnRole, Role, assign_roles, check_has_features, with_vectors
 from headrace.recipes.splits import Splits
 from headrace.reporting.results import log_line, log_table
-from headrace.workflow import Workflow
-from headrace.workflow.advancing import with_new_statistics
+from headrace.workflow import Workflow, fitted_graph_of
+from headrace.workflow.fitting import fit_states
 from headrace.workflow.graph_edits import reading_from
 from headrace.workflow.plan import Plan
+from headrace.workflow.stages import Stages
+from headrace.workflow.workflow import with_states
 
 # Up to here the saved state holds every event, so that a row of any past moment can be scored.
 _MAX_EVENTS_KEPT_WHOLE = 1_000_000
@@ -141,7 +144,7 @@ def _with_past(
         part = getattr(rows.splits, name).dataset
         encoded[name] = workflow.transform(part)
         if name != list(ranges)[-1] or not (name == "test" and rows.is_test_given):
-            saved = workflow = with_new_statistics(workflow, part)
+            saved = workflow = _with_events(workflow, part)
     made = Plan(past, train.schema, {}).output_schema.names
     of_past = [
         ColumnRole(
@@ -156,6 +159,17 @@ def _with_past(
         f"{len(of_past)} features come from earlier rows, with the windows {' and '.join(map(str, windows))}."
     )
     return saved, [encoded[name] for name in Splits._fields], of_past
+
+
+def _with_events(workflow: Workflow, rows: Dataset) -> Workflow:
+    """A copy whose keys' past includes these rows. No other statistic learns from them."""
+    fitted = fitted_graph_of(workflow)
+    table = fitted.as_fitted(lazy_table_of(rows))
+    pasts = {key: state for key, state in fitted.states.items() if isinstance(state, Past)}
+    fixed = {key: state for key, state in fitted.states.items() if key not in pasts}
+    return with_states(
+        fitted, fit_states(fitted.graph, fitted.inputs_for(table.schema), Stages(table), fixed, pasts)[0]
+    )
 
 
 def _ranges_in_order(splits: Splits, time: str) -> dict[str, TimeRange]:
