@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 import headrace as hr
 from headrace import ops
-from headrace.serving.event_layout import EventLayout
+from headrace.serving.event_roles import EventRoles
 from headrace.tasks.registry import family_of
 
 SESSION_LENGTH, BODIES = 20, 500
@@ -31,7 +31,7 @@ def workload_of(model: Path, rows: Path, device: str) -> Workload:
         bodies = [{"rows": [row]} for row in table.slice(0, BODIES).to_pylist()]
         expected = [{"scores": recommender.predict(body["rows"])["score"].to_pylist()} for body in bodies[:8]]
         return Workload("/v1/score", bodies, expected, None)
-    session, by_session = EventLayout.of(recommender).user, dict[object, list[dict[str, Any]]]()
+    session, by_session = EventRoles.of(recommender).user, dict[object, list[dict[str, Any]]]()
     for row in table.to_pylist():
         by_session.setdefault(row[session], []).append(row)
     long = [each[-SESSION_LENGTH:] for each in by_session.values() if len(each) >= SESSION_LENGTH][:BODIES]

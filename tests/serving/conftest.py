@@ -37,6 +37,7 @@ RECIPES = {
     "two-tower": lambda **common: hr.train_retrieval(
         PAST, **ROLES, weight="count", epochs=1, width=8, temperature=0.2, **ITEMS, **common
     ),
+    "two-stage": lambda **common: hr.train_two_stage(PAST, **ROLES, label="buy", epochs=1, **ITEMS, **common),
     "ease": lambda **common: hr.train_retrieval(PAST, **ROLES, model="ease", **ITEMS, **common),
 }
 

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import uvicorn
 
+from headrace.serving.messages import decode, encode
 from headrace.serving.routes import application
 from headrace.serving.service import Service
 from headrace.serving.settings import ServerSettings
@@ -91,6 +92,15 @@ class Client:
         found, reply = self.request("POST", f"/v1/{route}", body)
         assert found == status, reply
         return reply["error"]
+
+
+def without(rows, *names):
+    return [{name: value for name, value in row.items() if name not in names} for row in rows]
+
+
+def in_one_batch(client, kind, bodies):
+    replies = client.service.model.answer([decode(to_json(body), kind) for body in bodies])
+    return [each if isinstance(each, Exception) else json.loads(encode(each)) for each in replies]
 
 
 def wait_until(condition, seconds=200):

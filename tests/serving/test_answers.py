@@ -13,11 +13,11 @@ import pytest
 import headrace as hr
 from headrace import ops
 from headrace.errors import HeadraceError
-from headrace.serving.messages import RecommendBody, RowsBody, SimilarBody, decode, encode
-from tests.serving.harness import assert_same_items, events, offline, serving, to_json
+from headrace.serving.messages import RecommendBody, RowsBody, SimilarBody, encode
+from tests.serving.harness import assert_same_items, events, in_one_batch, offline, serving, without
 
 PAST, LATER = events(600), events(120, seed=1, first_hour=600)
-RECOMMENDERS = ["next-item", "two-tower", "ease"]
+RECOMMENDERS = ["next-item", "two-tower", "ease", "two-stage"]
 OPTIONS = [
     {},
     {"top_k": 3, "exclude_seen": True},
@@ -31,15 +31,6 @@ OPTIONS = [
 
 def of_user(rows, user):
     return [row for row in rows if row["user"] == user]
-
-
-def without(rows, *names):
-    return [{name: value for name, value in row.items() if name not in names} for row in rows]
-
-
-def in_one_batch(client, kind, bodies):
-    replies = client.service.model.answer([decode(to_json(body), kind) for body in bodies])
-    return [each if isinstance(each, Exception) else json.loads(encode(each)) for each in replies]
 
 
 @pytest.mark.parametrize("family", ["ranking", "multi-task"])
@@ -132,9 +123,7 @@ def test_history_and_posted_events_count_in_the_next_request(copied, family, dev
     # The next export of the history has some of the posted events too.
     pq.write_table(pa.Table.from_pylist(PAST + LATER[:90]), history := tmp_path / "past.parquet")
     with serving(folder, device=str(device), history=str(history)) as client:
-        assert_same_items(
-            client.post("recommend", user=5), replies[0] | offline(model, of_user(PAST + LATER, 5))
-        )
+        assert_same_items(client.post("recommend", user=5), offline(model, of_user(PAST + LATER, 5)))
 
 
 @pytest.mark.parametrize("family", RECOMMENDERS)
@@ -147,7 +136,21 @@ def test_a_user_without_history_gets_popular_items(copied, family):
         assert client.post("recommend", allow=["i5"])["items"] == ["i5"]
         best = client.post("recommend")["items"]
     sales = [sum(row["item"] == item for row in PAST) for item in best]
-    assert sum(sales) / len(sales) > len(PAST) / 60
+    # A second stage puts the popular candidates in its own order, and here all items are candidates.
+    assert family == "two-stage" or sum(sales) / len(sales) > len(PAST) / 60
+
+
+def test_an_approximate_index_gives_its_recall_and_honours_filters(copied):
+    pytest.importorskip("faiss")
+    model, rows = hr.Recommender.load(folder := copied("two-tower"), device="cpu"), of_user(PAST, 2)
+    indexed = model.with_index(recall=0.9).with_items(change := [{"item": "i4", "stock": 9}])
+    with serving(folder, index_recall=0.9) as client:
+        assert client.get("/readyz")["index_recall"] == indexed.index.recall >= 0.9
+        client.post("items", rows=change)
+        for options in OPTIONS:
+            assert_same_items(
+                client.post("recommend", events=rows, **options), offline(indexed, rows, **options)
+            )
 
 
 def test_context_and_the_order_of_events_without_times(copied):
@@ -273,7 +276,9 @@ def test_a_next_item_workflow_built_by_hand(tmp_path, shape):
         return [{"item": [row["item"] for row in rows]}] if shape == "lists" else rows
 
     workflow = hr.Workflow(graph).fit(pa.Table.from_pylist(raw(PAST)))
-    model = hr.Recommender(workflow, hr.models.NextItem(workflow.output_schema, width=8))
+    model = hr.Recommender(
+        workflow, hr.models.NextItem(workflow.output_schema.excluding_by_name("user"), width=8)
+    )
     model.save(tmp_path / "shop")
     histories = [of_user(PAST, 1), of_user(PAST, 2), of_user(LATER, 1)]
     histories += [

@@ -11,6 +11,7 @@ from headrace.errors import HeadraceError
 from headrace.serving.settings import API_KEY_VARIABLE, ServerSettings
 
 _PACKAGES = ("msgspec", "prometheus_client", "starlette", "uvicorn")
+_INDEX_RECALL = 0.95
 
 
 def serve(
@@ -39,6 +40,13 @@ def serve(
         str, Option(metavar="SIZE", help="About how large the state may grow.")
     ] = ServerSettings.state_size,
     device: Device = None,
+    index: Annotated[
+        bool, Option("--index", help="Search an approximate index, for a large catalogue on a CPU.")
+    ] = False,
+    index_recall: Annotated[
+        float | None,
+        Option(metavar="SHARE", help="How much of the exact top 10 the index must find. By default 0.95."),
+    ] = None,
     name: Annotated[
         str | None, Option("--name", metavar="NAME", help="The model's name under /v2. By default DIR's.")
     ] = None,
@@ -60,6 +68,7 @@ def serve(
         history=history,
         state=state,
         state_size=state_size,
+        index_recall=_INDEX_RECALL if index and index_recall is None else index_recall,
         name=name,
         max_queue=max_queue,
         allow_imports=allow_imports,

@@ -13,6 +13,7 @@ MAX_BATCH_JOBS = 256
 MAX_BATCH_ROWS = 8_192
 MAX_WAIT_SECONDS = 2.0
 _MAX_QUEUED_ROWS = 1 << 18
+_LOOP_TURNS = 4
 
 
 class _Waiting(NamedTuple):
@@ -71,8 +72,10 @@ class Batcher(Generic[Job, Result]):
                     waiting.future.set_exception(result)
                 else:
                     waiting.future.set_result(result)
-            # The replies go out first, or they would compete with the next batch for the GIL.
-            await asyncio.sleep(0)
+            # The loop first sends the replies and reads what has come in. That fills the next batch, and
+            # leaves it the GIL.
+            for _ in range(_LOOP_TURNS):
+                await asyncio.sleep(0)
         self._draining = None
 
     def _next_batch(self) -> list[_Waiting]:

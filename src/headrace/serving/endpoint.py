@@ -34,9 +34,12 @@ Handler = Callable[[Request, bytes], Awaitable[object]]
 
 
 class Endpoint:
-    """The ASGI application of one route. An open one needs no API key."""
+    """The ASGI application of one route. An open one needs no API key. Without a `method`, it takes any."""
 
-    def __init__(self, service: Service, route: str, handler: Handler, *, is_open: bool = False) -> None:
+    def __init__(
+        self, service: Service, route: str, method: str | None, handler: Handler, *, is_open: bool
+    ) -> None:
+        self._method = method
         self._route, self._handler, self._metrics = route, handler, service.metrics
         settings = service.settings
         self._key = None if is_open or not settings.api_key else settings.api_key.encode()
@@ -47,17 +50,21 @@ class Endpoint:
         start, headers = time.perf_counter(), dict(scope["headers"])
         try:
             self._check_caller(headers)
-            body = await _body(headers, receive) if scope["method"] == "POST" else b""
+            if self._method not in (None, "GET" if scope["method"] == "HEAD" else scope["method"]):
+                raise RequestError(HTTPStatus.METHOD_NOT_ALLOWED, f"This route takes {self._method}.")
+            body = await _body(headers, receive) if self._method == "POST" else b""
             reply = await self._handler(Request(scope), body)
-            response = reply if isinstance(reply, Response) else json_response(reply)
+            response = reply if isinstance(reply, Response) else _json_response(reply)
         except ClientDisconnect:
             return
         except HeadraceError as error:
             status = error.status if isinstance(error, RequestError) else HTTPStatus.UNPROCESSABLE_ENTITY
-            response = error_response(status, str(error))
+            response = _error_response(status, str(error))
+            if status == HTTPStatus.METHOD_NOT_ALLOWED:
+                response.headers["Allow"] = str(self._method)
         except Exception:
             _log.exception("A request to %s failed.", self._route)
-            response = error_response(
+            response = _error_response(
                 HTTPStatus.INTERNAL_SERVER_ERROR, "The server failed. Its log says why."
             )
         self._metrics.count_request(self._route, response.status_code, time.perf_counter() - start)
@@ -79,14 +86,14 @@ class Endpoint:
                 )
 
 
-def json_response(content: object, status: int = HTTPStatus.OK) -> Response:
+def _json_response(content: object, status: int = HTTPStatus.OK) -> Response:
     return Response(encode(content), status, media_type="application/json")
 
 
-def error_response(status: HTTPStatus, message: str) -> Response:
+def _error_response(status: HTTPStatus, message: str) -> Response:
     if len(message) > _MAX_ERROR_LENGTH:  # It quotes a caller's text. The fix is at its end.
         message = f"{message[: _MAX_ERROR_LENGTH // 2]} ... {message[-_MAX_ERROR_LENGTH // 2 :]}"
-    response = json_response(ErrorReply(message.encode(errors="replace").decode()), status)
+    response = _json_response(ErrorReply(message.encode(errors="replace").decode()), status)
     response.headers.update(_ERROR_HEADERS.get(status, {}))
     return response
 

@@ -176,8 +176,8 @@ class InferenceProtocol:
 def _input_names(model: LiveModel) -> list[str]:
     if not isinstance(model.answers, ItemAnswers):
         return model.answers.names
-    layout = model.answers.layout
-    return [*layout.names] if layout.user is None else [layout.user, *layout.names]
+    roles = model.answers.roles
+    return [*roles.names] if roles.user is None else [roles.user, *roles.names]
 
 
 def _takes_lists(model: LiveModel, name: str) -> bool:
@@ -197,7 +197,7 @@ def _columns(model: LiveModel, inputs: Sequence[InputTensor], binary: memoryview
     tensors, flat = {each.name: each for each in inputs}, dict[str, list[Any]]()
     if len(tensors) < len(inputs):
         raise HeadraceError("Two of the `inputs` have one name. Give each once.")
-    item = model.answers.layout.item if isinstance(model.answers, ItemAnswers) else None
+    item = model.answers.roles.item if isinstance(model.answers, ItemAnswers) else None
     for name, tensor in tensors.items():
         size, own = tensor.parameters.get("binary_data_size"), None
         if size is not None:
@@ -264,26 +264,26 @@ def _user_queries(
     answers: ItemAnswers, rows: list[Row], parameters: Parameters, filters: dict[str, list[Any]]
 ) -> tuple[list[Any], list[RecommendBody]]:
     """A query for each user, in their order. Users without items stand for their stored events."""
-    layout = answers.layout
+    roles = answers.roles
     options: dict[str, Any] = filters | {name: parameters.get(name) for name in ("top_k", "exclude_seen")}
     if (where := parameters.get("where")) is not None:
         options["where"] = decode(f'{{"where": {where}}}'.encode(), RecommendBody).where
     shared = _checked(options, RecommendBody)
-    if not rows or layout.user not in rows[0]:
+    if not rows or roles.user not in rows[0]:
         return [], [msgspec.structs.replace(shared, events=_checked({"rows": rows}, RowsBody).rows)]
     by_user: dict[Any, list[Row]] = {}
     for row in _checked({"rows": rows}, RowsBody).rows:
-        if (user := row[layout.user]) is None or isinstance(user, list | bool):
-            raise HeadraceError(f"The input {layout.user!r} must have one id in each row.")
+        if (user := row[roles.user]) is None or isinstance(user, list | bool):
+            raise HeadraceError(f"The input {roles.user!r} must have one id in each row.")
         by_user.setdefault(user, []).append(row)
     if len(by_user) > MAX_USERS:
         raise HeadraceError(
-            f"The input {layout.user!r} has more than {MAX_USERS:,} users. Send several requests."
+            f"The input {roles.user!r} has more than {MAX_USERS:,} users. Send several requests."
         )
-    if layout.item in rows[0]:
+    if roles.item in rows[0]:
         queries = [msgspec.structs.replace(shared, events=own) for own in by_user.values()]
         return list(by_user), queries
-    users = [row.pop(layout.user) for row in rows]
+    users = [row.pop(roles.user) for row in rows]
     return users, [
         msgspec.structs.replace(shared, user=user, context=row) for user, row in zip(users, rows, strict=True)
     ]
@@ -299,8 +299,8 @@ def _item_outputs(
 ) -> dict[str, _Output]:
     """A list that is shorter than the longest is padded, and `lengths` says where it ends."""
     assert isinstance(model.answers, ItemAnswers)
-    layout, lengths = model.answers.layout, [len(each.items) for each in replies]
-    datatype, width = _datatype(model, layout.item), max(lengths, default=-1)
+    roles, lengths = model.answers.roles, [len(each.items) for each in replies]
+    datatype, width = _datatype(model, roles.item), max(lengths, default=-1)
 
     def padded(lists: list[list[Any]], padding: object) -> list[Any]:
         return [value for each in lists for value in (*each, *[padding] * (width - len(each)))]
@@ -311,7 +311,7 @@ def _item_outputs(
         "scores": _Output("FP32", [rows, width], padded([each.scores for each in replies], 0.0)),
         "lengths": _Output("INT32", [rows], lengths),
     }
-    if layout.user is not None and (users or not replies):
-        ids = json_values(model.reader.array(layout.user, users))
-        outputs["users"] = _Output(_datatype(model, layout.user), [rows], ids)
+    if roles.user is not None and (users or not replies):
+        ids = json_values(model.reader.array(roles.user, users))
+        outputs["users"] = _Output(_datatype(model, roles.user), [rows], ids)
     return outputs

@@ -7,13 +7,15 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
+import torch
 
 from headrace.errors import HeadraceError
 from headrace.inference.recommender import items_of
 from headrace.serving.errors import in_groups
-from headrace.serving.event_layout import EventLayout
+from headrace.serving.event_roles import EventRoles
 from headrace.serving.history import UserHistories
 from headrace.serving.messages import ItemsReply, RecommendBody, Row, SearchBody, SimilarBody, encode
 from headrace.serving.rows import RowReader, from_base64, is_binary, json_values
@@ -27,6 +29,7 @@ _MAX_LATE_BLOCK = 32
 _PLACEHOLDERS_ON_RETRY = 32
 # Each session costs a search, but a model may read only the end of a long one.
 _EVENTS_PER_TRIAL = 16
+_TYPICAL_EVENTS = 20
 
 
 class ItemAnswers:
@@ -34,13 +37,13 @@ class ItemAnswers:
 
     def __init__(
         self,
-        layout: EventLayout,
+        roles: EventRoles,
         reader: RowReader,
         histories: UserHistories | None,
         posted: Callable[[Sequence[bytes]], list[list[Row]]],
     ) -> None:
-        self.layout, self._frames, self._posted = layout, EventFrames(layout, reader, histories), posted
-        self._has_binary_items = is_binary(reader.value_types[layout.item])
+        self.roles, self._frames, self._posted = roles, EventFrames(roles, reader, histories), posted
+        self._has_binary_items = is_binary(reader.value_types[roles.item])
 
     def recommend(self, model: Snapshot, bodies: Sequence[RecommendBody]) -> list[ItemsReply | Exception]:
         # A model without vectors may rank a fixed number of candidates, which a block would have changed.
@@ -50,16 +53,14 @@ class ItemAnswers:
             return has_vectors and 0 < len(body.block or ()) <= _MAX_LATE_BLOCK
 
         def key(body: RecommendBody) -> Hashable:
-            return (
-                (body.exclude_seen, _search_key(body, is_late(body))) if self.layout.can_batch else id(body)
-            )
+            return (body.exclude_seen, _search_key(body, is_late(body))) if self.roles.can_batch else id(body)
 
         def answer(group: Sequence[RecommendBody]) -> list[ItemsReply]:
             first, queries = group[0], [self._frames.query(body) for body in group]
             options = self._options(first) | {"exclude_seen": first.exclude_seen}
             if not is_late(first):
                 return self._recommend(model, queries, options)
-            k = options["top_k"]
+            k = first.top_k or DEFAULT_TOP_K
             replies = self._recommend(model, queries, options | {"top_k": k + _MAX_LATE_BLOCK, "block": None})
             return [self._without_blocked(model, *each, k) for each in zip(group, replies, strict=True)]
 
@@ -70,7 +71,16 @@ class ItemAnswers:
             items = self._items("item", [body.item for body in group])
             return _replies(model.recommender.similar_items(items, **self._options(group[0])), model)
 
-        return in_groups(answer, bodies, lambda body: (type(body.item), _search_key(body, False)))
+        return in_groups(answer, bodies, lambda body: (type(body.item).__name__, _search_key(body, False)))
+
+    def typical_queries(self, model: Snapshot) -> list[RecommendBody]:
+        """A common query, and then some that take other paths through the model."""
+        ids, common = items_of(model.recommender, "/v1/recommend").ids, self._frames.placeholder_row()
+        known = json_values(ids.items_of(torch.arange(min(len(ids), _TYPICAL_EVENTS)) + ids.first_id))
+        items = msgspec.to_builtins(known)
+        events = [common | {self.roles.item: item} for item in items]
+        filtered = RecommendBody(events=events, allow=items, exclude_seen=True)
+        return [RecommendBody(events=events), filtered, RecommendBody()]
 
     def try_events(self, model: Snapshot, events: Sequence[Row]) -> None:
         """Raise if the model refuses any of these events. Whose they are makes no difference to that."""
@@ -78,7 +88,7 @@ class ItemAnswers:
         queries = [
             UserQuery(RecommendBody(), None, events[each : each + _EVENTS_PER_TRIAL]) for each in starts
         ]
-        for some in [queries] if self.layout.can_batch else ([query] for query in queries):
+        for some in [queries] if self.roles.can_batch else ([query] for query in queries):
             self._recommend(model, some, {})
 
     def _recommend(
@@ -107,7 +117,7 @@ class ItemAnswers:
     ) -> list[ItemsReply | None]:
         """None for a query whose events the workflow drops."""
         arrays, users = self._frames.columns(queries, frame)
-        if users is not None and self.layout.reads_user and len(set(users.to_pylist())) < len(users):
+        if users is not None and self.roles.reads_user and len(set(users.to_pylist())) < len(users):
             return self._in_turns(users, partial(self._predict, model, options=options), queries, frame)
         table = model.predict(arrays, **options)
         replies: list[Any] = _replies(table, model)
@@ -115,8 +125,8 @@ class ItemAnswers:
             raise HeadraceError("The model's workflow makes several sessions of `events`. Give only one.")
         if len(queries) == 1 or users is None:
             return replies or [None]
-        assert self.layout.result_key is not None
-        by_user = dict(zip(table[self.layout.result_key].to_pylist(), replies, strict=True))
+        assert self.roles.result_key is not None
+        by_user = dict(zip(table[self.roles.result_key].to_pylist(), replies, strict=True))
         return [by_user.get(user) for user in users.to_pylist()]
 
     def _in_turns(
@@ -133,7 +143,7 @@ class ItemAnswers:
             turns[place] = asked[user] = asked.get(user, -1) + 1
         replies: list[ItemsReply | None] = [None] * len(queries)
         for turn in range(turns.max() + 1):
-            places, rows = np.flatnonzero(turns == turn), np.flatnonzero(turns[frame.owners] == turn)
+            places, rows = np.flatnonzero(turns == turn).tolist(), np.flatnonzero(turns[frame.owners] == turn)
             arrays = {name: each.take(rows) for name, each in frame.arrays.items()}
             own = EventFrame(arrays, np.searchsorted(places, frame.owners[rows]))
             for place, reply in zip(places, predict([queries[each] for each in places], own), strict=True):

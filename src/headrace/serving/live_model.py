@@ -9,7 +9,7 @@ from headrace.dataset import Dataset
 from headrace.errors import HeadraceError
 from headrace.inference import Recommender
 from headrace.serving.errors import RequestError, in_groups, isolating_errors
-from headrace.serving.event_layout import EventLayout
+from headrace.serving.event_roles import EventRoles
 from headrace.serving.history import UserHistories, read_history
 from headrace.serving.item_answers import ItemAnswers
 from headrace.serving.messages import (
@@ -22,13 +22,19 @@ from headrace.serving.messages import (
 )
 from headrace.serving.posted_events import PostedEvents, stored_events
 from headrace.serving.posted_items import PostedItems
+from headrace.serving.recent_events import RecentEvents
 from headrace.serving.row_answers import RowAnswers
 from headrace.serving.rows import RowReader
 from headrace.serving.snapshot import Snapshot
 from headrace.serving.state.store import Position, StateStore
 from headrace.tasks.registry import family_of
+from headrace.workflow import fitted_graph_of
+from headrace.workflow.temporal import lookbacks
 
 Query = RowsBody | RecommendBody | SimilarBody
+
+# On a GPU, the third call with each power of two records a CUDA graph.
+_WARM_UP_SIZES = {False: [1, 16], True: [2**power for power in range(9) for _ in range(3)]}
 
 
 class LiveModel:
@@ -43,19 +49,24 @@ class LiveModel:
         self.id, self.saved = id, recommender
         self.answers: ItemAnswers | RowAnswers
         self._events: PostedEvents | None = None
+        self._recent: RecentEvents | None = None
         if family_of(recommender.model).recommends is None:
+            past = lookbacks(fitted := fitted_graph_of(recommender.workflow))
             self.reader = RowReader(recommender.workflow)
-            self.answers = RowAnswers(recommender, self.reader)
+            if past:
+                self._recent = RecentEvents(fitted, past, self.reader, history)
+                self._events = self._recent.posted
+            self.answers = RowAnswers(recommender, self.reader, self._recent)
             item = None if recommender.catalogue is None else recommender.catalogue.item
         else:
-            layout, histories = EventLayout.of(recommender), None
-            self.reader, item = RowReader(recommender.workflow, layout.times), layout.item
-            if (user := layout.user) is not None:
-                names, essential = [user, *layout.names], [user, item, *layout.times]
-                self._events = PostedEvents(self.reader, names, [user, *layout.required], essential, user)
+            roles, histories = EventRoles.of(recommender), None
+            self.reader, item = RowReader(recommender.workflow, roles.times), roles.item
+            if (user := roles.user) is not None:
+                names, essential = [user, *roles.names], [user, item, *roles.times]
+                self._events = PostedEvents(self.reader, names, [user, *roles.required], essential, user)
                 if history is not None:
-                    histories = UserHistories(read_history(history, self.reader, names, layout.context), user)
-            self.answers = ItemAnswers(layout, self.reader, histories, self._events_of_users)
+                    histories = UserHistories(read_history(history, self.reader, names, roles.context), user)
+            self.answers = ItemAnswers(roles, self.reader, histories, self._events_of_users)
         if history is not None and self._events is None:
             raise HeadraceError(
                 "The model reads no past events, so it has no use for --history. Leave it out."
@@ -63,10 +74,11 @@ class LiveModel:
         self._items = None if item is None else PostedItems(item, self.reader)
         self._store = open_store() if self._events or self._items else None
         self._lock = threading.Lock()
-        self._snapshot, self._position = Snapshot(recommender, id), Position("", 0, 0)
+        self._snapshot, self._position = Snapshot(recommender, id), Position("", -1, -1)
 
     def status(self) -> StatusReply:
-        return StatusReply(self.id)
+        index = self._snapshot.recommender.index
+        return StatusReply(self.id, None if index is None else index.recall)
 
     def check_store(self) -> None:
         if self._store is not None:
@@ -75,12 +87,16 @@ class LiveModel:
     def warm_up(self) -> None:
         """Build the plan and the index, and compile the kernels, before any request waits for that."""
         if isinstance(self.answers, ItemAnswers):
-            (result,) = self.answer([RecommendBody()])
+            queries: Sequence[Query] = self.answers.typical_queries(self.current())
         else:
-            (result,) = self.answer([RowsBody([dict.fromkeys(self.answers.names)])])
-        # A sound model may refuse a row that is all null.
-        if isinstance(result, Exception) and not isinstance(result, HeadraceError):
-            raise result
+            queries = [RowsBody([dict.fromkeys(self.answers.names)])]
+        is_on_gpu = any(weight.is_cuda for weight in self.saved.model.parameters())
+        first, *others = queries
+        for batch in (*([first] * size for size in _WARM_UP_SIZES[is_on_gpu]), others):
+            for result in self.answer(batch):
+                # A sound model may refuse a row that is all null.
+                if isinstance(result, Exception) and not isinstance(result, HeadraceError):
+                    raise result
 
     def current(self) -> Snapshot:
         """The model with every write that any worker has acknowledged so far."""
@@ -91,12 +107,15 @@ class LiveModel:
             if head == own:
                 return self._snapshot
             snapshot = self._snapshot
-            if head.store != own.store or head.events < own.events or head.items < own.items:
+            if head.store != own.store or not (0 <= own.events <= head.events and own.items <= head.items):
                 snapshot, own = Snapshot(self.saved, self.id), Position(head.store, 0, 0)
             if self._items is not None and head.items > own.items:
                 change, entries = self._store.items_after(own.items)
                 snapshot = snapshot._replace(recommender=self._items.restored(snapshot.recommender, entries))
                 head = head._replace(items=change)
+            if self._recent is not None:
+                head = head._replace(events=self._recent.catch_up(self._store, own.events, head.events))
+                snapshot = snapshot._replace(states=self._recent.states)
             self._snapshot, self._position = snapshot, head
             return snapshot
 
@@ -122,7 +141,6 @@ class LiveModel:
             assert self._store is not None
             if rows := [row for body in group for row in events.checked(body.rows)]:
                 # An event that the model refuses would fail later requests, so it reads each now.
-                assert isinstance(self.answers, ItemAnswers)
                 self.answers.try_events(self._snapshot, rows)
                 self._store.add_events(events.entries(rows))
             return [StoredReply(len(body.rows), self.id) for body in group]

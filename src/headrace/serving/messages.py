@@ -3,7 +3,7 @@
 from contextlib import suppress
 from functools import cache
 from http import HTTPStatus
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, cast
 
 import msgspec
 from msgspec import Meta, Struct
@@ -86,7 +86,7 @@ class StoredReply(Struct):
     model: str
 
 
-class StatusReply(Struct):
+class StatusReply(Struct, omit_defaults=True):
     """The id of the model that answers, and the measured recall of its approximate index if it has one."""
 
     model: str
@@ -110,7 +110,7 @@ def decode(body: bytes | memoryview, kind: type[Message]) -> Message:
     headrace.errors.HeadraceError: Expected `...`, got `array` - at `$.rows[0].price[0]`.
     """
     try:
-        message: Message = _decoder(kind).decode(body)
+        message: Message = _decoder(cast(Any, kind)).decode(body)
     except msgspec.ValidationError as error:
         raise HeadraceError(f"{_with_column_name(str(error), body)}.") from None
     except (msgspec.DecodeError, UnicodeError) as error:
@@ -121,7 +121,7 @@ def decode(body: bytes | memoryview, kind: type[Message]) -> Message:
 
 
 @cache
-def _decoder(kind: type) -> msgspec.json.Decoder[Any]:
+def _decoder(kind: Any) -> msgspec.json.Decoder[Any]:
     return msgspec.json.Decoder(kind)
 
 

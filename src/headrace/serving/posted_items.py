@@ -8,6 +8,7 @@ import msgspec
 
 from headrace.errors import HeadraceError, unknown_column
 from headrace.inference import Recommender
+from headrace.inference.recommender import restocked
 from headrace.serving.messages import MAX_ID_LENGTH, Row, encode
 from headrace.serving.rows import RowReader, json_values
 from headrace.serving.state.store import Entry
@@ -36,6 +37,8 @@ class PostedItems:
                 raise HeadraceError(f"`rows[{place}].{self._item}` has over {MAX_ID_LENGTH:,} characters.")
         held = () if recommender.catalogue is None else recommender.catalogue.rows.column_names
         new = set(chain(*rows)).difference(held)
+        if odd := [name for name in new if not (name.isprintable() and 0 < len(name) <= MAX_ID_LENGTH)]:
+            raise HeadraceError(f"`rows` has a column named {odd[0]!r}. Give it a short, printable name.")
         if new and len(held) + len(new) > MAX_CATALOGUE_COLUMNS:
             raise HeadraceError(
                 f"With {min(new)!r} and the other new columns of `rows`, the catalogue would have more than "
@@ -62,7 +65,7 @@ class PostedItems:
         for alike in by_columns.values():
             ids = self._reader.array(self._item, [row[self._item] for row in alike])
             columns = {name: [row[name] for row in alike] for name in alike[0]}
-            recommender = recommender.with_items(columns | {self._item: ids})
+            recommender = restocked(recommender, columns | {self._item: ids})
         return recommender
 
     def restored(self, recommender: Recommender, entries: Sequence[Entry]) -> Recommender:

@@ -8,13 +8,12 @@ from http import HTTPStatus
 from typing import Any, NamedTuple
 
 import msgspec
-from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import Route, Router
 
-from headrace.serving.endpoint import Endpoint, Handler, error_response
+from headrace.serving.endpoint import Endpoint, Handler
+from headrace.serving.errors import RequestError
 from headrace.serving.inference_protocol import InferenceProtocol, InferRequest
 from headrace.serving.live_model import Query
 from headrace.serving.messages import (
@@ -93,7 +92,7 @@ class _Handlers:
         return (await self._service.ask(self._service.model, [query], rows))[0]
 
 
-def application(service: Service) -> Starlette:
+def application(service: Service) -> Router:
     """While it runs, the service watches the model's folder. It closes the service at its end."""
     own, protocol = _Handlers(service), InferenceProtocol(service)
 
@@ -101,15 +100,11 @@ def application(service: Service) -> Starlette:
         """Give this document."""
         return _openapi(operations)
 
-    async def not_found(request: Request, error: Exception) -> Response:
-        assert isinstance(error, HTTPException)
-        service.metrics.count_request("other", error.status_code, 0)
-        response = error_response(HTTPStatus(error.status_code), f"{error.detail}. See /openapi.json.")
-        response.headers.update(error.headers or {})
-        return response
+    async def not_found(request: Request, body: bytes) -> object:
+        raise RequestError(HTTPStatus.NOT_FOUND, "There is no such route. See /openapi.json.")
 
     @asynccontextmanager
-    async def lifespan(app: Starlette) -> AsyncIterator[None]:
+    async def lifespan(app: object) -> AsyncIterator[None]:
         service.start_watching()
         yield
         await asyncio.to_thread(service.close)
@@ -136,17 +131,16 @@ def application(service: Service) -> Starlette:
             _Operation("GET", f"{model}/ready", protocol.model_readiness, is_open=True),
         ]
     routes = [
-        Route(
-            each.path, Endpoint(service, each.path, each.handler, is_open=each.is_open), methods=[each.method]
-        )
+        Route(each.path, Endpoint(service, each.path, each.method, each.handler, is_open=each.is_open))
         for each in operations
     ]
-    return Starlette(routes=routes, exception_handlers={HTTPException: not_found}, lifespan=lifespan)
+    other = Endpoint(service, "other", None, not_found, is_open=True)
+    return Router(routes, redirect_slashes=False, default=other, lifespan=lifespan)
 
 
 def _openapi(operations: list[_Operation]) -> dict[str, Any]:
     kinds = list({ErrorReply, *(kind for each in operations for kind in (each.body, each.reply) if kind)})
-    schemas, components = msgspec.json.schema_components(kinds, "#/components/schemas/{name}")
+    schemas, components = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
 
     def content(kind: type) -> dict[str, Any]:
         return {"text/plain" if kind is str else "application/json": {"schema": schemas[kinds.index(kind)]}}

@@ -29,6 +29,7 @@ DRAIN_SECONDS = 25
 _KEEP_ALIVE_SECONDS = 75
 _SILENT_WORKER_SECONDS = 300
 _SECONDS_BETWEEN_REPEATS = 60
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 def run_server(settings: ServerSettings) -> None:
@@ -93,9 +94,10 @@ def _worker_application(settings: ServerSettings, url: str) -> Any:
     # By default Python remembers the text of every warning, and these quote requests.
     warnings.simplefilter("always", UserWarning)
     logging.captureWarnings(True)
-    # The collector then skips the libraries' objects, a walk through which would show in the latency.
-    gc.collect()
+    # The garbage collector's pauses show in the latency. It now skips the libraries' objects, and a batch's
+    # rows are freed before they set it off.
     gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         service = Service(settings)
     except HeadraceError as error:

@@ -3,6 +3,7 @@
 import gc
 import logging
 import threading
+import weakref
 from collections.abc import Awaitable, Sequence
 from contextlib import suppress
 from functools import cache
@@ -26,6 +27,7 @@ from headrace.serving.state import open_store
 _log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.2
+_MAX_COLLECTIONS = 40
 
 
 class _Question(NamedTuple):
@@ -76,6 +78,7 @@ class Service:
         if (files := _listing(self.settings.path)) == self._failed_files:
             return
         try:
+            self.model.check_store()
             model = self._load()
         except UnavailableError:
             return  # The folder is not at fault, so it is tried again.
@@ -85,10 +88,14 @@ class Service:
             is_expected = isinstance(error, HeadraceError)
             _log.error("Model %s stays in use. %s", self.model.id, error, exc_info=not is_expected)
             return
-        self.model, self._failed_files = model, None
+        self.model, self._failed_files, old = model, None, weakref.ref(self.model)
         self.metrics.reloads.labels("loaded").inc()
         _log.info("Model %s is now in use.", model.id)
-        gc.collect()  # The old model's weights should not wait for the collector.
+        # The old model is freed as soon as its last batch is done, and not when the collector next runs.
+        for _ in range(_MAX_COLLECTIONS):
+            if old() is None or self._is_closed.wait(_POLL_SECONDS / 4):
+                break
+            gc.collect()
 
     def _watch(self) -> None:
         while not self._is_closed.wait(_POLL_SECONDS):
@@ -107,6 +114,12 @@ class Service:
         if settings.history is not None:
             reader = Reader({}, device="cpu", named=recommender.workflow.input_schema.names)
             history = reader.open_for(recommender.workflow, settings.history)
+        if settings.index_recall is not None:
+            recommender = recommender.with_index(recall=settings.index_recall)
+            assert recommender.index is not None
+            _log.info(
+                "The index of model %s has a measured recall of %.3f.", version, recommender.index.recall
+            )
         model = LiveModel(recommender, version, self._open_store, history)
         model.warm_up()
         return model

@@ -22,7 +22,7 @@ _NUMPY_TYPES = {
     **{f"UINT{8 * size}": np.dtype(f"<u{size}") for size in (1, 2, 4, 8)},
     **{f"FP{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
 }
-_JSON_TYPES = {"BO": {bool}, "IN": {int}, "UI": {int}, "FP": {int, float}, "BY": {str}}
+_JSON_TYPES: dict[str, set[type]] = {"BO": {bool}, "IN": {int}, "UI": {int}, "FP": {int, float}, "BY": {str}}
 _LENGTH = struct.Struct("<I")
 
 Parameters = dict[str, Scalar]

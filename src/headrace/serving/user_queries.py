@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.errors import HeadraceError, unknown_column
-from headrace.serving.event_layout import EventLayout
+from headrace.serving.event_roles import EventRoles
 from headrace.serving.history import UserHistories
 from headrace.serving.messages import Id, RecommendBody, Row
 from headrace.serving.rows import RowReader, text_keys, unused_values
@@ -34,39 +34,39 @@ class EventFrame(NamedTuple):
 class EventFrames:
     """Checks queries and joins their events. It never changes, so threads may share it."""
 
-    def __init__(self, layout: EventLayout, reader: RowReader, histories: UserHistories | None) -> None:
-        self._layout, self._reader, self._histories = layout, reader, histories
-        self._required = layout.required
+    def __init__(self, roles: EventRoles, reader: RowReader, histories: UserHistories | None) -> None:
+        self._roles, self._reader, self._histories = roles, reader, histories
+        self._required = roles.required
 
     def query(self, body: RecommendBody) -> UserQuery:
-        layout, events, user = self._layout, body.events or (), body.user
+        roles, events, user = self._roles, body.events or (), body.user
         for name in body.context or ():
-            if name not in layout.context:
-                raise unknown_column(name, layout.context, "the model's context, but `context` names it")
-        if user is not None and layout.user is None:
+            if name not in roles.context:
+                raise unknown_column(name, roles.context, "the model's context, but `context` names it")
+        if user is not None and roles.user is None:
             raise HeadraceError("The model's workflow names no user, so `user` means nothing. Give `events`.")
         if not events:
             return UserQuery(body, user, events)
         for name in self._required:
             if name not in events[0] and not any(name in each for each in events):
-                if name in layout.times and not layout.reads_times and user is None:
+                if name in roles.times and not roles.reads_times and user is None:
                     events = [each | {name: self._any_time(name)} for each in events]
                     continue
                 raise unknown_column(name, dict.fromkeys(chain(*events)), "`events`, and the model needs it")
-        if layout.user is not None:
-            user = self._only_user(layout.user, user, [each.get(layout.user) for each in events])
+        if roles.user is not None:
+            user = self._only_user(roles.user, user, [each.get(roles.user) for each in events])
         return UserQuery(body, user, events)
 
     def user_keys(self, users: Sequence[object]) -> pa.Array:
-        assert self._layout.user is not None
-        return text_keys(self._reader.array(self._layout.user, users))
+        assert self._roles.user is not None
+        return text_keys(self._reader.array(self._roles.user, users))
 
     def frame(self, queries: Sequence[UserQuery], keys: pa.Array, posted: Sequence[list[Row]]) -> EventFrame:
         """For each query, its events of --history, those posted, and its own. The others have a null key."""
         lists = [[*stored, *query.events] for query, stored in zip(queries, posted, strict=True)]
         rows = list(chain.from_iterable(lists))
         arrays = {
-            name: self._reader.array(name, [row.get(name) for row in rows]) for name in self._layout.names
+            name: self._reader.array(name, [row.get(name) for row in rows]) for name in self._roles.names
         }
         frame = EventFrame(arrays, np.repeat(np.arange(len(lists)), [len(each) for each in lists]))
         if self._histories is None or keys.null_count == len(keys):
@@ -83,25 +83,25 @@ class EventFrames:
         )
         return joined(past, self._without_repeats(frame, past))
 
+    def placeholder_row(self) -> Row:
+        """An event that has nothing but a time."""
+        return dict.fromkeys(self._roles.names) | {name: self._any_time(name) for name in self._roles.times}
+
     def placeholders(self, owners: np.ndarray) -> EventFrame:
         """Events of an item that no model knows, which is how a model is asked for popular items."""
-        arrays = {}
-        for name in self._layout.names:
-            dtype = self._reader.value_types[name]
-            if name == self._layout.item:
-                arrays[name] = unused_values(dtype, 1).take(np.zeros(len(owners), np.int32))
-            elif name in self._layout.times:
-                arrays[name] = self._reader.array(name, [self._any_time(name)] * len(owners))
-            else:
-                arrays[name] = pa.nulls(len(owners), dtype)
-        return EventFrame(arrays, owners)
+        item, count = self._roles.item, len(owners)
+        arrays = {
+            name: self._reader.array(name, [each] * count) for name, each in self.placeholder_row().items()
+        }
+        unknown = unused_values(self._reader.value_types[item], 1)
+        return EventFrame(arrays | {item: unknown.take(np.zeros(count, np.int32))}, owners)
 
     def columns(
         self, queries: Sequence[UserQuery], frame: EventFrame
     ) -> tuple[dict[str, pa.Array], pa.Array | None]:
         """What `predict` takes, and the user that stands for each query there."""
-        arrays, user = dict(frame.arrays), self._layout.user
-        for name in self._layout.context:
+        arrays, user = dict(frame.arrays), self._roles.user
+        for name in self._roles.context:
             if any(is_given := [name in (query.body.context or ()) for query in queries]):
                 given = self._reader.array(name, [(query.body.context or {}).get(name) for query in queries])
                 arrays[name] = pc.if_else(
@@ -110,7 +110,7 @@ class EventFrames:
         if user is None:
             return self._as_lists(arrays, frame.owners, len(queries)), None
         users = unused_values(self._reader.value_types[user], len(queries))
-        if self._layout.reads_user:
+        if self._roles.reads_user:
             given = self._reader.array(user, [query.user for query in queries])
             places = np.arange(len(users)) + len(users) * given.is_null().to_numpy(zero_copy_only=False)
             users = pa.concat_arrays([given, users]).take(places)
@@ -128,7 +128,7 @@ class EventFrames:
 
     def _without_repeats(self, frame: EventFrame, past: EventFrame) -> EventFrame:
         """Less the events that --history has too, as it does once it is exported anew."""
-        names = [self._layout.item, *self._layout.times]
+        names = [self._roles.item, *self._roles.times]
         if len(names) == 1 or not (len(frame.owners) and len(past.owners)):
             return frame
 

@@ -87,7 +87,7 @@ class EmbeddedStore(StateStore):
             offsets = list(accumulate((each.size for each in events), initial=end))
             rows = [(offset, *each) for offset, each in zip(offsets[1:], events, strict=True)]
             database.executemany("INSERT INTO events VALUES (?, ?, ?)", rows)
-            database.execute("DELETE FROM events WHERE offset <= ?", [offsets[-1] - self._capacity])
+            database.execute("DELETE FROM events WHERE offset <= ?", [offsets[-1] - self.capacity])
             database.execute("UPDATE head SET events = ?", [offsets[-1]])
 
     def _set_items(self, values: Sequence[Entry]) -> int | None:
@@ -97,7 +97,7 @@ class EmbeddedStore(StateStore):
             for each in values:
                 old = database.execute("SELECT length(value) FROM items WHERE key = ?", [each.key]).fetchall()
                 size += len(each.value) - old[0][0] if old else each.size
-            if size > max(held, self._capacity):
+            if size > max(held, self.capacity):
                 return None
             database.executemany("REPLACE INTO items VALUES (?, ?, ?)", [(*each, change) for each in values])
             database.execute("UPDATE head SET items = ?, item_bytes = ?", [change, size])

@@ -146,7 +146,7 @@ class RedisStore(StateStore):
     def _write(self, script: str, entries: Sequence[Entry]) -> Any:
         arguments = [part for each in entries for part in (*each, each.size)]
         with _reaching():
-            return self._client.eval(_CREATE + script, 0, uuid.uuid4().hex, self._capacity, *arguments)
+            return self._client.eval(_CREATE + script, 0, uuid.uuid4().hex, self.capacity, *arguments)
 
     def _warn_unless_durable(self, where: str) -> None:
         wanted = {"appendonly": "yes", "appendfsync": "always", "maxmemory-policy": "noeviction"}

@@ -48,14 +48,14 @@ class StateStore(ABC):
     """
 
     def __init__(self, size: int) -> None:
-        self._capacity = size // 2
+        self.capacity = size // 2
 
     @abstractmethod
     def position(self) -> Position: ...
 
     def add_events(self, events: Sequence[Entry]) -> None:
         """Append them, and drop the oldest that no longer fit. An empty key stands for no user."""
-        if sum(each.size for each in events) > self._capacity:
+        if sum(each.size for each in events) > self.capacity:
             raise _full("these events")
         self._add_events(events)
 

@@ -14,7 +14,7 @@ from headrace.workflow.plan import Step, Value, steps_behind, values_behind
 
 
 @dataclass(frozen=True)
-class EventLayout:
+class EventRoles:
     """The raw columns of an event.
 
     Attributes:
@@ -45,7 +45,7 @@ class EventLayout:
         return [name for name in self.names if name not in self.context]
 
     @classmethod
-    def of(cls, recommender: Recommender) -> "EventLayout":
+    def of(cls, recommender: Recommender) -> "EventRoles":
         items, raw = items_of(recommender, "Recommending"), recommender.workflow.input_schema
         plan = fitted_graph_of(recommender.workflow).plan_for(raw)
         features = [plan.outputs[name] for name in items.model.schema.names]
