@@ -22,6 +22,7 @@ SLOW_FILES = [
     "dataset/test_crashes.py",
     "dataset/test_urls.py",
     "distributed/*",
+    "evaluate/test_[st]*.py",
     "execution/test_large_statistics.py",
     "inference/test_as_trained.py",
     "inference/test_resuming.py",

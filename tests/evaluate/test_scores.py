@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -24,7 +26,7 @@ TRAIN, TEST = log_of_rows(600, 0), log_of_rows(500, 1)
 @pytest.fixture(scope="module")
 def clicks(device):
     return hr.train_ranking(
-        TRAIN, label="click", ignore=["buy", "score", "w"], test=TEST, epochs=2, device=device
+        TRAIN, label="click", ignore=["buy", "score", "w"], test=TEST, epochs=2, search=False, device=device
     )
 
 
@@ -59,7 +61,7 @@ def test_one_label(clicks, monkeypatch):
 
 def test_several_targets_with_weights_and_groups(device, monkeypatch, tmp_path):
     roles = {"label": ["click", "buy"], "regression": "score", "weight": "w", "group": "user"}
-    model = hr.train_ranking(TRAIN, test=TEST, epochs=1, device=device, **roles)
+    model = hr.train_ranking(TRAIN, test=TEST, epochs=1, search=False, device=device, **roles)
     monkeypatch.setattr(partitions, "rows_at_once", lambda rows: 170)
     results = model.evaluate(TEST, by="shop", report=tmp_path / "report.html")
     assert results["test"] == pytest.approx(model.metrics["test"], abs=1e-5)
@@ -108,6 +110,38 @@ def test_a_history_reaches_the_temporal_features():
         expected, rel=1e-5
     )
     assert model.evaluate(rows[500:])["test"]["logloss"] != pytest.approx(expected, rel=0.01)
+
+
+def test_drift_is_found_in_the_columns_that_changed(clicks):
+    assert not any(each["drifted"] for each in clicks.evaluate(TEST)["drift"].values())
+    changed = TEST.assign(price=TEST.price + 1, shop=TEST.shop.replace("north", "east"))
+    drift = clicks.evaluate(changed)["drift"]
+    assert {name for name, each in drift.items() if each["drifted"]} == {"price", "shop"}
+    assert drift["shop"]["unseen"] == pytest.approx((changed.shop.dropna() == "east").mean())
+    assert drift["price"]["mean"] == pytest.approx(changed.price.mean())
+    edges = [-math.inf, *np.quantile(TRAIN.price[:540], np.arange(10) / 10, method="lower"), math.inf]
+    then, now = (
+        pd.cut(each, edges).value_counts(sort=False) + 0.5 for each in (TRAIN.price[:540], changed.price)
+    )
+    then, now = then / then.sum(), now / now.sum()
+    assert drift["price"]["psi"] == pytest.approx(((now - then) * np.log(now / then)).sum())
+    assert clicks.evaluate(TEST.assign(price=TEST.price.where(TEST.w > 1)))["drift"]["price"]["drifted"]
+
+
+@pytest.mark.parametrize("negatives", [None, 2])
+def test_a_model_of_users_items_and_times(negatives, device):
+    rows = TRAIN[["user", "click"]].assign(item=TRAIN.index * 7 % 23 + TRAIN.index // 550 * 10, t=TRAIN.index)
+    label = {"negatives": negatives} if negatives else {"label": "click"}
+    rows, keys = (
+        rows.drop(columns=["click"] if negatives else []),
+        {"user": "user", "item": "item", "time": "t"},
+    )
+    model = hr.train_ranking(rows, split_at=500, epochs=1, search=False, device=device, **keys, **label)
+    results = model.evaluate(rows[500:], by="user")
+    assert results["test"]["rows"] == model.metrics["test"]["rows"] == (300 if negatives else 100)
+    assert results["test"]["auc"] == pytest.approx(model.metrics["test"]["auc"], abs=1e-5)
+    if not negatives:
+        assert results["new_items"]["test"]["rows"] == (rows.item[500:] >= 23).sum()
 
 
 def test_odd_labels(clicks):

@@ -92,9 +92,6 @@ def training_recipe(recipe: Callable[Arguments, Result]) -> Callable[Arguments, 
     return checked
 
 
-same_on_every_rank = training_recipe
-
-
 def _comparable(value: object) -> object:
     """A list of one column is the same as its name."""
     if isinstance(value, list | tuple):

@@ -123,17 +123,8 @@ class ModelEvents:
         is_new = np.bincount(places.drop_null().to_numpy(), minlength=len(users)) == 0
         firsts = np.unique(owners, return_index=True)[1]
         history, overlaps = history.filter(places.is_valid()), 0
-        for time in self.times[:1]:
-            if time in later.column_names and history[time].type == later[time].type and len(history):
-                starts = (
-                    pa.table({"user": owners, "time": later[time]})
-                    .group_by("user")
-                    .aggregate([("time", "min")])
-                )
-                start = starts.sort_by("user")["time_min"].take(places.drop_null())
-                overlaps = len(
-                    pc.unique(places.drop_null().filter(pc.greater(history[time], start).combine_chunks()))
-                )
+        if self.times and self.times[0] in later.column_names:
+            overlaps = _overlaps(places.drop_null(), history[self.times[0]], owners, later[self.times[0]])
         history = self._with_stand_ins(history, later.take(firsts[is_new]))
         return UserCases(history, users, is_new, later, owners, overlaps)
 
@@ -185,10 +176,19 @@ class ModelEvents:
                 )
                 made[name] = pa.chunked_array([in_type(each, dtype) for each in (own, added)])
             elif name in self.times:
-                made[name] = pa.chunked_array([own, pa.repeat(_latest(own), len(firsts))])
+                made[name] = pa.chunked_array([own, pa.repeat(_any_time(own.type), len(firsts))])
             else:
                 made[name] = pa.chunked_array([own, pa.nulls(len(firsts), own.type)])
         return pa.table(made)
+
+
+def _overlaps(users: pa.Array, times: pa.ChunkedArray, owners: np.ndarray, later: pa.ChunkedArray) -> int:
+    """How many `users` have one of `times` after their first of `later`. Every user is among `owners`."""
+    if times.type != later.type or not len(times):
+        return 0
+    starts = pa.table({"user": owners, "time": later}).group_by("user").aggregate([("time", "min")])
+    is_late = pc.greater(times, starts.sort_by("user")["time_min"].take(users))
+    return len(pc.unique(users.filter(is_late.combine_chunks())))
 
 
 def _unknown_id(fitted: pa.DataType) -> pa.Scalar:
@@ -200,11 +200,8 @@ def _unknown_id(fitted: pa.DataType) -> pa.Scalar:
     return pa.scalar(2**31 - 2 if dtype.bit_width <= 32 else 2**53 - 2, dtype)
 
 
-def _latest(times: pa.Array) -> pa.Scalar:
-    """Or any time, if there is none."""
-    if len(times):
-        return pc.max(times)
-    return pa.scalar("1970-01-01").cast(times.type) if is_bytes(times.type) else pa.scalar(0, times.type)
+def _any_time(dtype: pa.DataType) -> pa.Scalar:
+    return pa.scalar("1970-01-01").cast(dtype) if is_bytes(dtype) else pa.scalar(0, dtype)
 
 
 def _refusal(cause: str) -> HeadraceError:

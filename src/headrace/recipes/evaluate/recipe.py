@@ -24,6 +24,7 @@ from headrace.recipes.evaluate.events import ModelEvents
 from headrace.recipes.evaluate.scores import ScoreTally, targets_of
 from headrace.recipes.evaluate.slices import MODEL, Slices
 from headrace.recipes.evaluate.top_k import TopKTally, user_cases, without_input_warnings
+from headrace.recipes.ranking.later_rows import labelled_rows
 from headrace.recipes.reading import Data, Reader, reader_for
 from headrace.recipes.run import Folder
 from headrace.recipes.splits import Split
@@ -82,7 +83,7 @@ def evaluation_of(
         columns = [name for each in (later, past) if each for name in each.dataset.schema.names]
         reader.check_dtypes(columns, later.origin)
         measure = _of_scores if family_of(recommender.model).recommends is None else _of_top_k
-        results, summary = measure(recommender, later, past, _slices_of(recommender, later, names))
+        results, summary = measure(recommender, later, past, names)
         results["drift"] = drift_of(recommender, later.dataset)
     title = f"{type(unwrapped(recommender.model)).__name__} on {PurePath(later.origin).name}"
     return EvaluationReport(title, summary, results)
@@ -144,16 +145,19 @@ def _slices_of(recommender: Recommender, data: Split, names: list[str]) -> Slice
 
 
 def _of_scores(
-    recommender: Recommender, data: Split, history: Split | None, slices: Slices
+    recommender: Recommender, data: Split, history: Split | None, by: list[str]
 ) -> tuple[dict[str, Any], str]:
     if history is not None:
         recommender = _with_history(recommender, history)
-    tally = ScoreTally(recommender, data, slices)
+    made = recommender.provenance.arguments if recommender.provenance else {}
+    rows = labelled_rows(recommender, data, made.get("seed", 0))
+    tally = ScoreTally(recommender, rows, _slices_of(recommender, rows, by))
     tally.add_all()
     results = tally.results()
     targets = " and ".join(map(repr, targets_of(recommender).names))
+    drawn = f" and {made['negatives']:,} sampled negatives for each" if "negatives" in made else ""
     return results, (
-        f"The model predicts {targets} for the {results['test']['rows']:,} rows of {data.origin}. "
+        f"The model predicts {targets} for the rows of {data.origin}{drawn}. "
         "The constant gives every row their mean."
     )
 
@@ -173,9 +177,9 @@ def _with_history(recommender: Recommender, history: Split) -> Recommender:
 
 
 def _of_top_k(
-    recommender: Recommender, data: Split, history: Split | None, slices: Slices
+    recommender: Recommender, data: Split, history: Split | None, by: list[str]
 ) -> tuple[dict[str, Any], str]:
-    layout = ModelEvents.of(recommender)
+    layout, slices = ModelEvents.of(recommender), _slices_of(recommender, data, by)
     ordered = history or data
     layout.check(data, is_history=history is None)
     layout.check(ordered, is_history=True)
@@ -206,9 +210,10 @@ def _of_top_k(
     results = tally.results()
     if "standard_errors" not in results:
         raise HeadraceError(
-            f"No event of {data.origin} has a {layout.user!r} and a {layout.item!r}. Check the file."
+            f"No event of {data.origin} has both {layout.user!r} and {layout.item!r}, and counts as a target."
+            " Check the file."
             if history
-            else f"No {layout.user or 'session'} of {data.origin} has two events, so there is nothing to "
+            else f"No user or session of {data.origin} has two events, so there is nothing to "
             f"predict from. Give the earlier events with {option('history')}."
         )
     if history and tally.later_histories and not is_later_rank():

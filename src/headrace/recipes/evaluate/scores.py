@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from headrace import ops
 from headrace.dataset import Dataset, dataset_of, lazy_table_of
-from headrace.distributed.ranks import from_first_rank
+from headrace.distributed.ranks import from_first_rank, on_every_rank
 from headrace.errors import unknown_column
 from headrace.inference import Recommender
 from headrace.metrics.estimates import MAX_DISTINCT_SCORES, Auc, Estimate
@@ -85,21 +86,22 @@ class ScoreTally:
         group = [self._group] if self._group else []
         kept = [*self._tally.slices.raw_names, *(each.name for each in self._familiar.values()), *group]
         kept += self._targets.columns if self._are_raw else []
-        scratch = from_first_rank(Scratch)
+        scratch = Scratch()
         try:
-            scored = self._scored(list(dict.fromkeys(kept)), scratch)
+            scored = self._scored(list(dict.fromkeys(kept)), from_first_rank(lambda: scratch.path))
             with device_scope(self._tally.device):
                 for rows in self._in_parts(scored):
                     self._add(rows)
+            on_every_rank(lambda: None)  # The others may still be reading the first rank's folder.
         finally:
-            from_first_rank(scratch.remove)
+            scratch.remove()
 
     def results(self) -> dict[str, Any]:
         estimates = self._named_as_in_training(self._tally.estimates())
         curves = {name: auc.curves(ALL, _CALIBRATION_BINS) for name, auc in self._aucs.items()}
         return estimates.of_slice(ALL) | estimates.sliced(self._tally.slices) | {"curves": curves}
 
-    def _scored(self, kept: Sequence[str], scratch: Scratch) -> Dataset:
+    def _scored(self, kept: Sequence[str], folder: Path) -> Dataset:
         """A kept column gets a prefix, since it may have the name of a score."""
         raw = lazy_table_of(self._data.dataset)
         sources = {name: name for name in raw.schema.names} | {_KEPT + name: name for name in kept}
@@ -111,7 +113,7 @@ class ScoreTally:
         both = raw.derive(schema, lambda names: list(dict.fromkeys(map(sources.get, names, names))), copied)
         return self._recommender.predict_to_parquet(
             dataset_of(both.made_from(raw, f"copies of {kept}")),
-            scratch.path / "scores",
+            folder / "scores",
             keep=[_KEPT + name for name in kept],
         )
 

@@ -43,8 +43,8 @@ def measure_top_k(recommender: Recommender, history: Dataset, later: Dataset) ->
     layout = ModelEvents.of(recommender)
     tally = TopKTally({MODEL: recommender}, layout, Slices({}), later.device)
     tally.add_all(user_cases(layout, later, history))
-    metrics: dict[str, Any] = tally.results()["test"]
-    return metrics
+    # Training gives 0 for no users.
+    return {metric: each or 0 for metric, each in tally.results()["test"].items()}
 
 
 def user_cases(layout: ModelEvents, data: Dataset, history: Dataset | None) -> Iterator[UserCases]:
@@ -122,8 +122,6 @@ class TopKTally:
         for name in self._recommenders:
             own = results if name == MODEL else results[name]
             own["catalogue"] = self._use_of_catalogue(name)
-            # Training gives 0 for no users.
-            own["test"] = {metric: each or 0 for metric, each in own["test"].items()}
         return results | estimates.sliced(self._tally.slices)
 
     def _add(self, cases: UserCases) -> None:
