@@ -17,10 +17,11 @@ TIME_BITS = 40
 
 def _with_features(events: pl.DataFrame) -> pl.DataFrame:
     moment, row = pl.col("moment"), pl.int_range(pl.len())
-    columns = []
+    # Its sliding sum of float32 drifts beyond the tolerance.
+    amount, columns = pl.col("amount").cast(pl.Float64), []
     for name, length in WINDOWS.items():
         count = (row - moment.search_sorted(moment - length)).cast(pl.Int32)
-        total = pl.col("amount").rolling_sum_by("moment", f"{length}i", closed="left").fill_null(0)
+        total = amount.rolling_sum_by("moment", f"{length}i", closed="left").fill_null(0).cast(pl.Float32)
         mean = pl.when(count > 0).then(total / count).cast(pl.Float32)
         found = {"count": count, "sum": total, "mean": mean}
         columns += [column.alias(f"user_amount_{agg}_{name}") for agg, column in found.items()]

@@ -26,7 +26,9 @@ from headrace.execution.stores import Counts, Provenance, Store
 from headrace.kernels.buffers import download
 from headrace.kernels.cpu.searching import matching_rows
 from headrace.kernels.sorting import order_of_integers
+from headrace.runtime.allocators import Sweeper
 from headrace.runtime.device import CPU
+from headrace.runtime.memory import Budget
 from headrace.runtime.prepared import Prepared
 from headrace.runtime.threads import ThreadPool
 from headrace.table import Table
@@ -118,8 +120,9 @@ class HeldEvents(SentOnce):
 class StoredEvents(SentOnce):
     """The events among the rows of a store, which are in the order of `in_event_order`."""
 
-    def __init__(self, store: Spilled, block_rows: int) -> None:
-        self.store, self._block_rows, rows = store, block_rows, range(store.num_rows)
+    def __init__(self, store: Spilled, budget: Budget) -> None:
+        self.store, self._budget, rows = store, budget, range(store.num_rows)
+        self._block_rows = block_rows = _block_rows(store, budget.smallest)
         self._keys = key_names(store.schema.to_arrow())
         self._names = {name: name for name in store.schema.names if name != ROW_KEY.name}
         runs = (rows[first : first + block_rows] for first in rows[::block_rows])
@@ -164,8 +167,11 @@ class StoredEvents(SentOnce):
             block = self._blocks[number]
             if self._blocks[number - 1].keys[1] == block.keys[0]:
                 ends[number - 1] = ends[number] if block.keys[0] == block.keys[1] else block.first_key_ends
+        sweeper = Sweeper(device, self._budget)
         for block, end in zip(self._blocks, ends, strict=True):
             yield self._read(block, device), end
+            sweeper.note(self._budget.smallest // _COPIES_OF_BLOCK)
+        sweeper.finish()
 
     def parts(self, queries: Queries, asker: Asker) -> Iterator[Events]:
         """All that the queries need, in order."""
@@ -254,7 +260,7 @@ def sorted_events(
     store = executor.exchange(exchange, SourceColumns(rows, rows.schema.names, columns.kept))
     assert isinstance(store, Store)
     if isinstance(store, Spilled):
-        return store, StoredEvents(store, block_rows(store, _budget(executor)))
+        return store, StoredEvents(store, _budget(executor))
     with ThreadPool(executor.driver_device) as pool:
         whole = partial(store.read_runs, [range(store.num_rows)], columns.names)
         (events,) = pool.map(lambda device: HeldEvents(only_events(whole(device))), [pool.device], 1)
@@ -264,22 +270,22 @@ def sorted_events(
 def settled(store: Spilled, executor: Executor, sharers: int) -> SortedEvents:
     """Sorted events that are to be kept: in memory if so many like them take little of the budget."""
     budget = _budget(executor)
-    if store.nbytes * sharers > budget * _SHARE_FOR_HELD:
+    if store.nbytes * sharers > budget.smallest * _SHARE_FOR_HELD:
         # Its provenance would keep the files of the unsorted rows alive.
         alone = Spilled(store.schema, Provenance(), store.blocks, store.scratch)
-        return StoredEvents(alone, block_rows(store, budget))
+        return StoredEvents(alone, budget)
     return HeldEvents(store.read_runs([range(store.num_rows)], store.schema.names, CPU))
 
 
-def block_rows(store: Spilled, budget: int) -> int:
+def _block_rows(store: Spilled, budget: int) -> int:
     """How many of the store's rows to work on at once."""
     rows = budget // (_COPIES_OF_BLOCK * (store.nbytes // max(1, store.num_rows) + _WORK_BYTES_PER_ROW))
     # Ranks whose budgets differ a little must still round their saved totals alike.
     return 1 << min(max(rows, _MIN_BLOCK_ROWS), _MAX_BLOCK_ROWS).bit_length() - 1
 
 
-def _budget(executor: Executor) -> int:
-    return min(worker.budget.smallest for worker in executor.workers())
+def _budget(executor: Executor) -> Budget:
+    return min((worker.budget for worker in executor.workers()), key=lambda budget: budget.smallest)
 
 
 def _sorted(names: Sequence[str], table: Table) -> Table:

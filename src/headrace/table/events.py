@@ -152,9 +152,9 @@ def checksum(events: Table, first_row: int) -> int:
 
 def value_at(values: Tensor, places: Tensor) -> Tensor:
     """`values[places]`, with any value for a place that is out of range."""
-    if not len(values):
-        return values.new_zeros(len(places))
-    return values.index_select(0, places.clamp(0, len(values) - 1))
+    if not (size := values.shape[0]):
+        return values.new_zeros(places.shape)
+    return values.index_select(0, places.clamp(0, size - 1))
 
 
 def wide_times(column: Column) -> Tensor:
@@ -167,12 +167,13 @@ def earlier_by(times: Tensor, shifts: tuple[float, ...]) -> Tensor:
     if shifts == (0,):
         return times[None]
     if times.is_floating_point():
-        return times - _as_column(shifts, times.dtype, times.device)
-    return times.clamp(min=SIGN_BIT + math.floor(shifts[-1])) - _as_column(shifts, times.dtype, times.device)
+        return times - as_column(shifts, times.dtype, times.device)
+    return times.clamp(min=SIGN_BIT + math.floor(shifts[-1])) - as_column(shifts, times.dtype, times.device)
 
 
 @lru_cache(maxsize=256)
-def _as_column(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+def as_column(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A few constants as a tensor of [values, 1], which is shared. Integer types round them down."""
     numbers = values if dtype.is_floating_point else tuple(map(math.floor, values))
     return torch.tensor(numbers, dtype=dtype, device=device).view(-1, 1)
 

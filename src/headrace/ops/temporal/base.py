@@ -18,7 +18,7 @@ from torch import Tensor
 
 from headrace.errors import HeadraceError
 from headrace.execution.large_table import LargeTable
-from headrace.execution.stored_events import HeldEvents, StoredEvents, block_rows
+from headrace.execution.stored_events import HeldEvents, StoredEvents
 from headrace.ops.arguments import names_in
 from headrace.ops.base import JointOp, StatefulOp, Unit
 from headrace.ops.by_key import require_comparable
@@ -245,11 +245,12 @@ class TemporalOp(StatefulOp[Past], JointOp, ReadsIds):
 
     def after_past(self, queries: Queries, later: Answers | None, past: Past | None) -> dict[str, Column]:
         """The outputs, from the saved events and from what the given ones have answered."""
-        earlier, gaps = None, []
+        earlier, gaps, is_whole = None, [], past is not None and isinstance(past.saved, HeldEvents)
         queries = queries.as_floats() if pa.types.is_floating(self.time_column.dtype) else queries
         for events in past.parts(queries, self) if past is not None else ():
             ranges = events.ranges(queries)
-            if (has_gaps := DROPPED_SINCE in events.table.columns) or later is not None:
+            has_gaps = DROPPED_SINCE in events.table.columns
+            if (has_gaps or later is not None) and not (is_whole and _all_follow(events, queries, ranges)):
                 since, has_gap = dropped_since(events, ranges.starts)
                 is_seen = (ranges.numbers > 0) & (since < _latest_seen(queries, self.shifts()[0]))
                 if later is not None and not is_seen.any():
@@ -303,7 +304,7 @@ class TemporalOp(StatefulOp[Past], JointOp, ReadsIds):
 
     def load_large(self, saved: LargeTable, described: pa.Schema, room: int) -> Past:
         _check_format(described)
-        return Past(StoredEvents(saved.store, block_rows(saved.store, saved.budget.smallest)))
+        return Past(StoredEvents(saved.store, saved.budget))
 
     def _check_arguments(self) -> None:
         name = type(self).__name__
@@ -343,6 +344,18 @@ def hidden_from(given: Events, times: Tensor, ranges: Ranges) -> Tensor:
     """From when on the saved events do not count: each key's earliest given event, or the earlier `times`."""
     firsts = comparable_to(times, given.time_at(ranges.starts))
     return torch.minimum(times, torch.where(ranges.numbers > 0, firsts, times))
+
+
+def _all_follow(events: Events, queries: Queries, ranges: Ranges) -> bool:
+    """Whether no query is older than its key's latest event, which is all that serving needs to check."""
+
+    def latest_by_number() -> Tensor:
+        latest = events.time_at(events.offsets - 1)
+        latest[0] = -torch.inf if latest.is_floating_point() else torch.iinfo(torch.int64).min
+        return latest
+
+    latest = events.prepared("latest times", latest_by_number).index_select(0, ranges.numbers)
+    return not ((queries.times if queries.until is None else queries.until) < latest).any()
 
 
 def _latest_seen(queries: Queries, delay: float) -> Tensor:

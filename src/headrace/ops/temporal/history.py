@@ -21,7 +21,7 @@ from headrace.table.arrow import from_arrow, to_arrow
 from headrace.table.casts import CAST_ERRORS, cast_array
 from headrace.table.concat import concat
 from headrace.table.dtypes import is_bytes, is_text
-from headrace.table.events import Events, Queries, Ranges, kept_rows, value_at
+from headrace.table.events import Events, Queries, Ranges, as_column, kept_rows, value_at
 
 # Positions within a column are int32.
 _MAX_ELEMENTS = 2**31 - 1
@@ -219,7 +219,10 @@ class SinceLast(_LatestEvents, Standalone):
 
     def columns_of(self, answers: Answers) -> dict[str, Column]:
         ages, unit = answers["ages"][0], seconds_per_unit(self.time_column.dtype)
-        seconds = ages if unit in (None, 1) else ages * unit.numerator / unit.denominator
+        seconds = ages * unit.numerator if unit and unit > 1 else ages
+        if unit and unit < 1:
+            # Given a plain number, a GPU would multiply by its inverse, and so miss whole seconds.
+            seconds = ages / as_column((unit.denominator,), ages.dtype, ages.device)[0]
         return {self._output: Numbers(pa.float64(), seconds, ages != torch.inf)}
 
     def looks_before(self, answers: Answers, queries: Queries, times: Tensor) -> Tensor:

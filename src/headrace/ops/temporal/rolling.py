@@ -20,7 +20,7 @@ from headrace.ops.temporal.durations import Duration, duration, in_units
 from headrace.ops.temporal.past import Past
 from headrace.schema import ColumnSchema, Schema, Tags
 from headrace.table import Column, Numbers, Table
-from headrace.table.events import Events, Queries, Ranges, earlier_by, value_at
+from headrace.table.events import Events, Queries, Ranges, as_column, earlier_by, value_at
 from headrace.table.ordering import present_rows
 
 _PARTS = {
@@ -133,14 +133,15 @@ class Rolling(TemporalOp, ReadsNumbers):
         if "decayed" in self._totals:
             has_past, last = edges[0] > ranges.starts, edges[0] - 1
             ages = (queries.times - events.time_at(last)).double() - self.shifts()[0]
-            weights = torch.stack([torch.exp2(ages / -length) for length in self._half_lives])
+            weights = (ages / as_column(tuple(self._half_lives), ages.dtype, ages.device)).neg_().exp2_()
+            counted = has_past & (weights > 0)
         for name in self.values:
             for total in self._totals:
                 if total == "count":
                     found = _counts(events, name, edges)
                 elif total == "decayed":
                     sums = torch.stack([value_at(each, last) for each in self._decayed(events, name)])
-                    found = torch.where(has_past & (weights > 0), sums * weights, 0.0)
+                    found = torch.where(counted, sums * weights, 0.0)
                 else:
                     tree = events.prepared(f"{total} {name}", partial(_range_totals, events, name, total))
                     found = tree.of(edges)
