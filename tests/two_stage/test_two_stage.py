@@ -101,6 +101,13 @@ def test_a_user_without_history_gets_what_their_segment_likes(trained):
     assert np.mean([numbers(items) % 3 == user % 3 for user, items in lists.items()]) > 0.8
 
 
+def test_without_tables_they_get_the_recently_popular_items(device):
+    model = hr.train_two_stage(EVENTS, **COLUMNS, horizon="7d", epochs=1, device=device)
+    weights = 0.5 ** ((EVENTS.time.max() - EVENTS.time) / pd.Timedelta(days=7))
+    (found,) = model.predict([{"user": 999, "item": "unknown", "time": CUT}])["items"].to_pylist()
+    assert found == list(weights.groupby(EVENTS.item).sum().nlargest(10).index)
+
+
 @pytest.mark.parametrize("exclude_seen", [False, True])
 def test_filters_apply_before_the_top_k_and_change_no_score(trained, exclude_seen):
     history = PAST[PAST.user < 3]

@@ -109,7 +109,7 @@ class TwoStage(nn.Module):
         return ItemCounts(self.columns.cardinality, len(self.timed.labels), len(self.timed.segments))
 
     def new_ranker(self) -> CandidateRanker:
-        return CandidateRanker(len(self.feature_names), max(1, len(self.timed.labels)))
+        return CandidateRanker(self.feature_names, max(1, len(self.timed.labels)))
 
     def sources(self) -> Sources:
         """Those of the latest moment."""

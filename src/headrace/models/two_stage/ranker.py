@@ -1,5 +1,7 @@
 """The second stage: a small network that scores each candidate from its features."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
@@ -14,14 +16,25 @@ class CandidateRanker(nn.Module):
     """A linear function of standardised features, plus a network that starts at 0. It has a head per label.
 
     Before training it can therefore give the order of one source, and training learns corrections to that.
+    A log may have no new users to learn from, so a user without history gets a fixed rule: recent popularity,
+    times the rate of the first label, times the lift in the user's segments.
     """
 
+    rule: Tensor
     mean: Tensor
     scale: Tensor
     """One over a feature's standard deviation, or 0 if it never varied in training."""
 
-    def __init__(self, features: int, heads: int) -> None:
+    def __init__(self, names: Sequence[str], heads: int) -> None:
         super().__init__()
+        features, self._user_count = len(names), names.index("user_count")
+        segments = [name for name in names if name.startswith("segment_")]
+        # Segments overlap, so the product of their lifts would say too much.
+        rule = {"item_popularity": 1.0, "item_label_0_recent_rate": 1.0}
+        rule |= {name: len(segments) ** -0.5 for name in segments}
+        self.register_buffer(
+            "rule", torch.tensor([[rule.get(name, 0.0) for name in names]]), persistent=False
+        )
         self.register_buffer("mean", torch.zeros(features))
         self.register_buffer("scale", torch.zeros(features))
         self.direct = nn.Linear(features, heads, bias=False)
@@ -36,8 +49,8 @@ class CandidateRanker(nn.Module):
         standard = (features - self.mean).mul_(self.scale)
         first, second, last = self.layers
         hidden = second(first(standard.clamp(-_MAX_DEVIATIONS, _MAX_DEVIATIONS)).relu_()).relu_()
-        logits: Tensor = last(hidden) + linear(standard, self.direct.weight)
-        return logits
+        logits = last(hidden) + linear(standard, self.direct.weight)
+        return torch.where(features[..., self._user_count, None] > 0, logits, linear(features, self.rule))
 
     def scores(self, candidates: Candidates) -> Tensor:
         """The first head's logits, and minus infinity for padding."""

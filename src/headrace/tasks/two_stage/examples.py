@@ -32,7 +32,7 @@ _PERIODS = 8
 # A period has the first share of the events or, if few users come back within that, the second.
 _SHARES, _MIN_RETURNING = (0.04, 0.08), 1000
 _RANDOM_CANDIDATES = 8
-_COLD_SHARE = 0.25
+_COLD_SHARE = 0.1
 _HASHES = 2**31 - 1
 
 

@@ -53,8 +53,8 @@ def initialised(ranker: CandidateRanker, examples: Sequence[Examples], seed: int
 
 
 def train_ranker(ranker: CandidateRanker, examples: Sequence[Examples], settings: RankerSettings) -> None:
-    """Go on from its present weights. A list without a hit teaches nothing, and is left out."""
-    kept = [each.hits.flatten(1).any(1) for each in examples]
+    """Go on from its present weights. A list without a hit or a history teaches nothing."""
+    kept = [each.hits.flatten(1).any(1) & ~each.is_cold for each in examples]
 
     def of_kept(name: str, padding: int) -> Tensor:
         return stacked([getattr(each, name) for each in examples], padding, kept)
