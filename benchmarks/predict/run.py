@@ -1,6 +1,6 @@
 """Time `predict` of small requests: Criteo's rows, Beauty's sessions of 20, and sessions among many items.
 
-Every request differs from the last. The ways to answer take turns, a few requests at a time:
+The requests all differ. The ways to answer take ten turns each, and a turn starts with an untimed call:
 
     arrow      an Arrow table in and out
     python     a list of dicts in, and lists out

@@ -41,7 +41,10 @@ class Worker:
         elif way == "plain":
             vectors = recommender.model.items.ids.weight.detach()
             requests = [torch.randn(size, self._width, device=self._device) for _ in requests]
-        for request in requests:
+        for request in [
+            requests[-1],
+            *requests,
+        ]:  # After the others' turns, the first call finds cold caches.
             start = time.perf_counter()
             if way == "plain":
                 answer = {"items": (request @ vectors.T).topk(10).indices.tolist()}
@@ -50,7 +53,7 @@ class Worker:
                 answer = answer.to_pydict() if way == "python" else answer
             seconds.append(time.perf_counter() - start)
             answers.append(answer if isinstance(answer, dict) else answer.to_pydict())
-        return {"seconds": seconds, "answers": answers}
+        return {"seconds": seconds[1:], "answers": answers[1:]}
 
     def _requests(self, case: str, size: int, count: int) -> list:
         return cases.requests_of(case, self._data, self._items, size, count)

@@ -7,13 +7,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from headrace.inference import predictor
-from headrace.loader import replay
+from headrace.loader import recording, replay
 from headrace.models import top_k
 from headrace.models.next_item import packing, transformer
 from headrace.models.next_item import top_k as item_search
 from headrace.table import ordering
 
 _MODEL_SHORTCUTS = [
+    (recording, "MAX_ROWS"),
     (packing, "_FEW_SESSIONS"),
     (transformer, "_FEW_SESSIONS"),
     (item_search, "_FEW_SESSIONS"),

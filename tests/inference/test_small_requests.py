@@ -3,6 +3,7 @@
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +14,7 @@ import headrace as hr
 from headrace import ops
 from headrace.inference.recommender import predict_arrays, restocked
 from headrace.io.frames import table_of_python
+from headrace.loader import recording
 from headrace.models import NextItemHead
 from headrace.table.dtypes import storage_dtype
 from headrace.tasks.registry import families
@@ -227,8 +229,9 @@ def requests_for(recommender, table):
 @pytest.mark.parametrize("name", MODELS)
 def test_every_family(name, device):
     recommender, table = trained(name, device)
-    for request, options in requests_for(recommender, table):
-        assert_as_in_a_batch(lambda: recommender.predict(request, **options), 1e-4)  # noqa: B023
+    with mock.patch.object(recording, "_CALLS_BEFORE_RECORDING", 0):
+        for request, options in requests_for(recommender, table):
+            assert_as_in_a_batch(lambda: recommender.predict(request, **options), 1e-4)  # noqa: B023
 
 
 @pytest.mark.parametrize("name", sorted(set(MODELS) - {"ShopWeights", "Popularity", "ItemKNN", "EASE"}))
@@ -238,6 +241,53 @@ def test_every_family_with_graphs(name, device):
         for request, options in requests_for(recommender, table):
             assert_as_in_a_batch(lambda: recommender.predict(request, **options), 1e-4)  # noqa: B023
     assert captures.call_count or name not in ("DLRM", "DCN", "MMoE", "TwoTower", *NEXT_ITEM)
+
+
+def ranking_recommender(model_class, **arguments):
+    random = np.random.default_rng(0)
+    columns = {"item": pa.int64(), "tags": pa.list_(pa.string()), "price": pa.float32(), "age": pa.int8()}
+    table = pa.table({name: random_array(dtype, 200, random) for name, dtype in columns.items()})
+    table = table.append_column("past", pa.array(random.choice(table["item"].drop_null(), (200, 3)).tolist()))
+    table = table.append_column("vector", pa.array(random.normal(size=(200, 3)).tolist()))
+    ids = [["item", "past"], "tags"] >> ops.Categorify()
+    outputs = ids[["item", "tags"]] + (ids["past"] >> ops.AddProperties({"history_of": "item"}))
+    outputs += (["price", "age"] >> ops.Normalize()) + (["vector"] >> ops.AsVector(3))
+    workflow = hr.Workflow(outputs).fit(hr.Dataset(table, device="cpu"))
+    torch.manual_seed(0)
+    return hr.Recommender(workflow, model_class(workflow.output_schema, width=4, **arguments)), table
+
+
+@pytest.mark.filterwarnings("ignore:Many ids|Some columns")
+@pytest.mark.parametrize(
+    ("model_class", "arguments"),
+    [
+        (hr.models.DLRM, {"embed_continuous": True, "dropout": 0.5}),
+        (hr.models.DLRM, {"plain": True, "history": "mean"}),
+        (hr.models.DCN, {"pooling": "sum"}),
+    ],
+)
+def test_a_recording_gives_the_same_digits_as_the_weights_change(model_class, arguments):
+    recommender, table = ranking_recommender(model_class, **arguments)
+    model, requests = recommender.model, [table[start : start + 1 + start % 2] for start in range(24)]
+
+    def scramble():
+        for weight in model.parameters():
+            weight.data.add_(torch.randn_like(weight), alpha=0.2)
+
+    changes = [
+        scramble,
+        scramble,
+        lambda: setattr(model.top[0].weight, "data", -model.top[0].weight.data),
+        lambda: model.top.__setitem__(1, torch.nn.Tanh()),
+        lambda: model.top.register_forward_hook(lambda module, given, output: output + 1),
+    ]
+    for change in changes:
+        change()
+        with batch_path():
+            expected = [recommender.predict(each) for each in requests]
+        with mock.patch.object(model, "forward", wraps=model.forward) as forward:
+            assert [recommender.predict(each) for each in requests] == expected
+        assert (forward.call_count == len(requests)) == (change is changes[-1])
 
 
 @pytest.mark.parametrize("has_graphs", [False, True])

@@ -30,6 +30,7 @@ _MIN_ROWS = 10
 _ALARMING_SHARE = 0.25
 _SAMPLED_VALUES = 1 << 14
 _NAMES_SHOWN = 12
+_SHORT_LIST = 512
 
 
 @dataclass
@@ -97,8 +98,14 @@ class InputMonitor:
         return counts
 
     def count_frame(self, batch: Batch, arrays: Mapping[str, pa.Array], rows: int) -> InputCounts | None:
-        """None for a few rows that are plainly ordinary, which is quick to tell."""
+        """None for rows that are plainly ordinary, which is quick to tell."""
         if rows < _MIN_ROWS and (not self._ids or any(map(partial(self._has_known_id, batch), self._ids))):
+            return None
+        if (
+            not self._may_have_unseen(batch)
+            and all(map(_has_values, arrays.values()))
+            and all(name in arrays for name in self._watched)
+        ):
             return None
         counts = self._count_ids(batch, rows)
         counts.with_values = {name for name, array in arrays.items() if _has_values(array)}
@@ -129,6 +136,14 @@ class InputMonitor:
         expected, ids = self._ids[name].expected_rate, counts.ids[name]
         limit = expected + _ALARMING_SHARE * (1 - expected) + 1 / math.sqrt(ids)
         return ids >= _MIN_ROWS and counts.unseen[name] / ids >= min(1.0, limit)
+
+    def _may_have_unseen(self, batch: Batch) -> bool:
+        """Only for the one list of a session's items is it quicker to tell than to count."""
+        if len(self._ids) != 1 or self._flat:
+            return bool(self._ids)
+        ((name, column),) = self._ids.items()
+        values = _values(batch, name)
+        return len(values) > _SHORT_LIST or any(map(column.unseen_ids.__contains__, values.tolist()))
 
     def _has_known_id(self, batch: Batch, name: str) -> bool:
         column = self._ids[name]
@@ -164,7 +179,9 @@ def _has_values(array: pa.Array) -> bool:
 
 def _values(batch: Batch, name: str) -> Tensor:
     column = batch[name]
-    return column.values if isinstance(column, Ragged) else column.reshape(-1)
+    return (
+        column.values if isinstance(column, Ragged) else column if column.dim() == 1 else column.reshape(-1)
+    )
 
 
 def _listed(items: Sequence[str]) -> str:

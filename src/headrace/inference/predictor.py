@@ -10,7 +10,7 @@ waits for the device only at the end of an output chunk. The CPU scores batches 
 import copy
 import math
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -27,6 +27,7 @@ from headrace.inference.inputs import InputPipeline, ModelInput
 from headrace.inference.lockstep import Lockstep, Solo
 from headrace.inference.monitor import InputCounts
 from headrace.loader import Batch, Ragged
+from headrace.loader.recording import Recordings
 from headrace.loader.replay import Replays, may_replay, replaying
 from headrace.runtime.allocators import unless_out_of_memory
 from headrace.runtime.device import CPU, synchronize
@@ -59,8 +60,8 @@ class Predictor:
     device: torch.device
     batch_rows: int
     is_collective: bool
-    graphs: tuple[nn.Module, Replays] | None = None
-    """The model and its CUDA graphs, if all of `scorer.score` can be one."""
+    graphs: tuple[nn.Module, Replays, Recordings] | None = None
+    """The model with its CUDA graphs and its recordings, if all of `scorer.score` can be replayed."""
 
     def __post_init__(self) -> None:
         for name in self.inputs.kept.names:
@@ -115,7 +116,7 @@ class Predictor:
         self, chunks: Iterable[ModelInput], ranks: Solo, counts: InputCounts, pool: ThreadPool | None = None
     ) -> Iterator[OutputChunk]:
         """The predictions in order, in at least one output chunk for each input. It adds to `counts`."""
-        call = _Call(self, ranks, pool)
+        call = _Call(self, ranks, pool, self.score)
         for chunk in chunks:
             if chunk.counts:
                 counts.add(chunk.counts)
@@ -144,9 +145,7 @@ class Predictor:
         if self.is_collective or not 0 < chunk.batch.num_rows <= self.batch_rows:
             return None
         with replaying():
-            scores = unless_out_of_memory(lambda: self._score_small(chunk.batch))
-        if scores is None:
-            return None
+            scores = _Call(self, Solo(), None, self._score_small).score_in_parts(chunk.batch)
         if self.device != CPU:
             scores = tuple([each.cpu() for each in scores])
         if any(each.dtype != torch.int64 and math.isnan(each.max()) for each in scores if each.numel()):
@@ -161,9 +160,13 @@ class Predictor:
         return pa.Table.from_arrays(arrays, schema=schema)
 
     def _score_small(self, batch: Batch) -> Scores:
-        if self.graphs is not None and may_replay(self.device, batch.num_rows):
-            model, replays = self.graphs
-            if (scores := replays.run_model(model, None, self.score, batch)) is not None:
+        if self.graphs is not None:
+            (model, replays, recordings), scores = self.graphs, None
+            if self.device == CPU:
+                scores = recordings.run(model, self.score, batch)
+            if scores is None and may_replay(self.device, batch.num_rows):
+                scores = replays.run_model(model, None, self.score, batch)
+            if scores is not None:
                 return scores
         return self.score(batch)
 
@@ -179,7 +182,10 @@ class Predictor:
 class _Call:
     """What changes during one call: the batch size, which halves when memory runs out and then recovers."""
 
-    def __init__(self, predictor: Predictor, ranks: Solo, pool: ThreadPool | None) -> None:
+    def __init__(
+        self, predictor: Predictor, ranks: Solo, pool: ThreadPool | None, score: Callable[[Batch], Scores]
+    ) -> None:
+        self._score = score
         self._predictor, self._ranks, self._pool = predictor, ranks, pool
         self._batch_rows, self._turn_batches = predictor.batch_rows, _TURN_BATCHES
         if pool and predictor.device.type == "cpu":
@@ -211,12 +217,12 @@ class _Call:
         if self._predictor.is_collective:
             return map(self._predictor.score, batches)
         if self._pool and self._predictor.device.type == "cpu":
-            return self._pool.map(self._score_in_parts, batches, len(batches))
-        return map(self._score_in_parts, batches)
+            return self._pool.map(self.score_in_parts, batches, len(batches))
+        return map(self.score_in_parts, batches)
 
-    def _score_in_parts(self, batch: Batch) -> Scores:
+    def score_in_parts(self, batch: Batch) -> Scores:
         """A batch of unusually long lists may not fit."""
-        if (scores := unless_out_of_memory(lambda: self._predictor.score(batch))) is not None:
+        if (scores := unless_out_of_memory(lambda: self._score(batch))) is not None:
             return scores
         if batch.num_rows == 1:
             raise HeadraceError(
@@ -227,7 +233,7 @@ class _Call:
         half = batch.num_rows // 2
         self._batch_rows = min(self._batch_rows, half)
         halves = (batch.slice(0, half), batch.slice(half, batch.num_rows))
-        return _end_to_end([self._score_in_parts(each) for each in halves])
+        return _end_to_end([self.score_in_parts(each) for each in halves])
 
 
 def _end_to_end(scores: Sequence[Scores]) -> Scores:

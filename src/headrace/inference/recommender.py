@@ -7,7 +7,7 @@ import operator
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache, lru_cache, partial
 from types import MappingProxyType
@@ -423,7 +423,7 @@ class Recommender:
     @contextmanager
     def _scoring(self) -> Iterator[torch.device]:
         device = self._device() or CPU
-        with device_scope(device), evaluation_mode(self._module()):
+        with device_scope(device) if device != CPU else nullcontext(), evaluation_mode(self._module()):
             yield device
 
     def _module(self) -> nn.Module:

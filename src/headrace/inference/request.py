@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from headrace.inference.inputs import InputPipeline
 from headrace.inference.predictor import Predictor
+from headrace.loader.recording import Recordings
 from headrace.loader.replay import Replays
 from headrace.models.scoring import needs_every_rank
 from headrace.schema import Schema
@@ -72,7 +73,9 @@ class Request:
         # A model that recommends keeps graphs of its own, and a subclass may do what no graph can.
         is_own = type(model) in family.saved_classes.values()
         graphs = (
-            (model, Replays()) if is_own and family.can_capture(model) and not family.recommends else None
+            (model, Replays(), Recordings())
+            if is_own and family.can_capture(model) and not family.recommends
+            else None
         )
         batch_rows, is_collective = scorer.batch_rows(device, memory_limit), needs_every_rank(model)
         return Predictor(self.inputs, scorer, device, batch_rows, is_collective, graphs).among(self.allowed)

@@ -24,6 +24,8 @@ _NUMPY_TYPES = {
     for size in (1, 2, 4, 8)
     if kind != "f" or size > 1
 }
+# Up to here, taking all of a batch's columns is quicker than selecting some.
+_MAX_WHOLE_COLUMNS = 256
 
 
 def arrays_of(frame: Any, expected: Schema | None) -> dict[str, pa.Array]:
@@ -71,6 +73,12 @@ def _has_large_strings(frame: Any) -> bool:
 
 
 def _arrays(frame: Any, names: Container[str] | None) -> dict[str, pa.Array]:
+    if isinstance(frame, pa.Table) and len(batches := frame.to_batches()) == 1:
+        frame = batches[0]
+    if isinstance(frame, pa.RecordBatch) and frame.num_columns <= _MAX_WHOLE_COLUMNS:
+        every = dict(zip(frame.schema.names, columns := frame.columns, strict=True))
+        if len(every) == len(columns):
+            return {name: array for name, array in every.items() if names is None or name in names}
     present = column_names(frame)
     wanted = [name for name in present if names is None or name in names]
     if is_frame_of("pandas", frame) and hasattr(frame, "_iter_column_arrays") and frame.columns.is_unique:

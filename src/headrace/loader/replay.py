@@ -8,7 +8,7 @@ pays only where the same weights answer many requests.
 import gc
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from headrace.loader.batch import Batch
 from headrace.loader.ragged import Ragged
 from headrace.runtime.forking import ForkSafeLock
+from headrace.runtime.setting import Setting
 
 MAX_ROWS = 512
 """With more rows, the launches are a small share of the time."""
@@ -35,14 +36,9 @@ _turn = ForkSafeLock()
 _last_streams: dict[torch.device, torch.cuda.Stream] = {}
 
 
-@contextmanager
-def replaying() -> Iterator[None]:
+def replaying() -> AbstractContextManager[None]:
     """Let this thread's calls use graphs."""
-    token = _is_replaying.set(True)
-    try:
-        yield
-    finally:
-        _is_replaying.reset(token)
+    return Setting(_is_replaying, True)
 
 
 def may_replay(device: torch.device, rows: int) -> bool:
@@ -120,7 +116,7 @@ class Replays:
         self, model: nn.Module, key: Hashable, function: Callable[[Batch], Outputs], batch: Batch
     ) -> Outputs | None:
         """Likewise for a function of a batch, which reads the model's weights wherever they now are."""
-        if (addresses := _addresses_in(model)) is None:
+        if (addresses := addresses_in(model)) is None:
             return None
         layout, blocks, loose = batch._pieces()
         rows = padded_rows(batch.num_rows)
@@ -199,17 +195,14 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device, priority=-1)
 
 
-def _addresses_in(model: nn.Module) -> list[int] | None:
-    """Of its tensors. None if a graph would skip a hook, or could not tell a cache of them to be fresh."""
-    addresses, modules = [], [model]
+def addresses_in(model: nn.Module) -> list[int] | None:
+    """Of its tensors. None if a graph would skip a hook."""
+    modules, tensors = [model], list[Tensor | None]()
     for module in modules:
-        modules += [each for each in module._modules.values() if each is not None]
         if module._forward_hooks or module._forward_pre_hooks:
             return None
-        addresses.append(id(module))
-        for tensor in (*module._parameters.values(), *module._buffers.values()):
-            if tensor is not None:
-                if tensor.is_inference():
-                    return None
-                addresses.append(tensor.data_ptr())
-    return addresses
+        if module._modules:
+            modules += [each for each in module._modules.values() if each is not None]
+        tensors += module._parameters.values()
+        tensors += module._buffers.values()
+    return [*map(id, modules), *[each.data_ptr() for each in tensors if each is not None]]

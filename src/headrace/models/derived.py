@@ -1,5 +1,6 @@
 """A cache for what is costly to derive from a model's weights, such as the index of its item vectors."""
 
+import ctypes
 import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -55,8 +56,15 @@ class Derived(Generic[T]):
         mark = id(tensor), tensor.device, None if tensor.is_inference() else tensor._version
         if not (self._compares_values or tensor.is_inference()):
             return mark
+        address = tensor.data_ptr()
+        if type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and tensor.is_contiguous() and address:
+            return (
+                mark,
+                address,
+                ctypes.string_at(address, min(tensor.nbytes, _COMPARED_VALUES * tensor.itemsize)),
+            )
         first = tensor.detach().reshape(-1)[:_COMPARED_VALUES]
-        return mark, tensor.data_ptr(), first.cpu().view(torch.uint8).numpy().tobytes()
+        return mark, address, first.cpu().view(torch.uint8).numpy().tobytes()
 
 
 def count_writes(model: nn.Module) -> None:

@@ -65,22 +65,24 @@ class ItemIds:
 
     def items_at(self, places: NDArray[np.int64]) -> pa.Array:
         """Those whose ids are `first_id` more than these."""
+        if isinstance(self._keys, np.ndarray):
+            return pa.Array.from_buffers(self.dtype, len(places), [None, pa.py_buffer(self._keys[places])])
         if self._keys is not None:
-            items = self._keys.take(
-                pa.Array.from_buffers(pa.int64(), len(places), [None, pa.py_buffer(places)])
-            )
+            items = self._keys.take(places)
         else:
             (items,) = self._vocabulary.keys_at(places)
         whole = items.combine_chunks() if isinstance(items, pa.ChunkedArray) else items
         return whole if whole.type == self.dtype else whole.cast(self.dtype)
 
     @cached_property
-    def _keys(self) -> pa.Array | None:
-        """All the items, if Arrow can read the vocabulary's own memory."""
+    def _keys(self) -> NDArray[np.int64] | pa.Array | None:
+        """All the items, if NumPy or Arrow can read the vocabulary's own memory."""
         entries = self._vocabulary.entries
         if not self._vocabulary.is_in_memory or entries.device != CPU:
             return None
         (keys,) = keys_of(entries)
+        if isinstance(keys, Numbers) and keys.dtype == self.dtype == pa.int64():
+            return keys.values.numpy()
         return None if is_fixed_bytes(keys.dtype) else to_arrow(keys)
 
     def items(self) -> pa.Array:

@@ -5,8 +5,9 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -92,12 +93,13 @@ def _versions(model: nn.Module) -> list[tuple[int, int]]:
 
 def modules_of(model: nn.Module) -> list[nn.Module]:
     """Those of `model.modules()` in another order, in a tenth of the time."""
-    found, seen = [model], {id(model)}
+    found, seen = [model], {id(model), id(None)}
     for module in found:
-        for child in module._modules.values():
-            if child is not None and id(child) not in seen:
-                seen.add(id(child))
-                found.append(child)
+        if module._modules:
+            for child in module._modules.values():
+                if id(child) not in seen:
+                    seen.add(id(child))
+                    found.append(child)  # type: ignore[arg-type]
     return found
 
 
@@ -153,26 +155,33 @@ class SharedContext:
     """
 
     def __init__(self) -> None:
-        self._held: dict[object, tuple[int, ExitStack]] = {}
+        self._held: dict[object, tuple[int, AbstractContextManager[object]]] = {}
         self._lock = lock = threading.Lock()
         os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
-    @contextmanager
-    def hold(self, key: object, context: Callable[[], AbstractContextManager[object]]) -> Iterator[None]:
-        with self._lock:
-            users, stack = self._held.get(key) or (0, ExitStack())
+    def hold(self, key: object, context: Callable[[], AbstractContextManager[object]]) -> "_Hold":
+        return _Hold(self, key, context)
+
+
+class _Hold(NamedTuple):
+    shared: SharedContext
+    key: object
+    context: Callable[[], AbstractContextManager[object]]
+
+    def __enter__(self) -> None:
+        with self.shared._lock:
+            users, entered = self.shared._held.get(self.key) or (0, self.context())
             if not users:
-                stack.enter_context(context())
-            self._held[key] = users + 1, stack
-        try:
-            yield
-        finally:
-            with self._lock:
-                users, stack = self._held.pop(key)
-                if users > 1:
-                    self._held[key] = users - 1, stack
-                else:
-                    stack.close()
+                entered.__enter__()
+            self.shared._held[self.key] = users + 1, entered
+
+    def __exit__(self, *exception: object) -> None:
+        with self.shared._lock:
+            users, entered = self.shared._held.pop(self.key)
+            if users > 1:
+                self.shared._held[self.key] = users - 1, entered
+            else:
+                entered.__exit__(None, None, None)
 
 
 _evaluations = SharedContext()
@@ -183,15 +192,17 @@ def evaluation_mode(model: nn.Module) -> AbstractContextManager[None]:
     return _evaluations.hold(id(model), partial(_without_training, model))
 
 
-@contextmanager
-def _without_training(model: nn.Module) -> Iterator[None]:
+def _without_training(model: nn.Module) -> AbstractContextManager[None]:
     training = {module for module in modules_of(model) if module.training}
-    if training:
-        model.eval()
+    return _turned_off(model, training) if training else nullcontext()
+
+
+@contextmanager
+def _turned_off(model: nn.Module, training: set[nn.Module]) -> Iterator[None]:
+    model.eval()
     try:
         yield
     finally:
-        if training:
-            model.train()
-            for module in set(model.modules()) - training:
-                module.training = False
+        model.train()
+        for module in set(model.modules()) - training:
+            module.training = False

@@ -11,8 +11,8 @@ score beats the bound of every other block, and until then its search is widened
 """
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import NamedTuple
 
@@ -33,6 +33,7 @@ from headrace.kernels.top_k import (
 )
 from headrace.loader import Ragged
 from headrace.loader.replay import Padded, Replays, lists_of, may_replay, padded_lists, padded_rows
+from headrace.runtime.setting import Setting
 
 NO_ITEM = -1
 """The id that ends a list for which too few items are left. Its score is minus infinity."""
@@ -58,14 +59,9 @@ Shortlist = Callable[["ItemIndex", Tensor, int, Tensor | None], tuple[Tensor, Te
 _shortlist: ContextVar[Shortlist | None] = ContextVar("shortlist", default=None)
 
 
-@contextmanager
-def approximately(shortlist: Shortlist | None) -> Iterator[None]:
+def approximately(shortlist: Shortlist | None) -> AbstractContextManager[None]:
     """Have every ItemIndex that this thread searches choose among the items of a shortlist."""
-    token = _shortlist.set(shortlist)
-    try:
-        yield
-    finally:
-        _shortlist.reset(token)
+    return Setting(_shortlist, shortlist)
 
 
 def is_approximate() -> bool:

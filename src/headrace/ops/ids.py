@@ -87,5 +87,5 @@ def _ids(
     elif layout.unseen_id != layout.first_id - 1:
         ids.masked_fill_(places < 0, layout.unseen_id)
     if present is not None:
-        ids = torch.where(present, ids, layout.null_id)
+        ids = ids.masked_fill_(~present, layout.null_id)
     return Numbers(dtype, ids.to(storage_dtype(dtype)))

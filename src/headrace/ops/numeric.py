@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import pyarrow as pa
 import torch
@@ -60,9 +60,8 @@ class Clip(Fusable, ReadsNumbers):
 
     def _clip(self, numbers: Flat) -> Flat:
         assert isinstance(numbers, Numbers)
-        dtype = self._output_type(numbers.dtype)
+        dtype, lowest, highest = _clipping(self.min_value, self.max_value, numbers.dtype)
         values = numbers.values if dtype == numbers.dtype else numbers.as_float64()
-        lowest, highest = (as_stored(dtype, bound) for bound in self._bounds(dtype))
         if dtype == pa.uint64():
             flipped = (values ^ SIGN_BIT).clamp(int(lowest) ^ SIGN_BIT, int(highest) ^ SIGN_BIT)
             return Numbers(dtype, flipped ^ SIGN_BIT, numbers.valid)
@@ -96,6 +95,17 @@ class LogOp(Fusable, ReadsNumbers):
         (dtype,), earlier = self.binding.dtypes, self._producer.op
         lowest, highest = earlier._bounds(dtype) if isinstance(earlier, Clip) else _range_of(dtype)
         return lowest > -1 and highest < math.inf
+
+
+@lru_cache(maxsize=256, typed=True)
+def _clipping(
+    min_value: float | None, max_value: float | None, given: pa.DataType
+) -> tuple[pa.DataType, float, float]:
+    """The type of a Clip's result, and its bounds as that stores them. They take longer than a few rows."""
+    clip = Clip(min_value, max_value)
+    dtype = clip._output_type(given)
+    lowest, highest = (as_stored(dtype, bound) for bound in clip._bounds(dtype))
+    return dtype, lowest, highest
 
 
 def _range_of(dtype: pa.DataType | None) -> tuple[float, float]:

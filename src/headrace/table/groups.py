@@ -86,8 +86,9 @@ class Groups:
 
 def _changes(fields: Sequence[Tensor]) -> Tensor:
     """Where a row differs from the one before it, with one more entry for the end."""
-    changes = torch.ones(len(fields[0]) + 1, dtype=torch.bool, device=fields[0].device)
-    changes[1:-1] = fields[0][1:] != fields[0][:-1]
+    first = fields[0]
+    changes = torch.ones(first.shape[0] + 1, dtype=torch.bool, device=first.device)
+    between = torch.ne(first[1:], first[:-1], out=changes[1:-1])
     for field in fields[1:]:
-        changes[1:-1] |= field[1:] != field[:-1]
+        between |= field[1:] != field[:-1]
     return changes

@@ -13,6 +13,7 @@ from headrace.table.column import Coded, Column, Flat, Lists, Numbers, Strings
 from headrace.table.keys import SIGN_BIT, as_keys, ascending_order, hash_keys, key_type
 
 _WORD_BITS = 63
+_INT64 = pa.int64().id
 # Up to here, packing the fields takes longer than sorting by each in turn.
 _FEW_ROWS = 512
 
@@ -35,6 +36,8 @@ def ordered_words(column: Column) -> Tensor:
     if isinstance(column, Strings):
         return _ranks(column)
     assert isinstance(column, Numbers)
+    if column.dtype.id == _INT64:
+        return column.values
     words = hash_keys(as_keys(column, key_type(column.dtype))[0]).words
     if column.values.is_floating_point():
         return torch.where(words < 0, words ^ ~SIGN_BIT, words)

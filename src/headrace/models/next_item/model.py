@@ -318,20 +318,24 @@ class NextItem(nn.Module):
             states = self._states(sessions, tokens, hidden).index_select(0, last)
         return states * (pad(tokens.ends, (1, 0)).diff() > 0).unsqueeze(1)
 
-    def _is_unknown(self, sessions: PackedSessions, shown: Tensor) -> Tensor:
+    def _is_unknown(self, sessions: PackedSessions, is_known: Tensor, shown: Tensor, stops: Tensor) -> Tensor:
         """Whether the model knows no item that the body reads of each session's first `shown` events."""
-        known = pad(self._catalogue().statistics.is_known[sessions.ids].cumsum(0), (1, 0))
-        stops = sessions.starts + shown
-        return known[stops] == known[stops - shown.clamp(max=self._objective.events_shown)]
+        known = pad(is_known.index_select(0, sessions.ids).cumsum(0), (1, 0))
+        starts = stops - shown.clamp(max=self._objective.events_shown)
+        return known.index_select(0, stops) == known.index_select(0, starts)
 
     def _replayed_queries(
         self, batch: Batch, search: ItemSearch, exclude_seen: bool | None
     ) -> Queries | None:
         """`_queries` for `top_k` from a CUDA graph, if there is one."""
-        lists, excludes = batch[self.item], self.exclude_seen if exclude_seen is None else exclude_seen
         can_capture = type(self) is NextItem and isinstance(self.body, Transformer)
-        if not (can_capture and may_replay(search.keys.device, batch.num_rows)):
+        # Only by reading its values could the cache of statistics tell that an inference tensor is unchanged.
+        if (
+            not (can_capture and may_replay(search.keys.device, batch.num_rows))
+            or self.popularity.is_inference()
+        ):
             return None
+        lists, excludes = batch[self.item], self.exclude_seen if exclude_seen is None else exclude_seen
 
         def tensors(padded: Batch) -> tuple[Tensor, ...]:
             queries = self._queries(PackedSessions(padded, self.item), search, False, excludes, False)
@@ -363,7 +367,8 @@ class NextItem(nn.Module):
         if by_popularity:
             return Queries(None, torch.ones_like(shown, dtype=torch.bool), seen)
         states = self._summaries(sessions, drop_last=drop_last)
-        queries, boosts = self._catalogue().queries(states), None
+        catalogue = self._catalogue()
+        queries, boosts = catalogue.queries(states), None
         if (boost := self.repeat_boost) is not None and seen is None:
             recent = RecentItems.of(sessions.ids, sessions.starts, stops, boost.window, self.first_item)
             keys = search.keys[recent.ids]
@@ -375,7 +380,9 @@ class NextItem(nn.Module):
             )
             latest = sessions.ids[(stops.unsqueeze(1) - lags).clamp_(min=0)] * (lags <= shown.unsqueeze(1))
             queries = search.drawn_towards(queries, latest, share)
-        return Queries(queries, self._is_unknown(sessions, shown), seen, boosts)
+        return Queries(
+            queries, self._is_unknown(sessions, catalogue.statistics.is_known, shown, stops), seen, boosts
+        )
 
     def _detection_loss(
         self, detector: nn.Module, sessions: PackedSessions, targets: TrainingTargets, guesses: Tensor
