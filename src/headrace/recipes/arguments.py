@@ -7,6 +7,7 @@ import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 from headrace.errors import HeadraceError, whole_number
 
@@ -66,7 +67,7 @@ def as_spelled(names: Iterable[str], columns: Collection[str]) -> list[str]:
 
 def paths_in(data: object) -> list[str]:
     """The paths, globs or URLs that `data` is. A frame or a Dataset has none."""
-    entries = data if isinstance(data, list | tuple) else [data]
+    entries: Sequence[Any] = data if isinstance(data, list | tuple) else [data]
     is_paths = all(isinstance(entry, str | os.PathLike) for entry in entries)
     return list(map(os.fspath, entries)) if is_paths else []
 
