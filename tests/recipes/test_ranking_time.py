@@ -105,7 +105,7 @@ def test_one_later_row_gets_the_value_that_training_gave_it(at_cut, device, tmp_
 
 def test_the_command_takes_times_as_text_and_saves_the_latest_events(headrace):
     days = np.datetime64("2024-01-01") + LOG["when"].to_numpy()[:400]
-    log = LOG.slice(0, 400).set_column(2, "when", pa.array(days.astype(str)))
+    log = LOG.slice(0, 400).set_column(2, "when", pa.array([f"{day}T09:00:00Z" for day in days]))
     hr.Dataset(log).to_parquet("log")
     flags = "--label click --user who --item what --time when --epochs 1 --no-search"
     outcome = headrace(f"train ranking log {flags} --out model")
@@ -113,7 +113,7 @@ def test_the_command_takes_times_as_text_and_saves_the_latest_events(headrace):
     assert "with the windows 30d and 180d" in outcome.out
     pyarrow.csv.write_csv(log.slice(100, 50).drop_columns("click"), "some.csv")
     assert headrace("predict model some.csv --out scores").status == 0
-    row = pa.table({"who": [3], "what": [1], "when": ["2030-01-01"]})
+    row = pa.table({"who": [3], "what": [1], "when": ["2030-01-01T00:00:00Z"]})
     history = hr.Recommender.load("model").workflow.transform(row)["what_history"][0]
     assert len(history) == len(log.filter((pc.field("who") == 3) & (pc.field("click") == 1)))
 

@@ -94,8 +94,8 @@ class Samples:
         """Each column's features are shuffled together among some validation rows, and the rest stay."""
         read = declared_features(model) or self._features
         used = {name: own for name, own in self.columns.items() if any(each in read for each in own)}
-        # All the forward passes together then take about as long as training on a third of the rows.
-        count = min(max(training_rows // len(used), _MIN_PERMUTED_ROWS), _MAX_PERMUTED_ROWS)
+        # All the forward passes together are then over half as many rows as one epoch.
+        count = min(max(training_rows // (2 * len(used)), _MIN_PERMUTED_ROWS), _MAX_PERMUTED_ROWS)
         rows = self.rows["valid"].slice(0, count)
         with device_scope(self.device), evaluation_mode(model), torch.no_grad():
             table, targets = self._table(rows), [self._target(rows, name) for name in self.targets.names]

@@ -5,6 +5,8 @@ from itertools import chain
 from pathlib import PurePath
 from typing import Any
 
+import pyarrow as pa
+
 from headrace.dataset import Dataset
 from headrace.distributed.world import current_world
 from headrace.errors import HeadraceError, whole_number
@@ -13,7 +15,7 @@ from headrace.metrics.ranking import ByGroup
 from headrace.models.features import tagged_features
 from headrace.recipes.arguments import Columns, column_name, column_names, option
 from headrace.recipes.item_table import ItemTableOptions
-from headrace.recipes.past import EXAMPLES, max_examples, past_of_examples, sample_of
+from headrace.recipes.past import EXAMPLES, past_of_examples, sample_of
 from headrace.recipes.ranking.columns import RankingKeys
 from headrace.recipes.ranking.explanation import Samples, features_by_column, importance_line
 from headrace.recipes.ranking.features import GROUP
@@ -31,6 +33,9 @@ from headrace.reporting.report import Report, feature_rates
 from headrace.reporting.results import log_line, log_table
 from headrace.runtime.device import DeviceLike
 from headrace.runtime.memory import budget_for
+
+# There are three samples, each in Arrow, as a batch and as one-hot ids.
+_COPIES_OF_SAMPLE, _MIN_SAMPLED_ROWS = 16, 10_000
 
 
 @training_recipe
@@ -151,11 +156,11 @@ def train_ranking(
         encoded = encode_rows(rows, budget, as_version_1=is_old, with_past=bool(time_features))
         run.note_done("Fitting the features")
         encoded.log()
-        return _train_and_finish(run, rows, encoded, options)
+        return _train_and_finish(run, rows, encoded, options, budget)
 
 
 def _train_and_finish(
-    run: TrainingRun, rows: RankingRows, encoded: EncodedRows, options: ModelOptions
+    run: TrainingRun, rows: RankingRows, encoded: EncodedRows, options: ModelOptions, budget: int
 ) -> Recommender:
     keys, targets = rows.columns.keys, rows.columns.targets
     read = [name for name in encoded.train.schema.names if keys.group is None or name != GROUP]
@@ -167,13 +172,19 @@ def _train_and_finish(
     run.parts |= past_of_examples(encoded.workflow, rows.data.dataset, train, time=keys.time)
     if rows.sampler is not None:
         run.parts[DRAWN_ITEMS] = drawn_items(rows.sampler.with_items_of(rows.data.dataset), rows.of_item)
-    count = max_examples(train)
-    sampled = {"valid": sample_of(valid, count), "test": sample_of(encoded.test.select(read), count)}
+    kept = run.parts[EXAMPLES]
+    assert isinstance(kept, pa.Table)
+    count = max(_MIN_SAMPLED_ROWS, min(len(kept), budget * len(kept) // (_COPIES_OF_SAMPLE * kept.nbytes)))
+    held_out = {"valid": valid, "test": encoded.test.select(read)}
+    sampled = {"train": kept.slice(0, count)} | {
+        name: sample_of(part, count) for name, part in held_out.items()
+    }
+    run.note_done("Keeping samples of the rows")
     roles = [*encoded.roles, *encoded.of_past]
     columns = features_by_column(
         encoded.workflow, tagged_features(train.schema), {each.name for each in roles}
     )
-    samples = Samples({"train": run.parts[EXAMPLES], **sampled}, train.schema, targets, columns, train.device)
+    samples = Samples(sampled, train.schema, targets, columns, train.device)
     linear = samples.linear_metrics()
     run.note_done("The linear baseline")
 

@@ -1,6 +1,7 @@
 """The raw rows of a ranking run: opened, checked, divided, and with negatives if the log has none."""
 
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -30,10 +31,13 @@ from headrace.recipes.reading import Data, Reader
 from headrace.recipes.roles import Role, ignored_by_version_1
 from headrace.recipes.splits import Split, Splits
 from headrace.recipes.time_split import Moment, split_at_time
+from headrace.runtime.device import CPU
 from headrace.schema import Schema
 from headrace.table.dtypes import is_decimal, is_opaque, is_text
 
 _log = logging.getLogger(__name__)
+
+_ZONE = re.compile(r":\d\d(\.\d+)?(Z|[+-][\d:]+)$")
 
 
 @dataclass(frozen=True)
@@ -86,7 +90,7 @@ def open_rows(
         unread = [*ignored_by_version_1(schema), *(each.name for each in schema if holds_vectors(each.dtype))]
         columns = replace(columns, given={**dict.fromkeys(unread, Role.IGNORE), **columns.given})
     if keys.time is not None:
-        reader, raw = _with_readable_times(reader, raw, given["data"], keys.time)
+        reader, raw = _with_readable_past(reader, raw, given["data"], keys.time, columns.targets.names)
     raw = reader.with_boolean_labels(raw, given["data"], columns.targets.labels)
     used = columns.in_use(raw.dataset.schema)
     held_out = reader.open_held_out(raw, used, valid=given["valid"], test=given["test"])
@@ -97,9 +101,8 @@ def open_rows(
             if name not in part.dataset.schema:
                 raise unknown_column(name, part.dataset.schema.names, part.origin)
     if split_at is not None:
-        data, held_out["test"], _ = split_at_time(
-            raw, keys.time, split_at, **{k: given[k] for k in ("valid", "test")}
-        )
+        instead = {name: given[name] for name in ("valid", "test")}
+        data, held_out["test"], _ = split_at_time(raw, keys.time, split_at, **instead)
     if keys.time is None:
         splits = split_without_times(data, held_out, keys.user, seed)
     else:
@@ -131,8 +134,11 @@ def with_negatives(rows: RankingRows, count: int, seed: int) -> RankingRows:
     columns, of_item = _without_giveaways(columns, train.dataset, rows.tables.get("item"), seed)
     items, tables = first_rows(train.dataset.select([item, *of_item]), item), dict(rows.tables)
     if of_item:
-        blank = RawItemTable(items.select([item]), item, train.origin, Schema(), (), (), None)
-        tables["item"] = tables.get("item", JoinedTable(blank, {})).with_columns(items)
+        # An item that only the held-out rows of the data have is described too, but no later value wins.
+        every = pa.concat_tables([items, first_rows(rows.data.dataset.select([item, *of_item]), item)])
+        every = first_rows(Dataset(every, device=CPU), item)
+        blank = RawItemTable(every.select([item]), item, train.origin, Schema(), (), (), None)
+        tables["item"] = tables.get("item", JoinedTable(blank, {})).with_columns(every)
     sampler = NegativeSampler(items.select([item]), columns.targets, count, seed)
 
     def sampled(part: Split) -> Split:
@@ -149,16 +155,19 @@ def with_negatives(rows: RankingRows, count: int, seed: int) -> RankingRows:
     )
 
 
-def _with_readable_times(reader: Reader, raw: Split, data: Data, time: str) -> tuple[Reader, Split]:
-    """Text becomes timestamps, and decimals floats, so that windows have a length."""
+def _with_readable_past(
+    reader: Reader, raw: Split, data: Data, time: str, targets: Sequence[str]
+) -> tuple[Reader, Split]:
+    """Times that are text become timestamps, and decimals floats, as the temporal ops need them."""
     check_times(raw, time)
-    dtype = raw.dataset.schema[time].dtype
-    if not (is_text(dtype) or is_decimal(dtype)):
+    schema = raw.dataset.schema
+    changed = {name: pa.float64() for name in (time, *targets) if is_decimal(schema[name].dtype)}
+    if is_text(schema[time].dtype):
+        first = raw.dataset.select([time]).head(SAMPLE_ROWS)[time].drop_null()[:1].to_pylist()
+        changed[time] = pa.timestamp("us", "UTC" if first and _ZONE.search(first[0]) else None)
+    if not changed:
         return reader, raw
-    dtypes = {
-        **(reader.text_options.get("dtypes") or {}),
-        time: pa.timestamp("us") if is_text(dtype) else pa.float64(),
-    }
+    dtypes = {**(reader.text_options.get("dtypes") or {}), **changed}
     reader = replace(reader, text_options={**reader.text_options, "dtypes": dtypes})
     return reader, reader.open_split("data", data)
 
@@ -192,9 +201,7 @@ def _without_giveaways(
             ", ".join(map(repr, shown)),
             *map(option, ("categorical", "continuous", "ignore")),
         )
-    reasons = dict.fromkeys(doubtful, "only positives have it") | dict.fromkeys(
-        listed, "the item table has it"
-    )
-    columns = columns.deciding(Role.IGNORE, reasons)
+    columns = columns.deciding(Role.IGNORE, dict.fromkeys(doubtful, "only positives have it"))
+    columns = columns.deciding(Role.IGNORE, dict.fromkeys(listed, "the item table has it"))
     moved = dict.fromkeys(owners.of_item, "describes the item, so it is looked up")
     return replace(columns, reasons={**columns.reasons, **moved}), owners.of_item

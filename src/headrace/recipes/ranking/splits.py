@@ -108,7 +108,12 @@ def _sampled_times(data: Split, time: str) -> tuple[torch.Tensor, int]:
 
 def _known_times(table: Table, time: str) -> torch.Tensor:
     times, present = as_instants(table[time]), present_rows(table[time])
-    return times if present is None else times[present]
+    times = times if present is None else times[present]
+    if times.isinf().any():
+        raise HeadraceError(
+            f"{option('time')} names {time!r}, which has infinite values. Mend or empty them."
+        )
+    return times
 
 
 def _is_grouped(users: pa.Table) -> bool:

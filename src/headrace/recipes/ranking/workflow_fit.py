@@ -138,6 +138,12 @@ def _with_past(
         has_negatives=rows.sampler is not None,
         keep_all=rows.data.dataset.num_rows <= _MAX_EVENTS_KEPT_WHOLE,
     )
+    made = Plan(past, train.schema, {}).output_schema.names
+    if taken := sorted(set(made) & set(Plan(graph, train.schema, {}).output_schema.names)):
+        raise HeadraceError(
+            f"The feature {taken[0]!r} has the name of one that is made of earlier rows. Rename it, or "
+            f"name it in {option('ignore')}."
+        )
     saved = workflow = Workflow(graph + past)
     encoded = {"train": workflow.fit_transform(train)}
     for name in list(ranges)[1:]:
@@ -145,7 +151,6 @@ def _with_past(
         encoded[name] = workflow.transform(part)
         if name != list(ranges)[-1] or not (name == "test" and rows.is_test_given):
             saved = workflow = _with_events(workflow, part)
-    made = Plan(past, train.schema, {}).output_schema.names
     of_past = [
         ColumnRole(
             each.name,
