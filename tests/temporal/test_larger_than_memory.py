@@ -4,8 +4,9 @@ import pyarrow as pa
 import pytest
 
 import headrace as hr
-from headrace import Workflow
+from headrace import Workflow, ops
 from headrace.execution.stored_events import StoredEvents
+from headrace.ops.temporal.versions import LargeVersions
 from headrace.workflow.workflow import fitted_graph_of
 from tests.temporal.loops import assert_same, between, graph, log
 
@@ -34,3 +35,25 @@ def test_a_small_budget_changes_nothing(span, where, device, tmp_path):
     users = table["user"].unique()[:40]
     rows = pa.table({"user": users, "time": [span + 1] * len(users)})
     assert_same(workflow.transform(rows, device=device), Workflow(graph(where)).fit(table).transform(rows))
+
+
+def test_a_joined_table_may_stay_on_disk(device, tmp_path):
+    table, rows = (
+        log(0, rows=12_000, keys=400, hot=0.6, text_keys=True),
+        log(1, 500, 500, hot=0.1, text_keys=True),
+    )
+    table = table.append_column("tags", pa.array([[row] * (row % 3) for row in range(len(table))]))
+
+    def joined(versions):
+        return Workflow(["user", "time"] >> ops.JoinAsOf(versions, on="user", time="time"))
+
+    wanted = joined(table).transform(rows)
+    workflow = joined(hr.Dataset(table, device=device, memory_limit=LIMIT))
+    workflow.save(tmp_path / "workflow")
+    loaded = Workflow.load(tmp_path / "workflow", memory_limit=LIMIT)
+    assert all(isinstance(fitted_graph_of(each).graph.op.table, LargeVersions) for each in (workflow, loaded))
+    assert_same(
+        workflow.transform(hr.Dataset(rows, device=device)).to_parquet(tmp_path / "out").to_arrow(), wanted
+    )
+    for each in (loaded, Workflow.load(tmp_path / "workflow")):
+        assert_same(each.transform(rows, device=device), wanted)

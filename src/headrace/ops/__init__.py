@@ -8,7 +8,6 @@ from headrace.ops.fill import FillMedian, FillMissing
 from headrace.ops.filters import Dropna, Filter
 from headrace.ops.functions import Derive, LambdaOp
 from headrace.ops.groupby import Groupby
-from headrace.ops.join_as_of import JoinAsOf
 from headrace.ops.join_external import JoinExternal
 from headrace.ops.join_groupby import JoinGroupby
 from headrace.ops.lag import DifferenceLag
@@ -31,7 +30,7 @@ from headrace.ops.quantile_bins import QuantileBins
 from headrace.ops.ranges import NormalizeMinMax, ReduceDtypeSize
 from headrace.ops.similarity import ColumnSimilarity
 from headrace.ops.target_encoding import TargetEncoding
-from headrace.ops.temporal import History, Rolling, SinceLast
+from headrace.ops.temporal import History, JoinAsOf, Rolling, SinceLast
 from headrace.ops.vectors import AsVector
 
 __all__ = [

@@ -18,6 +18,7 @@ from headrace.errors import HeadraceError
 from headrace.ops.base import Op
 from headrace.ops.expressions import Expression
 from headrace.ops.graph import Node
+from headrace.ops.temporal.versions import LargeVersions, SavedVersions
 
 
 class OpWriter:
@@ -44,8 +45,8 @@ class OpWriter:
     def _reference(self, value: object, op_name: str) -> dict[str, Any] | None:
         if isinstance(value, Node):
             return {"node": self._places[value]}
-        if isinstance(value, pa.Table):
-            self.tables.append(value)
+        if isinstance(value, pa.Table | LargeVersions):
+            self.tables.append(value.to_arrow() if isinstance(value, LargeVersions) else value)
             return {"table": len(self.tables) - 1}
         if isinstance(value, dict) and any(isinstance(each, pa.Table) for each in value.values()):
             first = len(self.tables)
@@ -63,7 +64,7 @@ class OpReader:
     """Rebuilds ops from JSON. `nodes` are those read so far, and `table` reads a table by its number."""
 
     nodes: Sequence[Node]
-    table: Callable[[int], pa.Table]
+    table: Callable[[int], pa.Table | SavedVersions]
     allow_imports: bool
 
     def node(self, place: int) -> Node:

@@ -37,6 +37,7 @@ from headrace.ops.graph import Apply, Choice, Drop, Join, Node, Select, Tagged, 
 from headrace.ops.mixins.revision import Revised
 from headrace.ops.mixins.spilling import Spillable
 from headrace.ops.temporal import TemporalOp
+from headrace.ops.temporal.versions import SavedVersions
 from headrace.runtime.allocators import Sweeper
 from headrace.runtime.device import CPU
 from headrace.runtime.memory import Budget, budget_for
@@ -138,9 +139,13 @@ def _read(folder: Path, allow_imports: bool, memory_limit: int | None) -> Fitted
         )
     record, budget = _read_record(folder), budget_for(CPU, memory_limit)
 
-    def table(number: int) -> pa.Table:
+    def table(number: int) -> pa.Table | SavedVersions:
         with reading(stored := folder / f"table-{number:d}.parquet", _fix_for(record)):
             verify_file(record, stored)
+            is_large = table_bytes(stored) > max(budget.host * _SHARE_FOR_STATES, _NEGLIGIBLE_BYTES)
+            users = (node for node in record["nodes"] if node.get("op") == "JoinAsOf")
+            if is_large and any(node["references"]["table"] == {"table": number} for node in users):
+                return SavedVersions(*read_large_table(stored, "JoinAsOf", budget))
             return read_table(stored)
 
     with reading(file, _FIX):

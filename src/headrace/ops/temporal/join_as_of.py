@@ -3,38 +3,40 @@
 import json
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import pyarrow as pa
 import torch
 from torch import Tensor
 
-from headrace.dataset import Dataset
+from headrace.dataset import Dataset, lazy_table_of
 from headrace.errors import HeadraceError, unknown_column
+from headrace.execution.local import LocalExecutor
+from headrace.execution.passes import SourceColumns
+from headrace.io.frames import is_frame
 from headrace.ops.arguments import names_in
 from headrace.ops.base import AddsColumns, Unit
 from headrace.ops.by_key import require_comparable
 from headrace.ops.given_keys import check_precision
 from headrace.ops.mixins.ids import ReadsIds
 from headrace.ops.temporal.durations import require_times, seconds_per_unit
+from headrace.ops.temporal.versions import (
+    SCHEMA_KEY,
+    HeldVersions,
+    LargeVersions,
+    SavedVersions,
+    VersionColumns,
+)
 from headrace.runtime.device import CPU
 from headrace.runtime.prepared import Prepared
 from headrace.schema import Schema
 from headrace.table import Column, Numbers, Table
-from headrace.table.events import TIME, Events, Queries, event_table, in_event_order, only_events
+from headrace.table.events import Queries
 
-# The table carries its tags and cardinalities with it when it is saved.
-_SCHEMA = b"headrace.external"
-_ROW = "row"
 _LATEST = (1 << 63) - 1
-
-
-class _Side(NamedTuple):
-    """The table's keys and times, sorted. Event i is row `rows[i + 1]` of `columns`, whose row 0 is null."""
-
-    events: Events
-    rows: Tensor
-    columns: dict[str, Column]
+# With its index and its sorted copy, a table takes about three times its size.
+_SHARE_FOR_TABLE = 1 / 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +44,7 @@ class JoinAsOf(AddsColumns, ReadsIds):
     """Add the columns of a table's latest row for each row's key with t' <= t, or nulls if it has none.
 
     Of rows with the same key and time, the last one counts. A null key or time matches nothing. The table
-    is read at once, and saved with the workflow.
+    is read at once, and saved with the workflow. One that is too large for its own budget stays on disk.
 
     Args:
         table: A Dataset, or anything that one can be made from.
@@ -80,16 +82,17 @@ class JoinAsOf(AddsColumns, ReadsIds):
     def describe(self, inputs: Schema, state: None) -> Schema:
         for name in self.on:
             self._require_readable(inputs[name], lists=False)
-            require_comparable(inputs[name], self.table[name].type, "JoinAsOf's table has")
-            check_precision(inputs[name], self.table[name], "JoinAsOf's table")
+            require_comparable(inputs[name], self._roles.schema[name].dtype, "JoinAsOf's table has")
+            if isinstance(self.table, pa.Table):
+                check_precision(inputs[name], self.table[name], "JoinAsOf's table")
         require_times("JoinAsOf", inputs[self.time])
-        given, own = inputs[self.time].dtype, self.table[self.time].type
+        given, own = inputs[self.time].dtype, self._roles.schema[self.time].dtype
         if pa.null() not in (given, own) and _kind_of_time(given) != _kind_of_time(own):
             raise HeadraceError(
                 f"Column {self.time!r} is {given}, but in JoinAsOf's table it is {own}. "
                 "Give them one type with Dataset(..., dtypes=...)."
             )
-        added = self._added
+        added = self._roles.values
         if clashes := [name for name in added.names if name in inputs]:
             raise HeadraceError(
                 f"JoinAsOf's table and its input both have a column {clashes[0]!r}. Rename one, or drop it."
@@ -97,43 +100,51 @@ class JoinAsOf(AddsColumns, ReadsIds):
         return added
 
     def apply(self, inputs: Table, state: None) -> dict[str, Column]:
-        prepared: Prepared = vars(self)["_prepared"]
-        side = prepared.get("side", inputs.device, lambda: self._build_side(inputs.device))
-        time = inputs[self.time].expanded()
+        time, versions = inputs[self.time].expanded(), self.table
         assert isinstance(time, Numbers)
+        if isinstance(versions, pa.Table):
+            build = partial(HeldVersions, self._roles, versions, inputs.device)
+            versions = vars(self)["_prepared"].get("versions", inputs.device, build)
         queries = Queries.of([inputs[name] for name in self.on], time)
-        queries = queries._replace(times=_just_after(queries.times, time.dtype, side.events))
-        ranges = side.events.ranges(queries)
-        (stops,) = side.events.edges(queries, ranges, (0,))
-        rows = side.rows.index_select(0, stops.masked_fill_(stops == ranges.starts, 0))
-        return {name: column.take(rows) for name, column in side.columns.items()}
+        times = _just_after(queries.times, time.dtype, self._roles.schema[self.time].dtype)
+        columns: dict[str, Column] = versions.before(queries._replace(times=times))
+        return columns
 
     @property
-    def _added(self) -> Schema:
-        schema = Schema.from_json(json.loads(self.table.schema.metadata[_SCHEMA]))
-        return Schema(column for column in schema if column.name not in self.also_reads())
+    def _roles(self) -> VersionColumns:
+        roles: VersionColumns = vars(self)["_columns"]
+        return roles
 
-    def _read_table(self) -> pa.Table:
+    def _read_table(self) -> pa.Table | LargeVersions:
         given = self.table
+        if isinstance(given, LargeVersions):
+            self._check_columns(given.roles.schema)
+            return given
+        if isinstance(given, SavedVersions):
+            self._check_columns(_saved_schema(given.described))
+            columns = SourceColumns(given.rows.store, self._roles.schema.names)
+            return LargeVersions(self._roles, columns, LocalExecutor(CPU, given.rows.budget.host))
         dataset = given if isinstance(given, Dataset) else Dataset(given, device=CPU)
-        schema = dataset.schema
-        if isinstance(given, pa.Table) and _SCHEMA in (given.schema.metadata or {}):
-            schema = Schema.from_json(json.loads(given.schema.metadata[_SCHEMA]))
+        is_saved = isinstance(given, pa.Table) and SCHEMA_KEY in (given.schema.metadata or {})
+        self._check_columns(_saved_schema(given.schema) if is_saved else dataset.schema)
+        if not is_frame(given):
+            rows = lazy_table_of(dataset)
+            columns, room = rows.columns(), min(worker.budget.smallest for worker in rows.executor.workers())
+            if columns.estimated_bytes(columns.rows) > room * _SHARE_FOR_TABLE:
+                return LargeVersions(self._roles, columns, rows.executor)
+        return dataset.to_arrow().replace_schema_metadata(self._roles.metadata)
+
+    def _check_columns(self, schema: Schema) -> None:
         for name in self.also_reads():
             if name not in schema:
                 raise unknown_column(name, schema.names, "JoinAsOf's table")
             self._require_readable(schema[name], lists=False)
         require_times("JoinAsOf", schema[self.time])
-        return dataset.to_arrow().replace_schema_metadata({_SCHEMA: json.dumps(schema.to_json())})
+        self._settle("_columns", VersionColumns(schema, self.on, self.time))
 
-    def _build_side(self, device: torch.device) -> _Side:
-        own = Table.from_arrow(self.table.select(list(dict.fromkeys(self.also_reads()))), device)
-        numbers = Numbers(pa.int32(), torch.arange(1, own.num_rows + 1, dtype=torch.int32, device=device))
-        rows = event_table([own[name] for name in self.on], own[self.time], None, {_ROW: numbers})
-        events, added = in_event_order(only_events(rows)), self.table.select(self._added.names)
-        nulls = pa.table([pa.nulls(1, dtype) for dtype in added.schema.types], schema=added.schema)
-        columns = Table.from_arrow(pa.concat_tables([nulls, added]), device).columns
-        return _Side(Events(events), torch.cat([numbers.values.new_zeros(1), events.tensor(_ROW)]), columns)
+
+def _saved_schema(described: pa.Schema) -> Schema:
+    return Schema.from_json(json.loads(described.metadata[SCHEMA_KEY]))
 
 
 def _kind_of_time(dtype: pa.DataType) -> tuple[bool, bool, bool]:
@@ -141,13 +152,13 @@ def _kind_of_time(dtype: pa.DataType) -> tuple[bool, bool, bool]:
     return seconds_per_unit(dtype) is None, pa.types.is_duration(dtype), bool(getattr(dtype, "tz", None))
 
 
-def _just_after(times: Tensor, dtype: pa.DataType, events: Events) -> Tensor:
-    """The next moment after each time, in the units of the events."""
-    if events.times.is_floating_point():
-        return times.double().nextafter(events.times.new_full((), torch.inf))
+def _just_after(times: Tensor, dtype: pa.DataType, wanted: pa.DataType) -> Tensor:
+    """The next moment after each time, in the units of the type `wanted`."""
+    if pa.types.is_floating(wanted):
+        return times.double().nextafter(times.new_full((), torch.inf, dtype=torch.float64))
     if times.is_floating_point():
         return times.floor() + 1
-    given, own = seconds_per_unit(dtype), seconds_per_unit(events.table[TIME].dtype)  # type: ignore[attr-defined]
+    given, own = seconds_per_unit(dtype), seconds_per_unit(wanted)
     if given and own and given > own:
         limit = _LATEST // (factor := int(given / own))
         times = times.clamp(-limit, limit) * factor
