@@ -280,7 +280,7 @@ class FineTuner(Trainer):
     """A Trainer that goes on from trained weights, on rows of which the model has already seen some.
 
     It counts nothing, and has no weight decay, which a short fit could not make up for. Its learning rates
-    are `rate_share` of the usual ones, and fall to 0.
+    are `rate_share` of the usual ones, unless it is given that of the tables, and fall to 0.
     """
 
     def __init__(self, model: nn.Module, *, rate_share: float, **arguments: Any) -> None:
@@ -296,7 +296,8 @@ class FineTuner(Trainer):
         return replace(
             usual,
             learning_rate=self._rate_share * usual.learning_rate,
-            table_learning_rate=self._rate_share * usual.table_learning_rate,
+            table_learning_rate=self._choices.table_learning_rate
+            or self._rate_share * usual.table_learning_rate,
             weight_decay=0.0,
             schedule="linear",
             # A new AdamW's first steps move every weight by the whole rate, whatever its gradient.

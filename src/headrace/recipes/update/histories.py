@@ -1,10 +1,11 @@
 """The histories that a model of events trains on in an update: the new events, and some of the past.
 
 A user or session with new events gets its latest earlier ones too, since the new ones are predicted from
-them. A random sample of the others is replayed, so that the model does not forget them. Both are bounded by a
-multiple of the new events, and so is the cost of training.
+them. A random sample of the others is replayed, so that the model does not forget them. The cost of
+training thus follows the new events and their users, and not the length of the log.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -38,6 +39,7 @@ from headrace.workflow.advancing import advance
 from headrace.workflow.plan import Value
 
 _HASHES = 2**31 - 1
+_MIN_HISTORY = 8
 
 
 @dataclass(frozen=True)
@@ -107,13 +109,14 @@ def recurring(past: pa.Table, rows: Dataset, names: Sequence[str]) -> tuple[Tens
 
 
 def replayed(
-    new: Update, grouping: Grouping, *, times: float, shortest: int, longest: int
+    new: Update, grouping: Grouping, longest: int, *, per_new_event: float = math.inf
 ) -> pa.Table | None:
-    """About `times` as many past events as there are new ones, and at most as many again of other keys.
+    """The latest `longest` past events of each key that has new ones, and of a random sample of the others.
 
-    A key gives its latest, and from `shortest` to `longest` of them if it has so many.
+    Histories are shorter if the first kind would exceed `per_new_event` times the new events. The sample has
+    at most about as many events as are new.
     """
-    past, budget = new.past, times * new.rows.dataset.num_rows
+    past, budget = new.past, per_new_event * new.rows.dataset.num_rows
     if past is None:
         return None
     if grouping.keys:
@@ -132,7 +135,7 @@ def replayed(
     )
     places, ages = places[groups.order], groups.offsets[groups.ids + 1] - 1 - torch.arange(len(places))
     affordable = int((ages[is_active[places]].bincount(minlength=longest).cumsum(0) <= budget).sum())
-    kept = places[ages < min(longest, max(shortest, affordable))]
+    kept = places[ages < min(longest, max(_MIN_HISTORY, affordable))]
     return past.take(kept.sort().values.numpy())
 
 

@@ -11,7 +11,7 @@ from headrace.runtime.memory import budget_for
 from headrace.tasks.next_item import NextItemTask, max_step_events
 
 _EPOCHS, _RATE_SHARE = 3, 0.5
-_PAST_PER_NEW_EVENT, _MIN_HISTORY = 2, 8
+_PAST_PER_NEW_EVENT = 4
 
 
 def updated_next_item(old: Recommender, new: Update) -> Recommender:
@@ -21,9 +21,7 @@ def updated_next_item(old: Recommender, new: Update) -> Recommender:
     with device_scope(events.device):
         NextItemTask(model, events.device, None).prepare(result.workflow.transform(events))
     length = model.config.max_length
-    past = replayed(
-        new, Grouping.of(old.workflow), times=_PAST_PER_NEW_EVENT, shortest=_MIN_HISTORY, longest=length
-    )
+    past = replayed(new, Grouping.of(old.workflow), length, per_new_event=_PAST_PER_NEW_EVENT)
     log_line(f"Replaying {0 if past is None else len(past):,} earlier events beside them.")
     both = new.after(past)
     rows = result.workflow.transform(new.dataset(both))

@@ -18,6 +18,8 @@ from headrace.recipes.past import EXAMPLES, max_examples, sample_of
 from headrace.recipes.splits import Split
 from headrace.recipes.update.step import Update
 from headrace.reporting.results import log_line
+from headrace.tasks.hyperparameters import Choices
+from headrace.tasks.ranking import default_hyperparameters
 from headrace.workflow import Workflow, fitted_graph_of
 from headrace.workflow.advancing import advance
 
@@ -53,7 +55,10 @@ def train_ranker_on(model: nn.Module, rows: Dataset, kept: pa.Table | None, new:
         earlier = _in_types_of(rows, sample_of(new.dataset(kept), count, new.seed))
         own, added = lazy_table_of(rows), lazy_table_of(new.dataset(earlier))
         rows = dataset_of(own.with_source(own.schema, lambda: Chained(own.source, added.source)))
-    return new.fine_tune(model, rows, epochs=_EPOCHS, rate_share=_RATE_SHARE)
+    # The tables keep the rate of one fit on all the rows, so that a new id learns as fast as the others did.
+    usual = default_hyperparameters(rows.num_rows + new.learnt, Choices(), validated=False, rows_that_fit=1)
+    rate = usual.table_learning_rate
+    return new.fine_tune(model, rows, epochs=_EPOCHS, rate_share=_RATE_SHARE, table_learning_rate=rate)
 
 
 def _in_types_of(rows: Dataset, kept: pa.Table) -> pa.Table:

@@ -16,7 +16,6 @@ from headrace.tasks.two_tower import HistoryCounts
 from headrace.training.trainer import Trainer
 
 _EPOCHS, _RATE_SHARE = 2, 0.3
-_PAST_PER_NEW_EVENT, _MIN_HISTORY = 4, 16
 
 
 def updated_two_tower(old: Recommender, new: Update) -> Recommender:
@@ -24,9 +23,8 @@ def updated_two_tower(old: Recommender, new: Update) -> Recommender:
     model = result.model
     assert isinstance(model, TwoTower)
     _add_counts(result, model, new, grouping)
-    past = replayed(
-        new, grouping, times=_PAST_PER_NEW_EVENT, shortest=_MIN_HISTORY, longest=model.config.max_length
-    )
+    # A query sums a whole history. Trained on only its latest events, the model does worse than before.
+    past = replayed(new, grouping, model.config.max_length)
     log_line(f"Replaying {0 if past is None else len(past):,} earlier events beside them.")
     rows = result.workflow.transform(new.dataset(new.after(past)))
     metrics = new.fine_tune(model, rows, epochs=_EPOCHS, rate_share=_RATE_SHARE)

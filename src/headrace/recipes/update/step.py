@@ -70,12 +70,20 @@ class Update:
             twin.grow(schema)
             return twin if self.settings.get("shard_tables") else twin.to(device)
 
-    def fine_tune(self, model: nn.Module, rows: Dataset, *, epochs: int, rate_share: float) -> Metrics:
-        """Train the model in place. `epochs` is the family's default."""
+    def fine_tune(
+        self, model: nn.Module, rows: Dataset, *, epochs: int, rate_share: float, **own: Any
+    ) -> Metrics:
+        """Train the model in place. `epochs` is the family's default, and `own` is for the Trainer."""
         epochs = self.epochs or epochs
         log_line(f"Training for {epochs} epoch{'s' * (epochs > 1)}, on {place_of_training(rows.device)}.")
         trainer = FineTuner(
-            model, rate_share=rate_share, epochs=epochs, seed=self.seed, device=rows.device, **self.settings
+            model,
+            rate_share=rate_share,
+            epochs=epochs,
+            seed=self.seed,
+            device=rows.device,
+            **self.settings,
+            **own,
         )
         metrics = trainer.fit(rows)
         model.eval()
