@@ -1,0 +1,113 @@
+"""Week by week on Complete Journey: updating a model, training it again, and leaving it as it is.
+
+    python -m benchmarks.updates DIR [--model two-stage] [--weeks 6] [--device cuda] [--households 1]
+
+One model is trained on the events before the first week. At the end of each week it is updated with that
+week's events, and another is trained from scratch on all the events so far. All three models then get every
+household's whole history, and are measured on what the known households buy in the next week.
+
+A time covers reading the events and saving the model, and for an update also loading it, in one process.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import pandas as pd
+
+import headrace as hr
+from benchmarks.retrieval.protocols import measured
+
+WAYS = ("update", "train again", "leave")
+_WEEK, _END = pd.Timedelta(days=7), pd.Timestamp("2018-01-01")
+_NAMES = {"household_id": "user", "product_id": "item", "transaction_timestamp": "time"}
+
+
+def weekly(
+    events: pd.DataFrame, moments: list[pd.Timestamp], model: str, device: str, folder: Path
+) -> Iterator[dict[str, dict[str, float]]]:
+    """For each moment after the first, the figures of each of WAYS."""
+
+    def written(rows: pd.DataFrame) -> Path:
+        rows.to_parquet(folder / "events.parquet", index=False)
+        return folder / "events.parquet"
+
+    def train(way: str, file: Path) -> None:
+        recipe = hr.train_two_stage if model == "two-stage" else partial(hr.train_retrieval, model=model)
+        recipe(file, user="user", item="item", time="time", device=device, out=folder / way, overwrite=True)
+
+    def update(source: str, file: Path) -> None:
+        hr.Recommender.load(folder / source, device=device).update(file).save(
+            folder / "update", overwrite=True
+        )
+
+    train("leave", written(events[events.time < moments[0]]))
+    for start, moment in zip(moments, moments[1:], strict=False):
+        past, source = events[events.time < moment], "leave" if start == moments[0] else "update"
+        seconds = {
+            "update": _seconds(partial(update, source, written(past[past.time >= start]))),
+            "train again": _seconds(partial(train, "train again", written(past))),
+            "leave": 0.0,
+        }
+        later = events[(events.time >= moment) & (events.time < moment + _WEEK)]
+        histories = past[past.user.isin(later.user)]
+        yield {
+            way: {"seconds": seconds[way], **_quality(folder / way, histories, later, device)} for way in WAYS
+        }
+
+
+def _seconds(work: Callable[[], None]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def _quality(model: Path, histories: pd.DataFrame, later: pd.DataFrame, device: str) -> dict[str, float]:
+    with warnings.catch_warnings(action="ignore"):  # A model that is left as it is warns of unseen items.
+        found = hr.Recommender.load(model, device=device).predict(histories, top_k=20)
+    lists = dict(zip(found["user"], map(list, found["items"]), strict=True))
+    return {"NDCG@10": measured(lists, later, 10)["ndcg"], "Recall@20": measured(lists, later, 20)["recall"]}
+
+
+def _line(label: str, figures: dict[str, dict[str, float]]) -> str:
+    cells = [
+        f"{own['NDCG@10']:.4f}, {own['Recall@20']:.4f}, {own['seconds']:.1f} s" for own in figures.values()
+    ]
+    return f"| {' | '.join([label, *cells])} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path, help="The folder with transactions.parquet.")
+    parser.add_argument("--model", choices=["two-stage", "two-tower", "item-knn"], default="two-stage")
+    parser.add_argument("--weeks", type=int, default=6, help="How many of the year's last weeks are tested.")
+    parser.add_argument("--households", type=int, default=1, help="Keep only one in so many.")
+    parser.add_argument("--device", default="cpu")
+    given = parser.parse_args()
+    events = pd.read_parquet(given.folder / "transactions.parquet", columns=list(_NAMES)).rename(
+        columns=_NAMES
+    )
+    events = events[events.user % given.households == 0]
+    moments = [_END - _WEEK * number for number in range(given.weeks + 1, 0, -1)]
+    print(f"{given.model} on {given.device}: NDCG@10, Recall@20 and time")
+    print(f"| week from | {' | '.join(WAYS)} |", flush=True)
+    weeks = []
+    with tempfile.TemporaryDirectory() as folder:
+        results = weekly(events, moments, given.model, given.device, Path(folder))
+        for moment, figures in zip(moments[1:], results, strict=True):
+            weeks.append(figures)
+            print(_line(str(moment.date()), figures), flush=True)
+    means = {
+        way: {name: statistics.fmean(week[way][name] for week in weeks) for name in weeks[0][way]}
+        for way in WAYS
+    }
+    print(_line("mean", means))
+
+
+if __name__ == "__main__":
+    main()
