@@ -16,6 +16,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import pandas as pd
@@ -47,7 +48,7 @@ def weekly(
         )
 
     train("leave", written(events[events.time < moments[0]]))
-    for start, moment in zip(moments, moments[1:], strict=False):
+    for start, moment in pairwise(moments):
         past, source = events[events.time < moment], "leave" if start == moments[0] else "update"
         seconds = {
             "update": _seconds(partial(update, source, written(past[past.time >= start]))),

@@ -30,6 +30,9 @@ def update(
     preset: PresetOption = None,
     device: Device = None,
     memory_limit: MemoryLimit = None,
+    shard_tables: Annotated[
+        bool, Option("--shard-tables", help="Divide a ranking model's tables among the ranks.")
+    ] = False,
     overwrite: Overwrite = False,
     allow_imports: AllowImports = False,
 ) -> None:
@@ -47,6 +50,7 @@ def update(
         preset=preset,
         device=device,
         memory_limit=memory_limit,
+        shard_tables=shard_tables,
         overwrite=overwrite,
         allow_imports=allow_imports,
         **text,

@@ -20,15 +20,14 @@ from headrace.errors import HeadraceError
 from headrace.inference import Recommender
 from headrace.inference.recommender import items_of
 from headrace.kernels.hashing import Keys
-from headrace.recipes.item_table import ItemTableOptions
 from headrace.recipes.ledger import is_among
 from headrace.recipes.next_item.columns import EventColumns
 from headrace.recipes.next_item.splits import complete_events
 from headrace.recipes.retrieval.events import UserEventColumns
 from headrace.recipes.splits import Split
-from headrace.recipes.update.step import Update, switch
+from headrace.recipes.update.items import with_listed_rows
+from headrace.recipes.update.step import Update, check_has_columns, switch
 from headrace.runtime.device import CPU
-from headrace.schema import ColumnSchema
 from headrace.table import Table
 from headrace.table.groups import Groups
 from headrace.table.keys import buckets
@@ -70,6 +69,7 @@ def _raw_columns(value: Value) -> list[str]:
 def usable_events(old: Recommender, raw: Split) -> Split:
     """The rows and columns of `raw` that the model's training would have used."""
     grouping, names = Grouping.of(old.workflow), old.workflow.input_schema.names
+    check_has_columns(raw, names)
     if len(grouping.keys) != 1:
         return replace(raw, dataset=raw.dataset.select(names))
     (key,), item = grouping.keys, items_of(old, "update").ids.name
@@ -86,9 +86,7 @@ def with_room(old: Recommender, new: Update) -> Recommender:
     """A copy with its workflow advanced, ids for the new events' items, and any new rows of items."""
     workflow = advance(old.workflow, new.rows.dataset).after
     grown = Recommender(workflow, new.grown(old.model, workflow.output_schema), catalogue=old.catalogue)
-    ids = items_of(old, "update").ids
-    table = ItemTableOptions(new.items, (), (), "").open(new.reader, ColumnSchema(ids.name, ids.dtype))
-    return grown if table is None else grown.with_items(table.rows)
+    return with_listed_rows(grown, new)
 
 
 def recurring(past: pa.Table, rows: Dataset, names: Sequence[str]) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,5 @@
 """The update of a ranking model, with one target or several."""
 
-from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -9,17 +8,21 @@ from torch import nn
 
 from headrace import ops
 from headrace.dataset import Dataset, dataset_of, lazy_table_of
-from headrace.errors import HeadraceError
 from headrace.inference import Recommender
 from headrace.io.views import Chained
 from headrace.metrics import Metrics
-from headrace.recipes.arguments import option
+from headrace.models import MMoE
+from headrace.models.scoring import unwrapped
 from headrace.recipes.past import EXAMPLES, max_examples, sample_of
+from headrace.recipes.ranking.later_rows import observed_rows, sampler_for, with_logged_items
 from headrace.recipes.splits import Split
-from headrace.recipes.update.step import Update
+from headrace.recipes.update.items import with_joined_rows
+from headrace.recipes.update.step import Update, check_has_columns
 from headrace.reporting.results import log_line
+from headrace.schema import Tags
 from headrace.tasks.hyperparameters import Choices
-from headrace.tasks.ranking import default_hyperparameters
+from headrace.tasks.multi_task import summarise_targets
+from headrace.tasks.ranking import count_positives, default_hyperparameters
 from headrace.workflow import Workflow, fitted_graph_of
 from headrace.workflow.advancing import advance
 
@@ -28,22 +31,35 @@ _EPOCHS, _RATE_SHARE = 1, 0.5
 _MIN_RENEWED_SHARE = 0.1
 
 
-def labelled_rows(old: Recommender, raw: Split) -> Split:
-    return replace(raw, dataset=raw.dataset.select(old.workflow.input_schema.names))
+def usable_rows(old: Recommender, raw: Split) -> Split:
+    """The rows as training took them, before any negatives, once their targets are known to do."""
+    rows, model = observed_rows(old, raw), unwrapped(old.model)
+    inputs = old.workflow.input_schema
+    check_has_columns(rows, inputs.names)
+    targets = old.workflow.output_schema.tagged(Tags.TARGET).names
+    # A workflow of the user's own may compute its targets. The Trainer checks those.
+    if old.provenance is not None and isinstance(model, MMoE):
+        summarise_targets(rows.dataset, model.targets, rows.origin)
+    elif old.provenance is not None:
+        count_positives(rows.dataset, targets[0], rows.origin)
+    return rows
 
 
 def updated_ranking(old: Recommender, new: Update) -> Recommender:
-    if new.items is not None:
-        raise HeadraceError(f"The model has no table of items. Leave out {option('items')}.")
-    workflows = advance(old.workflow, new.rows.dataset)
-    rows = workflows.for_training.transform(new.rows.dataset)
-    kept = old.parts.get(EXAMPLES)
+    stocked, raw = with_joined_rows(old, new), new.rows
+    if (sampler := sampler_for(old, raw, new.seed)) is not None:
+        stocked, raw = with_logged_items(stocked, raw, sampler), sampler.sampled(raw)
+    workflows = advance(stocked.workflow, raw.dataset)
+    rows, kept = workflows.for_training.transform(raw.dataset), old.parts.get(EXAMPLES)
     assert kept is None or isinstance(kept, pa.Table)
     model = new.grown(old.model, rows.schema)
+    rows = rows.select(
+        [each.name for each in rows.schema if each.name in model.schema or Tags.TARGET in each.tags]
+    )
     _start_as_unseen(model, old.workflow)
     metrics = train_ranker_on(model, rows, kept, new)
-    result = Recommender(workflows.after, model, metrics=metrics, catalogue=old.catalogue)
-    result.parts = {EXAMPLES: _renewed(kept, rows, new)}
+    result = Recommender(workflows.after, model, metrics=metrics, catalogue=stocked.catalogue)
+    result.parts = {**stocked.parts, EXAMPLES: _renewed(kept, rows, new)}
     return result
 
 

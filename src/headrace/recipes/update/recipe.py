@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from headrace.dataset import dataset_of, lazy_table_of
 from headrace.distributed.ranks import check_same_on_every_rank, on_every_rank, on_first_rank
-from headrace.errors import HeadraceError, unknown_column
+from headrace.errors import HeadraceError
 from headrace.inference import Recommender
 from headrace.inference.storage import check_destination, recommender_version
 from headrace.io.commit.folders import check_writable
@@ -26,15 +26,18 @@ from headrace.recipes.run import Folder
 from headrace.recipes.splits import Split
 from headrace.recipes.update.histories import Grouping, check_continues, usable_events
 from headrace.recipes.update.next_item import updated_next_item
-from headrace.recipes.update.ranking import labelled_rows, updated_ranking
+from headrace.recipes.update.ranking import updated_ranking, usable_rows
 from headrace.recipes.update.repeats import only_new
 from headrace.recipes.update.retrieval import updated_baseline, updated_two_tower
-from headrace.recipes.update.step import Update, switch
+from headrace.recipes.update.step import Update, check_has_columns, switch
 from headrace.recipes.update.two_stage import updated_two_stage
 from headrace.reporting.results import log_line
-from headrace.runtime.device import DeviceLike
+from headrace.runtime.device import CPU, DeviceLike, resolve_device
+from headrace.schema import Schema
 from headrace.tasks.registry import family_of
+from headrace.training.parallel.sharding import sharded_embedding
 from headrace.workflow import fitted_graph_of
+from headrace.workflow.temporal import lookbacks
 
 
 class _Steps(NamedTuple):
@@ -49,8 +52,8 @@ class _Steps(NamedTuple):
 
 
 _BY_FAMILY = {
-    "ranking": _Steps(labelled_rows, updated_ranking),
-    "multi-task": _Steps(labelled_rows, updated_ranking),
+    "ranking": _Steps(usable_rows, updated_ranking),
+    "multi-task": _Steps(usable_rows, updated_ranking),
     "next-item": _Steps(usable_events, updated_next_item, MAX_EVENTS),
     "two-tower": _Steps(usable_events, updated_two_tower, MAX_EVENTS),
     "two-stage": _Steps(usable_events, updated_two_stage, MAX_EVENTS),
@@ -67,39 +70,56 @@ def updated(
     skip_old: bool = False,
     force: bool = False,
     preset: str | None = None,
+    device: DeviceLike = None,
+    shard_tables: bool = False,
     memory_limit: int | str | None = None,
     **text_options: Any,
 ) -> Recommender:
-    """`Recommender.update`. It works on the model's device. Under torchrun every rank must call it."""
+    """`Recommender.update`. `device` is by default the model's. Under torchrun every rank must call it."""
     check_counts(epochs=epochs)
     if skip_old and force:
         raise HeadraceError(
             f"{switch('skip_old')} leaves old rows out, and {switch('force')} learns from them. Keep one."
         )
-    chosen = {"epochs": epochs, "skip_old": skip_old, "force": force, "items": items is not None}
+    chosen = {
+        "epochs": epochs,
+        "skip_old": skip_old,
+        "force": force,
+        "shard_tables": shard_tables,
+        "items": items is not None,
+    }
     check_same_on_every_rank("arguments", lambda: {option(name): each for name, each in chosen.items()})
     if (steps := _BY_FAMILY.get(family_of(old.model).name)) is None:
         raise HeadraceError(
             f"{type(old.model).__name__} is not one of Headrace's models, so update does not know how to "
             "grow it. Use workflow.partial_fit and hr.Trainer."
         )
+    if sharded_embedding(old.model) is not None:
+        raise HeadraceError(
+            "A model whose tables are sharded cannot be copied. Load it with device='cpu' and without "
+            "shard_tables, and give update shard_tables=True and the device."
+        )
     began, made = time.perf_counter(), {} if old.provenance is None else old.provenance.arguments
-    device = next(chain(old.model.parameters(), old.model.buffers())).device
+    ledger = Ledger.from_arrow(saved) if isinstance(saved := old.parts.get(LEDGER), pa.Table) else None
+    inputs = old.workflow.input_schema
+    inputs = Schema([*inputs, *(ledger.columns.excluding_by_name(inputs.names) if ledger else ())])
     with reader_for(
         [data, items],
         text_options,
-        named=old.workflow.input_schema.names,
+        named=inputs.names,
         preset=preset or made.get("preset"),
-        device=device,
+        device=device or next(chain(old.model.parameters(), old.model.buffers())).device,
         memory_limit=memory_limit,
         scheduler=None,
     ) as reader:
-        rows = steps.usable(old, _opened(reader, old, data))
-        ledger = _ledger_of(old, rows)
+        rows = steps.usable(old, _opened(reader, old, data, inputs))
+        ledger = ledger or _first_ledger(old, rows)
+        check_has_columns(rows, ledger.columns.names)
         rows, found = only_new(ledger, rows, skip_old=skip_old, force=force)
         past, learnt = old.parts.get(EVENTS), sum(each.rows for each in ledger.deliveries)
         assert past is None or isinstance(past, pa.Table)
         settings = {name: made[name] for name in ("batch_size", "learning_rate") if name in made}
+        settings |= {"shard_tables": True} if shard_tables else {}
         seed = (made.get("seed", 0) + len(ledger.deliveries) + learnt) % 2**31
         new = Update(rows, past, learnt, items, reader, epochs, seed, settings)
         if not (force or ledger.has_clock):
@@ -128,18 +148,22 @@ def update_folder(
     overwrite: bool = False,
     allow_imports: bool = False,
     device: DeviceLike = None,
+    shard_tables: bool = False,
     memory_limit: int | str | None = None,
     **options: Any,
 ) -> None:
     """`headrace update`. `out` may be `folder`, and a second update into it waits and then builds on this."""
-    target = check_writable(out)
+    target, place = check_writable(out), resolve_device(device)
     overwrite = overwrite or Path(folder).expanduser().resolve() == target
     on_every_rank(lambda: recommender_version(folder))
     with _one_at_a_time(target):
         on_first_rank(lambda: check_destination(out, overwrite=overwrite))
         version = recommender_version(folder)
-        old = Recommender.load(folder, device=device, allow_imports=allow_imports, memory_limit=memory_limit)
-        result = updated(old, data, memory_limit=memory_limit, **options)
+        # Only the copy that learns need be on the GPU.
+        old = Recommender.load(folder, device=CPU, allow_imports=allow_imports, memory_limit=memory_limit)
+        result = updated(
+            old, data, device=place, shard_tables=shard_tables, memory_limit=memory_limit, **options
+        )
         if Path(folder).expanduser().resolve() == target:
             on_every_rank(lambda: _check_unchanged(folder, version))
         result.save(out, overwrite=overwrite)
@@ -170,27 +194,24 @@ def _check_unchanged(folder: Folder, version: str) -> None:
         )
 
 
-def _opened(reader: Reader, old: Recommender, data: Data) -> Split:
-    fitted, inputs = fitted_graph_of(old.workflow), old.workflow.input_schema
+def _opened(reader: Reader, old: Recommender, data: Data, inputs: Schema) -> Split:
+    fitted = fitted_graph_of(old.workflow)
     raw = replace(reader, remembered=fitted.remembered_text).open_split("data", data, like=inputs)
-    schema = raw.dataset.schema
-    reader.check_dtypes(schema.names, raw.origin)
+    reader.check_dtypes(raw.dataset.schema.names, raw.origin)
     if not raw.dataset.num_rows:
         raise HeadraceError(f"{raw.origin} has no rows, so the model is left as it is. Give new ones.")
-    for name in inputs.names:
-        if name not in schema:
-            raise unknown_column(name, schema.names, f"{raw.origin}, and the model was trained with it")
     return replace(raw, dataset=dataset_of(fitted.as_fitted(lazy_table_of(raw.dataset))))
 
 
-def _ledger_of(old: Recommender, rows: Split) -> Ledger:
-    if isinstance(saved := old.parts.get(LEDGER), pa.Table):
-        return Ledger.from_arrow(saved)
+def _first_ledger(old: Recommender, rows: Split) -> Ledger:
     log_line(
         "The model was saved without a record of its training data, so none of that can be replayed, or "
         "recognised if it is given again. Its updates are recorded from now on."
     )
-    times = Grouping.of(old.workflow).times if family_of(old.model).recommends else ()
+    times = [
+        *Grouping.of(old.workflow).times,
+        *(each.time for each in lookbacks(fitted_graph_of(old.workflow))),
+    ]
     return Ledger.blank(old.workflow, rows.dataset.schema, next(iter(times), None))
 
 

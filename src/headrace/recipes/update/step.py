@@ -1,7 +1,7 @@
 """What the update of any family of models is given, and what all of them do with it."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -10,7 +10,7 @@ import pyarrow as pa
 from torch import nn
 
 from headrace.dataset import Dataset
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, unknown_column
 from headrace.metrics import Metrics
 from headrace.models.scoring import unwrapped
 from headrace.recipes.arguments import option
@@ -92,6 +92,12 @@ class Update:
     @cached_property
     def _stored(self) -> pa.Table:
         return on_disk(self.rows.dataset)
+
+
+def check_has_columns(rows: Split, names: Iterable[str]) -> None:
+    for name in names:
+        if name not in (schema := rows.dataset.schema):
+            raise unknown_column(name, schema.names, f"{rows.origin}, and the model was trained with it")
 
 
 def switch(name: str) -> str:
