@@ -94,6 +94,8 @@ def updated(
             f"{type(old.model).__name__} is not one of Headrace's models, so update does not know how to "
             "grow it. Use workflow.partial_fit and hr.Trainer."
         )
+    if shard_tables and not family_of(old.model).can_shard:
+        raise HeadraceError(f"{option('shard_tables')} is for ranking models. Leave it out.")
     if sharded_embedding(old.model) is not None:
         raise HeadraceError(
             "A model whose tables are sharded cannot be copied. Load it with device='cpu' and without "
@@ -128,6 +130,7 @@ def updated(
         learner = steps.learn(old, new)
 
         result = copy.copy(old)
+        result.index = None  # It was built from the old weights.
         result.workflow, result.model, result.catalogue = learner.workflow, learner.model, learner.catalogue
         result.parts = {**old.parts, **learner.parts, LEDGER: ledger.with_delivery(found).to_arrow()}
         if steps.max_events != 0:
