@@ -1,5 +1,6 @@
 """The update of a ranking model, with one target or several."""
 
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -13,8 +14,11 @@ from headrace.io.views import Chained
 from headrace.metrics import Metrics
 from headrace.models import MMoE
 from headrace.models.scoring import unwrapped
+from headrace.ops.graph import Apply, Node
+from headrace.ops.temporal import TemporalOp
 from headrace.recipes.past import EXAMPLES, max_examples, sample_of
 from headrace.recipes.ranking.later_rows import observed_rows, sampler_for, with_logged_items
+from headrace.recipes.ranking.workflow_fit import MAX_EVENTS_KEPT_WHOLE
 from headrace.recipes.splits import Split
 from headrace.recipes.update.items import with_joined_rows
 from headrace.recipes.update.step import Update, check_has_columns
@@ -25,6 +29,9 @@ from headrace.tasks.multi_task import summarise_targets
 from headrace.tasks.ranking import count_positives, default_hyperparameters
 from headrace.workflow import Workflow, fitted_graph_of
 from headrace.workflow.advancing import advance
+from headrace.workflow.fitted_graph import FittedGraph
+from headrace.workflow.graph_edits import rewritten
+from headrace.workflow.workflow import with_states
 
 _EPOCHS, _RATE_SHARE = 1, 0.5
 # However small an update is, it renews this share of the sample, or else the same rows would be memorised.
@@ -49,7 +56,8 @@ def updated_ranking(old: Recommender, new: Update) -> Recommender:
     stocked, raw = with_joined_rows(old, new), new.rows
     if (sampler := sampler_for(old, raw, new.seed)) is not None:
         stocked, raw = with_logged_items(stocked, raw, sampler), sampler.sampled(raw)
-    workflows = advance(stocked.workflow, raw.dataset)
+    is_long = old.provenance is not None and new.learnt + new.rows.dataset.num_rows > MAX_EVENTS_KEPT_WHOLE
+    workflows = advance(_keeping_less(stocked.workflow) if is_long else stocked.workflow, raw.dataset)
     rows, kept = workflows.for_training.transform(raw.dataset), old.parts.get(EXAMPLES)
     assert kept is None or isinstance(kept, pa.Table)
     model = new.grown(old.model, rows.schema)
@@ -75,6 +83,18 @@ def train_ranker_on(model: nn.Module, rows: Dataset, kept: pa.Table | None, new:
     usual = default_hyperparameters(rows.num_rows + new.learnt, Choices(), validated=False, rows_that_fit=1)
     rate = usual.table_learning_rate
     return new.fine_tune(model, rows, epochs=_EPOCHS, rate_share=_RATE_SHARE, table_learning_rate=rate)
+
+
+def _keeping_less(workflow: Workflow) -> Workflow:
+    """Training on a short log saves every event. That would make each update cost more than the last."""
+
+    def change(node: Node) -> Node:
+        keeps_all = isinstance(node, Apply) and isinstance(node.op, TemporalOp) and node.op.keep_all
+        return replace(node, op=replace(node.op, keep_all=False)) if keeps_all else node
+
+    fitted = fitted_graph_of(workflow)
+    graph = rewritten(fitted.graph, change)
+    return with_states(FittedGraph(graph, fitted.inputs, fitted.states, fitted.text_settings), {})
 
 
 def _in_types_of(rows: Dataset, kept: pa.Table) -> pa.Table:
