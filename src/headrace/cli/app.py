@@ -19,6 +19,7 @@ from headrace.cli.train_ranking import train_ranking
 from headrace.cli.train_retrieval import train_retrieval
 from headrace.cli.train_two_stage import train_two_stage
 from headrace.cli.transform import transform
+from headrace.cli.update import update
 from headrace.errors import HeadraceError
 from headrace.recipes.arguments import naming_flags
 from headrace.version import __version__
@@ -54,7 +55,7 @@ _train.command("next-item", cls=_Command)(train_next_item)
 _train.command("retrieval", cls=_Command)(train_retrieval)
 _train.command("two-stage", cls=_Command)(train_two_stage)
 app.add_typer(_train, name="train")
-for _command in (demo, evaluate, inspect, predict, serve, transform):
+for _command in (demo, evaluate, inspect, predict, serve, transform, update):
     app.command(cls=_Command)(_command)
 
 

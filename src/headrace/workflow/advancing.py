@@ -12,15 +12,16 @@ from typing import NamedTuple
 from headrace.dataset import Dataset, lazy_table_of
 from headrace.dataset.dataset import with_hidden
 from headrace.ops import Categorify
-from headrace.ops.mixins.ids import ReadsIds
 from headrace.ops.mixins.partial_fit import Extendable
 from headrace.ops.mixins.spilling import Spillable
+from headrace.ops.temporal import TemporalOp
 from headrace.workflow.facts import plan_facts
 from headrace.workflow.fitted_graph import FittedGraph
 from headrace.workflow.fitting import fit_states
 from headrace.workflow.input_types import types_after_partial_fit
 from headrace.workflow.plan import Step
 from headrace.workflow.stages import Stages
+from headrace.workflow.temporal import states_for
 from headrace.workflow.workflow import Workflow, fitted_graph_of, with_states
 
 _log = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ class Advanced(NamedTuple):
     after: Workflow
 
 
-def advance(workflow: Workflow, rows: Dataset, *, vocabularies: bool = True) -> Advanced:
+def advance(workflow: Workflow, rows: Dataset) -> Advanced:
     """The workflow itself stays as it is. Under torchrun every rank calls this.
 
     >>> import pyarrow as pa
@@ -48,12 +49,14 @@ def advance(workflow: Workflow, rows: Dataset, *, vocabularies: bool = True) -> 
     >>> advance(workflow, Dataset(today)).after.transform(today).to_pydict()
     {'shop': [5], 'price': [2.0]}
     """
-    grown = with_new_ids(workflow, rows) if vocabularies else workflow
-    return Advanced(grown, with_new_statistics(grown, rows))
+    grown = with_new_ids(workflow, rows)
+    fitted = fitted_graph_of(grown)
+    # Saved events of the very time at which the new ones begin are earlier ones too, and not the same again.
+    return Advanced(with_states(fitted, states_for(fitted, "new")), _with_new_statistics(grown, rows))
 
 
 def with_new_ids(workflow: Workflow, rows: Dataset) -> Workflow:
-    """The first half of `advance`, which gives `for_training`."""
+    """A copy in which only the vocabularies have grown."""
     steps = [step for step in _fitted_steps(workflow) if isinstance(step.op, Categorify)]
     if fixed := [step for step in steps if isinstance(step.op, Categorify) and step.op.single_table]:
         _log.warning(
@@ -63,12 +66,11 @@ def with_new_ids(workflow: Workflow, rows: Dataset) -> Workflow:
     return _extended(workflow, rows, [step for step in steps if step not in fixed])
 
 
-def with_new_statistics(workflow: Workflow, rows: Dataset) -> Workflow:
-    """The second half of `advance`, which gives `after` from `for_training`."""
+def _with_new_statistics(workflow: Workflow, rows: Dataset) -> Workflow:
     steps = [
         step
         for step in _fitted_steps(workflow)
-        if isinstance(step.op, Spillable | ReadsIds) and not isinstance(step.op, Categorify)
+        if isinstance(step.op, Spillable | TemporalOp) and not isinstance(step.op, Categorify)
     ]
     return _extended(workflow, rows, steps)
 
@@ -82,7 +84,8 @@ def _extended(workflow: Workflow, rows: Dataset, steps: Sequence[Step]) -> Workf
     earlier = {
         step.key: step.state
         for step in steps
-        if isinstance(step.op, Extendable) and step.op.can_extend(step.state)
+        if isinstance(step.op, TemporalOp)
+        or (isinstance(step.op, Extendable) and step.op.can_extend(step.state))
     }
     if not earlier:
         return with_states(fitted, {})

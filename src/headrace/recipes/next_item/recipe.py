@@ -6,6 +6,7 @@ from itertools import chain
 from pathlib import PurePath
 from typing import Any
 
+from headrace import ops
 from headrace.dataset import Dataset
 from headrace.errors import HeadraceError, whole_number
 from headrace.inference import Recommender
@@ -33,6 +34,7 @@ from headrace.recipes.next_item.splits import (
     split_by_events,
     split_by_time,
 )
+from headrace.recipes.past import past_of_events
 from headrace.recipes.reading import Data, reader_for
 from headrace.recipes.roles import ColumnRole, Role, ignored_by_version_1
 from headrace.recipes.run import Folder, TrainingRun, log_timings, place_of_training, training_recipe
@@ -46,6 +48,7 @@ from headrace.schema import Schema
 from headrace.tasks.next_item import Amount, default_arguments, max_step_events, version_1_arguments
 from headrace.training.randomness import seeded
 from headrace.training.trainer import Trainer
+from headrace.workflow import Workflow
 
 # Each body, and the objective that it was made for.
 _BODIES = {
@@ -235,6 +238,8 @@ def train_next_item(
             title = f"Next items in {PurePath(raw.origin).name}"
             return Report(title, summary, shown, trainer.history, [own, *built.roles], rates, run.seconds)
 
+        complete = Workflow(columns.names >> ops.Filter(columns.are_present())).transform(past.dataset)
+        run.parts |= past_of_events(splits.features.workflow, complete, time=next(iter(columns.time), None))
         return run.finish(splits.features.workflow, built.model, metrics, report, built.catalogue)
 
 

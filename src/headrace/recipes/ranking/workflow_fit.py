@@ -31,7 +31,7 @@ from headrace.workflow.stages import Stages
 from headrace.workflow.workflow import with_states
 
 # Up to here the saved state holds every event, so that a row of any past moment can be scored.
-_MAX_EVENTS_KEPT_WHOLE = 1_000_000
+MAX_EVENTS_KEPT_WHOLE = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -136,7 +136,7 @@ def _with_past(
         windows,
         graph[keys.item] if keys.item and has_ids else None,
         has_negatives=rows.sampler is not None,
-        keep_all=rows.data.dataset.num_rows <= _MAX_EVENTS_KEPT_WHOLE,
+        keep_all=rows.data.dataset.num_rows <= MAX_EVENTS_KEPT_WHOLE,
     )
     made = Plan(past, train.schema, {}).output_schema.names
     if taken := sorted(set(made) & set(Plan(graph, train.schema, {}).output_schema.names)):

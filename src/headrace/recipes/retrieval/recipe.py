@@ -22,6 +22,7 @@ from headrace.recipes.arguments import (
 )
 from headrace.recipes.checks import warn_if_files_are_shared
 from headrace.recipes.item_table import ItemTableOptions
+from headrace.recipes.past import past_of_events
 from headrace.recipes.reading import Data, reader_for
 from headrace.recipes.retrieval.events import UserEventColumns
 from headrace.recipes.retrieval.fits import TwoTowerFits, fit_named_baseline
@@ -219,6 +220,7 @@ def train_retrieval(
             title = f"Recommendations for {PurePath(raw.origin).name}"
             return Report(title, summary, shown, fitted.history, [own, *item_roles], rates, run.seconds)
 
+        run.parts |= past_of_events(workflow, events, time=columns.time, whole=model != _TWO_TOWER)
         return run.finish(workflow, fitted.model, metrics, report, catalogue)
 
 

@@ -11,6 +11,7 @@ from torch import nn
 
 from headrace.dataset import Dataset
 from headrace.errors import HeadraceError, unknown_column
+from headrace.inference.catalogue import with_column
 from headrace.metrics import Metrics
 from headrace.models.scoring import unwrapped
 from headrace.recipes.arguments import option
@@ -54,7 +55,11 @@ class Update:
     def after(self, earlier: pa.Table | None) -> pa.Table:
         """Some of the past events, and then the new ones."""
         try:
-            tables = [self._stored] if earlier is None else [earlier, self._stored]
+            tables = (
+                [self._stored]
+                if earlier is None
+                else [_alike(earlier, self._stored), _alike(self._stored, earlier)]
+            )
             return pa.concat_tables(tables, promote_options="permissive")
         except pa.ArrowException as error:
             raise HeadraceError(
@@ -92,6 +97,14 @@ class Update:
     @cached_property
     def _stored(self) -> pa.Table:
         return on_disk(self.rows.dataset)
+
+
+def _alike(rows: pa.Table, other: pa.Table) -> pa.Table:
+    """The rows with timestamps for their dates where `other` has those. Arrow joins all other like types."""
+    for name, dtype in zip(other.column_names, other.schema.types, strict=True):
+        if pa.types.is_timestamp(dtype) and pa.types.is_date(rows[name].type):
+            rows = with_column(rows, name, rows[name].cast(dtype))
+    return rows
 
 
 def check_has_columns(rows: Split, names: Iterable[str]) -> None:
