@@ -35,10 +35,10 @@ def rows(times, x=None, key=1):
 def test_windows_as_text(dtype, device):
     days = [date(2024, 1, day) for day in (1, 2, 8, 9, 30)]
     table = rows(pa.array(days).cast(pa.timestamp("s")).cast(dtype), [1, 2, 4, 8, 16])
-    workflow = Workflow(rolling(["1w", "48h"], delay="1d") + ops.SinceLast("key", "time"))
+    workflow = Workflow(rolling(["1w", timedelta(hours=48)], delay="1d") + ops.SinceLast("key", "time"))
     assert workflow.fit_transform(hr.Dataset(table, device=device)).to_arrow().to_pydict() == {
         "key_x_sum_1w": [0, 0, 3, 3, 0],
-        "key_x_sum_48h": [0, 0, 0, 0, 0],
+        "key_x_sum_2d": [0, 0, 0, 0, 0],
         "key_since_last": [None, 86_400, 6 * 86_400, 86_400, 21 * 86_400],
     }
 
@@ -63,6 +63,11 @@ def test_times_may_be_floats(fitted, later, device):
     workflow = Workflow(rolling(2.5, "count")).fit(rows(fitted))
     wanted = [sum(now - 2.5 <= then < now for then in fitted + later) for now in later]
     assert workflow.transform(rows(later), device=device)["key_x_count_2.5"].to_pylist() == wanted
+
+
+def test_an_infinite_time_is_no_time():
+    found = Workflow(rolling(5, "decayed")).fit_transform(rows([-np.inf, 0.0, 5.0, np.inf]))
+    assert found[0].to_pylist() == [0, 0, 0.5, 0]
 
 
 def test_a_huge_value_does_not_swamp_later_windows(device):
@@ -146,6 +151,7 @@ def test_a_fit_without_events_can_be_advanced(table, device):
             "key=1 at time=8: it is older",
         ),
         (lambda: Workflow(rolling(1)).fit(rows([5])).transform(pa.table({"key": [1]})), "'time'"),
+        (lambda: Workflow(rolling(1)).fit(rows(pa.array([2**63], pa.uint64()))), "Subtract the earliest"),
         (lambda: rolling("1 month"), "such as '7d'"),
         (lambda: rolling(0), "must be above 0"),
         (lambda: rolling(1, delay=-1), "must not be negative"),

@@ -12,6 +12,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from headrace.errors import HeadraceError
 from headrace.kernels import windows
 from headrace.kernels.hashing import HashIndex, Keys
 from headrace.kernels.sorting import order_of_integers
@@ -58,7 +59,7 @@ class Queries(NamedTuple):
     def of(keys: Sequence[Column], time: Column, *, in_order: bool = False) -> Queries:
         numbers = time.expanded()
         assert isinstance(numbers, Numbers)
-        times, valid = wide_times(numbers), numbers.present()
+        times, valid = wide_times(numbers), _has_time(numbers)
         return Queries(keys, times if valid is None else times.masked_fill(~valid, 0), valid, None, in_order)
 
     def as_floats(self) -> Queries:
@@ -159,6 +160,13 @@ def value_at(values: Tensor, places: Tensor) -> Tensor:
 
 def wide_times(column: Column) -> Tensor:
     assert isinstance(column, Numbers)
+    if (
+        column.dtype == pa.uint64()
+        and (column.values < 0)[... if column.valid is None else column.valid].any()
+    ):
+        raise HeadraceError(
+            "A time column has values of 2^63 or more. Subtract the earliest with ops.Derive."
+        )
     return column.values.double() if column.values.is_floating_point() else column.values.long()
 
 
@@ -189,13 +197,13 @@ def event_table(
     keys: Sequence[Column], time: Column, counted: Tensor | None, others: dict[str, Column]
 ) -> Table:
     """Rows under the names that `Events` takes, not yet sorted. IS_EVENT is true of those that count."""
-    is_event = torch.ones(len(time), dtype=torch.bool, device=time.device)
-    for present in (counted, *map(present_rows, (*keys, time))):
+    time, is_event = time.expanded(), torch.ones(len(time), dtype=torch.bool, device=time.device)
+    for present in (counted, _has_time(time), *map(present_rows, keys)):
         if present is not None:
             is_event &= present
     columns = {key_name(number): key.expanded() for number, key in enumerate(keys)}
     words = key_words(keys, [key.dtype for key in columns.values()])  # type: ignore[attr-defined]
-    columns = {WORD: Numbers(pa.int64(), words), **columns, TIME: time.expanded()}
+    columns = {WORD: Numbers(pa.int64(), words), **columns, TIME: time}
     columns |= {name: column.expanded() for name, column in others.items()}
     return Table(columns | {IS_EVENT: Numbers(pa.bool_(), is_event)}, len(time), time.device)
 
@@ -226,6 +234,14 @@ def kept_rows(table: Table, kept: Tensor) -> Table:
 def taken(table: Table, rows: Tensor) -> Table:
     columns = spread_on(table.device, lambda column: column.take(rows), list(table.columns.values()))
     return Table(dict(zip(table.columns, columns, strict=True)), len(rows), table.device)
+
+
+def _has_time(column: Column) -> Tensor | None:
+    """Which rows have a time, or None if all do. An infinity is none."""
+    assert isinstance(column, Numbers)
+    if not column.values.is_floating_point():
+        return column.valid
+    return column.values.isfinite() if column.valid is None else column.values.isfinite() & column.valid
 
 
 def _ordered(times: Tensor) -> Tensor:

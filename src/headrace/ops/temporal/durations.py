@@ -31,6 +31,10 @@ _MAX_UNITS = 2**62
 
 def duration(argument: str, given: object, *, may_be_zero: bool = False) -> Duration:
     """The argument in a form that can be saved."""
+    if isinstance(given, timedelta) and given >= timedelta(0):
+        seconds = Fraction(given // timedelta(microseconds=1), 10**6)
+        unit = next(unit for unit in ("d", "h", "m", "s", "ms", "us") if not seconds % _SECONDS[unit])
+        given = f"{seconds // _SECONDS[unit]}{unit}"
     if isinstance(given, bool) or not isinstance(given, str):
         checked: Duration = plain_number(argument, None if isinstance(given, bool) else given)
         length = Fraction(checked)

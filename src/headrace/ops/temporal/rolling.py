@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from datetime import timedelta
 from functools import partial
 
 import pyarrow as pa
@@ -45,7 +46,7 @@ class Rolling(TemporalOp, ReadsNumbers):
     Args:
         by: The key's columns.
         time: A column of timestamps, dates or numbers.
-        windows: Lengths such as "7d" and "1h", or numbers in the time column's unit.
+        windows: Lengths such as "7d" and "1h", timedeltas, or numbers in the time column's unit.
         aggs: Any of "count", "sum", "mean", "min", "max" and "decayed". The last is a sum over all the
             events before t - delay, in which the weight of each halves with every window that it lies back.
         delay: How long an event takes to become known.
@@ -62,7 +63,7 @@ class Rolling(TemporalOp, ReadsNumbers):
     by: str | Sequence[str]
     time: str
     _: KW_ONLY
-    windows: Duration | Sequence[Duration]
+    windows: Duration | timedelta | Sequence[Duration | timedelta]
     aggs: str | Sequence[str]
     delay: Duration = 0
     where: str | None = None
