@@ -10,6 +10,7 @@ The last line is a logistic regression. It learns from few rows, and the rest ad
 rows can show. A plain model, as published, lacks it.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, field
 from typing import Any, Self, get_args
@@ -32,9 +33,10 @@ TABLE = "embedding.table.weight"
 """The name of the embedding table in a ranking model's `state_dict`."""
 
 # The first release had none of these, and its stored digests cover a model's arguments.
-_SAVED_ONLY_IF_CHANGED = {"history": "attention", "embed_continuous": False}
+_SAVED_ONLY_IF_CHANGED = {"history": "attention", "embed_continuous": False, "factorization_machine": False}
 # A history's length is not in the schema, so memory is planned for this many items.
 _USUAL_HISTORY = 64
+_PRODUCT_SCALE = 3.0
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class RankingConfig:
     _: KW_ONLY
     history: HistoryPooling = field(default="attention", repr=False)
     embed_continuous: bool = field(default=False, repr=False)
+    factorization_machine: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.dropout, int | float) or not 0 <= self.dropout < 1:
@@ -58,7 +61,7 @@ class RankingConfig:
             raise HeadraceError(f"pooling={self.pooling!r} is unknown. Use 'mean' or 'sum'.")
         if self.history not in get_args(HistoryPooling):
             raise HeadraceError(f"history={self.history!r} is unknown. Use 'attention' or 'mean'.")
-        for name in ("plain", "embed_continuous"):
+        for name in ("plain", "embed_continuous", "factorization_machine"):
             if not isinstance(value := getattr(self, name), bool):
                 raise HeadraceError(f"{name} must be True or False, not {value!r}.")
         if self.plain and self.embed_continuous:
@@ -119,6 +122,9 @@ class RankingModel(nn.Module):
         self.continuous: ContinuousEmbeddings | None = None
         if self.encoding is not None and config.embed_continuous:
             self.continuous = ContinuousEmbeddings(len(continuous), self.encoding.width, *sizes)
+        self.products: FactorizationMachine | None = None
+        if config.factorization_machine and self.row_count > 1:
+            self.products = FactorizationMachine(self.row_count, config.width, outputs)
 
     def forward(self, batch: Batch) -> Tensor:
         bottom, rows, terms = self._encode(batch)
@@ -159,7 +165,7 @@ class RankingModel(nn.Module):
         return cls(schema, **arguments)
 
     def _encode(self, batch: Batch) -> tuple[Tensor | None, Tensor, list[Tensor]]:
-        """The continuous features' vector, the features' rows, and the curves' term of the output, if any."""
+        """The continuous features' vector, the features' rows, and the terms that go straight to the output."""
         bottom, rows, terms = None, [], []
         if self.histories is not None:
             rows.append(self.histories(batch, self.embedding))
@@ -176,7 +182,8 @@ class RankingModel(nn.Module):
                 rows.append(self.continuous(continuous))
         if not rows:
             return bottom, continuous.new_empty(batch.num_rows, 0, self.config.width), terms
-        return bottom, self.dropout(torch.cat(rows, dim=1) if len(rows) > 1 else rows[0]), terms
+        kept = self.dropout(torch.cat(rows, dim=1) if len(rows) > 1 else rows[0])
+        return bottom, kept, terms if self.products is None else [*terms, self.products(kept)]
 
     def _interact(self, bottom: Tensor | None, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Two terms of the logit: the top's output, and the sum of the weights in the table's `rows`."""
@@ -188,6 +195,27 @@ class RankingModel(nn.Module):
     def _table_shape(self, features: Schema) -> TableShape:
         # An id's weight lies in the same row as its vector, so that one lookup serves both.
         return TableShape.of(table_columns(features), self.config.width, has_weights=not self.config.plain)
+
+
+class FactorizationMachine(nn.Module):
+    """Maps [examples, rows, row length] to a term of each output: the sum of all pairs' dot products.
+
+    New vectors are short, so their products are too small for the top layers to notice, and an effect that
+    only a pair has may never be found. This term gives the vectors a gradient from the first step, as in
+    DeepFM (Guo et al., 2017).
+    """
+
+    def __init__(self, rows: int, width: int, outputs: int) -> None:
+        super().__init__()
+        # The term then starts equally small for any number of rows.
+        self.scale = _PRODUCT_SCALE / math.sqrt(rows * (rows - 1) / 2)
+        # Each output weights the dimensions by 1 plus these, so weight decay does not turn the term off.
+        self.weight = nn.Parameter(torch.zeros(width, outputs))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        vectors = rows[:, :, : len(self.weight)].to(self.weight.dtype)
+        products = (vectors.sum(1).square() - vectors.square().sum(1)) * (self.scale / 2)
+        return (products.unsqueeze(2) * (1 + self.weight)).sum(1)
 
 
 def table_columns(features: Schema) -> Schema:
