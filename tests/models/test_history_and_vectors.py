@@ -11,7 +11,6 @@ import torch
 import headrace as hr
 from headrace import ops
 from headrace.loader.batching import Batcher
-from headrace.ops.vectors import AsVector
 from headrace.table import Table
 from tests.models.ranking_rows import scrambled
 
@@ -134,7 +133,7 @@ def test_each_continuous_feature_has_a_vector_of_its_own():
 @pytest.mark.parametrize(("rows", "found"), [([[1.0], None], "a list of 1"), ([[1.0, 1e300]], "infinite")])
 def test_a_bad_vector_is_refused(rows, found, device):
     with pytest.raises(hr.HeadraceError, match=f"'picture' must hold vectors of 2.*{found}"):
-        hr.Workflow(["picture"] >> AsVector(2)).transform(pa.table({"picture": rows}), device=device)
+        hr.Workflow(["picture"] >> ops.AsVector(2)).transform(pa.table({"picture": rows}), device=device)
 
 
 def test_a_saved_model_finds_the_candidate_in_the_history_and_reads_the_vectors(device, tmp_path):
@@ -145,7 +144,7 @@ def test_a_saved_model_finds_the_candidate_in_the_history_and_reads_the_vectors(
     raw = pa.table({"earlier": earlier.tolist(), "item": item, "picture": picture.tolist(), "click": click})
     ids = [["item", "earlier"]] >> ops.Categorify()
     graph = ids["item"] + (ids["earlier"] >> ops.AddProperties({"history_of": "item"}))
-    graph += (["picture"] >> AsVector(3) >> ops.Normalize()) + (["click"] >> ops.AddTags(["target"]))
+    graph += (["picture"] >> ops.AsVector(3) >> ops.Normalize()) + (["click"] >> ops.AddTags(["target"]))
     workflow = hr.Workflow(graph)
     rows = workflow.fit_transform(hr.Dataset(raw, device=device))
     torch.manual_seed(0)
@@ -158,7 +157,7 @@ def test_a_saved_model_finds_the_candidate_in_the_history_and_reads_the_vectors(
         {"earlier": [[7, 8], [9, 8], None], "item": [7] * 3, "picture": [[0.0, -1, 0]] * 2 + [None]}
     )
     scores = (
-        hr.Recommender.load(tmp_path / "model", device=device, allow_imports=True)
+        hr.Recommender.load(tmp_path / "model", device=device)
         .predict(offers)["score"]
         .to_pylist()
     )

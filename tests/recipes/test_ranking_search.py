@@ -41,11 +41,11 @@ def rates_of(rows, count=ROWS, **options):
     return hr.Workflow(reduce(operator.add, nodes)).fit_transform(rows) if nodes else None
 
 
-def test_the_telling_pair_comes_first_and_no_row_sees_its_own_label():
+def test_the_telling_pairs_come_first_and_no_row_sees_its_own_label():
     rows = habits()
     rates = rates_of(rows, singles=False)
     assert rates.num_columns == 4
-    assert rates.column_names[0] == "item_user_label_rate"
+    assert set(rates.column_names[:2]) == {"item_user_label_rate", "brand_user_label_rate"}
     assert roc_auc_score(rows["label"], rates[0]) > 0.9
     shuffled = rows.set_column(7, "label", rows["label"].take(np.random.default_rng(1).permutation(ROWS)))
     assert all(roc_auc_score(shuffled["label"], each) < 0.55 for each in rates_of(shuffled).columns)

@@ -11,7 +11,6 @@ import pyarrow.compute as pc
 from headrace import ops
 from headrace.errors import HeadraceError
 from headrace.ops.graph import Node
-from headrace.ops.vectors import AsVector
 from headrace.recipes.arguments import option
 from headrace.recipes.features import encoded
 from headrace.recipes.ranking.target_rates import unused_name
@@ -65,7 +64,7 @@ def default_nodes(
     max_ids = most_ids_per_column(max(1, len(named(Role.CATEGORICAL))), budget)
     vectors = [each.name for each in roles if each.role == Role.CONTINUOUS and is_list_type(each.dtype)]
     nodes = encoded([each for each in roles if each.name not in vectors], sample, rows, max_ids=max_ids)
-    nodes += [[name] >> AsVector(_usual_length(name, sample[name])) >> ops.Normalize() for name in vectors]
+    nodes += [[name] >> ops.AsVector(_usual_length(name, sample[name])) >> ops.Normalize() for name in vectors]
     taken = {column.name for column in roles}
     spiky = [name for name in named(Role.CONTINUOUS) if name not in vectors and _has_spikes(sample[name])]
     if with_bins and rows >= _MIN_ROWS_FOR_BINS and spiky:
