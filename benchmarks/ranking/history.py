@@ -68,7 +68,9 @@ def main() -> int:
             for pooling, own in aucs.items():
                 began = time.perf_counter()
                 torch.manual_seed(seed)
-                model = getattr(hr.models, given.model)(train.schema, history=pooling)
+                model = getattr(hr.models, given.model)(
+                    train.schema, history=pooling, factorization_machine=True
+                )
                 trainer = hr.Trainer(model, seed=seed, device=given.device)
                 run = {"problem": name, "history": pooling, "seed": seed}
                 run["valid_auc"] = trainer.fit(train, valid=valid)["auc"]

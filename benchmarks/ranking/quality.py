@@ -151,7 +151,7 @@ def with_rates(problem: Problem) -> Problem:
         return (totals["sum"] + 2 * train.label.mean()) / (totals["count"] + 2)
 
     for key in [list(key) for size in (1, 2) for key in combinations(problem.categorical, size)]:
-        name, folds = "_".join([*key, "rate"]), KFold(10).split(train)
+        name, folds = "_".join([*key, "rate"]), KFold(3).split(train)
         train[name] = pd.concat([rates(train.iloc[rest], train.iloc[own], key) for rest, own in folds])
         for rows in held_out:
             rows[name] = rates(train, rows, key)

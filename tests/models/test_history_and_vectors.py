@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from itertools import combinations
 
 import numpy as np
 import pyarrow as pa
@@ -76,7 +77,10 @@ def test_pooling_equals_a_plain_loop_over_the_candidates_own_table(history, devi
 
 
 def test_padding_slack_and_other_rows_change_nothing(build, device):
-    model, batch = scrambled(build(embed_continuous=True)).to(device), batch_on(device)
+    model, batch = (
+        scrambled(build(embed_continuous=True, factorization_machine=True)).to(device),
+        batch_on(device),
+    )
     lists = batch["earlier"]
     slack = hr.Ragged(torch.nn.functional.pad(lists.values, (0, 3)), lists.offsets)
     for same in (slack, lists.to_padded(side="left"), lists.to_padded(6)):
@@ -88,13 +92,16 @@ def test_padding_slack_and_other_rows_change_nothing(build, device):
 
 
 def test_no_value_is_read_on_the_host(build):
-    model, batch = build(embed_continuous=True).to("meta"), batch_on(torch.device("cpu")).to("meta")
+    model, batch = (
+        build(embed_continuous=True, factorization_machine=True).to("meta"),
+        batch_on(torch.device("cpu")).to("meta"),
+    )
     assert [each.shape for each in gradients(model, batch)] == [each.shape for each in model.parameters()]
 
 
 def test_bfloat16_is_close_to_float32(build, device):
     torch.manual_seed(0)
-    model, batch = build(embed_continuous=True).to(device), batch_on(device)
+    model, batch = build(embed_continuous=True, factorization_machine=True).to(device), batch_on(device)
     with torch.autocast(device.type, torch.bfloat16):
         logits = model(batch).float()
     torch.testing.assert_close(logits, model(batch), atol=0.02, rtol=0.02)
@@ -130,6 +137,12 @@ def test_each_continuous_feature_has_a_vector_of_its_own():
     assert change.abs().sum(2).bool().tolist() == [[False, True]] * 4
 
 
+def test_the_factorization_machine_adds_every_pairs_product():
+    machine, rows = hr.models.DCN(SCHEMA, width=4, factorization_machine=True).products, torch.randn(3, 4, 5)
+    pairs = sum((rows[:, one, :4] * rows[:, other, :4]).sum(1) for one, other in combinations(range(4), 2))
+    torch.testing.assert_close(machine(rows)[:, 0], pairs * 2 / math.sqrt(6))
+
+
 @pytest.mark.parametrize(("rows", "found"), [([[1.0], None], "a list of 1"), ([[1.0, 1e300]], "infinite")])
 def test_a_bad_vector_is_refused(rows, found, device):
     with pytest.raises(hr.HeadraceError, match=f"'picture' must hold vectors of 2.*{found}"):
@@ -156,10 +169,6 @@ def test_a_saved_model_finds_the_candidate_in_the_history_and_reads_the_vectors(
     offers = pa.table(
         {"earlier": [[7, 8], [9, 8], None], "item": [7] * 3, "picture": [[0.0, -1, 0]] * 2 + [None]}
     )
-    scores = (
-        hr.Recommender.load(tmp_path / "model", device=device)
-        .predict(offers)["score"]
-        .to_pylist()
-    )
+    scores = hr.Recommender.load(tmp_path / "model", device=device).predict(offers)["score"].to_pylist()
     assert scores == pytest.approx(trained.predict(offers)["score"].to_pylist())
     assert scores[0] > 0.5 > scores[1]

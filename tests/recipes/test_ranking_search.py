@@ -1,12 +1,14 @@
 """Target rates for columns with many ids, and the search that decides whether the model reads them."""
 
 import logging
+import math
 import operator
 from functools import reduce
 
 import numpy as np
 import pyarrow as pa
 import pytest
+import torch
 from sklearn.metrics import roc_auc_score
 
 import headrace as hr
@@ -29,7 +31,9 @@ def habits():
     liked = random.integers(300, size=(100, 2))[user, random.integers(2, size=ROWS)]
     item = np.where(label, liked, random.permutation(liked))
     noise = {f"noise{number}": random.integers(80, size=ROWS).astype(str) for number in range(3)}
-    return pa.table({"user": user, "item": item, "brand": item // 2, **noise, "day": user % 7, "label": label})
+    return pa.table(
+        {"user": user, "item": item, "brand": item // 2, **noise, "day": user % 7, "label": label}
+    )
 
 
 def rates_of(rows, count=ROWS, **options):
@@ -61,7 +65,7 @@ def test_few_ids_a_nested_pair_and_sizes_out_of_range_get_none():
 
 def test_a_search_says_so_keeps_the_best_and_resumes(tmp_path, caplog, monkeypatch):
     rows = habits().select(["user", "item", "label"])
-    settings = {"label": "label", "epochs": 2, "batch_size": 256, "learning_rate": 0.01, "device": "cpu"}
+    settings = {"label": "label", "epochs": 3, "batch_size": 256, "learning_rate": 0.01, "device": "cpu"}
     with caplog.at_level(logging.INFO, "headrace"):
         whole = hr.train_ranking(rows, **settings)
     assert "--no-search" in caplog.text
@@ -88,6 +92,24 @@ def test_a_search_says_so_keeps_the_best_and_resumes(tmp_path, caplog, monkeypat
     unlabelled = rows.drop_columns("label")
     scores = hr.Recommender.load(tmp_path / "run", device="cpu").predict(unlabelled)["score"]
     np.testing.assert_allclose(scores, whole.predict(unlabelled)["score"], rtol=1e-5)
+
+
+def test_an_effect_that_only_a_pair_has_is_found(monkeypatch):
+    monkeypatch.undo()
+    random = np.random.default_rng(0)
+    user, item = random.integers(40, size=4000), random.integers(60, size=4000)
+    rows = pa.table({"user": user, "item": item, "label": user % 4 == item % 4})
+    assert hr.train_ranking(rows, label="label", epochs=8).metrics["test"]["auc"] > 0.95
+
+
+def test_table_decay_shrinks_rows_that_no_batch_touches(device):
+    rows = pa.table({"shop": [1, 2] * 320, "label": [0, 1] * 320})
+    graph = (["shop"] >> hr.ops.Categorify()) + (["label"] >> hr.ops.AddTags(["target"]))
+    data = hr.Workflow(graph).fit_transform(hr.Dataset(rows, device=device))
+    model = hr.models.DLRM(data.schema).to(device)
+    unused, decay = model.embedding.table.weight[:3].detach().clone(), hr.Optimization(table_decay=0.5)
+    hr.Trainer(model, epochs=2, batch_size=40, optimization=decay, device=device).fit(data)
+    torch.testing.assert_close(model.embedding.table.weight[:3], unused / math.e)
 
 
 def test_without_the_search_there_is_one_fit(caplog):

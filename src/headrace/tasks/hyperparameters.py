@@ -23,6 +23,8 @@ class Optimization:
         accumulation: The batches whose gradients make one step.
         average_decay: Keep a moving average of the weights, which forgets 1 - `average_decay` in each
             step. It is what is validated and kept. 0 turns it off.
+        table_decay: Weight decay for the embedding tables: an epoch shrinks every row by exp(-`table_decay`).
+            It takes a pass over the tables every few steps, so it suits small ones. 0 turns it off.
 
     >>> Optimization(schedule="cosine", clip_norm=1.0).accumulation
     1
@@ -34,6 +36,7 @@ class Optimization:
     clip_norm: float | None = None
     accumulation: int = 1
     average_decay: float | None = None
+    table_decay: float | None = None
 
     def __post_init__(self) -> None:
         if self.schedule not in (None, *get_args(Schedule)):
@@ -45,7 +48,8 @@ class Optimization:
                 self, "warmup_steps", whole_number("warmup_steps", self.warmup_steps, minimum=0)
             )
         object.__setattr__(self, "accumulation", whole_number("accumulation", self.accumulation, minimum=1))
-        for name, limit in (("weight_decay", math.inf), ("clip_norm", math.inf), ("average_decay", 1)):
+        limits = dict.fromkeys(("weight_decay", "clip_norm", "table_decay"), math.inf) | {"average_decay": 1}
+        for name, limit in limits.items():
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int | float) and 0 <= value < limit):
                 below = " and less than 1" if limit == 1 else ""
@@ -75,6 +79,7 @@ class Hyperparameters:
     average_decay: float = 0.0
     patience: int = 5
     most_checks_per_epoch: int = 4
+    table_decay: float = 0.0
 
     def rate_factor(self, step: int, epochs_done: float) -> float:
         """What multiplies the learning rates in a step, counted from 0.

@@ -36,7 +36,7 @@ TABLE = "embedding.table.weight"
 _SAVED_ONLY_IF_CHANGED = {"history": "attention", "embed_continuous": False, "factorization_machine": False}
 # A history's length is not in the schema, so memory is planned for this many items.
 _USUAL_HISTORY = 64
-_PRODUCT_SCALE = 3.0
+_PRODUCT_SCALE = 2.0
 
 
 @dataclass(frozen=True)

@@ -137,7 +137,13 @@ class MMoE(RankingModel):
             labels = [name for name in schema.tagged(Tags.TARGET).names if name not in (*regression, weight)]
         shared = width, bottom_layers, top_layers, dropout, pooling, False
         own = _names(labels), regression, weight, experts, interaction
-        config = MMoEConfig(*shared, *own, history=history, embed_continuous=embed_continuous, factorization_machine=factorization_machine)
+        config = MMoEConfig(
+            *shared,
+            *own,
+            history=history,
+            embed_continuous=embed_continuous,
+            factorization_machine=factorization_machine,
+        )
         self.targets, outputs = config.targets, len(config.targets.names)
         features = Schema(column for column in schema if column.name not in self.targets.columns)
         super().__init__(features, config, table_device, outputs)

@@ -64,7 +64,9 @@ def default_nodes(
     max_ids = most_ids_per_column(max(1, len(named(Role.CATEGORICAL))), budget)
     vectors = [each.name for each in roles if each.role == Role.CONTINUOUS and is_list_type(each.dtype)]
     nodes = encoded([each for each in roles if each.name not in vectors], sample, rows, max_ids=max_ids)
-    nodes += [[name] >> ops.AsVector(_usual_length(name, sample[name])) >> ops.Normalize() for name in vectors]
+    nodes += [
+        [name] >> ops.AsVector(_usual_length(name, sample[name])) >> ops.Normalize() for name in vectors
+    ]
     taken = {column.name for column in roles}
     spiky = [name for name in named(Role.CONTINUOUS) if name not in vectors and _has_spikes(sample[name])]
     if with_bins and rows >= _MIN_ROWS_FOR_BINS and spiky:

@@ -1,8 +1,10 @@
 """Which ranking model a run trains, with which defaults, and the small search that chooses among them."""
 
 import math
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
@@ -22,13 +24,19 @@ from headrace.recipes.run import Folder, TrainingRun
 from headrace.reporting.results import log_line
 from headrace.runtime.device import CPU
 from headrace.runtime.memory import budget_for
-from headrace.schema import Schema
+from headrace.schema import Schema, Tags
+from headrace.tasks.hyperparameters import Optimization
 from headrace.tasks.ranking import check_fits_budget
 from headrace.training.randomness import seeded
 from headrace.training.trainer import Trainer
 
 _MODELS: dict[str, type[DLRM | DCN]] = {"dlrm": DLRM, "dcn": DCN}
-_CHANGES: Sequence[Mapping[str, Any]] = ({"with_rates": False}, {"width": 64})
+
+# With more ids in a row, some have an effect of their own, and the top layers find the products by those.
+_MAX_IDS_FOR_PRODUCTS = 12
+_WIDE_WIDTH, _WIDE_EPOCHS, _WIDE_TABLE_DECAY = 64, 12, 0.5
+# A model that is at its best before this has nothing to gain from a longer fit.
+_MIN_EPOCHS_FOR_WIDE = 2
 
 
 @dataclass(frozen=True)
@@ -53,17 +61,18 @@ class ModelOptions:
 
 @dataclass(frozen=True)
 class _Settings:
-    """What the search varies."""
+    """What the search varies. A wide model is held back by decay of its table, and runs all its epochs."""
 
     with_rates: bool = True
-    width: int = 16
+    is_wide: bool = False
 
     @property
     def description(self) -> str:
-        return f"embedding dimension {self.width}, {'with' if self.with_rates else 'without'} target rates"
+        model = "wide embeddings that decay" if self.is_wide else "the usual embeddings"
+        return f"{model}, {'with' if self.with_rates else 'without'} target rates"
 
-    def columns(self, schema: Schema) -> list[str]:
-        return (schema if self.with_rates else schema.excluding_by_tag(RATE)).names
+    def of(self, rows: Dataset) -> Dataset:
+        return rows if self.with_rates else rows.select(rows.schema.excluding_by_tag(RATE).names)
 
 
 class _Trial(NamedTuple):
@@ -73,7 +82,11 @@ class _Trial(NamedTuple):
 
     @property
     def loss(self) -> float:
-        return self.metrics["loss" if "loss" in self.metrics else "logloss"]
+        return _loss_in(self.metrics)
+
+    @property
+    def best_epoch(self) -> float:
+        return min(self.trainer.history, key=_loss_in)["epoch"]
 
 
 def trained_model(
@@ -81,29 +94,33 @@ def trained_model(
 ) -> tuple[Trainer, Metrics]:
     """The Trainer of a model that is fitted to a workflow's output, and its metrics on `valid`.
 
-    Rows that have target rates are few and hold many ids, and no one model suits all such data. So each of
-    a few changes is tried in turn, and kept if it lowers the validation loss.
+    Rows that have target rates are few and hold many ids, and no one model suits all such data. So two
+    changes are tried in turn, and each is kept if it lowers the validation loss.
     """
     model_class, fixed = _model_for(options.model, targets)
-    fixed |= {"history": options.history_pooling, "dropout": _dropout(train.num_rows)}
+    has_few_ids = len(train.schema.tagged(Tags.CATEGORICAL)) <= _MAX_IDS_FOR_PRODUCTS
+    usual = {
+        "dropout": _dropout(train.num_rows),
+        "factorization_machine": has_few_ids and not run.resumes_version_1(),
+    }
+
+    def arguments(settings: _Settings) -> dict[str, Any]:
+        own = {"width": _WIDE_WIDTH} if settings.is_wide else usual
+        return fixed | own | {"history": options.history_pooling}
 
     def check_fits(settings: _Settings) -> None:
-        arguments, rows = fixed | {"width": settings.width}, train.select(settings.columns(train.schema))
-        _check_fits_budget(model_class, arguments, rows, options.batch_size, options.shard_tables)
+        _check_fits_budget(
+            model_class, arguments(settings), settings.of(train), options.batch_size, options.shard_tables
+        )
 
     def fitted(settings: _Settings, number: int) -> _Trial:
-        columns = settings.columns(train.schema)
+        rows, course = settings.of(train), _course(options.epochs, settings)
         with seeded(options.seed, CPU):
             # A table that is to be sharded may be too large to make whole first.
-            module = model_class(
-                train.schema.select(columns),
-                **fixed,
-                width=settings.width,
-                table_device="meta" if options.shard_tables else None,
-            )
+            table_device = "meta" if options.shard_tables else None
             trainer = Trainer(
-                module,
-                epochs=options.epochs,
+                model_class(rows.schema, **arguments(settings), table_device=table_device),
+                **course,
                 batch_size=options.batch_size,
                 learning_rate=options.learning_rate,
                 seed=options.seed,
@@ -112,12 +129,7 @@ def trained_model(
                 log_dir=_folder_of_trial(options.log_dir, number),
                 shard_tables=options.shard_tables,
             )
-        metrics = trainer.fit(train.select(columns), valid=valid.select(columns), resume=run.resume)
-        return _Trial(settings, trainer, metrics)
-
-    check_fits(first := _Settings())
-    if not (options.search and train.schema.tagged(RATE)):
-        return fitted(first, 1)[1:]
+        return _Trial(settings, trainer, trainer.fit(rows, valid=settings.of(valid), resume=run.resume))
 
     def tried(settings: _Settings, number: int) -> _Trial:
         log_line(f"Trial {number}: {settings.description}.")
@@ -125,20 +137,35 @@ def trained_model(
         log_line(f"Trial {number} has a validation loss of {trial.loss:.5f}.")
         return trial
 
+    check_fits(first := _Settings())
+    if not (options.search and train.schema.tagged(RATE)):
+        return fitted(first, 1)[1:]
     log_line(
-        f"Searching {1 + len(_CHANGES)} settings on the validation rows. To train only the first, pass "
-        "search=False (--no-search)."
+        "Searching up to 3 settings on the validation rows. To train only the first, pass search=False "
+        "(--no-search)."
     )
-    best = tried(first, 1)
-    for number, change in enumerate(_CHANGES, 2):
+    best = min(tried(first, 1), tried(_Settings(with_rates=False), 2), key=attrgetter("loss"))
+    if best.best_epoch >= _MIN_EPOCHS_FOR_WIDE:
         try:
-            check_fits(settings := replace(best.settings, **change))
+            check_fits(wide := replace(best.settings, is_wide=True))
         except HeadraceError:
-            log_line(f"Trial {number} is left out, as it would not fit the memory budget.")
+            log_line("Wide embeddings are not tried, as they would not fit the memory budget.")
         else:
-            best = min(best, tried(settings, number), key=lambda trial: trial.loss)
+            best = min(best, tried(wide, 3), key=attrgetter("loss"))
     log_line(f"The search chose {best.settings.description}.")
     return best.trainer, best.metrics
+
+
+def _course(epochs: int | None, settings: _Settings) -> dict[str, Any]:
+    """The Trainer's arguments on how long to fit. A falling rate pays off late, so it is not cut short."""
+    if not settings.is_wide:
+        return {"epochs": epochs}
+    falling = Optimization(schedule="linear", table_decay=_WIDE_TABLE_DECAY)
+    return {"epochs": epochs or _WIDE_EPOCHS, "patience": sys.maxsize, "optimization": falling}
+
+
+def _loss_in(metrics: Metrics) -> float:
+    return metrics["loss" if "loss" in metrics else "logloss"]
 
 
 def _folder_of_trial(folder: Folder | None, number: int) -> Folder | None:

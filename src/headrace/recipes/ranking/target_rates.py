@@ -24,8 +24,8 @@ MIN_ROWS, MAX_ROWS = 20_000, 2_000_000
 MANY_IDS = 64
 
 _MAX_SINGLES, _MAX_PAIRS, _MAX_PAIRED_COLUMNS = 6, 4, 12
-# A training row's rate comes from the other folds. With ten, it is nearly as well informed as a later row's.
-_FOLDS = 10
+# With many folds, a model that knows an id's overall rate can work a row's label out from its fold's.
+_FOLDS = 3
 # It is small, so that a single earlier row shows. The model learns how far to trust the result.
 _SMOOTHING = 2.0
 # A pair with hardly more values than one of its columns says nothing that this column does not.
