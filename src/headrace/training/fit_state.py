@@ -123,6 +123,7 @@ def _check_ranges(hyperparameters: Hyperparameters) -> None:
         hyperparameters.weight_decay,
         hyperparameters.warmup_steps,
         hyperparameters.clip_norm,
+        hyperparameters.table_decay,
     )
     shares = (*hyperparameters.betas, hyperparameters.average_decay)
     if min(counts) < 1 or min(amounts) < 0 or not all(0 <= share < 1 for share in shares):

@@ -31,6 +31,7 @@ _SUSPICIOUS_WEIGHT = 1e3
 _MAX_SHARE = 0.02
 _SECONDS_BETWEEN_CHECKPOINTS = 60
 _STEPS_BETWEEN_CLOCK_READS = 64
+_STEPS_BETWEEN_DECAYS = 8
 
 
 @dataclass
@@ -154,6 +155,14 @@ class Loop:
         self._step(*batches)
         self._last_batch = batches[0]
         done.steps += 1
+        if self.state.hyperparameters.table_decay and done.steps % _STEPS_BETWEEN_DECAYS == 0:
+            self._decay_tables()
+
+    def _decay_tables(self) -> None:
+        parallelism, epochs = self.state.parallelism, _STEPS_BETWEEN_DECAYS / self.batches.steps_per_epoch
+        weights = parallelism.weights()
+        for name in parallelism.table_state():
+            weights[name].mul_(math.exp(-self.state.hyperparameters.table_decay * epochs))
 
     def _validate(self, epochs_done: float) -> None:
         state, done = self.state, self.state.progress

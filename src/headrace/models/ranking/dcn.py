@@ -55,12 +55,18 @@ class DCN(RankingModel):
         pooling: Pooling = "mean",
         history: HistoryPooling = "attention",
         embed_continuous: bool = False,
+        factorization_machine: bool = False,
         plain: bool = False,
         table_device: DeviceLike = None,
     ) -> None:
         shared = width, bottom_layers, top_layers, dropout, pooling, plain
         config = DCNConfig(
-            *shared, cross_layers, cross_rank, history=history, embed_continuous=embed_continuous
+            *shared,
+            cross_layers,
+            cross_rank,
+            history=history,
+            embed_continuous=embed_continuous,
+            factorization_machine=factorization_machine,
         )
         super().__init__(schema, config, table_device)
         if self.embedding is not None:

@@ -26,6 +26,7 @@ class DLRM(RankingModel):
         history: How a history is pooled: by "attention" to its candidate, or by its "mean". A history is a
             list of ids whose property "history_of" names the candidate's column, whose vectors it shares.
         embed_continuous: Give each continuous feature a vector of its own, which interacts as an id's does.
+        factorization_machine: Add the vectors' dot products straight to the logit. It suits few columns.
         plain: Build the published model: no regression beside it, and continuous features as they are.
         table_device: Where the table is made. "meta" leaves that to `Trainer(shard_tables=True)`.
 
@@ -48,6 +49,7 @@ class DLRM(RankingModel):
         pooling: Pooling = "mean",
         history: HistoryPooling = "attention",
         embed_continuous: bool = False,
+        factorization_machine: bool = False,
         plain: bool = False,
         table_device: DeviceLike = None,
     ) -> None:
@@ -60,6 +62,7 @@ class DLRM(RankingModel):
             plain,
             history=history,
             embed_continuous=embed_continuous,
+            factorization_machine=factorization_machine,
         )
         super().__init__(schema, config, table_device)
         first, *others = (*config.top_layers, 1)
