@@ -24,7 +24,7 @@ from headrace.recipes.run import Folder, TrainingRun
 from headrace.reporting.results import log_line
 from headrace.runtime.device import CPU
 from headrace.runtime.memory import budget_for
-from headrace.schema import Schema, Tags
+from headrace.schema import Tags
 from headrace.tasks.hyperparameters import Optimization
 from headrace.tasks.ranking import check_fits_budget
 from headrace.training.randomness import seeded
