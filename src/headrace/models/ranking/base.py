@@ -165,7 +165,7 @@ class RankingModel(nn.Module):
         return cls(schema, **arguments)
 
     def _encode(self, batch: Batch) -> tuple[Tensor | None, Tensor, list[Tensor]]:
-        """The continuous features' vector, the features' rows, and the terms that go straight to the output."""
+        """The continuous features' vector, the features' rows, and the output's direct terms."""
         bottom, rows, terms = None, [], []
         if self.histories is not None:
             rows.append(self.histories(batch, self.embedding))

@@ -96,7 +96,8 @@ def _centred(target: pa.ChunkedArray) -> Floats:
     """A null target is taken as the mean."""
     values = target.cast(pa.float64(), safe=False).to_numpy()
     known = values[~np.isnan(values)]
-    return np.nan_to_num(values - known.sum() / max(1, len(known)))
+    centred: Floats = np.nan_to_num(values - known.sum() / max(1, len(known)))
+    return centred
 
 
 def _leave_one_out(codes: Codes, values: Floats) -> Floats:
