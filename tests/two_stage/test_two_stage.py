@@ -101,6 +101,7 @@ def test_a_user_without_history_gets_what_their_segment_likes(trained):
     assert np.mean([numbers(items) % 3 == user % 3 for user, items in lists.items()]) > 0.8
 
 
+@pytest.mark.filterwarnings("ignore:Many ids")
 def test_without_tables_they_get_the_recently_popular_items(device):
     model = hr.train_two_stage(EVENTS, **COLUMNS, horizon="7d", epochs=1, device=device)
     weights = 0.5 ** ((EVENTS.time.max() - EVENTS.time) / pd.Timedelta(days=7))
@@ -131,6 +132,22 @@ def test_an_answer_depends_on_no_other_user_no_order_of_rows_and_no_block(traine
     np.testing.assert_allclose(np.stack(found.scores), np.stack(expected.scores), atol=1e-4)
 
 
+def test_times_in_another_unit_give_the_same_answer(trained):
+    history = PAST[PAST.user < 3].assign(time=PAST.time.dt.floor("D"))
+    expected = np.stack(trained.predict(history).scores)
+    for times in (
+        history.time.astype("datetime64[ns]"),
+        history.time.astype("datetime64[s]"),
+        history.time.dt.date,
+        history.time.astype(str),
+    ):
+        np.testing.assert_allclose(
+            np.stack(trained.predict(history.assign(time=times)).scores), expected, atol=1e-4
+        )
+    with pytest.raises(hr.HeadraceError, match="Give it as timestamp"):
+        trained.predict(history.assign(time=5))
+
+
 def test_a_new_item_is_ranked_and_compared_by_its_features(trained):
     rows = [{"item": f"i{n}", "department": f"d{n % 3}", "price": 2.5, "tags": ["a"]} for n in (99, 100, 101)]
     wider = trained.with_items(rows)
@@ -154,7 +171,7 @@ def test_daily_updates_give_the_counts_of_one_fit_and_recommend_new_items(device
     whole = hr.train_two_stage(events, **arguments)
     first = model = hr.train_two_stage(events[events.time < CUT], **arguments)
     before = copy.deepcopy(first.model.state_dict())
-    later = events[events.time >= CUT]
+    later = events[events.time >= CUT].astype({"time": "datetime64[s]"})
     for day, rows in later.groupby((later.time - CUT).dt.days // 4):
         old, model = model, model.update(rows, epochs=None if day else 2)
         assert model.metrics["update"]["before"]["rows"] > 10

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import cached_property
 
 import pyarrow as pa
@@ -13,6 +14,7 @@ from headrace.kernels.gather import offsets_from_lengths
 from headrace.loader import Batch
 from headrace.models.embeddings import as_ragged
 from headrace.models.retrieval.histories import HistoryColumns
+from headrace.ops.temporal.durations import seconds_per_unit
 from headrace.schema import Schema, Tags
 from headrace.table.dtypes import is_decimal, is_numeric, is_time
 
@@ -142,7 +144,7 @@ class TimedColumns:
         events = UserEvents(
             offsets,
             items,
-            times.double(),
+            self._in_fitted_unit(times.double(), batch.schema),
             torch.stack([each > 0 for each in labels], 1)
             if labels
             else items.new_empty(len(items), 0).bool(),
@@ -156,6 +158,20 @@ class TimedColumns:
             )
         is_known = items >= self.history.first_item
         return events if is_known.all() else events.where(is_known)
+
+    def _in_fitted_unit(self, times: Tensor, given: Schema) -> Tensor:
+        """A workflow passes times on in whatever unit they came, and the model's are in that of its fit."""
+        fitted = self.schema[self.time].value_dtype
+        if self.time not in given or (dtype := given[self.time].value_dtype) == fitted or not len(times):
+            return times
+        own, wanted = seconds_per_unit(dtype), seconds_per_unit(fitted)
+        if (own is None) != (wanted is None):
+            raise HeadraceError(
+                f"The model was trained with {self.time!r} as {fitted}, which is no match for times of "
+                f"{dtype}. Give it as {fitted}."
+            )
+        ratio = own / wanted if own and wanted else Fraction(1)
+        return times * ratio.numerator / ratio.denominator
 
 
 def _is_number(dtype: pa.DataType) -> bool:

@@ -9,7 +9,6 @@ from torch.nn.functional import linear
 from headrace.models.two_stage.sources import Candidates
 
 _WIDTHS = (64, 32)
-_MAX_DEVIATIONS = 8.0
 
 
 class CandidateRanker(nn.Module):
@@ -24,6 +23,8 @@ class CandidateRanker(nn.Module):
     mean: Tensor
     scale: Tensor
     """One over a feature's standard deviation, or 0 if it never varied in training."""
+    bounds: Tensor
+    """The lowest and highest standardised values in training. The network is not asked beyond them."""
 
     def __init__(self, names: Sequence[str], heads: int) -> None:
         super().__init__()
@@ -37,6 +38,7 @@ class CandidateRanker(nn.Module):
         )
         self.register_buffer("mean", torch.zeros(features))
         self.register_buffer("scale", torch.zeros(features))
+        self.register_buffer("bounds", torch.zeros(2, features))
         self.direct = nn.Linear(features, heads, bias=False)
         self.layers = nn.ModuleList(
             [nn.Linear(features, _WIDTHS[0]), nn.Linear(*_WIDTHS), nn.Linear(_WIDTHS[1], heads, bias=False)]
@@ -48,7 +50,7 @@ class CandidateRanker(nn.Module):
         """Logits for a softmax over one user's candidates, with the heads as the last dimension."""
         standard = (features - self.mean).mul_(self.scale)
         first, second, last = self.layers
-        hidden = second(first(standard.clamp(-_MAX_DEVIATIONS, _MAX_DEVIATIONS)).relu_()).relu_()
+        hidden = second(first(standard.clamp(*self.bounds)).relu_()).relu_()
         logits = last(hidden) + linear(standard, self.direct.weight)
         return torch.where(features[..., self._user_count, None] > 0, logits, linear(features, self.rule))
 

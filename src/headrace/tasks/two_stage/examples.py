@@ -33,6 +33,7 @@ _PERIODS = 8
 _SHARES, _MIN_RETURNING = (0.04, 0.08), 1000
 _RANDOM_CANDIDATES = 8
 _COLD_SHARE = 0.1
+_SHORTENED_SHARE, _MIN_SHORTENED = 0.1, 30
 _HASHES = 2**31 - 1
 
 
@@ -94,6 +95,23 @@ def queries_of(events: UserEvents, moment: float, end: float, most: int, seed: i
     is_past = torch.where(is_new[events.rows], events.times < own_cut[events.rows], events.times <= moment)
     following = events.where(~is_past & (events.times <= end))
     return Queries(events.where(is_past), following, ~is_new)
+
+
+def with_short_histories(queries: Queries, seed: int) -> Queries:
+    """Also some of the returning users once more, with only the end of their history.
+
+    All users of a log may have long histories by its last periods, and the model will meet short ones too.
+    """
+    histories, following, is_returning = queries
+    users = is_returning.nonzero().view(-1)
+    users = users[: max(_MIN_SHORTENED, int(_SHORTENED_SHARE * len(users)))]
+    own = histories.take(users)
+    lengths = own.offsets.diff() ** draws(own.keys, seed + 3).square()
+    return Queries(
+        UserEvents.joined([histories, own.where(own.later_events() < lengths.round()[own.rows])]),
+        UserEvents.joined([following, following.take(users)]),
+        torch.cat([is_returning, is_returning.new_zeros(len(users))]),
+    )
 
 
 @dataclass(frozen=True)

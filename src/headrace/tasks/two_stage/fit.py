@@ -28,7 +28,13 @@ from headrace.models.two_stage.ranker import CandidateRanker
 from headrace.models.two_stage.sources import SOURCES
 from headrace.runtime.memory import format_size
 from headrace.tasks.retrieval import WITHOUT_HISTORY
-from headrace.tasks.two_stage.examples import Examples, draws, earlier_moments, queries_of
+from headrace.tasks.two_stage.examples import (
+    Examples,
+    draws,
+    earlier_moments,
+    queries_of,
+    with_short_histories,
+)
 from headrace.tasks.two_stage.log import EventLog, merged
 from headrace.tasks.two_stage.ranker_training import (
     RankerSettings,
@@ -111,7 +117,8 @@ def walk_forward(
         _fit_retrieval(model, events.where(events.times <= moment), budget)
         if end is not None:
             seed = 64 * model.seed + 4 * len(periods)
-            periods.append(Examples.of(model, queries_of(events, moment, end, most, seed), seed))
+            queries = with_short_histories(queries_of(events, moment, end, most, seed), seed)
+            periods.append(Examples.of(model, queries, seed))
     return periods
 
 

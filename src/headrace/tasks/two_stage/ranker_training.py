@@ -16,7 +16,7 @@ from headrace.models.two_stage.ranker import CandidateRanker
 from headrace.tasks.two_stage.examples import Examples, stacked
 
 _EPOCHS, _MIN_STEPS, _MAX_STEPS, _MAX_EPOCHS = 4, 400, 2500, 40
-_BATCH_SIZE, _LEARNING_RATE, _WARM_UP, _WEIGHT_DECAY = 32, 6e-3, 0.1, 0.01
+_BATCH_SIZE, _LEARNING_RATE, _WARM_UP, _WEIGHT_DECAY = 32, 6e-3, 0.1, 0.5
 # Users who come back matter most, and a log may have many more who are new.
 _WEIGHT_OF_NEW_USERS = 0.3
 _LISTS_TO_STANDARDISE = 1000
@@ -49,6 +49,7 @@ def initialised(ranker: CandidateRanker, examples: Sequence[Examples], seed: int
         deviation, ranker.mean = torch.std_mean(sample, 0)
         # A feature that hardly varied must not be blown up when it does.
         ranker.scale = torch.where(deviation > 1e-4, 1 / deviation.clamp(min=0.1), 0)
+        ranker.bounds = (torch.stack(sample.aminmax(dim=0)) - ranker.mean) * ranker.scale
     return ranker
 
 
