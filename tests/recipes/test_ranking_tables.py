@@ -7,6 +7,7 @@ import pytest
 
 import headrace as hr
 from headrace.errors import HeadraceError
+from tests.catalogue.test_text import folder  # noqa: F401
 
 QUICK = {"epochs": 3, "search": False, "batch_size": 64}
 COLOURS = ["red", "green", "blue"]
@@ -109,6 +110,15 @@ def test_the_command_reads_tables_from_text_files_and_repeats_from_its_config(he
     one, other = (hr.Recommender.load(name, device="cpu") for name in ("first", "second"))
     assert "taste" in other.model.schema
     np.testing.assert_allclose(scores(one, LOG), scores(other, LOG), atol=1e-3)
+
+
+def test_text_is_encoded_once_and_new_items_get_the_same_vectors(folder, tmp_path):  # noqa: F811
+    items = pa.table({"what": ITEMS["what"], "title": ["big toys", None, "small books"] * 1000})
+    arguments = {"items": items, "text": "title", "text_model": folder, "ignore": "what", "epochs": 1}
+    hr.train_ranking(LOG.slice(0, 200), **KEYS, **arguments, out=tmp_path / "model")
+    grown = hr.Recommender.load(tmp_path / "model").with_items({"what": ["new"], "title": ["small books"]})
+    found = scores(grown, {"who": [1] * 3, "what": ["new", "sku-2", "sku-0"], "price": [0.5] * 3})
+    assert found[0] == pytest.approx(found[1], abs=1e-5) != found[2]
 
 
 def test_a_table_that_lacks_many_keys_is_warned_of(caplog):

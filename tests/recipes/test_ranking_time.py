@@ -1,22 +1,27 @@
 """`train_ranking` with a time: splits in its order, and features of each row's past."""
 
+from pathlib import Path
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
+import pyarrow.parquet as pq
 import pytest
 
 import headrace as hr
 from headrace.errors import HeadraceError
 from headrace.recipes.ranking import recipe
+from headrace.recipes.ranking.later_rows import labelled_rows
 from headrace.recipes.ranking.negatives import EVENT
 from headrace.recipes.ranking.splits import split_by_times
 from headrace.recipes.ranking.time_features import HISTORY_LENGTH
 from headrace.recipes.splits import Split
 
 KEYS = {"user": "who", "item": "what", "time": "when"}
-QUICK = {"epochs": 1, "search": False, "batch_size": 256}
+QUICK = {"epochs": 2, "search": False, "batch_size": 128}
 CUT = 700
+SAMPLE = Path(__file__).parents[1] / "samples" / "ranking_log_v1"
 
 
 def impressions(rows=2000, seed=0):
@@ -44,7 +49,7 @@ def train_and_keep_rows(log, **arguments):
 
 @pytest.fixture(scope="module")
 def at_cut():
-    return train_and_keep_rows(LOG, label="click", split_at=CUT, epochs=4, batch_size=64, device="cpu")
+    return train_and_keep_rows(LOG, label="click", split_at=CUT, device="cpu")
 
 
 def check_is_past(raw, encoded, label, *, counts_all):
@@ -82,9 +87,7 @@ def test_sampled_negatives_are_in_nobodys_past(device):
 def test_nothing_that_is_saved_depends_on_rows_after_the_cut(at_cut):
     later = impressions(300, seed=1).to_pydict() | {"when": [CUT] * 300, "what": [99] * 300}
     other = pa.concat_tables([LOG.filter(pc.field("when") < CUT), pa.table(later)])
-    again = hr.train_ranking(
-        other, **KEYS, **QUICK | {"epochs": 4, "batch_size": 64}, label="click", split_at=CUT, device="cpu"
-    )
+    again = hr.train_ranking(other, **KEYS, **QUICK, label="click", split_at=CUT, device="cpu")
     rows = at_cut[1][2].drop_columns("click")
     assert again.predict(rows).equals(at_cut[0].predict(rows))
 
@@ -101,6 +104,33 @@ def test_one_later_row_gets_the_value_that_training_gave_it(at_cut, device, tmp_
     metrics = pytest.importorskip("sklearn.metrics")
     loss = metrics.log_loss(raw[2]["click"], loaded.predict(raw[2])["score"])
     assert loss == pytest.approx(trained.metrics["test"]["logloss"], rel=1e-4)
+
+
+def test_an_interrupted_run_with_negatives_resumes_to_the_same_model(monkeypatch, caplog):
+    def train(**more):
+        return hr.train_ranking(
+            LOG.slice(0, 200).drop_columns("click"), **KEYS, **QUICK, negatives=1, device="cpu", **more
+        )
+
+    with monkeypatch.context() as patch:
+        patch.setattr(hr.Trainer, "evaluate", None)
+        with pytest.raises(TypeError):
+            train(out="run")
+    with caplog.at_level("INFO"):
+        resumed = train(out="run", resume=True)
+    assert "Resuming after step" in caplog.text
+    assert resumed.predict(LOG.drop_columns("click")).equals(train().predict(LOG.drop_columns("click")))
+
+
+def test_a_model_of_the_first_format_scores_and_samples_as_it_did():
+    """It has joined tables, negatives and features of the past."""
+    loaded = hr.Recommender.load(SAMPLE / "model", device="cpu")
+    expected = pq.read_table(SAMPLE / "expected.parquet")
+    rows = labelled_rows(
+        loaded, Split(hr.Dataset(expected.filter(expected[EVENT]).select(KEYS.values())), "log")
+    )
+    assert rows.dataset.to_arrow()["what"].equals(expected["what"])
+    np.testing.assert_allclose(loaded.predict(expected)["score"], expected["score"], atol=1e-5)
 
 
 def test_the_command_takes_times_as_text_and_saves_the_latest_events(headrace):

@@ -13,6 +13,7 @@ from headrace.cli.app import app
 from headrace.recipes.next_item.synthetic import browsing_events
 from headrace.recipes.ranking.synthetic import click_logs
 from tests.distributed.launching import torchrun
+from tests.recipes.unlike_arguments_job import of_positives
 
 LOGS = click_logs(400)[0]
 EVENTS = browsing_events(40, items=20)
@@ -110,6 +111,7 @@ def test_ranks_with_unlike_arguments_all_stop_and_name_the_argument(device, tmp_
     first, second = (json.loads(Path(f"{rank}.json").read_text()) for rank in (0, 1))
     assert first == second
     assert first.pop("ranking")["rows"] == 20, "unlike budgets are ordinary"
+    assert first.pop("positives") == pytest.approx(of_positives(), rel=1e-4)
     assert first.pop("next")["rows"] > 0
     assert "'price' is 1e+300 in row 160" in first.pop("huge")
     for argument, message in first.items():

@@ -18,6 +18,17 @@ def outcome(recipe, data, **arguments):
         return str(error)
 
 
+def of_positives():
+    """What a run with negatives and features of the past gives that no training step can change."""
+    keys = {"user": "session_id", "item": "item_id", "time": "time"}
+    events = browsing_events(30, items=10)
+    trained = hr.train_ranking(events.select(keys.values()), **keys, negatives=2, epochs=1)
+    return [
+        trained.metrics["linear"]["test"]["logloss"],
+        sum(trained.parts["examples"]["item_id"].to_pylist()),
+    ]
+
+
 def main(folder):
     rank = hr.init().rank
     logs, events = click_logs(200)[0], browsing_events(30, items=10)
@@ -35,6 +46,7 @@ def main(folder):
         "time=": outcome(hr.train_next_item, events, **columns, time=["time", None][rank]),
         "huge": outcome(hr.train_ranking, huge, label="click"),
         "ranking": outcome(hr.train_ranking, logs, label=["click", ["click"]][rank], memory_limit=limit),
+        "positives": of_positives(),
         "next": outcome(hr.train_next_item, events, **columns, time="time", window="1d", memory_limit=limit),
     }
     (folder / f"{rank}.json").write_text(json.dumps(found))
