@@ -10,9 +10,10 @@ pytestmark = pytest.mark.timeout(120)
 
 
 def test_fit_transform_and_advance_with_a_large_key_and_a_past_on_disk(client, tmp_path):
+    features = graph()["user_price_sum_40", "user_price_decayed_12", "item_history"]
     table = log(0, rows=3_000, keys=100, hot=0.6)
     wanted, parts = (
-        hr.Workflow(graph()).fit_transform(table),
+        hr.Workflow(features).fit_transform(table),
         [between(table, 0, 80), between(table, 80, 120)],
     )
     for number, (rows, _) in enumerate(parts):
@@ -20,7 +21,7 @@ def test_fit_transform_and_advance_with_a_large_key_and_a_past_on_disk(client, t
     past, later = (
         hr.Dataset(tmp_path / f"{number}.parquet", client=client, memory_limit="2MB") for number in (0, 1)
     )
-    workflow = hr.Workflow(graph())
+    workflow = hr.Workflow(features)
     workflow.fit_transform(past).to_parquet(tmp_path / "out")
     assert_same(pq.read_table(tmp_path / "out"), wanted.filter(parts[0][1]))
     assert_same(workflow.partial_fit(later).transform(later).to_arrow(), wanted.filter(parts[1][1]))

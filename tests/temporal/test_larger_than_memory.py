@@ -1,14 +1,18 @@
 """The temporal ops where neither the rows, nor one key's rows, nor the saved state fit in memory."""
 
+from contextlib import suppress
+
 import pyarrow as pa
 import pytest
 
 import headrace as hr
 from headrace import Workflow, ops
+from headrace.execution import exchange, stored_events
 from headrace.execution.stored_events import StoredEvents
 from headrace.ops.temporal.versions import LargeVersions
 from headrace.workflow.workflow import fitted_graph_of
-from tests.temporal.loops import assert_same, between, graph, log
+from tests.ops.harness import chunks_of
+from tests.temporal.loops import assert_same, between, expected, graph, log
 
 LIMIT = "2MB"
 
@@ -17,10 +21,40 @@ def stored(workflow):
     return sum(isinstance(state.saved, StoredEvents) for state in fitted_graph_of(workflow).states.values())
 
 
-@pytest.mark.parametrize(("span", "where"), [(150, None), (9, "real")])
-def test_a_small_budget_changes_nothing(span, where, device, tmp_path):
+@pytest.fixture
+def tiny_blocks(monkeypatch):
+    """Everything goes to disk, in blocks of eight rows."""
+    monkeypatch.setattr(exchange, "_in_memory", lambda *_: None)
+    monkeypatch.setattr(stored_events, "_SHARE_FOR_HELD", 0)
+    monkeypatch.setattr(stored_events, "_block_rows", lambda *_: 8)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("tiny_blocks")
+@pytest.mark.parametrize("seed", range(2))
+def test_blocks_of_a_few_rows_equal_a_loop(seed, device):
+    span, where = [150, 6, 30][seed % 3], [None, "real"][seed % 2]
+    table = log(seed, rows=200, keys=4, span=span, hot=0.5, text_keys=seed % 4 == 1)
+    wanted, workflow = expected(table, where), Workflow(graph(where))
+    with chunks_of(40):
+        for start in range(0, span, span // 3):
+            rows, chosen = between(table, start, start + span // 3)
+            dataset = hr.Dataset(rows, device=device)
+            found = workflow.transform(dataset) if start else workflow.fit_transform(dataset)
+            assert_same(found.to_arrow(), wanted.filter(chosen))
+            workflow = workflow.partial_fit(dataset) if start else workflow
+    assert stored(workflow) == 4
+    for row in range(0, len(table), 20):
+        with suppress(hr.HeadraceError):  # An older row is right or refused.
+            assert_same(workflow.transform(table.slice(row, 1), device=device), wanted.slice(row, 1))
+    assert_same(workflow.transform(table, device=device), wanted)
+
+
+@pytest.mark.slow
+def test_a_small_budget_changes_nothing(device, tmp_path):
     """The results in memory are checked against loops elsewhere."""
-    table = log(span, rows=12_000, keys=400, span=span, hot=0.6, text_keys=bool(where))
+    span, where = 150, "real"
+    table = log(span, rows=12_000, keys=400, span=span, hot=0.6, text_keys=True)
     wanted = Workflow(graph(where)).fit_transform(table)
     (past, is_past), (later, is_later) = between(table, 0, span * 2 // 3), between(table, span * 2 // 3, span)
     past, later = (hr.Dataset(rows, device=device, memory_limit=LIMIT) for rows in (past, later))

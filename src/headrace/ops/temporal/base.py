@@ -27,7 +27,7 @@ from headrace.ops.mixins.ids import ReadsIds
 from headrace.ops.temporal.durations import require_times, seconds_per_unit
 from headrace.ops.temporal.past import DROPPED_SINCE, Past, dropped_since
 from headrace.schema import ColumnSchema, Schema
-from headrace.table import Column, Numbers, Table
+from headrace.table import Column, Table
 from headrace.table.arrow import from_arrow, to_arrow
 from headrace.table.dtypes import is_numeric
 from headrace.table.events import (
@@ -41,7 +41,6 @@ from headrace.table.events import (
     in_event_order,
     key_name,
     only_events,
-    taken,
 )
 
 Answers = dict[str, Any]
@@ -141,7 +140,7 @@ class TemporalOp(StatefulOp[Past], JointOp, ReadsIds):
 
     @property
     def rows_to_carry(self) -> int:
-        """How many of the last kept rows of a block `pruned` must see again with the next block."""
+        """How many of the last kept rows of a block must be pruned again with the next block."""
         return 1
 
     @property
@@ -267,32 +266,6 @@ class TemporalOp(StatefulOp[Past], JointOp, ReadsIds):
             if (is_stale := is_stale & has_gap).any():
                 raise self._too_old(queries, int(is_stale.nonzero()[0]))
         return self.columns_of(answers)
-
-    def pruned(self, events: Events, last_key_ends: float | None = None) -> Table:
-        """The events that queries need from each key's latest time on.
-
-        `last_key_ends` is that time for the last key, if its events go on in another part.
-        """
-        events = events if self.keep_all else self.without_unreachable(events)
-        starts, stops = events.offsets[:-1].int(), events.offsets[1:].int()
-        latest = events.time_at(stops - 1)
-        if last_key_ends is not None:
-            latest[-1:] = last_key_ends
-        firsts = starts if self.keep_all else self.first_needed(events, Ranges(starts, stops, starts), latest)
-        lengths = stops - firsts
-        size = int(lengths.sum())
-        heads = lengths.cumsum(0) - lengths
-        rows = torch.repeat_interleave(firsts - heads, lengths, output_size=size)
-        rows += torch.arange(size, device=events.device)
-        since, has_gap = dropped_since(events, starts)
-        time = events.table[TIME]
-        assert isinstance(time, Numbers)
-        stands_for_more = has_gap.new_zeros(size).index_copy_(0, heads, has_gap | (firsts > starts))
-        since = time.values.new_zeros(size).index_copy_(0, heads, since.to(time.values.dtype))
-        added = {DROPPED_SINCE: Numbers(time.dtype, since, stands_for_more)}
-        added |= self.totals_to_keep(events, rows, stands_for_more)  # type: ignore[arg-type]
-        kept = taken(events.table.select(name for name in events.table.columns if name not in added), rows)
-        return Table(kept.columns | added, size, events.device)
 
     def save_state(self, state: Past) -> pa.Table:
         """The saved events, without any recent ones."""

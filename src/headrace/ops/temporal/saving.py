@@ -17,7 +17,7 @@ from headrace.execution.spill import Spilled, spill_table
 from headrace.execution.stored_events import HeldEvents, SortedEvents, settled, sorted_events
 from headrace.execution.stores import Provenance
 from headrace.ops.temporal.base import TemporalOp, time_in_python
-from headrace.ops.temporal.past import DROPPED_SINCE, Past
+from headrace.ops.temporal.past import DROPPED_SINCE, Past, dropped_since
 from headrace.runtime.device import CPU
 from headrace.runtime.scratch import Scratch
 from headrace.runtime.threads import ThreadPool
@@ -25,7 +25,7 @@ from headrace.schema import Schema
 from headrace.table import Numbers, Table
 from headrace.table.arrow import from_arrow
 from headrace.table.casts import CAST_ERRORS, cast_array
-from headrace.table.events import TIME, WORD, Events, Queries, key_names
+from headrace.table.events import TIME, WORD, Events, Queries, Ranges, key_names, taken
 from headrace.table.keys import key_type
 from headrace.table.words import key_words
 
@@ -35,8 +35,8 @@ def fitted_past(op: TemporalOp, events: SortedEvents, executor: Executor, sharer
 
     def fit(device: torch.device) -> SortedEvents:
         if isinstance(events, HeldEvents):
-            return HeldEvents(op.pruned(events.on(device)))
-        schema = op.pruned(Events(Table.from_arrow(events.schema.empty_table(), CPU))).to_arrow().schema
+            return HeldEvents(_pruned(op, events.on(device)))
+        schema = _pruned(op, Events(Table.from_arrow(events.schema.empty_table(), CPU))).to_arrow().schema
         return settled(_spilled(_pruned_blocks(op, events, device), schema), executor, sharers)
 
     with ThreadPool(executor.driver_device) as pool:
@@ -88,13 +88,40 @@ def _refuse_late_events(op: TemporalOp, past: Past, events: Events) -> None:
         )
 
 
+def _pruned(op: TemporalOp, events: Events, last_key_ends: float | None = None) -> Table:
+    """The events that queries need from each key's latest time on.
+
+    `last_key_ends` is that time for the last key, if its events go on in another part.
+    """
+    events = events if op.keep_all else op.without_unreachable(events)
+    starts, stops = events.offsets[:-1].int(), events.offsets[1:].int()
+    latest = events.time_at(stops - 1)
+    if last_key_ends is not None:
+        latest[-1:] = last_key_ends
+    firsts = starts if op.keep_all else op.first_needed(events, Ranges(starts, stops, starts), latest)
+    lengths = stops - firsts
+    size = int(lengths.sum())
+    heads = lengths.cumsum(0) - lengths
+    rows = torch.repeat_interleave(firsts - heads, lengths, output_size=size)
+    rows += torch.arange(size, device=events.device)
+    since, has_gap = dropped_since(events, starts)
+    time = events.table[TIME]
+    assert isinstance(time, Numbers)
+    stands_for_more = has_gap.new_zeros(size).index_copy_(0, heads, has_gap | (firsts > starts))
+    since = time.values.new_zeros(size).index_copy_(0, heads, since.to(time.values.dtype))
+    added = {DROPPED_SINCE: Numbers(time.dtype, since, stands_for_more)}
+    added |= op.totals_to_keep(events, rows, stands_for_more)  # type: ignore[arg-type]
+    kept = taken(events.table.select(name for name in events.table.columns if name not in added), rows)
+    return Table(kept.columns | added, size, events.device)
+
+
 def _pruned_blocks(op: TemporalOp, events: SortedEvents, device: torch.device) -> Iterator[Table]:
     """A key may go on in the next block, so the last rows that one block keeps are pruned again with it."""
     carried = None
     for block, last_key_ends in events.each_block(device):
         if carried is not None:
             block = Events(Table.concat([carried, _with_columns_of(carried, block.table)]))
-        kept = op.pruned(block, last_key_ends)
+        kept = _pruned(op, block, last_key_ends)
         cut = max(0, kept.num_rows - op.rows_to_carry)
         yield kept.slice(0, cut)
         carried = kept.slice(cut, kept.num_rows)
