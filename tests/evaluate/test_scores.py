@@ -139,7 +139,9 @@ def test_a_model_of_users_items_and_times(negatives, device):
     model = hr.train_ranking(rows, split_at=500, epochs=1, search=False, device=device, **keys, **label)
     results = model.evaluate(rows[500:], by="user")
     assert results["test"]["rows"] == model.metrics["test"]["rows"] == (300 if negatives else 100)
-    assert results["test"]["auc"] == pytest.approx(model.metrics["test"]["auc"], abs=1e-5)
+    assert results["test"]["logloss"] == pytest.approx(model.metrics["test"]["logloss"], abs=1e-5)
+    # A positive and its negative are the same row if both items are new, and rounding may break that tie.
+    assert results["test"]["auc"] == pytest.approx(model.metrics["test"]["auc"], abs=1e-3)
     if not negatives:
         assert results["new_items"]["test"]["rows"] == (rows.item[500:] >= 23).sum()
 
