@@ -246,3 +246,13 @@ def test_times_of_any_type(device, as_time):
 def test_bad_input_is_refused_by_name(changes, arguments, message):
     with pytest.raises(hr.HeadraceError, match=message):
         hr.train_two_stage(shop(12, 9, 200).assign(**changes), **COLUMNS, **arguments, device="cpu")
+
+
+def test_a_model_of_the_first_format_gives_its_recommendations_and_is_updated(device):
+    known = json.loads((SAMPLE / "recommended.json").read_text())
+    recommender = hr.Recommender.load(SAMPLE, device=device)
+    top = recommender.predict(known["events"], top_k=3).to_pydict()
+    np.testing.assert_allclose(top.pop("scores"), known["top"].pop("scores"), atol=1e-4)
+    assert top == known["top"]
+    later = recommender.update(pa.table({"user": [1], "item": ["new"], "day": [100], "bought": [1]}))
+    assert later.predict(known["events"], allow=["new"])["items"][0].as_py() == ["new"]

@@ -98,8 +98,11 @@ class ItemKNN(Baseline):
         others = (torch.arange(rows.num_rows, device=own.device) << 32).unsqueeze(1) + popular
         keys, owners = torch.cat([scored, others.view(-1)]).unique(return_inverse=True)
         sums = products.new_zeros(len(keys)).index_add_(0, owners[: len(scored)], products)
-        ids, offsets = keys & 0xFFFFFFFF, offsets_from_lengths((keys >> 32).bincount())
+        ids = keys & 0xFFFFFFFF
         scores = sums.float() + prior[ids]
+        if rows.num_rows == 1:  # Padding would take a third of a single request's time here.
+            return ids[None], scores[None]
+        offsets = offsets_from_lengths((keys >> 32).bincount())
         return Ragged(ids, offsets).to_padded(side="left"), Ragged(scores, offsets).to_padded(side="left")
 
 

@@ -140,7 +140,7 @@ class TimedColumns:
         if any(each.shape != items.shape for each in values):
             names = " and ".join(map(repr, (self.time, *self.labels)))
             raise HeadraceError(f"{names} must have one value for each of {self.history.item!r}.")
-        segments: list[Tensor] = [batch[name] for name in self.segments]  # type: ignore[misc]
+        segments: list[Tensor] = [batch[name] for name in self.segments]
         events = UserEvents(
             offsets,
             items,

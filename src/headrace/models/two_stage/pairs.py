@@ -18,6 +18,8 @@ HALF_LIVES = (0.25, 1.0, 4.0, 16.0)
 """In horizons."""
 RECENT, LASTING = 2, 3
 """The columns of `PairCounts.counts` whose half-lives are one and four horizons."""
+MAX_RANKED_USERS = 2**15
+"""`Pairs.ranks` packs a user and a key into one integer."""
 
 _VISIT_HALF_LIVES = (2.0, 8.0, 32.0)
 _DECAYS = 1 + len(HALF_LIVES) + len(_VISIT_HALF_LIVES)

@@ -40,20 +40,18 @@ class CandidateRanker(nn.Module):
         self.register_buffer("scale", torch.zeros(features))
         self.register_buffer("bounds", torch.zeros(2, features))
         self.direct = nn.Linear(features, heads, bias=False)
-        self.layers = nn.ModuleList(
-            [nn.Linear(features, _WIDTHS[0]), nn.Linear(*_WIDTHS), nn.Linear(_WIDTHS[1], heads, bias=False)]
-        )
-        for layer in (self.direct, self.layers[-1]):
-            nn.init.zeros_(layer.weight)  # type: ignore[arg-type]
+        self.first, self.second = nn.Linear(features, _WIDTHS[0]), nn.Linear(*_WIDTHS)
+        self.last = nn.Linear(_WIDTHS[1], heads, bias=False)
+        for layer in (self.direct, self.last):
+            nn.init.zeros_(layer.weight)
 
     def forward(self, features: Tensor) -> Tensor:
         """Logits for a softmax over one user's candidates, with the heads as the last dimension."""
         standard = (features - self.mean).mul_(self.scale)
-        first, second, last = self.layers
-        hidden = second(first(standard.clamp(*self.bounds)).relu_()).relu_()
-        logits = last(hidden) + linear(standard, self.direct.weight)
+        hidden = self.second(self.first(standard.clamp(*self.bounds)).relu_()).relu_()
+        logits = self.last(hidden) + linear(standard, self.direct.weight)
         return torch.where(features[..., self._user_count, None] > 0, logits, linear(features, self.rule))
 
     def scores(self, candidates: Candidates) -> Tensor:
         """The first head's logits, and minus infinity for padding."""
-        return self(candidates.features)[..., 0].masked_fill(candidates.ids < 0, -torch.inf)
+        return self.forward(candidates.features)[..., 0].masked_fill(candidates.ids < 0, -torch.inf)

@@ -17,7 +17,7 @@ from headrace.models.top_k import NO_ITEM, top_k_of_scores
 from headrace.models.two_stage.events import UserEvents
 from headrace.models.two_stage.item_counts import ItemCounts
 from headrace.models.two_stage.item_features import ItemFeatures
-from headrace.models.two_stage.pairs import HALF_LIVES, LASTING, PairCounts, scrambled
+from headrace.models.two_stage.pairs import HALF_LIVES, LASTING, MAX_RANKED_USERS, PairCounts, scrambled
 
 SOURCES = {
     "retrieval": "retrieval_relative",
@@ -87,7 +87,7 @@ class Sources:
         longest = min(len(self._is_item), int(events.offsets.diff().max())) if exclude_seen else 0
         size = max(64 * candidates, 4 * longest, scored, self._table.numbers_per_user(candidates))
         numbers = _NUMBERS_AT_ONCE[events.items.device.type]
-        return events.blocks(max(1, numbers // size), numbers // 32)
+        return events.blocks(max(1, min(MAX_RANKED_USERS, numbers // size)), numbers // 32)
 
     def candidates(
         self,

@@ -14,7 +14,7 @@ from headrace.models.retrieval.baseline import positive_or_none
 from headrace.models.two_stage.model import RETRIEVAL_MODELS, TwoStage
 from headrace.models.two_stage.sources import SOURCES
 from headrace.ops.temporal.durations import as_python, duration, in_units
-from headrace.ops.text_times import ISO_TIME, NUMBER
+from headrace.ops.text_times import ISO_TIME
 from headrace.recipes.arguments import (
     Columns,
     as_spelled,
@@ -100,10 +100,8 @@ def train_two_stage(
     roles = {Role.CATEGORICAL: categorical, Role.CONTINUOUS: continuous, Role.IGNORE: ignore}
     named = {role: column_names(role, names) for role, names in roles.items()}
     of_items = ItemTableOptions.of(items, multi_valued, text, text_model)
-    keys = (
-        column_name(argument, name) for argument, name in {"user": user, "item": item, "time": time}.items()
-    )
-    columns = TwoStageColumns(*keys, column_names("label", label))  # type: ignore[call-arg]
+    user, item, time = column_name("user", user), column_name("item", item), column_name("time", time)
+    columns = TwoStageColumns(user, item, time, column_names("label", label))
     if items is None and users is None and (flags := [name for name, own in named.items() if own]):
         raise HeadraceError(
             f"{option(flags[0])} names columns of a table. Give {option('items')} or {option('users')}."
@@ -112,12 +110,12 @@ def train_two_stage(
         raise HeadraceError(f"A two-stage fit has no curves to log. Leave out {option('log_dir')}.")
     check_choice("retrieval", retrieval, [None, *RETRIEVAL_MODELS])
     check_counts(epochs=epochs, batch_size=batch_size)
-    rate, seed = (
-        positive_or_none(option("learning_rate"), learning_rate),
-        whole_number("seed", seed, minimum=0),
+    seed = whole_number("seed", seed, minimum=0)
+    settings = RankerSettings(
+        epochs, batch_size, positive_or_none(option("learning_rate"), learning_rate), seed
     )
-    if isinstance(horizon, str) and re.fullmatch(NUMBER, horizon):
-        horizon = float(horizon.replace(",", "."))
+    if isinstance(horizon, str) and re.fullmatch(r"\d+(\.\d*)?", horizon):
+        horizon = float(horizon)
     span = None if horizon is None else duration(option("horizon"), horizon)
 
     with (
@@ -169,11 +167,8 @@ def train_two_stage(
             )
         run.note_done("Grouping the events")
 
-        log_line(
-            summary
-            := f"Training the two-stage model on {events.num_rows:,} events of {histories.num_rows:,} "
-            f"users, on {place_of_training(place)}."
-        )
+        size = f"{events.num_rows:,} events of {histories.num_rows:,} users"
+        log_line(summary := f"Training the two-stage model on {size}, on {place_of_training(place)}.")
         with device_scope(place), seeded(seed, CPU):
             model = TwoStage(
                 workflow.output_schema,
@@ -187,10 +182,7 @@ def train_two_stage(
                 exclude_seen=exclude_seen,
                 seed=seed,
             ).to(place)
-            log, settings = (
-                EventLog(model.timed, histories, seed),
-                RankerSettings(epochs, batch_size, rate, seed),
-            )
+            log = EventLog(model.timed, histories, seed)
             fit = fit_two_stage(model, log, settings, tests="test" not in targets)
         log_line(choices := _choices(model, fit, read[columns.time]))
         run.note_done("Training")

@@ -51,11 +51,11 @@ def earlier_moments(events: UserEvents, horizon: float | None) -> tuple[list[flo
             "its own time, or train a retrieval model, which needs none."
         )
     back = torch.arange(1, _PERIODS + 1, device=times.device, dtype=torch.float64)
-    distinct = times.unique_consecutive()[:-1]
+    distinct: Tensor = times.unique_consecutive()[:-1]
 
     def moments_at(wanted: Tensor) -> Tensor:
         places = torch.searchsorted(distinct, wanted, right=True) - 1
-        return distinct[places.clamp(min=0).unique()]
+        return distinct.index_select(0, places.clamp(min=0).unique())
 
     if horizon is not None:
         return moments_at(times[-1] - horizon * back).tolist(), horizon

@@ -38,7 +38,7 @@ class RankerSettings:
 def initialised(ranker: CandidateRanker, examples: Sequence[Examples], seed: int) -> CandidateRanker:
     """The ranker on the examples' device, standardising their features, with weights drawn from `seed`."""
     generator = torch.Generator().manual_seed(seed)
-    for layer in ranker.layers[:-1]:
+    for layer in (ranker.first, ranker.second):
         for weight in layer.parameters():
             bound = layer.in_features**-0.5
             weight.data.uniform_(-bound, bound, generator=generator)
@@ -83,7 +83,7 @@ def train_ranker(ranker: CandidateRanker, examples: Sequence[Examples], settings
                 logits = ranker(features[rows].float()).masked_fill(is_padding[rows].unsqueeze(2), -1e4)
                 loss = -((logits.log_softmax(1) * hits[rows]).sum(1) * weights[rows]).mean()
                 optimiser.zero_grad()
-                loss.backward()  # type: ignore[no-untyped-call]
+                loss.backward()
                 optimiser.step()
     optimiser.zero_grad()
     if not all(weight.isfinite().all() for weight in ranker.parameters()):
@@ -98,7 +98,7 @@ def blended(ranker: CandidateRanker, trust: float, source: int, popularity: int)
     The feature `popularity` orders what that source does not.
     """
     blend = copy.deepcopy(ranker)
-    for layer in (blend.direct, blend.layers[-1]):
+    for layer in (blend.direct, blend.last):
         layer.weight.data.mul_(trust)
     blend.direct.weight.data[:, source] += 1 - trust
     blend.direct.weight.data[:, popularity] += (1 - trust) * _TIE_BREAK
