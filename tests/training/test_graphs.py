@@ -116,9 +116,32 @@ def test_fused_lookups_update_the_table_as_pytorchs_do(rows, pooling, accumulati
             hr.Optimization(accumulation=accumulation),
         )
         hr.Trainer(model, epochs=1, batch_size=300, optimization=rules, device="cuda:0").fit(data)
-        assert model.embedding.pooled_gradients is None
+        assert model.embedding.row_gradients is None
         return model.embedding.table.weight.detach().cpu() - first
 
     expected = table(hooked=True)
     assert len(calls) == 7 * accumulation
     assert (table(hooked=False) - expected).norm() < 1e-3 * expected.norm()
+
+
+@pytest.mark.parametrize("other_lists", [[], ["tags"]])
+def test_long_histories_train_a_small_table_as_its_own_gradient_would(rows, device, other_lists, monkeypatch):
+    monkeypatch.setattr("headrace.training.step._has_bfloat16", lambda device: False)
+    ids = [["shop", "items"]] >> ops.Categorify()
+    graph = ids["shop"] + (ids["items"] >> ops.AddProperties({"history_of": "shop"}))
+    graph += ["y"] >> ops.AddTags(["target"])
+    workflow = hr.Workflow(graph + (other_lists >> ops.Categorify()) if other_lists else graph)
+    data = workflow.fit_transform(hr.Dataset(rows.append_column("tags", rows["items"]), device=device))
+
+    def change(*, hooked):
+        torch.manual_seed(0)
+        model = hr.models.DLRM(data.schema, width=2)
+        assert model.histories is not None
+        if hooked:
+            model.embedding.table.register_forward_hook(lambda *_: None)
+        first = model.embedding.table.weight.detach().clone()
+        hr.Trainer(model, epochs=1, batch_size=300, device=device).fit(data)
+        return model.embedding.table.weight.detach().cpu() - first
+
+    expected = change(hooked=True)
+    assert (change(hooked=False) - expected).norm() < 1e-3 * expected.norm()

@@ -50,6 +50,12 @@ def pool_rows(
     return pooled
 
 
+def look_up_rows(table: Tensor, rows: Tensor, report: Callable[[RowGradients], None]) -> Tensor:
+    """`table[rows]` on any device, whose gradient likewise goes to `report`."""
+    found: Tensor = _LookUp.apply(table, rows, report)  # type: ignore[no-untyped-call]
+    return found
+
+
 def _pooled(
     table: Tensor, bags: Bags, mean: bool, dtype: torch.dtype, *, for_backward: bool
 ) -> tuple[Tensor, Any, Any, Tensor | None]:
@@ -88,3 +94,17 @@ class _Pool(torch.autograd.Function):
         of_sums = of_pooled if scales is None else of_pooled * scales
         context.report(RowGradients(rows, of_sums.flatten(0, 1), sources))
         return (None,) * 5
+
+
+class _LookUp(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, table: Tensor, rows: Tensor, report: object) -> Tensor:
+        context.save_for_backward(rows)
+        context.report = report
+        return table.index_select(0, rows)
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, of_found: Tensor) -> tuple[None, ...]:
+        context.report(RowGradients(context.saved_tensors[0], of_found))
+        return (None,) * 3

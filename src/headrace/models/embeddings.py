@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from headrace.errors import HeadraceError
 from headrace.kernels.adagrad import MAX_ROWS, RowGradients
-from headrace.kernels.pooling import Bags, pool_rows
+from headrace.kernels.pooling import Bags, look_up_rows, pool_rows
 from headrace.loader import Batch, Ragged
 from headrace.models.layers import can_bypass, working_dtype
 from headrace.runtime.device import DeviceLike
@@ -75,12 +75,12 @@ class FusedEmbedding(nn.Module):
     while it fits. `table` is called once for each batch, with the rows of all columns in one int64 tensor.
 
     On a GPU one kernel looks up and pools lists in place of that call, unless the table has hooks or needs
-    its `grad`. It does not while there is a list of `pooled_gradients`, to which each backward pass adds.
+    its `grad`. It does not while there is a list of `row_gradients`, to which each backward pass adds.
     If `follows_autocast` is set, that kernel rounds its result to bfloat16 under autocast.
     """
 
     first_rows: Tensor
-    pooled_gradients: list[RowGradients] | None = None
+    row_gradients: list[RowGradients] | None = None
     follows_autocast = False
 
     def __init__(self, shape: TableShape, pooling: Pooling, *, device: DeviceLike = None) -> None:
@@ -108,10 +108,19 @@ class FusedEmbedding(nn.Module):
         )
         return torch.cat([singles.view(flat_shape), _pooled(elements, lists, self.pooling)], dim=1)
 
+    def rows_of(self, column: int, ids: Tensor) -> Tensor:
+        """A further lookup, of int64 ids in the run of one column."""
+        rows = ids + self.first_rows[column]
+        # Adding a second sparse gradient to a small table's waits for the device, which a CUDA graph cannot.
+        if self.row_gradients is not None and can_bypass(self.table, nn.Embedding):
+            return look_up_rows(self.table.weight, rows, self.row_gradients.append)
+        found: Tensor = self.table(rows)
+        return found
+
     def _pooled_by_kernel(self, batch: Batch, lists: list[Ragged]) -> Tensor | None:
         if not can_bypass(self.table, nn.Embedding):
             return None
-        weight, gradients = self.table.weight, self.pooled_gradients
+        weight, gradients = self.table.weight, self.row_gradients
         learns = weight.requires_grad and torch.is_grad_enabled()
         if weight.dtype != torch.float32 or len(weight) > MAX_ROWS or (learns and gradients is None):
             return None

@@ -6,14 +6,13 @@ spare, and a few graphs with slots of different sizes cover a loader's batches.
 
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 
 import torch
 
 from headrace.loader import Batch
 from headrace.loader.slot import BatchSlot, list_sizes
+from headrace.runtime.cuda_graphs import capture
 
 _SLACK = 1.1
 _MAX_WASTE = 1.3
@@ -72,23 +71,7 @@ class GraphedStep:
         return self._recordings[-1]
 
     def _record(self, slot: BatchSlot) -> _Recording:
-        graph = torch.cuda.CUDAGraph()
         # No graph needs what another left behind, so all can work in the same memory.
-        pool = self._recordings[0].graph.pool() if self._recordings else None
-        with torch.cuda.stream(_capture_stream(self._device)):
-            # The loader's threads go on allocating and waiting meanwhile.
-            graph.capture_begin(pool, capture_error_mode="thread_local")
-            try:
-                self._step(slot.batch)
-            except BaseException:
-                with suppress(RuntimeError):
-                    graph.capture_end()
-                raise
-            graph.capture_end()
+        sibling = self._recordings[0].graph if self._recordings else None
+        graph, _ = capture(lambda: self._step(slot.batch), self._device, sibling)
         return _Recording(graph, slot)
-
-
-@cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    # PyTorch hands out the streams of one priority in turn, so an ordinary one might also be a loader's.
-    return torch.cuda.Stream(device, priority=-1)

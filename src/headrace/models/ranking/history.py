@@ -63,7 +63,7 @@ class Histories(nn.Module):
         wanted = [(column, ids.values.long()) for column, ids in zip(columns, lists, strict=True)]
         if isinstance(embedding, FusedEmbedding):
             rows = embedding(batch)
-            found = [embedding.table(ids + embedding.first_rows[column]) for column, ids in wanted]
+            found = [embedding.rows_of(column, ids) for column, ids in wanted]
         else:
             rows, found = embedding.with_single_ids(batch, wanted)
 

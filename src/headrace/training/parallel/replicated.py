@@ -24,7 +24,7 @@ class Replicated:
         self.model = model.to(device)
         self._rate = torch.zeros((), dtype=torch.float32, device=device)
         self._tables: dict[str, tuple[nn.Parameter, RowAdagrad]] = {}
-        self._pooled_gradients: dict[Tensor, list[RowGradients]] = {}
+        self._row_gradients: dict[Tensor, list[RowGradients]] = {}
 
     @contextmanager
     def fitting(self, hyperparameters: Hyperparameters) -> Iterator[None]:
@@ -44,14 +44,14 @@ class Replicated:
                 for name, weight in self._trained().items()
                 if weight in sparse
             }
-            self._pooled_gradients = {weight: [] for weight, _ in self._tables.values()}
+            self._row_gradients = {weight: [] for weight, _ in self._tables.values()}
             for embedding in fused:
-                embedding.pooled_gradients = self._pooled_gradients.get(embedding.table.weight)
+                embedding.row_gradients = self._row_gradients.get(embedding.table.weight)
             yield
         finally:
-            self._tables, self._pooled_gradients = {}, {}
+            self._tables, self._row_gradients = {}, {}
             for embedding in fused:
-                embedding.pooled_gradients = None
+                embedding.row_gradients = None
             for table in switched:
                 table.sparse = False
 
@@ -64,7 +64,7 @@ class Replicated:
 
     def step_tables(self) -> None:
         for table, optimizer in self._tables.values():
-            gradients = _take_gradient(table, self._pooled_gradients[table])
+            gradients = _take_gradient(table, self._row_gradients[table])
             if not is_alone():
                 gradients = RowGradients(*_all_reduce_rows(*gradients.expanded(table.dtype)))
             optimizer.step(gradients)
@@ -88,10 +88,10 @@ class Replicated:
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
 
 
-def _take_gradient(table: nn.Parameter, pooled: list[RowGradients]) -> RowGradients:
-    """That of every use of the table, from its `grad` and from pooled lookups. Both are left empty."""
-    parts, gradient, table.grad = [*pooled], table.grad, None
-    pooled.clear()
+def _take_gradient(table: nn.Parameter, reported: list[RowGradients]) -> RowGradients:
+    """That of every use of the table: its `grad` and what lookups `reported`. Both are left empty."""
+    parts, gradient, table.grad = [*reported], table.grad, None
+    reported.clear()
     if gradient is not None:
         if not gradient.is_sparse:  # The model also uses the table outside its lookup.
             gradient = gradient.to_sparse(1)
