@@ -4,6 +4,7 @@ The requests all differ. The ways to answer take ten turns each, and a turn star
 
     arrow      an Arrow table in and out
     python     a list of dicts in, and lists out
+    pandas     a pandas frame in and out, in the baseline too; not for the catalogue
     index      as arrow, through `with_index`; only for the catalogue, on the CPU
     plain      only PyTorch's product of a query with the items, and its top 10; only for the catalogue
     baseline   as arrow, with the version of Headrace in --baseline, which also makes the models
@@ -93,7 +94,7 @@ def parsed() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add_names(parser, "--cases", CASES)
-    add_names(parser, "--ways", ("python", "index", "plain"))
+    add_names(parser, "--ways", ("python", "pandas", "index", "plain"))
     parser.add_argument("--baseline", type=Path, metavar="SRC", help="the src folder of another version")
     parser.add_argument("--sizes", type=positive, nargs="+", default=[1, 64], help="rows or sessions a call")
     parser.add_argument("--calls", type=positive, default=500, help="of size 1 (default: %(default)s)")
@@ -123,8 +124,15 @@ def main() -> int:
             name = f"{case}-{arguments.items}-{arguments.width}" if is_large else case
             for version in (*others.values(), ours):
                 version.ask("load", case, str(arguments.models / name))
-            fits = {"python": True, "plain": is_large, "index": is_large and arguments.device == "cpu"}
+            fits = {
+                "python": True,
+                "pandas": not is_large,
+                "plain": is_large,
+                "index": is_large and arguments.device == "cpu",
+            }
             ways = {"arrow": ours} | {way: ours for way in arguments.ways if fits[way]} | others
+            if others and "pandas" in ways:
+                ways["its pandas"] = others["baseline"]
             if "index" in ways:
                 built = ours.ask("index", arguments.recall)
                 print(

@@ -7,6 +7,7 @@ import warnings
 from functools import cache
 from pathlib import Path
 
+import pyarrow as pa
 import torch
 
 import headrace as hr
@@ -38,6 +39,8 @@ class Worker:
         recommender = self._indexed if way == "index" else self._recommender
         if way == "python":
             requests = [each.to_pylist() for each in requests]
+        elif way.endswith("pandas"):
+            requests = [each.to_pandas() for each in requests]
         elif way == "plain":
             vectors = recommender.model.items.ids.weight.detach()
             requests = [torch.randn(size, self._width, device=self._device) for _ in requests]
@@ -52,7 +55,7 @@ class Worker:
                 answer = recommender.predict(request)
                 answer = answer.to_pydict() if way == "python" else answer
             seconds.append(time.perf_counter() - start)
-            answers.append(answer if isinstance(answer, dict) else answer.to_pydict())
+            answers.append(answer if isinstance(answer, dict) else pa.table(answer).to_pydict())
         return {"seconds": seconds[1:], "answers": answers[1:]}
 
     def _requests(self, case: str, size: int, count: int) -> list:

@@ -9,19 +9,26 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from headrace.inference import predictor
 from headrace.loader import recording, replay
 from headrace.models import top_k
-from headrace.models.next_item import packing, transformer
+from headrace.models.next_item import model, transformer
 from headrace.models.next_item import top_k as item_search
-from headrace.table import ordering
+from headrace.ops import ids
+from headrace.table import groups, ordering
 
 _MODEL_SHORTCUTS = [
     (recording, "MAX_ROWS"),
-    (packing, "_FEW_SESSIONS"),
-    (transformer, "_FEW_SESSIONS"),
+    (model, "FEW_SESSIONS"),
+    (transformer, "FEW_SESSIONS"),
+    (ids, "_FEW_VALUES"),
     (item_search, "_FEW_SESSIONS"),
     (top_k, "_MAX_INSERTED_K"),
     (top_k, "_MAX_UNSEARCHED_SCORES"),
 ]
-_OTHER_SHORTCUTS = [(predictor, "MAX_FRAME_ROWS"), (ordering, "_FEW_ROWS"), (transformer, "_MAX_COPIES")]
+_OTHER_SHORTCUTS = [
+    (predictor, "MAX_FRAME_ROWS"),
+    (ordering, "_FEW_ROWS"),
+    (groups, "_FEW_ROWS"),
+    (transformer, "_MAX_COPIES"),
+]
 _WAITING = {"nonzero", "_local_scalar_dense", "_unique2", "masked_select", "repeat_interleave", "isin"}
 
 

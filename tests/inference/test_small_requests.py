@@ -6,6 +6,7 @@ from functools import cache
 from unittest import mock
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 import torch
@@ -13,8 +14,8 @@ import torch
 import headrace as hr
 from headrace import ops
 from headrace.inference.recommender import predict_arrays, restocked
+from headrace.io import small_frames
 from headrace.io.frames import table_of_python
-from headrace.loader import recording
 from headrace.models import NextItemHead
 from headrace.table.dtypes import storage_dtype
 from headrace.tasks.registry import families
@@ -166,6 +167,7 @@ def test_python_values_get_the_types_that_arrow_infers(values):
                 table_of_python(rows, ["x"])
         else:
             assert table_of_python(rows, ["x"]) == expected
+            assert table_of_python({"y": values[::-1], "x": values}).select(["x"]) == expected
 
 
 def events():
@@ -178,20 +180,22 @@ NEXT_ITEM = {
     "plain": {},
     "deep": {"layers": 2, "attention_heads": 4, "max_length": 20},
     "boosted": {"heads": [NextItemHead(repeats=4, popularity_prior=0.3, session_mean=0.2)]},
+    "only items": {"columns": 1},
+    "only items, boosted": {"columns": 1, "heads": [NextItemHead(repeats=4, cosine=False, session_mean=0.2)]},
     "masked": {"objective": "masked"},
     "permutation": {"objective": "permutation"},
     "gru": {"body": "gru"},
 }
 
 
-def session_recommender(device, *, padded=False, **arguments):
+def session_recommender(device, *, padded=False, columns=2, **arguments):
     """With random weights throughout, since some start at zero and would hide a path."""
     ids = ["user", "time"] + (["item", "shop"] >> ops.Categorify())
     grouped = ids >> ops.Groupby("user", "time", {"item": "list", "shop": "list"})
     lists = grouped[["item_list", "shop_list"]] >> ops.ListSlice(-30, pad=padded)
     workflow = hr.Workflow(grouped["user"] + lists).fit(hr.Dataset(events(), device=device))
     torch.manual_seed(0)
-    schema = workflow.output_schema.excluding_by_name("user")
+    schema = workflow.output_schema.select(["item_list", "shop_list"][:columns])
     model = hr.models.NextItem(schema, item="item_list", width=16, **{"max_length": 8} | arguments)
     with torch.no_grad():
         for weight in model.parameters():
@@ -229,9 +233,8 @@ def requests_for(recommender, table):
 @pytest.mark.parametrize("name", MODELS)
 def test_every_family(name, device):
     recommender, table = trained(name, device)
-    with mock.patch.object(recording, "_CALLS_BEFORE_RECORDING", 0):
-        for request, options in requests_for(recommender, table):
-            assert_as_in_a_batch(lambda: recommender.predict(request, **options), 1e-4)  # noqa: B023
+    for request, options in requests_for(recommender, table):
+        assert_as_in_a_batch(lambda: recommender.predict(request, **options), 1e-4)  # noqa: B023
 
 
 @pytest.mark.parametrize("name", sorted(set(MODELS) - {"ShopWeights", "Popularity", "ItemKNN", "EASE"}))
@@ -241,6 +244,16 @@ def test_every_family_with_graphs(name, device):
         for request, options in requests_for(recommender, table):
             assert_as_in_a_batch(lambda: recommender.predict(request, **options), 1e-4)  # noqa: B023
     assert captures.call_count or name not in ("DLRM", "DCN", "MMoE", "TwoTower", *NEXT_ITEM)
+
+
+@pytest.mark.parametrize("name", ["MMoE", "plain"])
+def test_pandas_frames_come_back_as_large_ones_do(name, device):
+    recommender, table = trained(name, device)
+    frame = table[:20].to_pandas().set_axis(range(50, 30, -1))
+    keep = ["shop"] if name == "MMoE" else []
+    found = recommender.predict(frame, keep=keep)
+    with mock.patch.object(small_frames, "_MAX_SMALL_ROWS", 0):
+        pd.testing.assert_frame_equal(found, recommender.predict(frame, keep=keep), check_index_type=True)
 
 
 def ranking_recommender(model_class, **arguments):
@@ -266,7 +279,7 @@ def ranking_recommender(model_class, **arguments):
         (hr.models.DCN, {"pooling": "sum"}),
     ],
 )
-def test_a_recording_gives_the_same_digits_as_the_weights_change(model_class, arguments):
+def test_a_recording_follows_the_model_as_it_changes(model_class, arguments):
     recommender, table = ranking_recommender(model_class, **arguments)
     model, requests = recommender.model, [table[start : start + 1 + start % 2] for start in range(24)]
 
@@ -286,19 +299,24 @@ def test_a_recording_gives_the_same_digits_as_the_weights_change(model_class, ar
         with batch_path():
             expected = [recommender.predict(each) for each in requests]
         with mock.patch.object(model, "forward", wraps=model.forward) as forward:
-            assert [recommender.predict(each) for each in requests] == expected
+            found = [recommender.predict(each) for each in requests]
+        scores = [pa.concat_tables(tables)["score"] for tables in (found, expected)]
+        np.testing.assert_allclose(*scores, rtol=1e-5, atol=1e-6)
+        assert recommender.predict(requests[0]) == found[0]
         assert (forward.call_count == len(requests)) == (change is changes[-1])
 
 
-@pytest.mark.parametrize("has_graphs", [False, True])
-def test_changed_weights_and_hooks_are_noticed(device, has_graphs):
-    recommender, request = session_recommender(device), events()[:30]
+@pytest.mark.parametrize(("has_graphs", "columns"), [(False, 1), (False, 2), (True, 2)])
+def test_changed_weights_and_hooks_are_noticed(device, has_graphs, columns):
+    recommender, request = session_recommender(device, columns=columns), events()[:30]
     model, layer = recommender.model, recommender.model.body.layers[0]
     changes = [
         lambda: layer.feed_forward.output.weight.data.mul_(-1),
         lambda: model.items.ids.weight.data.add_(0.3),
         lambda: setattr(layer.attention.output.weight, "data", -layer.attention.output.weight.data),
-        lambda: model.load_state_dict(session_recommender(device).model.state_dict(), assign=True),
+        lambda: model.load_state_dict(
+            session_recommender(device, columns=columns).model.state_dict(), assign=True
+        ),
         lambda: layer.attention.output.register_forward_hook(lambda module, given, output: output * 3),
     ]
     with graphs_on(device) if has_graphs else warnings.catch_warnings():

@@ -76,6 +76,7 @@ def test_like_columns_take_one_call_and_every_pattern_of_nulls_one_plan():
 PANDAS_COLUMNS = {
     "numbers": {"i": np.int8([1, 2]), "f": [0.5, np.nan], "j": np.int8([3, 4]), "u": np.uint64([2**63, 0])},
     "nullable": {"i": pd.array([2**60 + 1, None], "Int64"), "f": [0.5, 1.5]},
+    "text and lists": {"text": ["a", None], "lists": [[1], None], "words": [["a"], []], "f": [0.5, 1.5]},
     "others": {
         "text": ["a", None],
         "objects": pd.Series(["a", None], dtype=object, index=[7, 5]),

@@ -125,7 +125,7 @@ class InputPipeline:
 
         if (batch := self._stack_batcher.batch(stacks, made)) is None:
             batch = self._batcher.batch(outputs(self._features.names))
-        if self._keeps_outputs:
+        if self._keeps_outputs or not self.kept:
             kept = outputs(self.kept.names)
         else:
             kept = table_of_arrays(

@@ -8,7 +8,6 @@ waits for the device only at the end of an output chunk. The CPU scores batches 
 """
 
 import copy
-import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
@@ -16,6 +15,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor, nn
@@ -92,23 +92,24 @@ class Predictor:
 
         `states` take the place of the workflow's own. Unless it `warns`, the inputs are not monitored.
         """
-        counts, monitor = InputCounts(), self.inputs.monitor
+        counts, monitor = None, self.inputs.monitor
         with self.lockstep() if self.is_collective else nullcontext(Solo()) as ranks:
             if rows <= MAX_FRAME_ROWS or states:
                 chunk = self.inputs.of_arrays(arrays, rows, self.device, states)
-                counts = (warns and monitor.count_frame(chunk.batch, arrays, rows)) or counts
+                counts = monitor.count_frame(chunk.batch, arrays, rows) if warns else None
                 if self.device != CPU:
                     chunk = chunk._replace(batch=chunk.batch.to(self.device))
                 predictions = self._in_one_batch(chunk)
                 if predictions is None:
-                    predictions = self._to_arrow(self.predict_chunks([chunk], ranks, counts))
+                    predictions = self._to_arrow(self.predict_chunks([chunk], ranks, InputCounts()))
             else:
+                counts = InputCounts()
                 raw = Dataset(pa.table(arrays), columns=list(arrays), device=self.device)
                 table = self.inputs.rows(lazy_table_of(raw))
                 with table.start_pass(range(table.num_rows), max_rows=CHUNK_ROWS) as scan:
                     chunks = scan.map("Scoring", self.inputs.of_chunk)
                     predictions = self._to_arrow(self.predict_chunks(chunks, ranks, counts, scan.pool))
-        if warns and counts.rows:
+        if warns and counts:
             monitor.warn(counts)
         return predictions
 
@@ -148,7 +149,7 @@ class Predictor:
             scores = _Call(self, Solo(), None, self._score_small).score_in_parts(chunk.batch)
         if self.device != CPU:
             scores = tuple([each.cpu() for each in scores])
-        if any(each.dtype != torch.int64 and math.isnan(each.max()) for each in scores if each.numel()):
+        if any(each.dtype != torch.int64 and np.isnan(each.float().numpy()).any() for each in scores):
             _refuse_nan(scores, chunk, 0)
         columns, made = chunk.kept.columns, {}
         if isinstance(self.scorer, TopItems):

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import copy
-import operator
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import cache, lru_cache, partial
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 import torch
@@ -26,19 +24,18 @@ from headrace.errors import HeadraceError
 from headrace.inference.approximate_index import ApproximateIndex, checked_recall
 from headrace.inference.catalogue import Catalogue
 from headrace.inference.identity import identity_of
-from headrace.inference.incomplete_events import complete_arrays, complete_rows, unfiltered_columns
+from headrace.inference.incomplete_events import complete_rows
 from headrace.inference.job import write_predictions
 from headrace.inference.joined_items import joins_items, with_joined_items
 from headrace.inference.model_items import ModelItems
 from headrace.inference.new_items import rows_of, with_items
 from headrace.inference.parts import SavedPart
-from headrace.inference.predictor import Predictor
+from headrace.inference.planning import Planner
 from headrace.inference.provenance import RunRecord
 from headrace.inference.request import PredictOptions, Request
 from headrace.inference.storage import load_recommender, save_recommender
-from headrace.io.frames import arrow_to_pandas, frame_like, frame_to_arrow, is_frame, is_frame_of
 from headrace.io.remote import StorageOptions
-from headrace.io.small_frames import arrays_of, arrays_of_python
+from headrace.io.small_frames import like_small
 from headrace.models.features import check_supplies, declared_features
 from headrace.models.scoring import device_of, evaluation_mode
 from headrace.models.top_k import approximately
@@ -52,16 +49,6 @@ from headrace.workflow.input_types import converted_table
 from headrace.workflow.plan import NO_STATES, States
 
 FILTERING = "Filtering by allow (--allow), block (--block) or where (--where)"
-_MAX_CACHED_PREDICTORS = 64
-
-
-class _Prepared(NamedTuple):
-    """What is made at its first use, and holds for as long as `sources` are the very same objects."""
-
-    sources: tuple[object, ...]
-    predictor: Callable[[tuple[str, ...], tuple[pa.DataType, ...], PredictOptions, torch.device], Predictor]
-    items: Callable[[], ModelItems]
-    unfiltered_columns: list[str]
 
 
 class Recommender:
@@ -101,7 +88,7 @@ class Recommender:
             )
         self.workflow, self.model, self.metrics = workflow, model, metrics
         self.catalogue = catalogue
-        self._prepared: _Prepared | None = None
+        self._prepared: Planner | None = None
         self._features()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -139,10 +126,9 @@ class Recommender:
         options = PredictOptions.for_model(self._module(), keep, top_k, exclude_seen)
         allowed = self._allowed(allow, block, where)
         with self._scoring() as device, approximately(self.index and self.index.shortlist):
-            predictor, arrays, rows = self._predictor_for("predict", frame, options, device)
+            predictor, arrays, rows = self._planner().for_frame("predict", frame, options, device)
             table = predictor.among(allowed).predict_arrays(arrays, rows)
-        has_stale_index = predictor.inputs.changes_rows and is_frame_of("pandas", frame)
-        return arrow_to_pandas(table) if has_stale_index else frame_like(frame, table)
+        return like_small(frame, table, has_its_rows=not predictor.inputs.changes_rows)
 
     def predict_to_parquet(
         self,
@@ -235,7 +221,7 @@ class Recommender:
             )
         options = PredictOptions.for_model(self._module(), (), None, None)
         with self._scoring() as device:
-            predictor, arrays, rows = self._predictor_for("query_vectors", frame, options, device)
+            predictor, arrays, rows = self._planner().for_frame("query_vectors", frame, options, device)
             scorer = QueryVectors(items.model, predictor.scorer)
             return replace(predictor, scorer=scorer).predict_arrays(arrays, rows)
 
@@ -271,7 +257,7 @@ class Recommender:
                 )
             if events is not None:
                 options = PredictOptions.for_model(self._module(), (), None, None)
-                predictor, arrays, rows = self._predictor_for("with_index", events, options, device)
+                predictor, arrays, rows = self._planner().for_frame("with_index", events, options, device)
                 batch = predictor.inputs.of_arrays(arrays, rows, device).batch
             other = copy.copy(self)
             other.index, other.metrics = ApproximateIndex(items, target, batch), self.metrics
@@ -366,32 +352,6 @@ class Recommender:
         check_supplies(outputs, features, "the workflow's output")
         return features
 
-    def _predictor_for(
-        self, method: str, frame: Any, options: PredictOptions, device: torch.device
-    ) -> tuple[Predictor, dict[str, pa.Array], int]:
-        """The predictor for a frame, with the frame's columns and its number of rows."""
-        fitted = self.workflow.input_schema
-        if is_frame(frame):
-            arrays, rows = arrays_of(frame, fitted), len(frame)
-            if others := [name for name in options.keep if name not in arrays]:
-                arrays |= arrays_of(frame_to_arrow(frame, others), None)
-        elif (given := arrays_of_python(frame, fitted, options.keep)) is not None:
-            arrays, rows = given, len(next(iter(given.values()), ()))
-        else:
-            raise HeadraceError(
-                f"{method} needs an Arrow, pandas or Polars frame, a dict of lists or a list of dicts, not "
-                f"{type(frame).__name__}. For a Dataset or files, use predict_to_parquet."
-            )
-        return self._predictor_of(arrays, rows, options, device)
-
-    def _predictor_of(
-        self, arrays: dict[str, pa.Array], rows: int, options: PredictOptions, device: torch.device
-    ) -> tuple[Predictor, dict[str, pa.Array], int]:
-        cached = self._cached()
-        arrays, rows = complete_arrays(cached.unfiltered_columns, arrays, rows)
-        types = tuple([array.type for array in arrays.values()])
-        return cached.predictor(tuple(arrays), types, options, device), arrays, rows
-
     def _allowed(self, allow: Any, block: Any, where: Filters | None) -> Tensor | None:
         if allow is None and block is None and where is None:
             return None
@@ -403,22 +363,13 @@ class Recommender:
                 f"{purpose} is for models that recommend items, and {type(self._module()).__name__} gives "
                 "one score for each row. Give it only the rows that you want scored."
             )
-        return self._cached().items()
+        return self._planner().items()
 
-    def _cached(self) -> _Prepared:
-        """Planning takes longer than scoring a few rows, and a server asks in the same few ways."""
-        model, cached = self._module(), self._prepared
-        # A fit replaces the graph, and a model that grows replaces its features.
-        sources = (model, declared_features(model), fitted_graph_of(self.workflow), self.catalogue)
-        if cached is None or any(map(operator.is_not, cached.sources, sources)):
-            workflow = copy.copy(self.workflow)
-            cached = self._prepared = _Prepared(
-                sources,
-                lru_cache(_MAX_CACHED_PREDICTORS)(partial(_predictor, workflow, model, self._features())),
-                cache(partial(ModelItems, workflow, model, self.catalogue)),
-                unfiltered_columns(workflow),
-            )
-        return cached
+    def _planner(self) -> Planner:
+        model, planner = self._module(), self._prepared
+        if planner is None or not planner.holds_for(self.workflow, model, self.catalogue):
+            planner = self._prepared = Planner(self.workflow, model, self.catalogue, self._features())
+        return planner
 
     @contextmanager
     def _scoring(self) -> Iterator[torch.device]:
@@ -484,7 +435,7 @@ def predict_arrays(
     options = PredictOptions.for_model(recommender._module(), keep, top_k, exclude_seen)
     allowed = recommender._allowed(allow, block, where)
     with recommender._scoring() as device, approximately(recommender.index and recommender.index.shortlist):
-        predictor, arrays, rows = recommender._predictor_of(dict(arrays), rows, options, device)
+        predictor, arrays, rows = recommender._planner().for_arrays(dict(arrays), rows, options, device)
         return predictor.among(allowed).predict_arrays(arrays, rows, states or NO_STATES, warns=False)
 
 
@@ -496,16 +447,3 @@ def restocked(recommender: Recommender, table: Any) -> Recommender:
 def items_of(recommender: Recommender, purpose: str) -> ModelItems:
     """Its items, for the rest of Headrace. A ranking model is refused in the name of `purpose`."""
     return recommender._items(purpose)
-
-
-def _predictor(
-    workflow: Workflow,
-    model: nn.Module,
-    features: Schema,
-    names: tuple[str, ...],
-    types: tuple[pa.DataType, ...],
-    options: PredictOptions,
-    device: torch.device,
-) -> Predictor:
-    raw = Schema.from_arrow(pa.schema(zip(names, types, strict=True)))
-    return Request(workflow, raw, features, options).predictor(model, device, None)

@@ -24,6 +24,7 @@ from headrace.table import Table
 from headrace.table.dtypes import bytes_per_value, is_fixed_bytes, is_uuid
 
 _SEGMENT_ROWS = 1 << 17
+_MAX_PLAIN_VALUES = 128
 # What Arrow infers for lists of these Python types, which takes it longer than converting a few values.
 _PLAIN_TYPES = {frozenset({NoneType}): pa.null()} | {
     frozenset({kind, other}): dtype
@@ -72,21 +73,38 @@ def columns_of_python(rows: object, names: Collection[str] | None) -> dict[str, 
         rows = {key: [row.get(key) for row in rows] for key in keys if names is None or key in names}
     if not isinstance(rows, Mapping):
         return None
-    columns = {name: _from_python(name, rows[name]) for name in rows if names is None or name in names}
+    wanted = {name: rows[name] for name in rows if names is None or name in names}
+    plain = _plain_arrays(wanted)
+    columns = {name: plain[name] if name in plain else _from_python(name, wanted[name]) for name in wanted}
     if len(set(map(len, columns.values()))) > 1:
         lengths = ", ".join(f"{name!r} has {len(each):,}" for name, each in columns.items())
         raise HeadraceError(f"The columns must have as many values each, but {lengths}.")
     return columns
 
 
+def _plain_arrays(columns: Mapping[Any, Any]) -> dict[str, pa.Array]:
+    """The short lists that hold one plain type. Those of a type are converted together and cut apart."""
+    alike: dict[frozenset[type], list[str]] = {}
+    for name, values in columns.items():
+        if type(values) is list and len(values) <= _MAX_PLAIN_VALUES and type(name) is str:
+            alike.setdefault(frozenset(map(type, values)), []).append(name)
+    arrays = {}
+    for kinds, names in alike.items():
+        if kinds in _PLAIN_TYPES:
+            values, start = [value for name in names for value in columns[name]], 0
+            try:
+                joined = pa.array(values, _PLAIN_TYPES[kinds], from_pandas=True)
+            except (pa.ArrowException, OverflowError, UnicodeError):
+                continue  # The long way says why.
+            for name in names:
+                arrays[name] = joined.slice(start, count := len(columns[name]))
+                start += count
+    return arrays
+
+
 def _from_python(name: object, values: Any) -> pa.Array | pa.ChunkedArray:
     if not isinstance(name, str):
         raise HeadraceError(f"The rows have a column named {name!r}. Give every column a name of text.")
-    if type(values) is list and (dtype := _PLAIN_TYPES.get(frozenset(map(type, values)))) is not None:
-        try:
-            return pa.array(values, dtype, from_pandas=True)
-        except (pa.ArrowException, OverflowError, UnicodeError):
-            pass  # The long way says why.
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
     if isinstance(values, str | bytes | Mapping | set) or not hasattr(values, "__len__"):

@@ -13,7 +13,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from headrace.io.frames import column_names, columns_of_python, frame_like, frame_to_arrow, is_frame_of
+from headrace.io.frames import (
+    arrow_to_pandas,
+    column_names,
+    columns_of_python,
+    frame_like,
+    frame_to_arrow,
+    is_frame_of,
+)
 from headrace.schema import ColumnSchema, Schema
 from headrace.table.dtypes import is_text
 from headrace.table.keys import key_type
@@ -24,8 +31,9 @@ _NUMPY_TYPES = {
     for size in (1, 2, 4, 8)
     if kind != "f" or size > 1
 }
-# Up to here, taking all of a batch's columns is quicker than selecting some.
+# Up to here, taking all of a batch's columns as a struct's fields is quicker than selecting some.
 _MAX_WHOLE_COLUMNS = 256
+_MAX_SMALL_ROWS = 8192
 
 
 def arrays_of(frame: Any, expected: Schema | None) -> dict[str, pa.Array]:
@@ -61,6 +69,20 @@ def frame_of(model: Any, arrays: Sequence[pa.Array], schema: pa.Schema) -> Any:
     return frame_like(model, pa.Table.from_arrays(arrays, schema=schema))
 
 
+def like_small(model: Any, table: pa.Table, *, has_its_rows: bool) -> Any:
+    """A table of a few rows as the same kind of frame as `model`, with its index if it `has_its_rows`."""
+    if not is_frame_of("pandas", model):
+        return frame_like(model, table)
+    if (
+        (build := _block_builder())
+        and 0 < len(table) <= _MAX_SMALL_ROWS
+        and (blocks := _blocks([*map(_whole, table.columns)]))
+    ):
+        index = model.index.view() if has_its_rows else sys.modules["pandas"].RangeIndex(len(table))
+        return build(blocks, index, _labels(tuple(table.column_names)).view())
+    return frame_like(model, table) if has_its_rows else arrow_to_pandas(table)
+
+
 def _inferred_type(frame: Any, column: ColumnSchema) -> pa.DataType:
     if is_text(column.dtype) and frame is not None and _has_large_strings(frame):
         return pa.large_string()
@@ -75,8 +97,8 @@ def _has_large_strings(frame: Any) -> bool:
 def _arrays(frame: Any, names: Container[str] | None) -> dict[str, pa.Array]:
     if isinstance(frame, pa.Table) and len(batches := frame.to_batches()) == 1:
         frame = batches[0]
-    if isinstance(frame, pa.RecordBatch) and frame.num_columns <= _MAX_WHOLE_COLUMNS:
-        every = dict(zip(frame.schema.names, columns := frame.columns, strict=True))
+    if isinstance(frame, pa.RecordBatch) and 0 < frame.num_columns <= _MAX_WHOLE_COLUMNS:
+        every = dict(zip(frame.schema.names, columns := frame.to_struct_array().flatten(), strict=True))
         if len(every) == len(columns):
             return {name: array for name, array in every.items() if names is None or name in names}
     present = column_names(frame)
@@ -104,13 +126,18 @@ def _whole(array: pa.Array | pa.ChunkedArray) -> pa.Array:
 
 
 def _blocks(arrays: Sequence[pa.Array]) -> list[tuple[Any, Any]] | None:
-    """The columns of each type as one matrix, with their places. None if NumPy cannot hold them all."""
+    """The columns of each type as one matrix, with their places. None if one needs more care."""
     places: dict[int, list[int]] = {}
+    blocks: list[tuple[Any, Any]] = []
     for place, array in enumerate(arrays):
-        places.setdefault(array.type.id, []).append(place)
-    if not _NUMPY_TYPES.issuperset(places):
-        return None
-    blocks = []
+        if array.type.id in _NUMPY_TYPES:
+            places.setdefault(array.type.id, []).append(place)
+        elif _is_plain_list(array):
+            blocks.append((array.to_numpy(zero_copy_only=False).reshape(1, -1), np.array([place], np.intp)))
+        elif is_text(array.type) and (text := array.to_pandas()).dtype != object:
+            blocks.append((text.array, np.array([place], np.intp)))
+        else:
+            return None
     for alike in places.values():
         joined = pa.concat_arrays([arrays[place] for place in alike])
         if joined.null_count and pa.types.is_integer(joined.type):
@@ -118,6 +145,12 @@ def _blocks(arrays: Sequence[pa.Array]) -> list[tuple[Any, Any]] | None:
         values = joined.to_numpy(zero_copy_only=False, writable=True)
         blocks.append((values.reshape(len(alike), -1), np.array(alike, np.intp)))
     return blocks
+
+
+def _is_plain_list(array: pa.Array) -> bool:
+    if not isinstance(array, pa.ListArray) or array.values.null_count:
+        return False
+    return array.type.value_type.id in _NUMPY_TYPES or is_text(array.type.value_type)
 
 
 @cache

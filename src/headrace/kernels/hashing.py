@@ -6,6 +6,7 @@ so a collision costs time and never merges two values.
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,8 @@ from headrace.kernels.cpu import hashing as cpu
 from headrace.kernels.cpu.primitives import Array
 
 _HISTOGRAM_CODES_PER_THREAD = 64
+# For so few, NumPy allocates more quickly than PyTorch.
+_FEW_KEYS = 4096
 
 
 class Keys(NamedTuple):
@@ -32,7 +35,11 @@ class Keys(NamedTuple):
 
 
 def string_keys(data: Tensor, offsets: Tensor) -> Keys:
-    words = empty(len(offsets) - 1, torch.int64, offsets.device)
+    count = offsets.shape[0] - 1
+    is_few = count <= _FEW_KEYS and offsets.is_cpu
+    words = (
+        torch.from_numpy(np.empty(count, np.int64)) if is_few else empty(count, torch.int64, offsets.device)
+    )
     if offsets.is_cuda:
         cuda.launch("hashing.hash_strings", len(words), words, len(words), data, offsets)
     else:
@@ -64,13 +71,21 @@ class HashIndex:
 
     def find(self, queries: Keys) -> Tensor:
         """Each query's row among the keys, or -1."""
-        slots, count = self._slots, len(queries.words)
+        slots, count = self._slots, queries.words.shape[0]
+        if count <= _FEW_KEYS and slots.is_cpu:
+            found = np.empty(count, np.int32)
+            cpu.probe(*self._host_arrays, *_arrays(queries), found, False)
+            return torch.from_numpy(found)
         rows = empty(count, torch.int32, slots.device)
         if slots.is_cuda:
             cuda.launch("hashing.find", count, slots, len(slots), *self._keys, *queries, count, rows)
         else:
             cpu.probe(slots.numpy(), *_arrays(self._keys), *_arrays(queries), rows.numpy(), False)
         return rows
+
+    @cached_property
+    def _host_arrays(self) -> tuple[Array, Array, Array, Array]:
+        return self._slots.numpy(), *_arrays(self._keys)
 
 
 class IndexStack:

@@ -151,7 +151,8 @@ class Batch(Mapping[str, Any]):
         return Batch._of_blocks(layout, self._blocks, {**self._loose, **columns}, rows, {})
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Batch:
-        target = torch.empty(0, device=device).device
+        is_settled = isinstance(device, torch.device) and device.type == "cuda" and device.index is not None
+        target = device if is_settled else torch.empty(0, device=device).device
         if all(tensor.device == target for tensor in self._tensors()):
             return self
         # A block must start its storage, even one that is on the device already.

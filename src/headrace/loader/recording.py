@@ -1,30 +1,30 @@
 """What a CUDA graph is to a GPU, for a few rows on the CPU: a forward pass as a flat list of calls.
 
 The model's own code runs once while its operations are noted. Every tensor is then kept, so views and
-constants need no call at all, and the other operations write to where they wrote before. They are the same
-operations on the same shapes, so the result has the same digits.
+constants need no call at all, and the other operations write to where they wrote before.
 """
 
-import threading
-from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from headrace.loader.batch import Batch
+from headrace.loader.numpy_calls import Array, Calls, numpy_calls
 from headrace.loader.ragged import Ragged
 from headrace.loader.replay import Outputs, addresses_in
+from headrace.runtime.forking import ForkSafeLock
 
-MAX_ROWS = 32
+MAX_ROWS = 16
 """With more, the calls are a small share of the time."""
 _MAX_RECORDINGS, _MAX_BYTES = 64, 4 << 20
-_CALLS_BEFORE_RECORDING = 2
+_READING_NO_VALUES = ("new_zeros.", "new_ones.", "new_full.", "zeros_like.", "ones_like.", "full_like.")
 
 
 class _Operation(NamedTuple):
@@ -35,9 +35,9 @@ class _Operation(NamedTuple):
 
 
 class _Recording(NamedTuple):
-    inputs: list[Tensor]
-    calls: list[Callable[[], object]]
-    outputs: Outputs
+    inputs: list[Array]
+    calls: Calls
+    outputs: list[Array]
 
 
 class Recordings:
@@ -48,42 +48,36 @@ class Recordings:
 
     def __init__(self) -> None:
         self._recordings: dict[Hashable, _Recording | None] = {}
-        self._calls: Counter[Hashable] = Counter()
         self._addresses: list[int] | None = None
-        self._lock = threading.Lock()
+        self._lock = ForkSafeLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Recordings, ()
 
     def run(self, model: nn.Module, function: Callable[[Batch], Outputs], batch: Batch) -> Outputs | None:
-        """The function's outputs. None if it has no recording for such a batch, or another thread has it."""
-        if batch.num_rows > MAX_ROWS or torch.is_autocast_enabled("cpu") or not self._lock.acquire(False):
+        """The function's outputs, or None if it has no recording for such a batch.
+
+        A shape is recorded at its first call or never, so equal batches always get the same digits.
+        """
+        if batch.num_rows > MAX_ROWS or torch.is_autocast_enabled("cpu"):
             return None
-        try:
-            if (addresses := addresses_in(model)) is None:
-                return None
+        if (addresses := addresses_in(model)) is None:
+            return None
+        given = [each.numpy() for each in batch._tensors()]
+        key = batch._start, batch.num_rows, *[each.shape for each in given]
+        with self._lock:
             if addresses != self._addresses:
-                self._recordings, self._calls, self._addresses = {}, Counter(), addresses
-            given = list(batch._tensors())
-            key = batch._start, batch.num_rows, *[each.shape for each in given]
-            if key not in self._recordings and self._is_worth_recording(key):
+                self._recordings, self._addresses = {}, addresses
+            if key not in self._recordings and len(self._recordings) < _MAX_RECORDINGS:
                 self._recordings[key] = _recorded(function, batch)
             if (recording := self._recordings.get(key)) is None:
                 return None
-            with torch.inference_mode():
-                for buffer, tensor in zip(recording.inputs, given, strict=True):
-                    buffer.copy_(tensor)
+            for buffer, array in zip(recording.inputs, given, strict=True):
+                buffer[...] = array
+            with np.errstate(all="ignore"):
                 for call in recording.calls:
                     call()
-                return tuple([each.clone() for each in recording.outputs])
-        finally:
-            self._lock.release()
-
-    def _is_worth_recording(self, key: Hashable) -> bool:
-        if len(self._calls) > _MAX_RECORDINGS**2:
-            self._calls.clear()
-        self._calls[key] += 1
-        return self._calls[key] > _CALLS_BEFORE_RECORDING and len(self._recordings) < _MAX_RECORDINGS
+            return tuple([torch.from_numpy(each.copy()) for each in recording.outputs])
 
 
 class _Recorder(TorchDispatchMode):
@@ -102,7 +96,7 @@ class _Recorder(TorchDispatchMode):
 
 
 def _recorded(function: Callable[[Batch], Outputs], batch: Batch) -> _Recording | None:
-    """None if the work depends on the values, or holds so much memory that it is mostly arithmetic."""
+    """None if the work depends on the values, or reads so much memory that it is mostly arithmetic."""
     with torch.inference_mode(False), torch.no_grad():
         blocks = [each.clone() for each in batch._blocks]
         loose = {
@@ -115,13 +109,19 @@ def _recorded(function: Callable[[Batch], Outputs], batch: Batch) -> _Recording 
         own = Batch._of_blocks(batch._layout, blocks, loose, rows, {})
         with _Recorder() as recorder:
             outputs = function(own)
-        operations = recorder.operations
+        # Detached from their weights' gradients, the calls need no `no_grad` around them.
+        operations = [
+            _Operation(each[0], *tree_map_only(Tensor, Tensor.detach, each[1:]))
+            for each in recorder.operations
+        ]
         changed = {
             at for each in operations if each.function._schema.is_mutable for at in _memory(each.result)
         }
-        constant, calls, held = set[int](), [], 0
+        constant, calls, held = set[int](), list[Callable[[], object]](), 0
         for operation in operations:
             read, written = _memory((operation.arguments, operation.options)), _memory(operation.result)
+            if operation.function.__name__.startswith(_READING_NO_VALUES):
+                read = set()
             if _depends_on_values(operation):
                 return None
             if operation.function._schema.is_mutable:
@@ -129,9 +129,16 @@ def _recorded(function: Callable[[Batch], Outputs], batch: Batch) -> _Recording 
             elif read <= constant and changed.isdisjoint(written):
                 constant |= written
             elif not written <= read:  # Otherwise it made a view.
-                calls.append(_repeating(operation, not changed.isdisjoint(written)))
-                held += sum(each.nbytes for each in tree_leaves(operation.result))
-    return _Recording(list(own._tensors()), calls, outputs) if held <= _MAX_BYTES else None
+                name = operation.function.__name__
+                calls += numpy_calls(name, *operation[1:]) or [_repeating(operation)]
+                # A lookup reads only a few rows of its table.
+                touched = operation.result if name.startswith(("embedding", "index")) else operation[1:]
+                held += sum(each.nbytes for each in tree_leaves(touched) if isinstance(each, Tensor))
+        if held > _MAX_BYTES or any(each.dtype == torch.bfloat16 for each in outputs):
+            return None
+        return _Recording(
+            [each.numpy() for each in own._tensors()], calls, [each.numpy() for each in outputs]
+        )
 
 
 def _memory(tensors: object) -> set[int]:
@@ -150,27 +157,10 @@ def _depends_on_values(operation: _Operation) -> bool:
     )
 
 
-def _repeating(operation: _Operation, is_changed_later: bool) -> Callable[[], object]:
+def _repeating(operation: _Operation) -> Callable[[], object]:
     """A call that writes the operation's result again: with `out` if PyTorch has that, or else by a copy."""
     function, arguments, options, result = operation
     name = function.overloadpacket.__name__
-    if name in ("_to_copy", "clone"):
-        return partial(result.copy_, arguments[0])
-    if name == "relu":
-        return partial(torch.clamp_min, arguments[0], 0, out=result)
-    if name == "isnan":
-        return partial(torch.ne, arguments[0], arguments[0], out=result)
-    if (
-        name == "constant_pad_nd"
-        and not is_changed_later
-        and not any(arguments[1][::2])
-        and min(arguments[1]) >= 0
-    ):
-        return partial(result[tuple(map(slice, arguments[0].shape))].copy_, arguments[0])
-    if name == "embedding":
-        flat = arguments[1].view(-1) if arguments[1].is_contiguous() else None
-        if flat is not None:
-            return partial(torch.index_select, arguments[0], 0, flat, out=result.view(len(flat), -1))
     with suppress(AttributeError, TypeError, RuntimeError):
         direct = partial(getattr(torch._C._VariableFunctions, name), *arguments, **options, out=result)
         direct()

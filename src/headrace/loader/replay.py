@@ -59,6 +59,8 @@ class Padded(NamedTuple):
 
     tensor: Tensor
     length: int
+    never_changes: bool = False
+    """If so, it is not copied again for as long as it is the same tensor."""
 
 
 def padded_lists(lists: Ragged) -> list[Padded]:
@@ -77,6 +79,17 @@ class _Graph(NamedTuple):
     graph: Any
     inputs: list[Tensor]
     outputs: Outputs
+    last_inputs: list[Tensor]
+
+    def fill(self, inputs: Sequence[Padded]) -> None:
+        for place, (tensor, length, never_changes) in enumerate(inputs):
+            buffer, last, size = self.inputs[place], self.last_inputs[place], tensor.shape[0]
+            if never_changes and tensor is last:
+                continue
+            if size < last.shape[0]:
+                buffer.zero_()
+            (buffer if size == length else buffer[:size]).copy_(tensor)
+            self.last_inputs[place] = tensor
 
 
 class Replays:
@@ -100,17 +113,16 @@ class Replays:
 
         `key` must tell apart all that the function does, besides reading its inputs.
         """
-        key = key, *[(length, tensor.dtype, tensor.shape[1:]) for tensor, length in inputs]
+        key = key, *[(length, tensor.dtype, tensor.shape[1:]) for tensor, length, _ in inputs]
         device = inputs[0].tensor.device
         with _turn:
             if key not in self._graphs and not self._is_worth_capturing(key):
                 return None
             _follow_last_replay(device)
             graph = self._graphs.get(key) or self._graphs.setdefault(key, self._record(function, inputs))
-            for buffer, (tensor, length) in zip(graph.inputs, inputs, strict=True):
-                (buffer if tensor.shape[0] == length else buffer.zero_()[: tensor.shape[0]]).copy_(tensor)
+            graph.fill(inputs)
             graph.graph.replay()
-            return tuple([each[:rows].clone() for each in graph.outputs])
+            return tuple([(each if each.shape[0] == rows else each[:rows]).clone() for each in graph.outputs])
 
     def run_model(
         self, model: nn.Module, key: Hashable, function: Callable[[Batch], Outputs], batch: Batch
@@ -146,11 +158,11 @@ class Replays:
 
     def _record(self, function: Callable[..., Outputs], inputs: Sequence[Padded]) -> _Graph:
         with torch.inference_mode(False), torch.no_grad():
-            buffers = [tensor.new_zeros(length, *tensor.shape[1:]) for tensor, length in inputs]
+            buffers = [tensor.new_zeros(length, *tensor.shape[1:]) for tensor, length, _ in inputs]
             # The outputs are copied at once, so all the graphs can work in the same memory.
             sibling = next((each.graph for each in self._graphs.values()), None)
             graph, outputs = _captured(lambda: function(*buffers), buffers[0].device, sibling)
-        return _Graph(graph, buffers, outputs)
+        return _Graph(graph, buffers, outputs, list(buffers))
 
 
 def _captured(work: Callable[[], Outputs], device: torch.device, sibling: Any) -> tuple[Any, Outputs]:
@@ -199,10 +211,11 @@ def addresses_in(model: nn.Module) -> list[int] | None:
     """Of its tensors. None if a graph would skip a hook."""
     modules, tensors = [model], list[Tensor | None]()
     for module in modules:
-        if module._forward_hooks or module._forward_pre_hooks:
+        held = module.__dict__  # A module's own way to find an attribute takes three times as long.
+        if held["_forward_hooks"] or held["_forward_pre_hooks"]:
             return None
-        if module._modules:
-            modules += [each for each in module._modules.values() if each is not None]
-        tensors += module._parameters.values()
-        tensors += module._buffers.values()
+        if held["_modules"]:
+            modules += [each for each in held["_modules"].values() if each is not None]
+        tensors += held["_parameters"].values()
+        tensors += held["_buffers"].values()
     return [*map(id, modules), *[each.data_ptr() for each in tensors if each is not None]]

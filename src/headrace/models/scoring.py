@@ -4,7 +4,7 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import NamedTuple
@@ -93,13 +93,12 @@ def _versions(model: nn.Module) -> list[tuple[int, int]]:
 
 def modules_of(model: nn.Module) -> list[nn.Module]:
     """Those of `model.modules()` in another order, in a tenth of the time."""
-    found, seen = [model], {id(model), id(None)}
+    found, seen = [model], {id(model)}
     for module in found:
-        if module._modules:
-            for child in module._modules.values():
-                if id(child) not in seen:
-                    seen.add(id(child))
-                    found.append(child)  # type: ignore[arg-type]
+        for child in module.__dict__["_modules"].values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
     return found
 
 
@@ -111,6 +110,18 @@ def tensors_of(model: nn.Module) -> list[Tensor]:
         for tensor in (*module._parameters.values(), *module._buffers.values())
         if tensor is not None
     ]
+
+
+def is_made_of(model: nn.Module, kinds: Container[type]) -> bool:
+    """Whether a kernel may do its work, since it would skip no hook and no module of another kind."""
+    modules = [model]
+    for module in modules:
+        held = module.__dict__
+        if held["_forward_hooks"] or held["_forward_pre_hooks"] or type(module) not in kinds:
+            return False
+        if held["_modules"]:
+            modules += [each for each in held["_modules"].values() if each is not None]
+    return True
 
 
 def device_of(model: nn.Module) -> torch.device | None:
@@ -193,12 +204,19 @@ def evaluation_mode(model: nn.Module) -> AbstractContextManager[None]:
 
 
 def _without_training(model: nn.Module) -> AbstractContextManager[None]:
-    training = {module for module in modules_of(model) if module.training}
-    return _turned_off(model, training) if training else nullcontext()
+    modules = [model]
+    for module in modules:
+        held = module.__dict__  # A module's own way to find an attribute takes three times as long.
+        if held["training"]:
+            return _turned_off(model)
+        if held["_modules"]:
+            modules += [each for each in held["_modules"].values() if each is not None]
+    return nullcontext()
 
 
 @contextmanager
-def _turned_off(model: nn.Module, training: set[nn.Module]) -> Iterator[None]:
+def _turned_off(model: nn.Module) -> Iterator[None]:
+    training = {module for module in modules_of(model) if module.training}
     model.eval()
     try:
         yield

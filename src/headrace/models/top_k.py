@@ -169,7 +169,7 @@ class ItemIndex:
         is_searchable = len(queries) and k and self._is_finite
         if is_searchable and may_replay(device, len(queries)) and (excluded is None or boosts is None):
             found = self._replayed(queries, k, allowed, excluded, boosts)
-            if found is not None and not found[2].any():
+            if found is not None and not any(found[2].tolist()):
                 return found[0], found[1]
         if (
             is_searchable
@@ -234,7 +234,7 @@ class ItemIndex:
         inputs = [Padded(queries, rows)]
         inputs += [] if excluded is None else padded_lists(excluded)
         inputs += [Padded(each, rows) for each in boosts or ()]
-        inputs += [] if allowed is None else [Padded(allowed, len(self._is_item))]
+        inputs += [] if allowed is None else [Padded(allowed, len(self._is_item), never_changes=True)]
 
         def search(queries: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
             mask = self._is_item if allowed is None else others[-1]

@@ -18,6 +18,8 @@ from headrace.table import Column, Flat, Numbers
 from headrace.table.dtypes import storage_dtype
 from headrace.table.keys import as_keys, buckets, hash_keys, key_type
 
+_FEW_VALUES, _INT32 = 1024, pa.int32().id
+
 
 class Searchable(Protocol):
     """A vocabulary, or several that are fused."""
@@ -80,6 +82,13 @@ def _as_fitted(column: Column, dtype: pa.DataType) -> Column:
 def _ids(
     places: Tensor, keys: Callable[[], Keys], present: Tensor | None, layout: IdLayout, dtype: pa.DataType
 ) -> Numbers:
+    is_plain = layout.buckets == 1 and layout.unseen_id == layout.first_id - 1 and layout.table_size < 2**31
+    if is_plain and places.is_cpu and places.shape[0] <= _FEW_VALUES and dtype.id == _INT32:
+        # The same as below, in NumPy, whose calls take a third of the time.
+        few = places.numpy().astype(np.int32) + layout.first_id
+        if present is not None:
+            few[~present.numpy()] = layout.null_id
+        return Numbers(dtype, torch.from_numpy(few))
     # With one bucket right before the vocabulary, the -1 of an unseen value lands on it.
     ids = (places.long() if layout.table_size >= 2**31 else places) + layout.first_id
     if layout.buckets > 1:

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
@@ -16,7 +17,6 @@ from headrace.ops.mixins.numbers import ReadsNumbers
 from headrace.ops.mixins.partial_fit import Extendable
 from headrace.ops.non_finite import cannot_fit, may_hold_infinity, may_overflow, warn_of_non_finite
 from headrace.ops.numeric import LogOp
-from headrace.runtime.device import CPU
 from headrace.schema import Schema
 from headrace.table import Column, Flat, Numbers, Table
 from headrace.table.dtypes import storage_dtype
@@ -43,10 +43,14 @@ class _FusedMoments:
 
     def __init__(self, parts: Sequence[Moments]) -> None:
         pairs = [[[each.mean] for each in parts], [[each.std or 1.0] for each in parts]]
-        self._means, self._stds = torch.tensor(pairs, dtype=torch.float64, device=CPU).unbind()
+        self._pairs = np.array(pairs, np.float64)
 
     def standardised(self, values: Tensor) -> Tensor:
-        means, stds = self._means.to(values.device), self._stds.to(values.device)
+        if values.is_cpu:  # The same digits in NumPy, whose calls take a third of the time.
+            with np.errstate(all="ignore"):
+                by_column = values.numpy().reshape(len(self._pairs[0]), -1)
+                return torch.from_numpy(((by_column - self._pairs[0]) / self._pairs[1]).reshape(-1))
+        means, stds = torch.from_numpy(self._pairs).to(values.device).unbind()
         return (values.view(means.shape[0], -1) - means).div_(stds).view(-1)
 
 

@@ -23,6 +23,8 @@ from headrace.table.dtypes import (
     stored_width,
 )
 
+# For so few, a conversion in NumPy takes less time than a call to PyTorch.
+_FEW_ROWS = 1024
 _NUMPY_TYPES = {
     pa.from_numpy_dtype(np.dtype(code)).id: np.dtype(code)
     for code in ("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
@@ -130,7 +132,7 @@ def _strings(array: pa.Array, device: torch.device) -> Strings:
         offsets = _items(offsets_buffer, np.dtype("i8" if large else "i4"), array.offset, len(array) + 1)
     first, last = int(offsets[0]), int(offsets[-1])
     data = upload(_items(data_buffer, np.dtype("u1"), first, last - first), device)
-    wide_offsets = upload(offsets, device).long()
+    wide_offsets = upload(offsets.astype(np.int64) if len(offsets) <= _FEW_ROWS else offsets, device).long()
     return Strings(dtype, data, wide_offsets - first if first else wide_offsets, _valid(array, device))
 
 

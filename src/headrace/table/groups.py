@@ -1,8 +1,9 @@
 """Group-by: sorts rows into groups by key, and reduces all the groups at once."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from headrace.table.column import Column, Numbers
 from headrace.table.ordering import order_by, ordered_words, present_rows, sort_fields
 
 _LARGEST = (1 << 63) - 1
+_FEW_ROWS = 8192
 
 
 class Groups:
@@ -87,6 +89,10 @@ class Groups:
 def _changes(fields: Sequence[Tensor]) -> Tensor:
     """Where a row differs from the one before it, with one more entry for the end."""
     first = fields[0]
+    if first.is_cpu and first.shape[0] <= _FEW_ROWS:  # NumPy's calls take a third of the time.
+        on_host = np.ones(first.shape[0] + 1, np.bool_)
+        on_host[1:-1] = reduce(np.logical_or, [each[1:] != each[:-1] for each in map(Tensor.numpy, fields)])
+        return torch.from_numpy(on_host)
     changes = torch.ones(first.shape[0] + 1, dtype=torch.bool, device=first.device)
     between = torch.ne(first[1:], first[:-1], out=changes[1:-1])
     for field in fields[1:]:

@@ -64,13 +64,17 @@ class TopItems:
 
     def arrays(self, scores: Sequence[Tensor]) -> dict[str, pa.Array]:
         """`columns` for a few rows on the CPU, straight in Arrow."""
-        ids, values = (each.numpy() for each in scores)
-        is_item, offsets = ids >= self._ids.first_id, np.zeros(len(ids) + 1, np.int32)
-        is_item.sum(1).cumsum(out=offsets[1:])
-        items = self._ids.items_at(ids[is_item].astype(np.int64, copy=False) - self._ids.first_id)
-        floats = pa.Array.from_buffers(
-            pa.float32(), len(items), [None, pa.py_buffer(values[is_item].astype(np.float32, copy=False))]
-        )
+        ids, values = scores[0].numpy(), scores[1].numpy()
+        places = ids.astype(np.int64, copy=False) - self._ids.first_id
+        # Only the end of a list can be missing.
+        if ids.shape[1] and min(places[:, -1].tolist()) >= 0:
+            offsets = np.arange(0, ids.size + 1, ids.shape[1], np.int32)
+        else:
+            is_item = places >= 0
+            offsets = np.concatenate([[0], is_item.sum(1).cumsum()]).astype(np.int32)
+            places, values = places[is_item], values[is_item]
+        items, values = self._ids.items_at(places.reshape(-1)), np.ascontiguousarray(values, np.float32)
+        floats = pa.Array.from_buffers(pa.float32(), len(items), [None, pa.py_buffer(values)])
         buffers = [None, pa.py_buffer(offsets)]
         return {
             column.name: pa.Array.from_buffers(column.dtype, len(ids), buffers, children=[elements])

@@ -10,6 +10,43 @@ from headrace.kernels.cpu.top_k import dot
 
 
 @compiled
+def latest_events(
+    read: Array,
+    first: Array,
+    last: Array,
+    is_unknown: Array,
+    ids: Array,
+    offsets: Array,
+    is_known: Array,
+    limit: int,
+) -> int:
+    """Pack the ids of each session's latest events into `read`, and return how many they are.
+
+    `last` gets each session's last token, or -1 if it has none.
+    """
+    count = 0
+    for row in range(len(last)):
+        start, is_unknown[row] = count, True
+        for event in range(max(offsets[row], offsets[row + 1] - limit), offsets[row + 1]):
+            if not 0 <= ids[event] < len(is_known):
+                raise IndexError("An item's id is out of range.")
+            read[count], first[count] = ids[event], start
+            is_unknown[row] &= not is_known[ids[event]]
+            count += 1
+        last[row] = count - 1 if count > start else -1
+    return count
+
+
+@compiled
+def directions(out: Array, states: Array, normalises: bool, scale: float, epsilon: float) -> None:
+    """The states times `scale`, and if it `normalises` over the root of their mean square."""
+    for row in range(len(states)):
+        size = np.sqrt(dot(states[row], states[row]) / states.shape[1] + epsilon) if normalises else 1.0
+        for column in range(states.shape[1]):
+            out[row, column] = states[row, column] * np.float32(scale / size)
+
+
+@compiled
 def shift(out: Array, inputs: Array, shares: Array, first: Array) -> None:
     """The inputs times the root of their width, plus `shares` of the tokens before, the earliest first."""
     scale = np.float32(np.sqrt(inputs.shape[1]))
@@ -32,7 +69,7 @@ def layer(
     vectors: tuple[Array, ...],
     epsilon: float,
 ) -> None:
-    """One layer's output for the `asked` tokens, each of which sees at most `limit`.
+    """One layer's output for the `asked` tokens, each of which sees at most `limit`. That of -1 is zero.
 
     `matrices` are the weights of the attention's two linear layers and the feed-forward's two. `vectors` are
     their biases, and then the weight and bias of each of the two norms.
@@ -41,6 +78,9 @@ def layer(
     mixed, hidden = np.empty(width, np.float32), np.empty(4 * width, np.float32)
     for row in range(len(asked)):
         token, state = asked[row], out[row]
+        if token < 0:
+            state[:] = 0
+            continue
         seen = states[max(first[token], token - limit + 1) : token + 1]
         _attend(mixed, seen, slopes, matrices[0], vectors[0])
         for column in range(width):
@@ -103,6 +143,6 @@ def _add_multiple(total: Array, values: Array, factor: float) -> None:
 
 
 @compiled
-def _add_product(total: Array, values: Array, shares: Array, factor: float) -> None:
+def _add_product(total: Array, values: Array, shares: Array, factor: np.float32) -> None:
     for column in range(len(total)):
         total[column] += values[column] * factor * shares[column]

@@ -18,7 +18,7 @@ from headrace.models.next_item.softmax import LEFT_OUT, Rivals, Sampler, Targets
 
 MAX_ITEMS_IN_FULL = 200_000
 _CANDIDATE_REPLACEMENTS = 512
-_TINY = 1e-12
+TINY = 1e-12
 # With `cold_start`, the probability that a step shows an item by its features alone.
 _ID_DROPOUT = 0.1
 
@@ -67,8 +67,10 @@ class ItemKeys:
     training: bool
 
     def queries(self, states: Tensor) -> Tensor:
-        scale = self.head.scale / states.shape[1] if self.head.cosine else self.head.scale
-        return self._directions(states.float()) * scale
+        return self._directions(states.float()) * self.scale_for(states.shape[1])
+
+    def scale_for(self, width: int) -> float:
+        return self.head.scale / width if self.head.cosine else self.head.scale
 
     def vectors(self, ids: Tensor | None = None) -> Tensor:
         """What the body reads for these items, or for all."""
@@ -147,7 +149,7 @@ class ItemKeys:
 
     def _directions(self, vectors: Tensor) -> Tensor:
         """For cosines, of squared length `width`. That takes one kernel, where `normalize` takes many."""
-        return rms_norm(vectors, [vectors.shape[1]], eps=_TINY) if self.head.cosine else vectors
+        return rms_norm(vectors, [vectors.shape[1]], eps=TINY) if self.head.cosine else vectors
 
 
 class LabelHeads(nn.Module):

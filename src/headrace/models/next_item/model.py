@@ -6,7 +6,7 @@ sessions -> objective: tokens -> inputs -> body -> states -+-> scores of all ite
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -18,6 +18,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, pad
 
 from headrace.dataset import Dataset
 from headrace.errors import HeadraceError, whole_number
+from headrace.kernels.cuda import is_traced
 from headrace.loader import Batch, Ragged
 from headrace.loader.replay import may_replay
 from headrace.models.derived import Derived
@@ -25,19 +26,21 @@ from headrace.models.features import warn_of_unread
 from headrace.models.next_item.bodies import build_body, described_body
 from headrace.models.next_item.columns import Roles, check_grown, checked_schema, first_item, fix_for_unread
 from headrace.models.next_item.config import Head, LabelHead, NextItemConfig, checked_heads, heads_from_json
-from headrace.models.next_item.encoders import TokenEncoder
+from headrace.models.next_item.encoders import FeatureEncoder, IdVectors, TokenEncoder
+from headrace.models.next_item.few_sessions import states_and_queries
 from headrace.models.next_item.heads import ItemKeys, ItemStatistics, LabelHeads, is_sampled
 from headrace.models.next_item.items import ItemTable, ItemVectors
 from headrace.models.next_item.objectives import TrainingTargets, objective_of
 from headrace.models.next_item.packing import PackedSessions, Tokens
 from headrace.models.next_item.repeats import RecentItems, RepeatBoost
 from headrace.models.next_item.top_k import ItemSearch, Queries
-from headrace.models.next_item.transformer import Transformer
-from headrace.models.scoring import evaluation_mode, tensors_of
+from headrace.models.next_item.transformer import FEW_SESSIONS, PLAIN_MODULES, Transformer
+from headrace.models.scoring import evaluation_mode, is_made_of, tensors_of
 from headrace.models.top_k import Boosts
 from headrace.schema import ColumnSchema, Schema
 
 _EVENTS_IN_MEAN = 16
+_PLAIN_PARTS = {*PLAIN_MODULES, TokenEncoder, FeatureEncoder, IdVectors}
 # Adding sparse gradients waits for the device once they have more rows than their table has weights.
 _MIN_SPARSE_WEIGHTS = 2**21
 
@@ -204,8 +207,10 @@ class NextItem(nn.Module):
             allowed = allowed.to(self.popularity.device)
         with self._predicting():
             search = self._item_search()
-            queries = self._replayed_queries(batch, search, exclude_seen) or self._queries(
-                PackedSessions(batch, self.item), search, False, exclude_seen, False
+            queries = (
+                self._few_queries(batch, search, exclude_seen)
+                or self._replayed_queries(batch, search, exclude_seen)
+                or self._queries(PackedSessions(batch, self.item), search, False, exclude_seen, False)
             )
             return search.top_k(queries, k, allowed)
 
@@ -324,6 +329,35 @@ class NextItem(nn.Module):
         starts = stops - shown.clamp(max=self._objective.events_shown)
         return known.index_select(0, stops) == known.index_select(0, starts)
 
+    def _few_queries(self, batch: Batch, search: ItemSearch, exclude_seen: bool | None) -> Queries | None:
+        """`_queries` for `top_k` from `few_sessions`, if that covers this model and batch."""
+        config, lists = self.config, batch[self.item]
+        if not (
+            (config.body, config.objective, config.layers, len(self.schema))
+            == ("transformer", "causal", 1, 1)
+            and type(self) is NextItem
+            and isinstance(lists, Ragged)
+            and lists.values.is_cpu
+            and 0 < batch.num_rows <= FEW_SESSIONS
+            and self.items.ids.weight.dtype == torch.float32
+            and not is_traced()
+            and all(is_made_of(part, _PLAIN_PARTS) for part in (self.body, self.inputs, self.items.ids))
+            and not (self.items._forward_hooks or self.items._forward_pre_hooks)
+        ):
+            return None
+        assert isinstance(self.body, Transformer)
+        states, queries, is_unknown = states_and_queries(
+            self.body, self._catalogue(), lists, config.max_length
+        )
+        seen = lists if (self.exclude_seen if exclude_seen is None else exclude_seen) else None
+        boosts = None
+        if (self.repeat_boost is not None and seen is None) or config.item_head.session_mean:
+            sessions = PackedSessions(batch, self.item)
+            queries, boosts = self._adjusted(
+                sessions, search, states, queries, sessions.lengths, seen is None
+            )
+        return Queries(queries, is_unknown, seen, boosts)
+
     def _replayed_queries(
         self, batch: Batch, search: ItemSearch, exclude_seen: bool | None
     ) -> Queries | None:
@@ -347,7 +381,7 @@ class NextItem(nn.Module):
         if excludes and not isinstance(lists, Ragged):
             sessions = PackedSessions(batch, self.item)
             lists = Ragged(sessions.ids, sessions.offsets)
-        seen = Ragged(lists.values.long(), lists.offsets) if excludes else None
+        seen = lists if excludes else None
         return Queries(found[0], found[1], seen, Boosts(*found[2:]) if found[2:] else None)
 
     def _queries(
@@ -368,8 +402,25 @@ class NextItem(nn.Module):
             return Queries(None, torch.ones_like(shown, dtype=torch.bool), seen)
         states = self._summaries(sessions, drop_last=drop_last)
         catalogue = self._catalogue()
-        queries, boosts = catalogue.queries(states), None
-        if (boost := self.repeat_boost) is not None and seen is None:
+        queries, boosts = self._adjusted(
+            sessions, search, states, catalogue.queries(states), shown, seen is None
+        )
+        return Queries(
+            queries, self._is_unknown(sessions, catalogue.statistics.is_known, shown, stops), seen, boosts
+        )
+
+    def _adjusted(
+        self,
+        sessions: PackedSessions,
+        search: ItemSearch,
+        states: Tensor,
+        queries: Tensor,
+        shown: Tensor,
+        may_repeat: bool,
+    ) -> tuple[Tensor, Boosts | None]:
+        """The queries drawn towards their sessions' items, and the boosts of those items."""
+        stops, boosts = sessions.starts + shown, None
+        if (boost := self.repeat_boost) is not None and may_repeat:
             recent = RecentItems.of(sessions.ids, sessions.starts, stops, boost.window, self.first_item)
             keys = search.keys[recent.ids]
             values = boost(states, recent, (keys @ queries.unsqueeze(2)).squeeze(2), boost.leanings_of(keys))
@@ -380,9 +431,7 @@ class NextItem(nn.Module):
             )
             latest = sessions.ids[(stops.unsqueeze(1) - lags).clamp_(min=0)] * (lags <= shown.unsqueeze(1))
             queries = search.drawn_towards(queries, latest, share)
-        return Queries(
-            queries, self._is_unknown(sessions, catalogue.statistics.is_known, shown, stops), seen, boosts
-        )
+        return queries, boosts
 
     def _detection_loss(
         self, detector: nn.Module, sessions: PackedSessions, targets: TrainingTargets, guesses: Tensor
@@ -399,9 +448,7 @@ class NextItem(nn.Module):
 
     @contextmanager
     def _predicting(self) -> Iterator[None]:
-        with (
-            evaluation_mode(self),
-            torch.no_grad(),
-            torch.autocast(self.popularity.device.type, enabled=False),
-        ):
+        kind = self.popularity.device.type
+        in_full = torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
+        with evaluation_mode(self), torch.no_grad(), in_full:
             yield

@@ -10,7 +10,6 @@ Every shape follows from the number of values and rows, so the host never waits 
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -20,7 +19,6 @@ from headrace.loader import Batch, Ragged
 
 # The fused attention kernels need the rows of a mask to be aligned.
 _ALIGNMENT = 16
-_FEW_SESSIONS = 256
 
 
 def block_size(limit: int) -> int:
@@ -146,8 +144,6 @@ def pack(
         add_slot: End each session with a token that shows no event.
         latest: Keep only each session's last segment.
     """
-    if latest and not (drop_last or add_slot) and _is_few_on_host(sessions.offsets):
-        return _latest_on_host(sessions, limit)
     lengths = (sessions.lengths - 1).clamp_(min=0) if drop_last else sessions.lengths
     size, segments = sessions.size, sessions.rows + sessions.size // limit
     if add_slot:
@@ -163,29 +159,6 @@ def pack(
     first = torch.where(is_dead, index, torch.maximum(last - (limit - 1), start))
     events = (index + shift).masked_fill_(index >= final if add_slot else is_dead, sessions.size)
     return Tokens(index, events, rows, first, ends, limit, block, segments)
-
-
-def _is_few_on_host(offsets: Tensor) -> bool:
-    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
-    return not is_traced and type(offsets) is Tensor and offsets.is_cpu and len(offsets) <= _FEW_SESSIONS
-
-
-def _latest_on_host(sessions: PackedSessions, limit: int) -> Tokens:
-    """The same as `pack` with `latest`, in NumPy, whose calls take a fifth of the time."""
-    offsets, rows, block = sessions.offsets.numpy(), sessions.rows, block_size(limit)
-    lengths = np.minimum(offsets[1:] - offsets[:-1], limit)
-    ends = lengths.cumsum()
-    index = np.arange(max(1, -(-min(sessions.size, rows * limit) // block)) * block)
-    owners, first, events = (
-        ends.searchsorted(index, "right"),
-        index.copy(),
-        np.full_like(index, sessions.size),
-    )
-    live = (ends - lengths).repeat(lengths)
-    first[: len(live)] = live
-    events[: len(live)] = index[: len(live)] + (offsets[1:] - ends).repeat(lengths)
-    tensors = [torch.from_numpy(each) for each in (index, events, owners, first, ends)]
-    return Tokens(tensors[0], tensors[1], tensors[2], tensors[3], tensors[4], limit, block, rows)
 
 
 def places_of_true(flags: Tensor, size: int) -> Tensor:

@@ -78,7 +78,8 @@ class ItemSearch:
             ids, scores = top_k_of_scores(every_score, k, allowed=allowed, excluded=queries.seen)
         else:
             ids, scores = self._search(queries, k, allowed)
-        if len(rows := queries.is_unknown.nonzero().squeeze(1)):
+        if any(queries.is_unknown.tolist()):
+            rows = queries.is_unknown.nonzero().squeeze(1)
             ids[rows] = popular = self._most_popular(rows, k, allowed, queries.seen)
             scores[rows] = self._popularity[popular].log1p().masked_fill_(popular == NO_ITEM, -math.inf)
         return ids, scores
@@ -175,7 +176,7 @@ class ItemSearch:
         owners, places = _elements(seen, slice(None))
         # Each pair of a session and an id is one number.
         stride = len(self.keys) + 1
-        is_seen = torch.isin(rows.unsqueeze(1) * stride + ids, owners * stride + seen.values[places])
+        is_seen = torch.isin(rows.unsqueeze(1) * stride + ids, owners * stride + seen.values[places].long())
         return ids.gather(1, is_seen.argsort(dim=1, stable=True)[:, :k])
 
 

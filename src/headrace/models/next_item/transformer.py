@@ -18,19 +18,21 @@ from torch.nn.functional import pad, scaled_dot_product_attention, silu
 from headrace.errors import HeadraceError
 from headrace.kernels import transformer as kernels
 from headrace.kernels.cpu import transformer as cpu_kernels
+from headrace.kernels.cpu.primitives import Array
+from headrace.kernels.cuda import is_traced
 from headrace.models.layers import working_dtype
 from headrace.models.next_item.config import NextItemConfig
 from headrace.models.next_item.encoders import INITIAL_STD, IdVectors
 from headrace.models.next_item.packing import Tokens, block_size
 from headrace.models.next_item.softmax import LEFT_OUT
-from headrace.models.scoring import SharedContext, modules_of
+from headrace.models.scoring import SharedContext, is_made_of
 
 # cuDNN's kernel is left out: it builds a plan for each new shape, and the number of blocks varies.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _kernel_choice = SharedContext()
 _SHIFTED_TOKENS = 3
 _MAX_COPIES = 4
-_FEW_SESSIONS = 256
+FEW_SESSIONS = 256
 
 
 @dataclass(frozen=True)
@@ -175,7 +177,10 @@ class Transformer(nn.Module):
     def forward(self, inputs: Tensor, tokens: Tokens, asked: Tensor | None = None) -> Tensor:
         """With `asked`, it gives only the states of those tokens."""
         if asked is not None and self._takes_cpu_kernels(inputs, asked):
-            return self._with_cpu_kernels(inputs, tokens, asked)
+            first = tokens.first.numpy()
+            return torch.from_numpy(
+                self.last_states(inputs.numpy(), first, asked.numpy(), tokens.limit, tokens)
+            )
         is_fused = inputs.is_cuda and self._is_fused(inputs)
         # The last layer can leave out the other tokens, but then copies a window for each that is asked.
         if asked is not None and (
@@ -203,34 +208,34 @@ class Transformer(nn.Module):
         return self._is_plain()
 
     def _is_plain(self) -> bool:
-        """The kernels pass over most modules, and would skip their hooks and any that took their place."""
-        return self.sight.slopes.dtype == torch.float32 and not any(
-            each._forward_hooks or each._forward_pre_hooks or type(each) not in _PLAIN_MODULES
-            for each in modules_of(self)
-        )
+        return self.sight.slopes.dtype == torch.float32 and is_made_of(self, PLAIN_MODULES)
 
     def _takes_cpu_kernels(self, inputs: Tensor, asked: Tensor) -> bool:
         return (
             inputs.is_cpu
             and type(inputs) is Tensor
-            and not (torch.compiler.is_compiling() or torch.jit.is_tracing())  # type: ignore[attr-defined,no-untyped-call]
+            and not is_traced()
             and not (self.training or torch.is_grad_enabled())
-            and asked.shape[0] <= _FEW_SESSIONS
+            and asked.shape[0] <= FEW_SESSIONS
             and working_dtype(inputs) == torch.float32
             and self.sight.causal
             and self._is_plain()
         )
 
-    def _with_cpu_kernels(self, inputs: Tensor, tokens: Tokens, asked: Tensor) -> Tensor:
-        """The layers before the last are mostly matrix products, and stay with PyTorch."""
+    def last_states(
+        self, inputs: Array, first: Array, asked: Array, limit: int, tokens: Tokens | None = None
+    ) -> Array:
+        """`forward` for prediction in the CPU's kernels. `first` has the first token of each one's session.
+
+        The layers before the last are mostly matrix products, so they stay with PyTorch and need `tokens`.
+        """
         assert self.shift is not None
-        first, shifted = tokens.first.numpy(), np.empty(inputs.shape, np.float32)
-        cpu_kernels.shift(shifted, inputs.contiguous().numpy(), self.shift.shares.numpy(), first)
-        states, (*earlier, last) = torch.from_numpy(shifted), self.layers
+        states, (*earlier, last) = np.empty(inputs.shape, np.float32), self.layers
+        cpu_kernels.shift(states, np.ascontiguousarray(inputs), self.shift.shares.numpy(), first)
         if earlier:
             windows = self.sight(tokens, torch.float32)
             for layer in earlier:
-                states = layer(states, windows)
+                states = layer(torch.from_numpy(states), windows).numpy()
         assert isinstance(last, _Layer)
         attention, feed_forward, norm = last.attention, last.feed_forward, last.attention_norm
         linears = attention.inputs, attention.output, feed_forward.inputs, feed_forward.output
@@ -238,12 +243,12 @@ class Transformer(nn.Module):
         vectors += [norm.weight, norm.bias, last.feed_forward_norm.weight, last.feed_forward_norm.bias]
         out = np.empty((asked.shape[0], inputs.shape[1]), np.float32)
         cpu_kernels.layer(
-            *(out, states.numpy(), first, asked.numpy(), self.sight.slopes.numpy(), tokens.limit),
+            *(out, states, first, asked, self.sight.slopes.numpy(), limit),
             tuple([each.weight.contiguous().numpy() for each in linears]),  # type: ignore[arg-type]
             tuple([each.numpy() for each in vectors]),
             norm.eps,
         )
-        return torch.from_numpy(out)
+        return out
 
     def _fused(self, inputs: Tensor, tokens: Tokens) -> Tensor:
         assert self.shift is not None
@@ -267,7 +272,7 @@ class Transformer(nn.Module):
         return states
 
 
-_PLAIN_MODULES = {
+PLAIN_MODULES = {
     *(Transformer, _AttentionMask, _TokenShift, _Layer, _Attention, _GatedFeedForward),
     *(nn.ModuleList, nn.Linear, nn.LayerNorm, nn.Dropout),
 }
