@@ -3,7 +3,10 @@ BIN := .venv/bin
 # On a machine with an NVIDIA GPU, add its extra: make demo EXTRAS=dev,cuda13
 EXTRAS ?= dev
 INSTALLED := .venv/installed-$(EXTRAS)
-PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+# Most of the installed files are never imported, so bytecode is left to the first import. It must then be
+# cached, because the tests start hundreds of processes.
+unexport PYTHONDONTWRITEBYTECODE
+PIP_INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 8 --dist loadfile
 
 .PHONY: demo test test-quick test-package lint install
@@ -11,9 +14,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 
 demo: install
 	$(BIN)/headrace demo
 
-# The tests start hundreds of processes. Where Python may not cache bytecode, each would compile the source.
 test: install
-	$(BIN)/python -m compileall -q src
 	$(PYTEST)
 
 test-quick: install
