@@ -1,6 +1,6 @@
 """Week by week on Complete Journey: updating a model, training it again, and leaving it as it is.
 
-    python -m benchmarks.updates DIR [--model two-stage] [--weeks 6] [--device cuda] [--households 1]
+    python -m benchmarks.updates DIR [--model two-stage] [--weeks 8] [--device cuda] [--households 1]
 
 One model is trained on the events before the first week. At the end of each week it is updated with that
 week's events, and another is trained from scratch on all the events so far. All three models then get every
@@ -24,15 +24,16 @@ import pandas as pd
 import headrace as hr
 from benchmarks.retrieval.protocols import measured
 
-WAYS = ("update", "train again", "leave")
-_WEEK, _END = pd.Timedelta(days=7), pd.Timestamp("2018-01-01")
+WAYS = ("update", "retrain", "leave")
+_WEEK = pd.Timedelta(days=7)
 _NAMES = {"household_id": "user", "product_id": "item", "transaction_timestamp": "time"}
 
 
 def weekly(
-    events: pd.DataFrame, moments: list[pd.Timestamp], model: str, device: str, folder: Path
+    events: pd.DataFrame, moments: list[pd.Timestamp], given: argparse.Namespace, folder: Path
 ) -> Iterator[dict[str, dict[str, float]]]:
-    """For each moment after the first, the figures of each of WAYS."""
+    """For each moment after the first, the figures of each of the given ways."""
+    model, device = given.model, given.device
 
     def written(rows: pd.DataFrame) -> Path:
         rows.to_parquet(folder / "events.parquet", index=False)
@@ -47,18 +48,20 @@ def weekly(
             folder / "update", overwrite=True
         )
 
-    train("leave", written(events[events.time < moments[0]]))
+    if set(given.ways) != {"retrain"}:
+        train("leave", written(events[events.time < moments[0]]))
     for start, moment in pairwise(moments):
         past, source = events[events.time < moment], "leave" if start == moments[0] else "update"
-        seconds = {
-            "update": _seconds(partial(update, source, written(past[past.time >= start]))),
-            "train again": _seconds(partial(train, "train again", written(past))),
-            "leave": 0.0,
-        }
+        seconds = {"leave": 0.0}
+        if "update" in given.ways:
+            seconds["update"] = _seconds(partial(update, source, written(past[past.time >= start])))
+        if "retrain" in given.ways:
+            seconds["retrain"] = _seconds(partial(train, "retrain", written(past)))
         later = events[(events.time >= moment) & (events.time < moment + _WEEK)]
         histories = past[past.user.isin(later.user)]
         yield {
-            way: {"seconds": seconds[way], **_quality(folder / way, histories, later, device)} for way in WAYS
+            way: {"seconds": seconds[way], **_quality(folder / way, histories, later, device)}
+            for way in given.ways
         }
 
 
@@ -86,7 +89,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path, help="The folder with transactions.parquet.")
     parser.add_argument("--model", choices=["two-stage", "two-tower", "item-knn"], default="two-stage")
-    parser.add_argument("--weeks", type=int, default=6, help="How many of the year's last weeks are tested.")
+    parser.add_argument("--weeks", type=int, default=8, help="How many weeks are tested.")
+    parser.add_argument("--until", type=pd.Timestamp, default="2018-01-01", help="The end of the last.")
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
     parser.add_argument("--households", type=int, default=1, help="Keep only one in so many.")
     parser.add_argument("--device", default="cpu")
     given = parser.parse_args()
@@ -94,18 +99,18 @@ def main() -> None:
         columns=_NAMES
     )
     events = events[events.user % given.households == 0]
-    moments = [_END - _WEEK * number for number in range(given.weeks + 1, 0, -1)]
+    moments = [given.until - _WEEK * number for number in range(given.weeks + 1, 0, -1)]
     print(f"{given.model} on {given.device}: NDCG@10, Recall@20 and time")
-    print(f"| week from | {' | '.join(WAYS)} |", flush=True)
+    print(f"| week from | {' | '.join(given.ways)} |", flush=True)
     weeks = []
     with tempfile.TemporaryDirectory() as folder:
-        results = weekly(events, moments, given.model, given.device, Path(folder))
+        results = weekly(events, moments, given, Path(folder))
         for moment, figures in zip(moments[1:], results, strict=True):
             weeks.append(figures)
             print(_line(str(moment.date()), figures), flush=True)
     means = {
         way: {name: statistics.fmean(week[way][name] for week in weeks) for name in weeks[0][way]}
-        for way in WAYS
+        for way in given.ways
     }
     print(_line("mean", means))
 

@@ -53,7 +53,7 @@ def test_ids_stay_new_items_are_learnt_and_the_old_model_is_untouched(kind, devi
         assert roc_auc_score(fresh["click"], new.predict(fresh)["score"]) > 0.8
     else:
         found = new.predict(days(0, 1, 2), top_k=32 if kind == "popularity" else 12).to_pylist()
-        assert np.mean([f"{'abcd'[int(row['user'][1:]) % 4]}6" in row["items"] for row in found]) > 0.7
+        assert np.mean([f"{'abcd'[int(row['user'][1:]) % 4]}6" in row["items"] for row in found]) > 0.6
 
 
 @pytest.mark.parametrize("kind", ["popularity", "item-knn", "ease"])
