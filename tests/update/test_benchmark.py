@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 def test_updating_a_baseline_scores_a_new_item_that_leaving_it_cannot(tmp_path, monkeypatch, capsys):
     # All take to a new product in the second week, half of them at once and the others in the third.
-    rows = [(user, item, "2017-12-12") for user in range(8) for item in (1, 2)]
+    rows = [(user, item, "2017-12-12") for user in range(8) for item in (1, 2, 4, 5, 6)]
     rows += [(user, 3, "2017-12-19" if user < 4 else "2017-12-26") for user in range(8)]
     events = pd.DataFrame(rows, columns=["household_id", "product_id", "transaction_timestamp"])
     events.astype({"transaction_timestamp": "datetime64[s]"}).to_parquet(tmp_path / "transactions.parquet")

@@ -12,6 +12,8 @@ from sklearn.metrics import roc_auc_score
 
 import headrace as hr
 from headrace import ops
+from headrace.recipes.retrieval.events import UserEventColumns
+from headrace.recipes.retrieval.splits import Histories
 from headrace.recipes.update import ranking
 from headrace.recipes.update.step import Update
 from tests.released import cases
@@ -76,6 +78,14 @@ def test_each_event_and_each_user_of_an_item_is_counted_once(device):
     new = old.update(later)
     gained = Counter(by_item(new, new.model.popularity)) - Counter(by_item(old, old.model.popularity))
     assert gained == Counter(later["item"].to_pylist())
+
+
+def test_a_two_tower_models_trend_is_that_of_all_the_events(device):
+    new = trained("two-tower", device).update(day(1))
+    rows = new.workflow.transform(hr.Dataset(days(0, 1), device=device))
+    expected = Histories.of(rows, UserEventColumns("user", "item", "time")).trend(len(new.model.items.trend))
+    torch.testing.assert_close(new.model.items.trend.cpu(), expected)
+    assert expected[ids_of(new).index("a6")] > 0.2
 
 
 def test_normalisation_and_bins_stay_and_no_row_is_trained_with_its_own_label(device, monkeypatch):

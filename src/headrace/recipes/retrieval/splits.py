@@ -147,18 +147,16 @@ class Histories:
         times = self._times
 
         def count(events: _Events) -> list[NDArray[Any]]:
-            known = torch.as_tensor(times, device=events.table.device)
-            later = 1 - torch.searchsorted(known, events.times, right=True).double() / len(times)
+            weights = _recency(events.times, torch.as_tensor(times, device=events.table.device))
             ids, owners, counts = events.items.unique(return_inverse=True, return_counts=True)
-            recent = later.new_zeros(len(ids)).index_add_(0, owners, 0.5 ** (later / _HALF_LIFE))
+            recent = weights.new_zeros(len(ids)).index_add_(0, owners, weights)
             return [each.cpu().numpy() for each in (ids, counts, recent)]
 
         whole, recent = np.zeros((2, cardinality))
         for ids, counts, weights in self._each_chunk(count):
             whole[ids] += counts
             recent[ids] += weights
-        recent *= whole.sum() / recent.sum()
-        return torch.from_numpy(np.log((recent + _SMOOTHING) / (whole + _SMOOTHING))).float()
+        return _log_ratio(recent, whole)
 
     @cached_property
     def _times(self) -> NDArray[np.float64]:
@@ -196,6 +194,23 @@ class Histories:
         )
         rest = _not_empty(divided.select([*columns.names, *context]), columns.item, label)
         return Histories(rest, columns), _not_empty(divided, TARGETS, label)
+
+
+def trend_of(items: Tensor, times: Tensor, cardinality: int) -> Tensor:
+    """`Histories.trend`, from events on the CPU that have not been grouped."""
+    sample = times[:: 1 + len(times) // _SAMPLED_TIMES].sort().values
+    recent = items.bincount(_recency(times, sample), minlength=cardinality)
+    return _log_ratio(recent.numpy(), items.bincount(minlength=cardinality).double().numpy())
+
+
+def _recency(times: Tensor, sorted_sample: Tensor) -> Tensor:
+    later = 1 - torch.searchsorted(sorted_sample, times, right=True).double() / len(sorted_sample)
+    return torch.exp2(-later / _HALF_LIFE)
+
+
+def _log_ratio(recent: NDArray[np.float64], whole: NDArray[np.float64]) -> Tensor:
+    scaled = recent * (whole.sum() / recent.sum())
+    return torch.from_numpy(np.log((scaled + _SMOOTHING) / (whole + _SMOOTHING))).float()
 
 
 def given_targets(

@@ -9,9 +9,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from headrace import ops
@@ -93,17 +95,13 @@ def recurring(past: pa.Table, rows: Dataset, names: Sequence[str]) -> tuple[Tens
     """For each past event, a hash of its columns `names`, and whether some of `rows` has the same values."""
     dtypes = [past[name].type for name in names]
     words = key_words(list(Table.from_arrow(past.select(names), CPU).columns.values()), dtypes)
-    distinct, places = words.to(rows.device).unique(return_inverse=True)
 
-    def found(table: Table, first_row: int) -> object:
-        own = key_words([table[name] for name in names], dtypes).unique()
-        return torch.searchsorted(distinct, own[is_among(own, distinct)]).cpu().numpy()
+    def of_chunk(table: Table, first_row: int) -> NDArray[np.int64]:
+        return np.asarray(key_words([table[name] for name in names], dtypes).unique().cpu())
 
-    recurs = torch.zeros(len(distinct), dtype=torch.bool)
     with lazy_table_of(rows.select(names)).scan() as scan:
-        for some in scan.map("Finding earlier events", found):
-            recurs[torch.as_tensor(some)] = True
-    return words, recurs[places.cpu()]
+        given = np.unique(np.concatenate(list(scan.map("Finding earlier events", of_chunk))))
+    return words, is_among(words, torch.from_numpy(given))
 
 
 def replayed(

@@ -15,7 +15,6 @@ from headrace.metrics import Metrics
 from headrace.models import MMoE
 from headrace.models.scoring import unwrapped
 from headrace.ops.graph import Apply, Node
-from headrace.ops.temporal import TemporalOp
 from headrace.recipes.past import EXAMPLES, max_examples, sample_of
 from headrace.recipes.ranking.later_rows import observed_rows, sampler_for, with_logged_items
 from headrace.recipes.ranking.workflow_fit import MAX_EVENTS_KEPT_WHOLE
@@ -89,8 +88,9 @@ def _keeping_less(workflow: Workflow) -> Workflow:
     """Training on a short log saves every event. That would make each update cost more than the last."""
 
     def change(node: Node) -> Node:
-        keeps_all = isinstance(node, Apply) and isinstance(node.op, TemporalOp) and node.op.keep_all
-        return replace(node, op=replace(node.op, keep_all=False)) if keeps_all else node
+        if not (isinstance(node, Apply) and getattr(node.op, "keep_all", False)):
+            return node
+        return replace(node, op=replace(node.op, keep_all=False))
 
     fitted = fitted_graph_of(workflow)
     graph = rewritten(fitted.graph, change)

@@ -7,11 +7,13 @@ from headrace.inference import Recommender
 from headrace.inference.recommender import items_of
 from headrace.models.retrieval.two_tower import TwoTower
 from headrace.recipes.arguments import option
-from headrace.recipes.retrieval.events import UserEventColumns
-from headrace.recipes.retrieval.splits import Histories
+from headrace.recipes.retrieval.splits import trend_of
+from headrace.recipes.time_split import as_instants
 from headrace.recipes.update.histories import Grouping, recurring, replayed, with_room
 from headrace.recipes.update.step import Update
 from headrace.reporting.results import log_line
+from headrace.runtime.device import CPU
+from headrace.table.arrow import from_arrow
 from headrace.tasks.two_tower import HistoryCounts
 from headrace.training.trainer import Trainer
 
@@ -28,10 +30,10 @@ def updated_two_tower(old: Recommender, new: Update) -> Recommender:
     log_line(f"Replaying {0 if past is None else len(past):,} earlier events beside them.")
     rows = result.workflow.transform(new.dataset(new.after(past)))
     metrics = new.fine_tune(model, rows, epochs=_EPOCHS, rate_share=_RATE_SHARE)
-    if model.items.trend.any() and new.past is not None:
-        columns = UserEventColumns(grouping.keys[0], model.item, grouping.times[0], model.config.weight)
-        histories = Histories.of(result.workflow.transform(new.dataset(new.after(new.past))), columns)
-        model.items.trend.copy_(histories.trend(model.columns.cardinality))
+    if model.items.trend.any() and new.past is not None and grouping.times:
+        events, ids = new.after(new.past), items_of(result, "update").ids
+        times = as_instants(from_arrow(events[grouping.times[0]], CPU))
+        model.items.trend.copy_(trend_of(ids.ids_of(events[ids.name]), times, model.columns.cardinality))
     result.metrics = metrics
     return result
 
