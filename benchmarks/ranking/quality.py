@@ -164,7 +164,7 @@ def mean_aucs(
     """Print each seed's test figures and its seconds for training and predicting."""
     aucs: dict[str, list[float]] = {label: [] for label in problem.targets}
     for seed in seeds:
-        began = time.perf_counter()
+        began, worked = time.perf_counter(), time.process_time()
         with TemporaryDirectory() as folder:
             if engine == "headrace":
                 scores = in_headrace(problem, Path(folder), ["--seed", str(seed), *options])
@@ -173,6 +173,7 @@ def mean_aucs(
                     problem if engine == "lightgbm" else with_rates(problem), Path(folder), seed
                 )
         run = {"problem": name, "engine": engine, "seed": seed, "seconds": time.perf_counter() - began}
+        run["cpu_seconds"] = time.process_time() - worked
         for label, own in aucs.items():
             own.append(roc_auc_score(problem.test[label], scores[label]))
             loss = log_loss(problem.test[label], scores[label])

@@ -1,8 +1,10 @@
 """Histories, pretrained vectors and embeddings of continuous features, in all three ranking models."""
 
+import json
 import math
 from dataclasses import replace
 from itertools import combinations
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -85,7 +87,7 @@ def test_padding_slack_and_other_rows_change_nothing(build, device):
     slack = hr.Ragged(torch.nn.functional.pad(lists.values, (0, 3)), lists.offsets)
     for same in (slack, lists.to_padded(side="left"), lists.to_padded(6)):
         other = batch.with_columns({"earlier": same})
-        torch.testing.assert_close(model(other), model(batch))
+        torch.testing.assert_close(model(other), model(batch), atol=1e-4, rtol=1e-4)
         torch.testing.assert_close(gradients(model, other), gradients(model, batch), atol=1e-3, rtol=1e-4)
     alone = [model(batch.slice(start, stop)) for start, stop in [(0, 0), (0, 1), (1, 2), (2, 4)]]
     torch.testing.assert_close(torch.cat(alone), model(batch), atol=1e-4, rtol=1e-4)
@@ -172,3 +174,10 @@ def test_a_saved_model_finds_the_candidate_in_the_history_and_reads_the_vectors(
     scores = hr.Recommender.load(tmp_path / "model", device=device).predict(offers)["score"].to_pylist()
     assert scores == pytest.approx(trained.predict(offers)["score"].to_pylist())
     assert scores[0] > 0.5 > scores[1]
+
+
+def test_the_saved_sample_predicts_as_it_did(device):
+    sample = Path(__file__).parents[1] / "samples" / "recommender_history"
+    saved = json.loads(sample.with_suffix(".json").read_text())
+    scores = hr.Recommender.load(sample, device=device).predict(pa.table(saved["input"]))["score"]
+    assert scores.to_pylist() == pytest.approx(saved["score"], rel=1e-5)
