@@ -141,7 +141,7 @@ class LargeVersions:
 def _latest(events: Events, queries: Queries) -> Tensor:
     """The place of each query's latest earlier event, counted from 1, or 0 if it has none."""
     ranges = events.ranges(queries)
-    (stops,) = events.edges(queries, ranges, (0,))
+    stops = events.edges(queries, ranges, (0,))[0]
     return stops.masked_fill_(stops == ranges.starts, 0)
 
 
