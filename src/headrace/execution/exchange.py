@@ -39,6 +39,8 @@ _SHARE_FOR_PARTITIONS = 0.9
 _FILL = 0.8
 # More would make the blocks tiny. A range that is still too large is partitioned again.
 _MAX_RANGES = 256
+# Each chunk leaves a block in each range, and their records grow with the square of the data.
+_BLOCK_RECORD_BYTES, _SHARE_FOR_BLOCKS, _MIN_RANGES = 400, 1 / 8, 32
 # A chunk may weigh a megabyte under any budget, and partitioning it takes a copy.
 _MIN_BUDGET_TO_SPILL = 2 * 10**6
 
@@ -172,7 +174,8 @@ class _OnDisk:
             return []
         with Pass.over(source, columns.names, self._device, self._budget) as scan:
             needed = self._exchange.memory_needed(source.num_rows, scan.estimated_bytes())
-            ranges = min(_MAX_RANGES, int(needed / (self._room * _FILL)) + 1)
+            listable = int(self._budget.host * _SHARE_FOR_BLOCKS) // (_BLOCK_RECORD_BYTES * scan.chunk_count)
+            ranges = min(_MAX_RANGES, max(_MIN_RANGES, listable), int(needed / (self._room * _FILL)) + 1)
             partitions = partitioned(scan, self._exchange.keys, ranges, self._scratch)
         once_partitioned()
         stores = [self.spilled(columns, partition.blocks) for partition in partitions]

@@ -128,6 +128,10 @@ class Pass:
     def schema(self) -> Schema:
         return self._source.schema.select(self._names)
 
+    @property
+    def chunk_count(self) -> int:
+        return len(self._chunks)
+
     def estimated_bytes(self) -> int:
         return sum(map(self._size, self._chunks))
 
