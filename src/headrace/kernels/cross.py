@@ -49,12 +49,12 @@ class _Cross(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(context: Any, of_result: Tensor) -> tuple[Tensor, ...]:
-        saved, given = context.saved_tensors, of_result.contiguous()
+        saved, of_crossed = context.saved_tensors, of_result.contiguous()
         original = saved[2]
         (examples, size), groups = original.shape, -(-len(original) // _EXAMPLES_PER_SUM)
         of_original, of_projected = torch.empty_like(original), torch.empty_like(original)
         of_bias = original.new_empty(groups, size, dtype=torch.float32)
-        of_crossed, of_weights = given, []
+        of_weights: list[Tensor] = []
         for at in reversed(range(0, len(saved), 5)):
             down, up, crossed, low, projected = saved[at : at + 5]
             is_last, is_first = at + 5 == len(saved), at == 0

@@ -50,7 +50,7 @@ class BatchSlot:
         if spare:
             torch._foreach_zero_(spare)
         for pairs in copies.values():
-            torch._foreach_copy_(*zip(*pairs, strict=True))
+            torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
 
 
 def _room_for(column: Tensor | Ragged, slack: float) -> Tensor | Ragged:

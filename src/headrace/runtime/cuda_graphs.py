@@ -18,7 +18,7 @@ def capture(
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(capture_stream(device)), _without_collection():
         # Other threads go on allocating and waiting meanwhile.
-        graph.capture_begin(sibling and sibling.pool(), capture_error_mode="thread_local")
+        graph.capture_begin(None if sibling is None else sibling.pool(), capture_error_mode="thread_local")
         try:
             result = work()
         except BaseException:
