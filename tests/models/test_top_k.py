@@ -10,7 +10,8 @@ from headrace.kernels import top_k as kernels
 from headrace.loader import Ragged
 from headrace.loader.replay import replaying
 from headrace.models import top_k
-from headrace.models.top_k import NO_ITEM, Boosts, ItemIndex, top_k_of_scores
+from headrace.models.skipped_items import Boosts
+from headrace.models.top_k import NO_ITEM, ItemIndex, top_k_of_scores
 from tests.inference.paths import graphs_on
 
 

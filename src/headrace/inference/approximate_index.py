@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,7 +13,7 @@ from headrace.errors import HeadraceError
 from headrace.inference.model_items import ModelItems
 from headrace.loader import Batch, Ragged
 from headrace.models.quantised_items import Effort, QuantisedItems
-from headrace.models.top_k import NO_ITEM, ItemIndex, Shortlist, approximately
+from headrace.models.top_k import NO_ITEM, ItemIndex, approximately
 from headrace.runtime.forking import ForkSafeLock
 from headrace.schema import Tags
 from headrace.table.dtypes import storage_dtype
@@ -68,11 +69,6 @@ class ApproximateIndex:
         vars(self).update(state)
         self._start_caches()
 
-    @property
-    def shortlist(self) -> Shortlist | None:
-        """What to search `approximately` with, or None if the catalogue is too small to gain by it."""
-        return None if self._quantised is None else self._search
-
     def suits(self, items: ModelItems) -> bool:
         """Whether no more than a few of these items' vectors differ from those that it was built on."""
         if self._quantised is None:
@@ -85,7 +81,7 @@ class ApproximateIndex:
         if (quantised := self._adapted_to(index)) is not None:
             return quantised.search(index.vectors, queries, k, allowed, self._effort)
         warnings.warn(
-            "The model's weights or device have changed since its approximate index was built, so the search "
+            "The model's weights have changed since its approximate index was built, so the search "
             "is exact, and slower. Call with_index again.",
             stacklevel=2,
         )
@@ -95,8 +91,7 @@ class ApproximateIndex:
         assert self._quantised is not None
         with self._lock:
             if index not in self._adapted:
-                is_on_host = index.vectors.is_cpu
-                self._adapted[index] = self._quantised.adapted_to(index.vectors) if is_on_host else None
+                self._adapted[index] = self._quantised.adapted_to(index.vectors)
             return self._adapted[index]
 
     def _start_caches(self) -> None:
@@ -132,6 +127,11 @@ class ApproximateIndex:
                 )
             scanned = min(clusters, 2 * scanned)
         return Effort(scanned, rescored)
+
+
+def searching(index: ApproximateIndex | None) -> AbstractContextManager[None]:
+    """Have this thread's searches use the index, unless its catalogue is too small to gain by that."""
+    return approximately(None if index is None or index._quantised is None else index._search)
 
 
 def checked_recall(recall: object) -> float:

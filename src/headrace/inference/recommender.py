@@ -21,7 +21,7 @@ from headrace.dataset.dataset import with_hidden
 from headrace.dataset.filters import Filters
 from headrace.dataset.output import destination_of
 from headrace.errors import HeadraceError
-from headrace.inference.approximate_index import ApproximateIndex, checked_recall
+from headrace.inference.approximate_index import ApproximateIndex, checked_recall, searching
 from headrace.inference.catalogue import Catalogue
 from headrace.inference.identity import identity_of
 from headrace.inference.incomplete_events import complete_rows
@@ -38,7 +38,6 @@ from headrace.io.remote import StorageOptions
 from headrace.io.small_frames import like_small
 from headrace.models.features import check_supplies, declared_features
 from headrace.models.scoring import device_of, evaluation_mode
-from headrace.models.top_k import approximately
 from headrace.runtime.device import CPU, DeviceLike, device_scope, resolve_device
 from headrace.runtime.memory import parse_size
 from headrace.schema import Schema, Tags
@@ -125,7 +124,7 @@ class Recommender:
         """
         options = PredictOptions.for_model(self._module(), keep, top_k, exclude_seen)
         allowed = self._allowed(allow, block, where)
-        with self._scoring() as device, approximately(self.index and self.index.shortlist):
+        with self._scoring() as device, searching(self.index):
             predictor, arrays, rows = self._planner().for_frame("predict", frame, options, device)
             table = predictor.among(allowed).predict_arrays(arrays, rows)
         return like_small(frame, table, has_its_rows=not predictor.inputs.changes_rows)
@@ -340,7 +339,12 @@ class Recommender:
             parts = with_items(items, table, device, shares_model=shares_model)
         other.workflow, other.model, other.catalogue = parts
         other.metrics = self.metrics
-        if self.index is None or other.model is self.model or self.index.suits(other._items("with_items")):
+        if (
+            self.index is None
+            or other.model is self.model
+            or device != CPU
+            or self.index.suits(other._items("with_items"))
+        ):
             return other
         return other.with_index(recall=self.index.target)
 
@@ -434,7 +438,7 @@ def predict_arrays(
     """
     options = PredictOptions.for_model(recommender._module(), keep, top_k, exclude_seen)
     allowed = recommender._allowed(allow, block, where)
-    with recommender._scoring() as device, approximately(recommender.index and recommender.index.shortlist):
+    with recommender._scoring() as device, searching(recommender.index):
         predictor, arrays, rows = recommender._planner().for_arrays(dict(arrays), rows, options, device)
         return predictor.among(allowed).predict_arrays(arrays, rows, states or NO_STATES, warns=False)
 

@@ -66,7 +66,7 @@ def _nan_to_num(out: Array, source: Array, *replacements: float | None) -> Calls
 
 
 def _sigmoid(out: Array, source: Array) -> Calls | None:
-    steps = [(np.negative, source), (np.exp, out), (np.add, out, 1), (np.divide, 1, out)]
+    steps: list[Any] = [(np.negative, source), (np.exp, out), (np.add, out, 1), (np.divide, 1, out)]
     return [partial(*step, out=out) for step in steps] if source.dtype == np.float32 else None
 
 

@@ -5,12 +5,10 @@ power of two, and a few graphs cover all sizes. Graphs are used only within `rep
 pays only where the same weights answer many requests.
 """
 
-import gc
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +16,7 @@ from torch import Tensor, nn
 
 from headrace.loader.batch import Batch
 from headrace.loader.ragged import Ragged
+from headrace.runtime.cuda_graphs import capture, capture_stream
 from headrace.runtime.forking import ForkSafeLock
 from headrace.runtime.setting import Setting
 
@@ -166,32 +165,12 @@ class Replays:
 
 
 def _captured(work: Callable[[], Outputs], device: torch.device, sibling: Any) -> tuple[Any, Outputs]:
-    graph, own, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream(device), _capture_stream(device)
-    stream.wait_stream(own)
-    with torch.cuda.stream(stream), _without_collection():
+    stream = capture_stream(device)
+    stream.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(stream):
         work()  # It compiles and sets up what cannot be during a capture.
-        stream.synchronize()
-        graph.capture_begin(sibling and sibling.pool(), capture_error_mode="thread_local")
-        try:
-            outputs = work()
-        except BaseException:
-            with suppress(RuntimeError):
-                graph.capture_end()
-            raise
-        graph.capture_end()
-    return graph, outputs
-
-
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """Freeing another graph would spoil the capture."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
+    stream.synchronize()
+    return capture(work, device, sibling)
 
 
 def _follow_last_replay(device: torch.device) -> None:
@@ -200,11 +179,6 @@ def _follow_last_replay(device: torch.device) -> None:
         if (last := _last_streams.get(device, stream)) != stream:
             stream.wait_stream(last)
         _last_streams[device] = stream
-
-
-@cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device, priority=-1)
 
 
 def addresses_in(model: nn.Module) -> list[int] | None:

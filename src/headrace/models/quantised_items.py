@@ -40,7 +40,7 @@ class Effort(NamedTuple):
 
 class _Filter(NamedTuple):
     mask: Tensor
-    count: int
+    passing: int
     bits: NDArray[np.uint8]
 
 
@@ -86,7 +86,7 @@ class QuantisedItems:
     ) -> tuple[Tensor, Tensor]:
         """Nearly the best k ids of each query, with their exact scores. A short row ends in NO_ITEM."""
         chosen = None if allowed is None else self._filter(allowed)
-        if chosen is not None and chosen.count <= _MAX_LISTED_ITEMS:
+        if chosen is not None and chosen.passing <= _MAX_LISTED_ITEMS:
             listed = chosen.mask.nonzero().view(-1)
             return _best(listed.expand(len(queries), -1), all_scores(queries, vectors[listed]), k)
         more = max(1.0, k / _USUAL_LENGTH)
@@ -114,7 +114,7 @@ class QuantisedItems:
         faiss.omp_set_num_threads(min(len(queries), torch.get_num_threads()))
         if chosen is not None:
             selector = faiss.IDSelectorBitmap(len(chosen.bits), faiss.swig_ptr(chosen.bits))
-            clusters = round(clusters * len(chosen.mask) / chosen.count)
+            clusters = round(clusters * len(chosen.mask) / chosen.passing)
         widened, rows = self._widened(queries), np.arange(len(queries))
         found = np.empty((len(queries), count), np.int64)
         while len(rows):
@@ -146,7 +146,8 @@ def _best(ids: Tensor, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     if (missing := k - scores.shape[1]) > 0:
         ids, scores = pad(ids, (0, missing)), pad(scores, (0, missing), value=-math.inf)
     places, best = top_k_of_scores(scores, k)
-    return ids.gather(1, places.clamp(min=0)).masked_fill_(places == NO_ITEM, NO_ITEM), best
+    chosen = np.take_along_axis(ids.numpy(), places.numpy(), 1)
+    return torch.from_numpy(np.where(places.numpy() == NO_ITEM, NO_ITEM, chosen)), best
 
 
 def _faiss() -> Any:

@@ -14,8 +14,8 @@ import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -33,6 +33,7 @@ from headrace.kernels.top_k import (
 )
 from headrace.loader import Ragged
 from headrace.loader.replay import Padded, Replays, lists_of, may_replay, padded_lists, padded_rows
+from headrace.models.skipped_items import Boosts, ItemPairs, skip_in_blocks
 from headrace.runtime.setting import Setting
 
 NO_ITEM = -1
@@ -66,48 +67,6 @@ def approximately(shortlist: Shortlist | None) -> AbstractContextManager[None]:
 
 def is_approximate() -> bool:
     return _shortlist.get() is not None
-
-
-class Boosts(NamedTuple):
-    """For each query some distinct `ids`, or NO_ITEM in their place, and `values` to add to their scores."""
-
-    ids: Tensor
-    values: Tensor
-
-
-class _Pairs(NamedTuple):
-    """Pairs of a query's row and an item's id. An id outside the catalogue matches nothing."""
-
-    rows: Tensor
-    ids: Tensor
-
-    @classmethod
-    def of(cls, lists: Ragged) -> "_Pairs":
-        """It does not wait for the device. Values beyond the last offset get the id NO_ITEM."""
-        places = torch.arange(lists.values.shape[0], device=lists.values.device)
-        rows = torch.searchsorted(lists.offsets[1:], places, right=True)
-        return cls(rows, lists.values.long().masked_fill(rows == len(lists), NO_ITEM))
-
-    @classmethod
-    def left_out(cls, excluded: Ragged | None, boosts: Boosts | None) -> "_Pairs | None":
-        """What a search skips. The boosted items are scored apart."""
-        parts = [] if excluded is None else [cls.of(excluded)]
-        if boosts is not None:
-            rows = torch.arange(len(boosts.ids), device=boosts.ids.device)
-            parts.append(cls(rows.unsqueeze(1).expand_as(boosts.ids).flatten(), boosts.ids.flatten()))
-        if len(parts) < 2:
-            return parts[0] if parts else None
-        return cls(*map(torch.cat, zip(*parts, strict=True)))
-
-    def within(self, items: int) -> "_Pairs":
-        known = ((self.ids >= 0) & (self.ids < items)).nonzero().view(-1)
-        return _Pairs(self.rows[known], self.ids[known])
-
-    def of_rows(self, rows: Tensor) -> "_Pairs":
-        """Those of some rows in ascending order, which are numbered afresh."""
-        places = torch.searchsorted(rows, self.rows).clamp_(max=len(rows) - 1)
-        kept = (rows[places] == self.rows).nonzero().view(-1)
-        return _Pairs(places[kept], self.ids[kept])
 
 
 class ItemIndex:
@@ -174,6 +133,7 @@ class ItemIndex:
         if (
             is_searchable
             and is_approximate()
+            and queries.is_cpu
             and (found := self._shortlisted(queries, k, allowed, excluded, boosts))
         ):
             return found[0], found[1]
@@ -186,7 +146,7 @@ class ItemIndex:
             return ids, scores
         is_finite = queries.norm(dim=1, keepdim=True).isfinite()
         mask = self._is_item if allowed is None else pad(allowed, (0, len(self._is_item) - len(self)))
-        skipped = _Pairs.left_out(excluded, boosts)
+        skipped = ItemPairs.left_out(excluded, boosts)
         skipped = skipped and skipped.within(len(self))
         step = max(1, min(_MAX_QUERIES[device.type], _BOUNDS_AT_ONCE[device.type] // len(self._radii)))
         with torch.autocast(device.type, enabled=False):
@@ -205,23 +165,23 @@ class ItemIndex:
         self, queries: Tensor, k: int, allowed: Tensor | None, excluded: Ragged | None, boosts: Boosts | None
     ) -> tuple[Tensor, Tensor] | None:
         """The shortlist is longer by as many items as a query may have to skip."""
-        shortlist, skipped = _shortlist.get(), _Pairs.left_out(excluded, boosts)
-        length = k + (0 if excluded is None else int(excluded.lengths.max()))
-        length += 0 if boosts is None else boosts.ids.shape[1]
-        if shortlist is None or length > _MAX_SHORTLIST or not math.isfinite(queries.norm()):
+        skipped = [np.empty(0, np.int64)] * len(queries)
+        if excluded is not None:
+            skipped = np.split(excluded.values.numpy(), excluded.offsets.numpy()[1:])[:-1]
+        if boosts is not None:
+            skipped = [np.concatenate(both) for both in zip(skipped, boosts.ids.numpy(), strict=True)]
+        shortlist, length = _shortlist.get(), k + max(map(len, skipped))
+        if shortlist is None or length > _MAX_SHORTLIST or not np.isfinite(queries.numpy()).all():
             return None
         if (found := shortlist(self, queries, length, allowed)) is None:
             return None
-        ids, scores = found
-        if skipped:
-            # Each pair of a row and an id is one number. Ids outside the catalogue become NO_ITEM's.
-            stride, rows = len(self) + 1, torch.arange(len(ids)).unsqueeze(1)
-            pairs = skipped.rows * stride + skipped.ids.clamp(NO_ITEM, len(self))
-            scores.masked_fill_(torch.isin(rows * stride + ids, pairs), -math.inf)
-        ids, scores = _best(ids.clamp(min=0), scores, k)
+        for listed, values, own in zip(found[0].numpy(), found[1].numpy(), skipped, strict=True):
+            values[(listed[:, None] == own).any(1)] = -np.inf
+        places, scores = top_k_of_scores(found[1], k)
+        ids = torch.from_numpy(np.take_along_axis(found[0].numpy(), places.numpy(), 1))
         if boosts is not None:
             mask = self._is_item if allowed is None else allowed
-            ids, scores = self._with_boosts(ids, scores, queries, boosts, mask, excluded)
+            ids, scores = self._with_boosts(ids.clamp(min=0), scores, queries, boosts, mask, excluded)
         return ids.masked_fill_(scores == -math.inf, NO_ITEM), scores
 
     def _replayed(
@@ -239,7 +199,7 @@ class ItemIndex:
         def search(queries: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
             mask = self._is_item if allowed is None else others[-1]
             own_boosts = None if boosts is None else Boosts(*others[:2])
-            skipped = _Pairs.left_out(None if excluded is None else lists_of(*others[:2]), own_boosts)
+            skipped = ItemPairs.left_out(None if excluded is None else lists_of(*others[:2]), own_boosts)
             is_finite = queries.norm(dim=1, keepdim=True).isfinite()
             finite = queries.masked_fill(~is_finite, 1.0)
             bounds, scales = self._bounds(finite, mask, allowed is not None)
@@ -253,7 +213,7 @@ class ItemIndex:
         return self._replays.run(key, search, inputs, len(queries))
 
     def _search(
-        self, queries: Tensor, k: int, mask: Tensor, is_filtered: bool, skipped: _Pairs | None
+        self, queries: Tensor, k: int, mask: Tensor, is_filtered: bool, skipped: ItemPairs | None
     ) -> tuple[Tensor, Tensor]:
         bounds, scales = self._bounds(queries, mask, is_filtered)
         count = self._first_count(k, skipped, len(queries))
@@ -273,7 +233,7 @@ class ItemIndex:
             rows, count = torch.cat(unsettled), count * _WIDENING
         return ids, scores
 
-    def _first_count(self, k: int, skipped: _Pairs | None, queries: int) -> int:
+    def _first_count(self, k: int, skipped: ItemPairs | None, queries: int) -> int:
         """Each skipped item may waste a block, and the coarser the bounds, the more blocks come close."""
         wasted = min(4 * k, len(skipped.ids) // queries) if skipped else 0
         return k + wasted + 4 + (k if self._unit > 2**-10 else k // 8)
@@ -286,13 +246,13 @@ class ItemIndex:
         count: int,
         k: int,
         mask: Tensor,
-        skipped: _Pairs | None,
+        skipped: ItemPairs | None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The best items in each query's best `count` blocks, and whether another block may hold a better."""
         blocks, next_bound = _best_blocks(bounds, count)
         found = block_scores(queries, self.vectors, blocks, mask)
         if skipped:
-            _skip(found, blocks, skipped, bounds.shape[1])
+            skip_in_blocks(found, blocks, skipped, bounds.shape[1])
         items = blocks.unsqueeze(2) * BLOCK + torch.arange(BLOCK, device=blocks.device)
         ids, scores = _best(items.flatten(1), found.flatten(1), k)
         return ids, scores, (next_bound >= scores[:, -1] * scales) & (next_bound > -math.inf)
@@ -323,7 +283,7 @@ class ItemIndex:
         own = boosts.ids.clamp(0, len(self) - 1)
         is_kept = (own == boosts.ids) & mask[own]
         if excluded is not None:
-            pairs = _Pairs.of(excluded).within(len(self))
+            pairs = ItemPairs.of(excluded).within(len(self))
             rows = torch.arange(len(own), device=own.device).unsqueeze(1)
             is_kept &= ~torch.isin(rows * len(self) + own, pairs.rows * len(self) + pairs.ids)
         step = max(1, _VALUES_AT_ONCE // max(1, own.shape[1] * queries.shape[1]))
@@ -351,7 +311,7 @@ def top_k_of_scores(
     if allowed is not None:
         scores.masked_fill_(~allowed, -math.inf)
     if excluded is not None:
-        scores[_Pairs.of(excluded).within(count)] = -math.inf
+        scores[ItemPairs.of(excluded).within(count)] = -math.inf
     best, ids = scores.topk(min(k + 1, count))
     # Where the k-th place is shared, `topk` may have taken any of the items.
     is_tied = (
@@ -392,16 +352,6 @@ def _best_blocks(bounds: Tensor, count: int) -> tuple[Tensor, Tensor]:
         highest, places = bounds.gather(1, candidates).topk(count + 1)
         blocks = candidates.gather(1, places)
     return blocks[:, :count].sort(1).values.contiguous(), highest[:, count]
-
-
-def _skip(scores: Tensor, blocks: Tensor, skipped: _Pairs, total_blocks: int) -> None:
-    """Set to minus infinity the scores of the skipped items that are among each query's blocks."""
-    scored = (blocks + torch.arange(len(blocks), device=blocks.device).unsqueeze(1) * total_blocks).view(-1)
-    wanted = skipped.rows * total_blocks + skipped.ids // BLOCK
-    places = torch.searchsorted(scored, wanted).clamp_(max=len(scored) - 1)
-    is_scored = (scored[places] == wanted) & (skipped.ids >= 0) & (skipped.ids < total_blocks * BLOCK)
-    limits = torch.full_like(wanted, math.inf, dtype=scores.dtype).masked_fill_(is_scored, -math.inf)
-    scores.view(-1).scatter_reduce_(0, places * BLOCK + skipped.ids % BLOCK, limits, "amin")
 
 
 def _best(ids: Tensor, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:

@@ -68,7 +68,7 @@ class TopItems:
         places = ids.astype(np.int64, copy=False) - self._ids.first_id
         # Only the end of a list can be missing.
         if ids.shape[1] and min(places[:, -1].tolist()) >= 0:
-            offsets = np.arange(0, ids.size + 1, ids.shape[1], np.int32)
+            offsets = np.arange(0, ids.size + 1, ids.shape[1], dtype=np.int32)
         else:
             is_item = places >= 0
             offsets = np.concatenate([[0], is_item.sum(1).cumsum()]).astype(np.int32)

@@ -36,7 +36,7 @@ from headrace.models.next_item.repeats import RecentItems, RepeatBoost
 from headrace.models.next_item.top_k import ItemSearch, Queries
 from headrace.models.next_item.transformer import FEW_SESSIONS, PLAIN_MODULES, Transformer
 from headrace.models.scoring import evaluation_mode, is_made_of, tensors_of
-from headrace.models.top_k import Boosts
+from headrace.models.skipped_items import Boosts
 from headrace.schema import ColumnSchema, Schema
 
 _EVENTS_IN_MEAN = 16

@@ -13,7 +13,8 @@ from headrace.loader import Ragged
 from headrace.loader.replay import Replays, may_replay
 from headrace.models.next_item.heads import ItemKeys
 from headrace.models.next_item.softmax import rows_at_once
-from headrace.models.top_k import NO_ITEM, Boosts, ItemIndex, is_approximate, top_k_of_scores
+from headrace.models.skipped_items import Boosts
+from headrace.models.top_k import NO_ITEM, ItemIndex, is_approximate, top_k_of_scores
 
 MISS = 2**31 - 1
 
