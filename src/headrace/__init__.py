@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from headrace.errors import HeadraceError
     from headrace.execution.dask.cluster import local_cluster
     from headrace.inference import Recommender
+    from headrace.inference.export.folder import export
     from headrace.loader import Batch, Loader, Lookup, Pad, Ragged
     from headrace.loader.conversions import torchrec_tables
     from headrace.metrics.top_k import Evaluation
@@ -48,6 +49,7 @@ __all__ = [
     "Workflow",
     "__version__",
     "col",
+    "export",
     "fit_over_windows",
     "init",
     "leave_one_out",
@@ -80,6 +82,7 @@ _HOMES = {
     "Trainer": "training",
     "Workflow": "workflow",
     "col": "ops.expressions",
+    "export": "inference.export.folder",
     "fit_over_windows": "recipes.next_item.protocols",
     "init": "runtime.launch",
     "leave_one_out": "recipes.next_item.protocols",

@@ -11,6 +11,7 @@ from typer.core import TyperCommand, TyperOption
 from headrace.cli.demo import demo
 from headrace.cli.display import say, say_error, showing_results, showing_status
 from headrace.cli.evaluate import evaluate
+from headrace.cli.export import export
 from headrace.cli.inspect import inspect
 from headrace.cli.predict import predict
 from headrace.cli.serve import serve
@@ -55,7 +56,7 @@ _train.command("next-item", cls=_Command)(train_next_item)
 _train.command("retrieval", cls=_Command)(train_retrieval)
 _train.command("two-stage", cls=_Command)(train_two_stage)
 app.add_typer(_train, name="train")
-for _command in (demo, evaluate, inspect, predict, serve, transform, update):
+for _command in (demo, evaluate, export, inspect, predict, serve, transform, update):
     app.command(cls=_Command)(_command)
 
 

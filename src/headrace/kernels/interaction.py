@@ -32,7 +32,7 @@ def interact(lead: Tensor, rows: Tensor, *, lead_pairs: bool, dtype: torch.dtype
     vectors = torch.cat([lead.unsqueeze(1), vectors], dim=1) if lead_pairs else vectors.contiguous()
     count = vectors.shape[1]
     earlier, later = torch.triu_indices(count, count, offset=1, device=rows.device)
-    places = (earlier * count + later).expand(len(rows), -1)
+    places = (earlier * count + later).expand(rows.shape[0], -1)
     products = torch.bmm(vectors, vectors.mT).flatten(1).gather(1, places)
     return torch.cat([lead.to(dtype), products.to(dtype)], dim=1), weights.sum((1, 2)).unsqueeze(1)
 

@@ -7,7 +7,7 @@ only when it is asked for.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -70,7 +70,7 @@ class Batch(Mapping[str, Any]):
     def __init__(self, columns: Mapping[str, Tensor | Ragged], *, schema: Schema | None = None) -> None:
         self._blocks, self._start, self._host_offsets = (), 0, {}
         self._layout, self._loose = BlockLayout(schema or Schema(), dict.fromkeys(columns)), dict(columns)
-        self.num_rows = len(next(iter(columns.values()), ()))
+        self.num_rows = _rows_of(next(iter(columns.values()), ()))
         _check_lengths(columns, self.num_rows)
 
     @classmethod
@@ -239,7 +239,12 @@ class _MissingColumnError(HeadraceError, KeyError):
     __str__ = Exception.__str__
 
 
+def _rows_of(column: Sized) -> int:
+    """`len` of a tensor would fix the number of rows in an exported model."""
+    return column.shape[0] if isinstance(column, Tensor) else len(column)
+
+
 def _check_lengths(columns: Mapping[str, Tensor | Ragged], rows: int) -> None:
     for name, column in columns.items():
-        if len(column) != rows:
+        if _rows_of(column) != rows:
             raise HeadraceError(f"Column {name!r} has {len(column)} rows, but the batch has {rows}.")

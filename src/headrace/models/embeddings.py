@@ -104,7 +104,7 @@ class FusedEmbedding(nn.Module):
         if not lists:
             return found.view(flat_shape)
         singles, elements = found.split(
-            [batch.num_rows * flat_count, len(found) - batch.num_rows * flat_count]
+            [batch.num_rows * flat_count, found.shape[0] - batch.num_rows * flat_count]
         )
         return torch.cat([singles.view(flat_shape), _pooled(elements, lists, self.pooling)], dim=1)
 
@@ -163,10 +163,10 @@ def _first_rows(shape: TableShape) -> Tensor:
 
 def _pooled(elements: Tensor, lists: list[Ragged], pooling: Pooling) -> Tensor:
     """[rows, lists, row length] from the vectors of all the lists' values. An empty list gives zeros."""
-    rows, device = len(lists[0]), elements.device
+    rows, device = lists[0].offsets.shape[0] - 1, elements.device
     # Each value's row. Values beyond the last offset fall into one more row, which is dropped.
     owners = [
-        torch.searchsorted(ids.offsets[1:], torch.arange(len(ids.values), device=device), right=True)
+        torch.searchsorted(ids.offsets[1:], torch.arange(ids.values.shape[0], device=device), right=True)
         + index * (rows + 1)
         for index, ids in enumerate(lists)
     ]

@@ -27,7 +27,7 @@ _RAMP_LENGTH = 0.5
 def joined_and_aligned(parts: Sequence[Tensor]) -> Tensor:
     """The parts side by side along dimension 1, and then zeros up to an aligned size."""
     size = sum(part.shape[1] for part in parts)
-    zeros = parts[0].new_zeros(len(parts[0]), -size % _ALIGNMENT, *parts[0].shape[2:])
+    zeros = parts[0].new_zeros(parts[0].shape[0], -size % _ALIGNMENT, *parts[0].shape[2:])
     return torch.cat([*parts, zeros], dim=1)
 
 

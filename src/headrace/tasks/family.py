@@ -149,12 +149,14 @@ class Recommends:
         similar_items: From the model, some ids, k and a mask of allowed ids, the ids and scores of the most
             similar other items. By default they are found by the cosine of the directions.
         item_features: The part of a model that holds its item table, if it can take one.
+        query_module: For export, a module that maps a Batch to its "query" vectors and any boosts, by name.
     """
 
     bias_columns: int | None = None
     boosts_seen: Callable[[Any], bool] = lambda model: False
     similar_items: Callable[[Any, Tensor, int, Tensor], tuple[Tensor, Tensor]] | None = None
     item_features: Callable[[Any], HoldsItemTable | None] = lambda model: None
+    query_module: Callable[[Any], nn.Module] | None = None
 
     def features_of(self, model: nn.Module) -> HoldsItemTable | None:
         """That part, if this model was given an item table."""

@@ -22,6 +22,7 @@ from headrace.metrics import Metrics
 from headrace.metrics.top_k import Evaluation, metrics_of, rank_counts
 from headrace.models import NextItem, NextItemHead
 from headrace.models.features import check_supplies
+from headrace.models.next_item.exported import SessionQueries
 from headrace.models.next_item.heads import MAX_ITEMS_IN_FULL
 from headrace.models.scoring import unwrapped
 from headrace.ops.conversion import numbers_of
@@ -308,7 +309,9 @@ NEXT_ITEM = Family(
         bias_columns=2,
         boosts_seen=lambda model: _bare(model).repeat_boost is not None and not _bare(model).exclude_seen,
         item_features=lambda model: _bare(model).items,
+        query_module=SessionQueries,
     ),
+    export_formats=("onnx", "pt2", "vectors"),
     output_name="sessions' next items",
     saved_classes={"NextItem": NextItem},
     # The catalogue has an id for every item, also for those that no training event has.

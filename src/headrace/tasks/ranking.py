@@ -310,5 +310,6 @@ RANKING = Family(
     # A replay runs no Python, so it would skip whatever a subclass or a wrapper adds.
     can_capture=lambda model: type(model) in (DLRM, DCN) and model.is_capturable,
     can_shard=True,
+    export_formats=("onnx", "pt2"),
 )
 CUSTOM = Family(name="custom", base_class=nn.Module, task=BinaryTask, scorer=_scorer)

@@ -15,6 +15,7 @@ from headrace.distributed.world import current_world
 from headrace.errors import HeadraceError
 from headrace.loader import Batch
 from headrace.loader.batching import Batcher
+from headrace.models.retrieval.exported import QueryTower
 from headrace.models.retrieval.histories import HistoryColumns
 from headrace.models.retrieval.two_tower import TwoTower
 from headrace.models.scoring import unwrapped
@@ -163,7 +164,10 @@ TWO_TOWER = Family(
     task=TwoTowerTask,
     scorer=TopItems,
     score_options=top_items_options,
-    recommends=Recommends(bias_columns=1, item_features=lambda model: _bare(model).items),
+    recommends=Recommends(
+        bias_columns=1, item_features=lambda model: _bare(model).items, query_module=QueryTower
+    ),
+    export_formats=("onnx", "pt2", "vectors"),
     output_name="users' recommendations",
     saved_classes={"TwoTower": TwoTower},
     untrained_ids=lambda model: {_bare(model).item: _bare(model).items.popularity == 0},

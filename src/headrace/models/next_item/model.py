@@ -222,9 +222,7 @@ class NextItem(nn.Module):
         with self._predicting():
             sessions = PackedSessions(batch, self.item)
             queries = self._queries(sessions, self._item_search(), False, True, False)
-            assert queries.vectors is not None
-            is_unknown = queries.is_unknown.unsqueeze(1)
-            return torch.cat([queries.vectors.masked_fill(is_unknown, 0), ~is_unknown, is_unknown], dim=1)
+            return queries.with_bias_columns()
 
     def item_vectors(self) -> Tensor:
         """[ids, width + 2]: each item's key, its bias, and the log of 1 + its training events."""

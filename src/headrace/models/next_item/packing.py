@@ -53,7 +53,7 @@ class PackedSessions:
         lists = self.batch[name]
         is_ragged = isinstance(lists, Ragged)
         values: Tensor = lists.values if is_ragged else lists.flatten(0, min(1, lists.dim() - 1))
-        if len(values) != self.size or is_ragged != (self._places is None):
+        if values.shape[0] != self.size or is_ragged != (self._places is None):
             raise HeadraceError(
                 f"Column {name!r} does not have one value for each item of {self._item!r}. Slice and pad "
                 "both alike or, if it describes the whole session, tag it 'context'."
@@ -96,7 +96,7 @@ class Tokens:
 
     @cached_property
     def is_live(self) -> Tensor:
-        return self.rows < len(self.ends)
+        return self.rows < self.ends.shape[0]
 
     @cached_property
     def last(self) -> Tensor:
@@ -116,7 +116,7 @@ class Tokens:
     def doubled(self, order: Tensor) -> "Tokens":
         """Every token twice in a row, at one position."""
         events, rows, first = (_twice(each) for each in (self.events, self.rows, 2 * self.first))
-        index = torch.arange(2 * len(self), device=order.device)
+        index = torch.arange(2 * self.index.shape[0], device=order.device)
         sizes = 2 * self.limit, 2 * self.block, self.segments
         return Tokens(index, events, rows, first, 2 * self.ends, *sizes, order)
 
@@ -168,7 +168,9 @@ def places_of_true(flags: Tensor, size: int) -> Tensor:
 
 def _numbered(size: int, block: int, ends: Tensor) -> tuple[Tensor, Tensor]:
     """The index and row of each token, in enough blocks for `size`."""
-    index = torch.arange(max(1, -(-size // block)) * block, device=ends.device)
+    # A graph that is traced with several blocks would refuse a batch of one block.
+    blocks = size // block + 2 if torch.compiler.is_exporting() else max(1, -(-size // block))
+    index = torch.arange(blocks * block, device=ends.device)
     return index, torch.searchsorted(ends, index, right=True)
 
 

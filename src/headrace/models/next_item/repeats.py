@@ -39,7 +39,8 @@ class RecentItems:
         shown = ids[events].int() * (lags <= lengths.unsqueeze(1))
         same = shown.unsqueeze(2) == shown.unsqueeze(1)
         is_latest = ~(same & (lags.unsqueeze(1) > lags)).any(2) & (shown >= first_item)
-        return cls(events, (shown * is_latest).long(), same.sum(2, dtype=torch.int16).long(), lengths)
+        dtype = torch.int64 if torch.compiler.is_exporting() else torch.int16  # ONNX cannot add up int16.
+        return cls(events, (shown * is_latest).long(), same.sum(2, dtype=dtype).long(), lengths)
 
 
 class RepeatBoost(nn.Module):

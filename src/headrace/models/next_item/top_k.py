@@ -44,6 +44,13 @@ class Queries:
     seen: Ragged | None
     boosts: Boosts | None = None
 
+    def with_bias_columns(self) -> Tensor:
+        """The vectors, with two more numbers that choose between an item's bias and its popularity."""
+        assert self.vectors is not None
+        is_unknown = self.is_unknown.unsqueeze(1)
+        choice = torch.cat([~is_unknown, is_unknown], dim=1).to(self.vectors.dtype)
+        return torch.cat([self.vectors.masked_fill(is_unknown, 0), choice], dim=1)
+
 
 class ItemSearch:
     """A model's items, ready to be scored. It holds for the weights as they were when it was made."""

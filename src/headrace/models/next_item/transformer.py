@@ -79,7 +79,7 @@ class _AttentionMask(nn.Module):
         hidden = keys < tokens.first.view(shape)
         if not self.causal:
             hidden |= keys > tokens.last.view(shape)
-        keys = keys.clamp_(0, len(tokens) - 1)
+        keys = keys.clamp_(0, tokens.index.shape[0] - 1)
         if tokens.order is not None:
             hidden |= tokens.order[keys] > tokens.order.view(shape)
         return _Windows(keys.flatten(), self.penalties.to(dtype).masked_fill(hidden, LEFT_OUT))
@@ -183,8 +183,12 @@ class Transformer(nn.Module):
             )
         is_fused = inputs.is_cuda and self._is_fused(inputs)
         # The last layer can leave out the other tokens, but then copies a window for each that is asked.
+        # An exported model cannot choose by the size of a batch.
         if asked is not None and (
-            is_fused or not self.sight.causal or len(asked) * tokens.block > _MAX_COPIES * len(tokens)
+            is_fused
+            or not self.sight.causal
+            or torch.compiler.is_exporting()
+            or len(asked) * tokens.block > _MAX_COPIES * len(tokens)
         ):
             return self.forward(inputs, tokens).index_select(0, asked)
         if is_fused:

@@ -118,8 +118,8 @@ def _places(ids: Ragged) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 
     Padding does not count. Nor do the zeros after the last offset, which a CUDA graph's input has.
     """
-    places = torch.arange(len(ids.values), device=ids.values.device)
-    owners = torch.searchsorted(ids.offsets[1:], places, right=True).clamp_(max=len(ids) - 1)
+    places = torch.arange(ids.values.shape[0], device=ids.values.device)
+    owners = torch.searchsorted(ids.offsets[1:], places, right=True).clamp_(max=ids.offsets.shape[0] - 2)
     counted = ids.values != PADDING_ID
     so_far = pad(counted.cumsum(0), (1, 0))
     at_ends = so_far[ids.offsets]

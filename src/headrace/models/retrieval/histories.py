@@ -61,13 +61,13 @@ class HistoryColumns:
         """An event of a reserved id has the weight 0. A missing weight is 1."""
         lists = self.lists(batch)
         items = lists.values.long()
-        rows = torch.repeat_interleave(lists.lengths, output_size=len(items))
+        rows = torch.repeat_interleave(lists.lengths, output_size=items.shape[0])
         weights = (items >= self.first_item).float()
         if self.weight is not None:
             given = as_ragged(batch[self.weight]).values.float()
             if given.shape != weights.shape:
                 raise HeadraceError(f"{self.weight!r} must have one number for each of {self.item!r}.")
-            if ((given < 0) | given.isinf()).any():
+            if not torch.compiler.is_exporting() and ((given < 0) | given.isinf()).any():
                 raise HeadraceError(
                     f"Some weights in {self.weight!r} are negative or infinite. Leave those events out, or "
                     "give them the weight 0."

@@ -271,7 +271,7 @@ class TwoTower(nn.Module):
     def _queries(self, batch: Batch, vectors: Tensor) -> Tensor:
         events = self.columns.events(batch)
         if self.recency:
-            places = torch.arange(len(events.items), device=events.items.device)
+            places = torch.arange(events.items.shape[0], device=events.items.device)
             ages = self.columns.lists(batch).offsets[1:][events.rows] - places
             events.weights.mul_(ages.float() ** -self.recency)
         pairs = self._pairs(events, batch.num_rows)
@@ -296,7 +296,7 @@ class TwoTower(nn.Module):
         keys, owners, counts = ((events.rows << 32) + events.items)[counted].unique(
             return_inverse=True, return_counts=True
         )
-        totals = events.weights.new_zeros(len(keys)).index_add_(0, owners, events.weights[counted])
+        totals = events.weights.new_zeros(keys.shape[0]).index_add_(0, owners, events.weights[counted])
         rows, items = keys >> 32, keys & 0xFFFFFFFF
         # Only the proportions within a row matter, and these keep any unit of weight in range.
         totals /= totals.new_zeros(row_count).scatter_reduce_(0, rows, totals, "amax")[rows]
