@@ -256,6 +256,16 @@ def test_pandas_frames_come_back_as_large_ones_do(name, device):
         pd.testing.assert_frame_equal(found, recommender.predict(frame, keep=keep), check_index_type=True)
 
 
+def test_null_labels_are_ordinary_and_misspelt_columns_are_listed():
+    rows = pa.table({"user": [1] * 12, "time": range(12), "click": [0, 1] * 6})
+    rates = ["click"] >> ops.Rolling("user", "time", windows=[5], aggs=["sum"])
+    workflow = hr.Workflow(rates + (["click"] >> ops.AddTags(["target"]))).fit(rows)
+    recommender = hr.Recommender(workflow, Recorder(workflow.output_schema.excluding_by_name("click"), "cpu"))
+    assert outcome(lambda: recommender.predict([{"user": 1, "time": 20, "click": None}] * 12))[1] == set()
+    with pytest.raises(hr.HeadraceError, match="USER"):
+        recommender.predict([{"USER": 1, "TIME": 20}])
+
+
 def ranking_recommender(model_class, **arguments):
     random = np.random.default_rng(0)
     columns = {"item": pa.int64(), "tags": pa.list_(pa.string()), "price": pa.float32(), "age": pa.int8()}

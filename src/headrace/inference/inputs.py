@@ -19,7 +19,7 @@ from headrace.loader import Batch
 from headrace.loader.batching import Batcher, StackBatcher
 from headrace.ops.base import KeyedOp, RowOp
 from headrace.runtime.device import CPU
-from headrace.schema import Schema
+from headrace.schema import Schema, Tags
 from headrace.table import Table
 from headrace.workflow.evaluation import applied, computed, inputs_in_use, outputs_in_use, outputs_of_whole
 from headrace.workflow.fitted_graph import FittedGraph, FramePlan, table_of_arrays
@@ -78,11 +78,12 @@ class InputPipeline:
         self.raw_names = list(dict.fromkeys([*needed, *raw_kept]))
         self._batcher = Batcher(self._features, is_brief=True)
         self._frames = FramePlan(plan, plan.output_schema.select(self._outputs), conversions)
-        # A column that was always null says nothing by being so again.
+        # A column that was always null says nothing by being so again, and new rows have no labels yet.
+        labels = plan.output_schema.tagged(Tags.TARGET)
         raw_features = [
             name
             for name in plan.needs(features)
-            if fitted.inputs is None or fitted.inputs[name].dtype != pa.null()
+            if name not in labels and (fitted.inputs is None or fitted.inputs[name].dtype != pa.null())
         ]
         self.monitor = InputMonitor(plan, self._features, raw_features)
 

@@ -15,7 +15,7 @@ from headrace.inference.incomplete_events import complete_arrays, unfiltered_col
 from headrace.inference.model_items import ModelItems
 from headrace.inference.predictor import Predictor
 from headrace.inference.request import PredictOptions, Request
-from headrace.io.frames import frame_to_arrow, is_frame
+from headrace.io.frames import frame_to_arrow, is_frame, table_of_python
 from headrace.io.small_frames import arrays_of, arrays_of_python
 from headrace.models.features import declared_features
 from headrace.schema import Schema
@@ -61,6 +61,8 @@ class Planner:
                 f"{method} needs an Arrow, pandas or Polars frame, a dict of lists or a list of dicts, not "
                 f"{type(frame).__name__}. For a Dataset or files, use predict_to_parquet."
             )
+        if not arrays:  # The refusal then lists the columns that the frame does have.
+            arrays = arrays_of(frame if is_frame(frame) else table_of_python(frame), None)
         return self.for_arrays(arrays, rows, options, device)
 
     def for_arrays(
