@@ -137,7 +137,8 @@ class TwoStage(nn.Module):
         if not batch.num_rows:
             return ids, scores
         sources = self.sources()
-        with torch.autocast(device.type, enabled=False):
+        # One request is hundreds of small calls, and inference mode makes each cheaper.
+        with torch.inference_mode(), torch.autocast(device.type, enabled=False):
             for events in sources.blocks(self.timed.events(batch), k, exclude_seen=excludes):
                 found = sources.candidates(events, k, exclude_seen=excludes, allowed=allowed)
                 rows, start = slice(start, start + len(events)), start + len(events)
