@@ -98,9 +98,12 @@ class TwoStageColumns:
 
     def complete_events(self, part: Split) -> Dataset:
         """These columns of the events that have a user, an item and a time. Each label must be 0 or 1."""
+        self.check_values(part)
+        return self._plain.complete_events(part, self.labels)
+
+    def check_values(self, part: Split) -> None:
         for label in self.labels:
             count_positives(part.dataset, label, part.origin, part.first_row)
-        return self._plain.complete_events(part, self.labels)
 
     def check_labels(self, events: Dataset, origin: str) -> None:
         for label in self.labels:

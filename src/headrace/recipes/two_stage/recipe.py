@@ -138,6 +138,7 @@ def train_two_stage(
         held_out = reader.open_held_out(raw, read, valid=valid, test=test)
         warn_if_files_are_shared(raw, held_out)
         if split_at is not None:
+            columns.check_values(raw)  # A bad row has its number in the input only before the cut is made.
             past, held_out["test"], _ = split_at_time(raw, columns.time, split_at, valid=valid, test=test)
         run.training_rows = events = columns.complete_events(past)
         columns.check_labels(events, past.origin)

@@ -202,7 +202,8 @@ def _fitted_ranker(
         del features["own-past"]
     alone = {name: blended(blank, 0, feature, popularity) for name, feature in features.items()}
     source = max(
-        alone, key=lambda name: sum(ndcgs_of(alone[name], each).sum() for each in [*train[-3:], *held_out[:1]])
+        alone,
+        key=lambda name: sum(ndcgs_of(alone[name], each).sum() for each in [*train[-3:], *held_out[:1]]),
     )
 
     def trained(examples: Sequence[Examples]) -> CandidateRanker:
