@@ -1,6 +1,6 @@
 """Week by week on Complete Journey: updating a model, training it again, and leaving it as it is.
 
-    python -m benchmarks.updates DIR [--model two-stage] [--weeks 8] [--device cuda] [--households 1]
+    python -m benchmarks.updates DIR [--model two-stage] [--weeks 6] [--device cuda] [--households 1]
 
 One model is trained on the events before the first week. At the end of each week it is updated with that
 week's events, and another is trained from scratch on all the events so far. All three models then get every
@@ -89,7 +89,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path, help="The folder with transactions.parquet.")
     parser.add_argument("--model", choices=["two-stage", "two-tower", "item-knn"], default="two-stage")
-    parser.add_argument("--weeks", type=int, default=8, help="How many weeks are tested.")
+    parser.add_argument("--weeks", type=int, default=6, help="How many weeks are tested.")
     parser.add_argument("--until", type=pd.Timestamp, default="2018-01-01", help="The end of the last.")
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
     parser.add_argument("--households", type=int, default=1, help="Keep only one in so many.")
