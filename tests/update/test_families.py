@@ -119,21 +119,16 @@ def test_growing_alone_changes_no_score(device, monkeypatch):
 
 
 def test_replay_keeps_what_the_new_rows_no_longer_show(device):
-    def all_clicks(number):
-        rows = day(0, users=range(0, 40, 4))
-        rows = rows.set_column(3, "price", pc.add(rows["price"], number / 1000))
-        return rows.set_column(4, "click", pa.array(np.ones(len(rows), np.int8)))
-
-    others = day(0, users=range(1, 40, 4))
-    with_replay = trained("ranking", device)
-    without = hr.Recommender(with_replay.workflow, with_replay.model)
-    for number in (1, 2):
-        with_replay, without = (each.update(all_clicks(number), epochs=3) for each in (with_replay, without))
+    old = trained("ranking", device)
+    without = copy.copy(old)
+    without.parts = {}
+    all_clicks = day(1).set_column(4, "click", pa.array(np.ones(480, np.int8)))
+    unclicked = day(0).filter(pc.field("click") == 0)
     kept, forgotten = (
-        np.abs(each.predict(others)["score"].to_numpy() - others["click"].to_numpy()).mean()
-        for each in (with_replay, without)
+        pc.mean(each.update(all_clicks, epochs=3).predict(unclicked)["score"]).as_py()
+        for each in (old, without)
     )
-    assert kept < 0.7 * forgotten
+    assert kept < 0.6 < 0.8 < forgotten
 
 
 @pytest.mark.parametrize("kind", ["ranking", "next-item", "two-tower"])
