@@ -22,7 +22,7 @@ pytestmark = pytest.mark.slow
 def accepted(first, then, device, time=None, *, skip_old=False, force=False):
     """Those of the rows `then` that a model of the rows `first` would learn from."""
     workflow = hr.Workflow(first.column_names >> ops.AddTags(["any"])).fit(first)
-    ledger = Ledger.from_arrow(first_ledger(workflow, hr.Dataset(first, device=device), time))
+    ledger = Ledger.from_arrow(first_ledger(workflow, [hr.Dataset(first, device=device)], time))
     rows = Split(hr.Dataset(then, device=device, memory_limit="1MB"), "today")
     return only_new(ledger, rows, skip_old=skip_old, force=force)[0].dataset.to_arrow()
 

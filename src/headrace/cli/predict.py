@@ -86,7 +86,7 @@ def predict(
     with connected(scheduler) as client:
         named = [*listed(keep), *recommender.workflow.input_schema.names]
         reader = Reader(text, preset, device, memory_limit, client, named)
-        raw = reader.open_for(recommender.workflow, data)
+        raw = reader.open_for(recommender.workflow, data, recommender.provenance)
         filters: dict[str, Any] = {}
         if any(each is not None for each in (allow, allow_file, block, block_file, where)):
             items = items_of(recommender, FILTERING)

@@ -5,7 +5,7 @@ latest raw events, which also give a user's new events their history. A ranking 
 its encoded rows, whose features could not be computed again once the workflow's state has moved on.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -35,19 +35,21 @@ def past_of_events(
 ) -> dict[str, SavedPart]:
     """The parts for a model that has learnt from these raw events. With `whole`, it keeps all of them."""
     kept = events if whole else events.slice(-MAX_EVENTS)
-    return {LEDGER: first_ledger(workflow, events, time), EVENTS: on_disk(kept)}
+    return {LEDGER: first_ledger(workflow, [events], time), EVENTS: on_disk(kept)}
 
 
 def past_of_examples(
-    workflow: Workflow, raw: Dataset, encoded: Dataset, *, time: str | None
+    workflow: Workflow, raw: Sequence[Dataset], encoded: Dataset, *, time: str | None
 ) -> dict[str, SavedPart]:
     """The parts for a ranking model that was trained on `encoded`, and whose workflow has seen `raw`."""
     return {LEDGER: first_ledger(workflow, raw, time), EXAMPLES: sample_of(encoded, max_examples(encoded))}
 
 
-def first_ledger(workflow: Workflow, raw: Dataset, time: str | None) -> pa.Table:
-    ledger = Ledger.blank(workflow, raw.schema, time)
-    return ledger.with_delivery(ledger.survey(raw)).to_arrow()
+def first_ledger(workflow: Workflow, inputs: Sequence[Dataset], time: str | None) -> pa.Table:
+    ledger = Ledger.blank(workflow, inputs[0].schema, time)
+    for raw in inputs:
+        ledger = ledger.with_delivery(ledger.survey(raw))
+    return ledger.to_arrow()
 
 
 def on_disk(rows: Dataset) -> pa.Table:

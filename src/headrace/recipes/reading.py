@@ -14,6 +14,7 @@ from headrace.dataset.listing import list_files
 from headrace.distributed.ranks import check_same_on_every_rank
 from headrace.errors import HeadraceError, unknown_column
 from headrace.execution.dask.cluster import connected
+from headrace.inference.provenance import RunRecord
 from headrace.io.casting import booleans_of, cast_column
 from headrace.io.files import InputFile
 from headrace.io.frames import is_frame
@@ -34,6 +35,7 @@ from headrace.table import Table
 from headrace.table.arrow import from_arrow, to_arrow
 from headrace.table.dtypes import is_decimal, is_numeric, is_text, is_time
 from headrace.workflow import Workflow, fitted_graph_of
+from headrace.workflow.temporal import time_columns
 
 Data = Any
 """A file, folder, glob or URL, a list of those, an Arrow, pandas or Polars frame, or a Dataset."""
@@ -60,6 +62,8 @@ class Reader:
     """The columns that the caller names. A saved pandas index is a column only if it is among them."""
     remembered: Mapping[str, Any] | None = None
     """How the training data's text was read."""
+    times: Sequence[str] = ()
+    """The columns that are never cast between numbers and times, which would have to guess their unit."""
 
     def __post_init__(self) -> None:
         check_choice("preset", self.preset, (None, "criteo"))
@@ -77,10 +81,16 @@ class Reader:
         self.check_dtypes(dataset.schema.names, _origin_of("data", data))
         return dataset
 
-    def open_for(self, workflow: Workflow, data: Data) -> Dataset:
-        """Rows for a fitted workflow, whose text is read as that of its fit was."""
+    def for_fitted(self, workflow: Workflow, made: RunRecord | None = None) -> "Reader":
+        """One that reads text and times as the workflow's fit did, in the run `made`."""
         fitted = fitted_graph_of(workflow)
-        return replace(self, remembered=fitted.remembered_text).open(data, like=workflow.input_schema)
+        times = {*time_columns(fitted), *(made.columns("time") if made else ())}
+        times -= set(made.arguments.get("dtypes", ()) if made else ())
+        return replace(self, remembered=fitted.remembered_text, times=sorted(times))
+
+    def open_for(self, workflow: Workflow, data: Data, made: RunRecord | None = None) -> Dataset:
+        """Rows for a fitted workflow."""
+        return self.for_fitted(workflow, made).open(data, like=workflow.input_schema)
 
     def check_dtypes(self, columns: Sequence[str], origin: str) -> None:
         """Each input takes only the `dtypes` of its own columns, so it takes this to find a misspelling."""
@@ -134,7 +144,9 @@ class Reader:
         converted = {
             column.name: column.dtype
             for column in like
-            if column.name in dataset.schema and _differ(column.dtype, dataset.schema[column.name].dtype)
+            if column.name in dataset.schema
+            and _differ(column.dtype, found := dataset.schema[column.name].dtype)
+            and not (column.name in self.times and _are_number_and_time(column.dtype, found))
         }
         return self._open(data, converted) if converted else dataset, list(converted)
 
@@ -273,6 +285,10 @@ def _differ(fitted: pa.DataType, found: pa.DataType) -> bool:
     # The workflow brings a time to its fitted unit, where that matters.
     are_times = is_time(fitted) and is_time(found)
     return bool(fitted != found and fitted != pa.null() and not (are_numbers or are_times))
+
+
+def _are_number_and_time(*dtypes: pa.DataType) -> bool:
+    return any(map(is_time, dtypes)) and any(is_numeric(each) or is_decimal(each) for each in dtypes)
 
 
 def _criteo_layout(paths: list[str], encoding: str | None) -> tuple[list[str] | None, list[str]]:

@@ -9,12 +9,15 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
+import pyarrow as pa
+
 from headrace.dataset import Dataset, lazy_table_of
 from headrace.dataset.dataset import with_hidden
 from headrace.ops import Categorify
 from headrace.ops.mixins.partial_fit import Extendable
 from headrace.ops.mixins.spilling import Spillable
 from headrace.ops.temporal import TemporalOp
+from headrace.schema import Schema
 from headrace.workflow.facts import plan_facts
 from headrace.workflow.fitted_graph import FittedGraph
 from headrace.workflow.fitting import fit_states
@@ -94,4 +97,7 @@ def _extended(workflow: Workflow, rows: Dataset, steps: Sequence[Step]) -> Workf
     fixed = {key: state for key, state in fitted.states.items() if key not in earlier}
     states, plan = fit_states(fitted.graph, fitted.inputs_for(table.schema), Stages(table), fixed, earlier)
     inputs = types_after_partial_fit(workflow.input_schema, plan)
+    # One day of 0 and 1 must not stop the next day's yes and no from being read.
+    flags = {each.name: each for each in workflow.input_schema if each.dtype == pa.bool_()}
+    inputs = Schema(flags.get(each.name, each) for each in inputs)
     return with_states(FittedGraph(fitted.graph, inputs, earlier | states, fitted.text_settings), {})

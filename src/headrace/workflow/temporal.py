@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from headrace.errors import unknown_column
 from headrace.execution.stored_events import HeldEvents
 from headrace.io.small_frames import arrays_of
-from headrace.ops.temporal import Rolling, TemporalOp
+from headrace.ops.temporal import JoinAsOf, Rolling, TemporalOp
 from headrace.ops.temporal.durations import as_python
 from headrace.ops.temporal.past import Given, Past
 from headrace.ops.temporal.saving import latest_times
@@ -58,6 +58,17 @@ def lookbacks(fitted: FittedGraph) -> list[Lookback]:
             )
         )
     return found
+
+
+def time_columns(fitted: FittedGraph) -> list[str]:
+    """The raw columns from which the ops that look at the past take their times."""
+    steps = fitted.plan_for(fitted.inputs).steps if fitted.inputs is not None else ()
+    return [
+        name
+        for step in steps
+        if isinstance(step.op, TemporalOp | JoinAsOf)
+        for name in _raw(step, (step.op.time,))
+    ]
 
 
 def states_for(fitted: FittedGraph, given: Given, earlier: States | None = None) -> States:

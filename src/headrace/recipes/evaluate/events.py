@@ -92,7 +92,7 @@ class ModelEvents:
         return [*filter(None, [self.user]), self.item]
 
     def check(self, part: Split, *, is_history: bool) -> None:
-        for name in [*self.keys, *(self.times if is_history else ())]:
+        for name in [*self.keys, *(self.times if is_history else ()), *filter(None, [self.label])]:
             if name not in part.dataset.schema:
                 raise unknown_column(
                     name, part.dataset.schema.names, f"{part.origin}, and the model needs it"

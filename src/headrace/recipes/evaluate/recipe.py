@@ -31,6 +31,7 @@ from headrace.recipes.splits import Split
 from headrace.reporting.evaluation import EvaluationReport
 from headrace.reporting.report import can_report
 from headrace.table.dtypes import is_opaque
+from headrace.tasks.ranking import count_positives
 from headrace.tasks.registry import family_of
 from headrace.workflow import Workflow, fitted_graph_of
 from headrace.workflow.temporal import lookbacks, recent_states
@@ -77,7 +78,7 @@ def evaluation_of(
             scheduler=None,
         ) as reader,
     ):
-        reader = replace(reader, remembered=fitted_graph_of(workflow).remembered_text)
+        reader = reader.for_fitted(workflow, made)
         later = _opened(reader, recommender, "data", data)
         past = None if history is None else _opened(reader, recommender, "history", history)
         columns = [name for each in (later, past) if each for name in each.dataset.schema.names]
@@ -183,6 +184,8 @@ def _of_top_k(
     ordered = history or data
     layout.check(data, is_history=history is None)
     layout.check(ordered, is_history=True)
+    if layout.label is not None:
+        count_positives(data.dataset, layout.label, data.origin)
     for name in layout.times:
         check_times(ordered, name)
     if history is None:

@@ -1,6 +1,6 @@
 """Later rows for a trained ranking model, as its training took its own: for an evaluation or an update.
 
-Only a model that was trained with sampled negatives needs anything done to them.
+Those without a time are left out if the model looks at the past, and negatives are sampled if it had any.
 """
 
 import copy
@@ -13,6 +13,7 @@ from headrace.inference import Recommender
 from headrace.models.ranking.mmoe import Targets
 from headrace.recipes.distinct_keys import first_rows, rows_with_keys
 from headrace.recipes.ranking.negatives import EVENT, NegativeSampler, with_true_label
+from headrace.recipes.ranking.splits import rows_with_time
 from headrace.recipes.ranking.targets import check_all_positive
 from headrace.recipes.splits import Split
 
@@ -24,7 +25,10 @@ Any further columns are those of the log that describe the item, and that moved 
 
 
 def observed_rows(recommender: Recommender, raw: Split) -> Split:
-    """The rows with their first label, which a log of positives only need not have."""
+    """The rows that have a time, with their first label, which a log of positives only need not have."""
+    time = recommender.provenance and recommender.provenance.column("time")
+    if time and time in recommender.workflow.input_schema and time in raw.dataset.schema:
+        raw = rows_with_time(raw, time)
     if (sampler := _saved_sampler(recommender, 0)) is None:
         return raw
     label, schema = sampler.targets.labels[0], raw.dataset.schema

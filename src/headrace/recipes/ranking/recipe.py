@@ -169,7 +169,9 @@ def _train_and_finish(
     run.training_rows = logged.select(
         [name for name in encoded.workflow.input_schema.names if name in logged.schema]
     )
-    run.parts |= past_of_examples(encoded.workflow, rows.data.dataset, train, time=keys.time)
+    # The saved past has the events of given validation rows too, so an update must not add them again.
+    seen = [rows.data, *([rows.logged.valid] if encoded.of_past and rows.is_valid_given else [])]
+    run.parts |= past_of_examples(encoded.workflow, [each.dataset for each in seen], train, time=keys.time)
     if rows.sampler is not None:
         run.parts[DRAWN_ITEMS] = drawn_items(rows.sampler.with_items_of(rows.data.dataset), rows.of_item)
     kept = run.parts[EXAMPLES]

@@ -51,7 +51,8 @@ class RankingRows:
         logged: The training, validation and test rows of the log.
         splits: The same, each followed by its negatives if there is a `sampler`.
         tables: By "item" and "user", the tables to join.
-        is_test_given: Whether the test rows lie outside `data`.
+        is_valid_given: Whether the validation rows lie outside `data`.
+        is_test_given: Likewise for the test rows.
         of_item: The columns that moved from the log to the item table.
     """
 
@@ -61,6 +62,7 @@ class RankingRows:
     logged: Splits
     splits: Splits
     tables: Mapping[str, JoinedTable]
+    is_valid_given: bool
     is_test_given: bool
     sampler: NegativeSampler | None = None
     of_item: Sequence[str] = ()
@@ -90,6 +92,7 @@ def open_rows(
         unread = [*ignored_by_version_1(schema), *(each.name for each in schema if holds_vectors(each.dtype))]
         columns = replace(columns, given={**dict.fromkeys(unread, Role.IGNORE), **columns.given})
     if keys.time is not None:
+        reader = replace(reader, times=[keys.time])
         reader, raw = _with_readable_past(reader, raw, given["data"], keys.time, columns.targets.names)
     raw = reader.with_boolean_labels(raw, given["data"], columns.targets.labels)
     used = columns.in_use(raw.dataset.schema)
@@ -111,7 +114,7 @@ def open_rows(
     if columns.targets.names and (keys.user or keys.item or keys.time):
         for part in inputs:
             check_targets(part, columns.targets)
-    return RankingRows(columns, data, inputs, splits, splits, tables, "test" in held_out)
+    return RankingRows(columns, data, inputs, splits, splits, tables, "valid" in held_out, "test" in held_out)
 
 
 def with_negatives(rows: RankingRows, count: int, seed: int) -> RankingRows:

@@ -50,8 +50,7 @@ def split_by_times(data: Split, held_out: Mapping[str, Split], time: str) -> Spl
     if not wanted:
         return Splits(data, **held_out)
     times, count = _sampled_times(data, time)
-    if (missing := data.dataset.num_rows - count) and count and not is_later_rank():
-        _log.warning("%s rows of %s lack %r, and are left out.", f"{missing:,}", data.origin, time)
+    _warn_of_missing(data, time, count)
     moments, repeats = times.unique_consecutive(return_counts=True)
     if len(moments) <= len(wanted):
         raise HeadraceError(
@@ -69,6 +68,25 @@ def split_by_times(data: Split, held_out: Mapping[str, Split], time: str) -> Spl
     return Splits(**{name: _between(data, time, *ends) for name, *ends in bounds}, **held_out)
 
 
+def rows_with_time(data: Split, time: str) -> Split:
+    """Those that training would keep."""
+    count = _sampled_times(data, time)[1]
+    if count == data.dataset.num_rows:
+        return data
+    if not count:
+        raise _no_times(data, time)
+    _warn_of_missing(data, time, count)
+
+    def keeps(table: Table) -> torch.Tensor:
+        present = present_rows(table[time])
+        return (
+            torch.ones(table.num_rows, dtype=torch.bool, device=table.device) if present is None else present
+        )
+
+    kept = rows_where(data.dataset, f"with a {time}", time, keeps)
+    return replace(data, dataset=kept, origin=f"{data.origin} with a {time!r}")
+
+
 def time_range(part: Split, time: str) -> TimeRange:
     def ends(table: Table, first_row: int) -> list[float]:
         times = _known_times(table, time)
@@ -77,8 +95,17 @@ def time_range(part: Split, time: str) -> TimeRange:
     with lazy_table_of(part.dataset.select([time])).scan() as scan:
         found = [each for own in scan.map("Finding the times", ends) for each in own]
     if not found:
-        raise HeadraceError(f"{time!r} is empty in every row of {part.origin}. Give rows that have a time.")
+        raise _no_times(part, time)
     return TimeRange(min(found), max(found))
+
+
+def _no_times(part: Split, time: str) -> HeadraceError:
+    return HeadraceError(f"{time!r} is empty in every row of {part.origin}. Give rows that have a time.")
+
+
+def _warn_of_missing(data: Split, time: str, with_time: int) -> None:
+    if (missing := data.dataset.num_rows - with_time) and with_time and not is_later_rank():
+        _log.warning("%s rows of %s lack %r, and are left out.", f"{missing:,}", data.origin, time)
 
 
 def _between(data: Split, time: str, start: TimeCut | None, stop: TimeCut | None) -> Split:

@@ -30,7 +30,7 @@ from headrace.recipes.update.ranking import updated_ranking, usable_rows
 from headrace.recipes.update.repeats import only_new
 from headrace.recipes.update.retrieval import updated_baseline, updated_two_tower
 from headrace.recipes.update.step import Update, check_has_columns, switch
-from headrace.recipes.update.two_stage import updated_two_stage
+from headrace.recipes.update.two_stage import labelled_events, updated_two_stage
 from headrace.reporting.results import log_line
 from headrace.runtime.device import CPU, DeviceLike, resolve_device
 from headrace.schema import Schema
@@ -56,7 +56,7 @@ _BY_FAMILY = {
     "multi-task": _Steps(usable_rows, updated_ranking),
     "next-item": _Steps(usable_events, updated_next_item, MAX_EVENTS),
     "two-tower": _Steps(usable_events, updated_two_tower, MAX_EVENTS),
-    "two-stage": _Steps(usable_events, updated_two_stage, MAX_EVENTS),
+    "two-stage": _Steps(labelled_events, updated_two_stage, MAX_EVENTS),
     "baseline": _Steps(usable_events, updated_baseline, None),
 }
 
@@ -199,7 +199,7 @@ def _check_unchanged(folder: Folder, version: str) -> None:
 
 def _opened(reader: Reader, old: Recommender, data: Data, inputs: Schema) -> Split:
     fitted = fitted_graph_of(old.workflow)
-    raw = replace(reader, remembered=fitted.remembered_text).open_split("data", data, like=inputs)
+    raw = reader.for_fitted(old.workflow, old.provenance).open_split("data", data, like=inputs)
     reader.check_dtypes(raw.dataset.schema.names, raw.origin)
     if not raw.dataset.num_rows:
         raise HeadraceError(f"{raw.origin} has no rows, so the model is left as it is. Give new ones.")

@@ -22,6 +22,7 @@ from headrace.recipes.splits import Split
 from headrace.reporting.results import log_line
 from headrace.runtime.device import CPU, device_scope
 from headrace.schema import Schema
+from headrace.table.dtypes import is_numeric
 from headrace.training.randomness import seeded
 from headrace.training.trainer import FineTuner
 
@@ -100,9 +101,12 @@ class Update:
 
 
 def _alike(rows: pa.Table, other: pa.Table) -> pa.Table:
-    """The rows with timestamps for their dates where `other` has those. Arrow joins all other like types."""
+    """Dates become timestamps, and booleans numbers, where `other` has those. Arrow joins all other types."""
     for name, dtype in zip(other.column_names, other.schema.types, strict=True):
-        if pa.types.is_timestamp(dtype) and pa.types.is_date(rows[name].type):
+        own = rows[name].type
+        if (pa.types.is_date(own) and pa.types.is_timestamp(dtype)) or (
+            pa.types.is_boolean(own) and is_numeric(dtype)
+        ):
             rows = with_column(rows, name, rows[name].cast(dtype))
     return rows
 

@@ -2,12 +2,22 @@
 
 from headrace.inference import Recommender
 from headrace.models.two_stage.model import TwoStage
-from headrace.recipes.update.histories import Grouping, recurring, with_room
+from headrace.recipes.splits import Split
+from headrace.recipes.update.histories import Grouping, recurring, usable_events, with_room
 from headrace.recipes.update.step import Update
 from headrace.runtime.device import device_scope
+from headrace.tasks.ranking import count_positives
 from headrace.tasks.two_stage.fit import advance_two_stage
 from headrace.tasks.two_stage.log import EventLog
 from headrace.tasks.two_stage.ranker_training import RankerSettings
+
+
+def labelled_events(old: Recommender, raw: Split) -> Split:
+    """`usable_events`, once their labels are known to be 0 or 1, as training needed them."""
+    events = usable_events(old, raw)
+    for label in old.provenance.columns("label") if old.provenance else ():
+        count_positives(raw.dataset, label, raw.origin)
+    return events
 
 
 def updated_two_stage(old: Recommender, new: Update) -> Recommender:
