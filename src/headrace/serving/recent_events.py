@@ -18,6 +18,7 @@ import pyarrow.compute as pc
 from headrace.dataset import Dataset
 from headrace.errors import HeadraceError
 from headrace.models.features import MAX_MAGNITUDE
+from headrace.recipes.ranking.negatives import EVENT
 from headrace.serving.history import read_history
 from headrace.serving.messages import Row
 from headrace.serving.posted_events import PostedEvents, stored_events
@@ -29,7 +30,6 @@ from headrace.workflow.temporal import Lookback, recent_states
 
 _log = logging.getLogger(__name__)
 
-EVENT = "headrace_event"
 _PAGE_EVENTS = 10_000
 _MIN_RUN, _RUN_RATIO = 1_024, 8
 _OFFSET = "headrace_offset"

@@ -50,16 +50,16 @@ class _Handlers:
     async def score(self, request: Request, body: bytes) -> object:
         """Score raw rows with a ranking model."""
         query = decode(body, RowsBody)
-        return await self._ask(query, len(query.rows))
+        return await self._answer_to(query, len(query.rows))
 
     async def recommend(self, request: Request, body: bytes) -> object:
         """Recommend items to one user. A user without events gets popular items."""
         query = decode(body or b"{}", RecommendBody)
-        return await self._ask(query, len(query.events or ()))
+        return await self._answer_to(query, len(query.events or ()))
 
     async def similar(self, request: Request, body: bytes) -> object:
         """Give the items that are most like one item."""
-        return await self._ask(decode(body, SimilarBody), 1)
+        return await self._answer_to(decode(body, SimilarBody), 1)
 
     async def events(self, request: Request, body: bytes) -> object:
         """Store events, which count in users' histories and in rolling features."""
@@ -88,7 +88,7 @@ class _Handlers:
         """Give the metrics in Prometheus' text format."""
         return Response(self._service.metrics.exposition(), media_type=CONTENT_TYPE)
 
-    async def _ask(self, query: Query, rows: int) -> object:
+    async def _answer_to(self, query: Query, rows: int) -> object:
         return (await self._service.ask(self._service.model, [query], rows))[0]
 
 
