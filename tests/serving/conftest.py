@@ -13,6 +13,7 @@ from tests.serving.harness import CATALOGUE, RedisServer, events  # noqa: E402
 
 PAST = pa.Table.from_pylist(events(600))
 ITEMS = {"items": pa.Table.from_pylist(CATALOGUE), "ignore": "stock"}
+USERS = pa.table({"user": range(40), "age": range(20, 60)})
 ROLES = {"user": "user", "item": "item", "time": "time"}
 RECIPES = {
     "ranking": lambda **common: hr.train_ranking(
@@ -20,6 +21,12 @@ RECIPES = {
     ),
     "multi-task": lambda **common: hr.train_ranking(
         PAST.drop_columns("time"), label=["click", "buy"], epochs=1, **common
+    ),
+    "joined": lambda **common: hr.train_ranking(
+        PAST.drop_columns(["buy", "device"]), label="click", **ROLES, users=USERS, epochs=1, **ITEMS, **common
+    ),
+    "negatives": lambda **common: hr.train_ranking(
+        PAST.select([*ROLES]), **ROLES, negatives=2, epochs=1, **ITEMS, **common
     ),
     "next-item": lambda **common: hr.train_next_item(
         PAST,

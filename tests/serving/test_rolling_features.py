@@ -109,3 +109,28 @@ def test_a_history_may_overlap_both_training_and_the_posted_events(model, folder
     pq.write_table(pa.Table.from_pylist(PAST[300:] + LATER[:100]), tmp_path / "past.parquet")
     with serving(folder, history=str(tmp_path / "past.parquet")) as client:
         assert client.post("score", rows=CANDIDATES)["scores"] == scores_after(model, LATER)
+
+
+@pytest.mark.parametrize("family", ["joined", "negatives"])
+def test_a_recipes_model_with_posted_events_and_items_before_and_after_an_update(copied, family, device):
+    model = hr.Recommender.load(folder := copied(family), device=device)
+    names = ["user", "item", "time", *["dwell", "count", "click"] * (family == "joined")]
+    logged = [{name: row[name] for name in names} for row in LATER]
+    rows = [row | {"dwell": 3.0, "count": 2} for row in [*CANDIDATES, CANDIDATES[0] | {"item": "new"}]]
+    items = [{"item": "new", "brand": "b", "price": 3.0}, {"item": "i3", "brand": "c", "price": 6.0}]
+
+    def expected(model, posted):
+        return scores_after(model.with_items(items), [row | {"headrace_event": True} for row in posted], rows)
+
+    with serving(folder, device=str(device)) as client:
+        assert client.post("score", rows=rows)["scores"] == scores_after(model, [], rows)
+        client.post("items", rows=items)
+        assert client.post("score", rows=rows)["scores"] == expected(model, [])
+        old = client.post("events", rows=logged)["model"]
+        reply = client.post("score", rows=rows)["scores"]
+        assert reply == expected(model, logged)
+        assert reply != expected(model, [])
+        updated = model.update(pa.Table.from_pylist(logged[:100]), epochs=1)
+        updated.save(folder, overwrite=True)
+        wait_until(lambda: client.get("/healthz")["model"] != old)
+        assert client.post("score", rows=rows)["scores"] == expected(updated, logged[100:])

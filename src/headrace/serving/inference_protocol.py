@@ -7,7 +7,6 @@ import asyncio
 import math
 from collections.abc import Sequence
 from http import HTTPStatus
-from itertools import pairwise
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -21,7 +20,6 @@ from headrace.serving.item_answers import ItemAnswers
 from headrace.serving.live_model import LiveModel
 from headrace.serving.messages import (
     MAX_COLUMNS,
-    MAX_ROWS,
     ItemsReply,
     RecommendBody,
     Row,
@@ -31,12 +29,18 @@ from headrace.serving.messages import (
 )
 from headrace.serving.rows import is_binary, json_values
 from headrace.serving.service import Service
-from headrace.serving.tensors import MAX_VALUES, InputTensor, Parameters, binary_of, datatype_for, values_of
+from headrace.serving.tensors import (
+    InputTensor,
+    Parameters,
+    binary_of,
+    datatype_for,
+    flat_values,
+    rows_of,
+)
 from headrace.version import __version__
 
 MAX_USERS = 1_024
 _JSON_LENGTH = "Inference-Header-Content-Length"
-_VALUES, _OFFSETS, _NULLS = "__values", "__offsets", "__nulls"
 _FILTERS = ("allow", "block")
 
 
@@ -124,16 +128,21 @@ class InferenceProtocol:
                 HTTPStatus.BAD_REQUEST, f"{_JSON_LENGTH} must count the bytes of the body's JSON."
             )
         infer = decode(memoryview(body)[: int(length)], InferRequest)
-        columns = _columns(model, infer.inputs, memoryview(body)[int(length) :])
+        binary = {name for name, dtype in model.reader.value_types.items() if is_binary(dtype)}
+        if isinstance(model.answers, ItemAnswers) and model.answers.roles.item in binary:
+            binary.update(_FILTERS)
+        flat = flat_values(infer.inputs, memoryview(body)[int(length) :], binary)
         if isinstance(model.answers, ItemAnswers):
-            filters = {name: columns.pop(name) for name in _FILTERS if name in columns}
-            users, queries = _user_queries(model.answers, _rows(columns), infer.parameters, filters)
+            filters = {name: flat.pop(name) for name in _FILTERS if name in flat}
+            users, queries = _user_queries(
+                model.answers, rows_of(infer.inputs, flat, ()), infer.parameters, filters
+            )
             weight = sum(len(each.events or ()) for each in queries) + len(queries)
             replies = await self._service.ask(model, queries, weight)
             outputs = _item_outputs(model, users, replies, len(replies))
         else:
-            query = _checked({"rows": _rows(columns)}, RowsBody)
-            (reply,) = await self._service.ask(model, [query], len(query.rows))
+            rows = rows_of(infer.inputs, flat, [name for name in flat if _takes_lists(model, name)])
+            (reply,) = await self._service.ask(model, [RowsBody(rows)], len(rows))
             outputs = {
                 name: _Output("FP32", [len(scores)], [math.nan if each is None else each for each in scores])
                 for name in model.answers.score_names
@@ -150,10 +159,9 @@ class InferenceProtocol:
         return model
 
     def _response(self, model: LiveModel, infer: InferRequest, outputs: dict[str, _Output]) -> Response:
-        tensors, binaries = [], []
-        for name, wanted in {
-            each.name: each for each in infer.outputs or map(RequestedOutput, outputs)
-        }.items():
+        tensors, binaries = list[dict[str, Any]](), list[bytes]()
+        requested = {each.name: each for each in infer.outputs or map(RequestedOutput, outputs)}
+        for name, wanted in requested.items():
             if name not in outputs:
                 raise unknown_column(name, outputs, "the model's outputs")
             if wanted.parameters.get("classification") or "shared_memory_region" in wanted.parameters:
@@ -162,7 +170,7 @@ class InferenceProtocol:
             tensors.append({"name": name, "datatype": datatype, "shape": shape})
             if wanted.parameters.get("binary_data", infer.parameters.get("binary_data_output")):
                 binaries.append(binary_of(datatype, values))
-                tensors[-1]["parameters"] = {"binary_data_size": len(binaries[-1])}  # type: ignore[assignment]
+                tensors[-1]["parameters"] = {"binary_data_size": len(binaries[-1])}
             else:
                 tensors[-1]["data"] = values
         reply = {"model_name": self._name, "model_version": model.id, "outputs": tensors}
@@ -190,76 +198,6 @@ def _datatype(model: LiveModel, name: str) -> str:
     return datatype_for(model.reader.value_types[name])
 
 
-def _columns(model: LiveModel, inputs: Sequence[InputTensor], binary: memoryview) -> dict[str, list[Any]]:
-    """The value of each input in each row."""
-    if sum(math.prod(each.shape) for each in inputs) > MAX_VALUES:
-        raise HeadraceError(f"The `inputs` have more than {MAX_VALUES:,} values. Send several requests.")
-    tensors, flat = {each.name: each for each in inputs}, dict[str, list[Any]]()
-    if len(tensors) < len(inputs):
-        raise HeadraceError("Two of the `inputs` have one name. Give each once.")
-    item = model.answers.roles.item if isinstance(model.answers, ItemAnswers) else None
-    for name, tensor in tensors.items():
-        size, own = tensor.parameters.get("binary_data_size"), None
-        if size is not None:
-            if type(size) is not int or not 0 <= size <= len(binary):
-                raise HeadraceError(f"The body has fewer bytes than the binary_data_size of {name!r}.")
-            own, binary = binary[:size], binary[size:]
-        dtype = model.reader.value_types.get(
-            item if item and name in _FILTERS else name.removesuffix(_VALUES)
-        )
-        flat[name] = values_of(tensor, own, holds_bytes=dtype is not None and is_binary(dtype))
-    if len(binary):
-        raise HeadraceError(f"The body has {len(binary):,} bytes that no input's binary_data_size counts.")
-    columns: dict[str, list[Any]] = {}
-    for name, values in flat.items():
-        shape = tensors[name].shape
-        if name.endswith((_OFFSETS, _NULLS)):
-            continue
-        if name.endswith(_VALUES):
-            name = name.removesuffix(_VALUES)
-            values = _lists(name, values, flat.get(name + _OFFSETS))
-        elif item and name in _FILTERS:
-            pass
-        elif len(shape) == 2 and (shape[1] != 1 or _takes_lists(model, name)):
-            values = _lists(name, values, [row * shape[1] for row in range(min(shape[0], MAX_ROWS + 1) + 1)])
-        elif name + _NULLS not in flat:
-            values = [None if each == "" else each for each in values]
-        if len(nulls := flat.get(name + _NULLS, values)) != len(values):
-            raise HeadraceError(f"The input {name + _NULLS!r} must have a value for each row of {name!r}.")
-        has_mask = nulls is not values
-        columns[name] = (
-            [None if null else each for null, each in zip(nulls, values, strict=True)] if has_mask else values
-        )
-    return columns
-
-
-def _lists(name: str, values: list[Any], offsets: list[Any] | None) -> list[list[Any]]:
-    if offsets and len(offsets) > MAX_ROWS + 1:
-        raise HeadraceError(f"The input {name!r} has more than {MAX_ROWS:,} rows. Send several requests.")
-    if not (
-        offsets
-        and set(map(type, offsets)) == {int}
-        and (offsets[0], offsets[-1]) == (0, len(values))
-        and offsets == sorted(offsets)
-    ):
-        raise HeadraceError(
-            f"The input {name + _OFFSETS!r} must rise from 0 to the length of {name + _VALUES!r}."
-        )
-    return [values[start:stop] for start, stop in pairwise(offsets)]
-
-
-def _rows(columns: dict[str, list[Any]]) -> list[Row]:
-    lengths = {len(values): name for name, values in columns.items()}
-    if len(lengths) > 1:
-        described = ", ".join(f"{name!r} has {length:,}" for length, name in lengths.items())
-        raise HeadraceError(f"The inputs must have as many rows each, but {described}.")
-    if (length := max(lengths, default=0)) > MAX_ROWS:
-        raise HeadraceError(
-            f"The input {lengths[length]!r} has more than {MAX_ROWS:,} rows. Send several requests."
-        )
-    return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
-
-
 def _user_queries(
     answers: ItemAnswers, rows: list[Row], parameters: Parameters, filters: dict[str, list[Any]]
 ) -> tuple[list[Any], list[RecommendBody]]:
@@ -268,15 +206,15 @@ def _user_queries(
     options: dict[str, Any] = filters | {name: parameters.get(name) for name in ("top_k", "exclude_seen")}
     if (where := parameters.get("where")) is not None:
         options["where"] = decode(f'{{"where": {where}}}'.encode(), RecommendBody).where
-    shared = _checked(options, RecommendBody)
+    shared = decode(encode(options), RecommendBody)
     if not rows or roles.user not in rows[0]:
-        return [], [msgspec.structs.replace(shared, events=_checked({"rows": rows}, RowsBody).rows)]
+        return [], [msgspec.structs.replace(shared, events=rows)]
     by_user: dict[Any, list[Row]] = {}
-    for row in _checked({"rows": rows}, RowsBody).rows:
+    for row in rows:
         if (user := row[roles.user]) is None or isinstance(user, list | bool):
             raise HeadraceError(f"The input {roles.user!r} must have one id in each row.")
         by_user.setdefault(user, []).append(row)
-    if len(by_user) > MAX_USERS:
+    if len(by_user if roles.item in rows[0] else rows) > MAX_USERS:
         raise HeadraceError(
             f"The input {roles.user!r} has more than {MAX_USERS:,} users. Send several requests."
         )
@@ -287,11 +225,6 @@ def _user_queries(
     return users, [
         msgspec.structs.replace(shared, user=user, context=row) for user, row in zip(users, rows, strict=True)
     ]
-
-
-def _checked(fields: dict[str, Any], kind: Any) -> Any:
-    """Held to the limits of Headrace's own routes."""
-    return decode(encode(fields), kind)
 
 
 def _item_outputs(

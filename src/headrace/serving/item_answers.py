@@ -52,8 +52,13 @@ class ItemAnswers:
         def is_late(body: SearchBody) -> bool:
             return has_vectors and 0 < len(body.block or ()) <= _MAX_LATE_BLOCK
 
+        # The queries of one request under /v2 share their filters, which may be long.
+        keys: dict[tuple[object, ...], Hashable] = {}
+
         def key(body: RecommendBody) -> Hashable:
-            return (body.exclude_seen, _search_key(body, is_late(body))) if self.roles.can_batch else id(body)
+            if (same := (body.top_k, id(body.allow), id(body.block), id(body.where))) not in keys:
+                keys[same] = _search_key(body, is_late(body))
+            return (body.exclude_seen, keys[same]) if self.roles.can_batch else id(body)
 
         def answer(group: Sequence[RecommendBody]) -> list[ItemsReply]:
             first, queries = group[0], [self._frames.query(body) for body in group]
