@@ -11,6 +11,8 @@ from typing import Any
 import litserve
 import msgspec
 import pyarrow as pa
+import uvicorn
+from fastapi import FastAPI, Request, Response
 
 
 class _Model:
@@ -43,7 +45,7 @@ class BatchingApi(litserve.LitAPI):
     def setup(self, device: str) -> None:
         self._model = _Model(*self.arguments)
 
-    def decode_request(self, request: Any) -> Any:
+    def decode_request(self, request: Request) -> Any:
         return request
 
     def batch(self, inputs: list[Any]) -> list[Any]:
@@ -61,9 +63,6 @@ def main(peer: str, folder: str, port: str, device: str, session: str | None = N
         server = litserve.LitServer(api, accelerator="cpu", timeout=False, healthcheck_path="/readyz")
         server.run("127.0.0.1", int(port), log_level="warning", generate_client_file=False)
         return
-
-    import uvicorn
-    from fastapi import FastAPI, Request, Response
 
     app, model = FastAPI(), _Model(folder, device, session)
 

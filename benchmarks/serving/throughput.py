@@ -50,7 +50,7 @@ def measure(name: str, model: Path, workload: Workload, arguments: argparse.Name
             note = "DIFFERS from predict" if not is_right else f"{failures:.0f} FAILED" if failures else ""
             figures = f"{median.per_second:12,.0f}{median.p50_ms:9.1f}{median.p99_ms:9.1f}"
             print(f"{name:10}{connections:12}{figures}  {note}", flush=True)
-            is_right &= not failures
+            is_right &= not failures and median.per_second > 0
     return is_right
 
 

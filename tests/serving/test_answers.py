@@ -131,7 +131,13 @@ def test_a_user_without_history_gets_popular_items(copied, family):
     model = hr.Recommender.load(folder := copied(family), device="cpu")
     stranger = [LATER[0] | {"item": "never sold"}]
     with serving(folder) as client:
-        for body in ({}, {"user": 12345}, {"events": []}, {"events": [LATER[0] | {"item": None}]}):
+        for body in (
+            {},
+            {"user": 12345},
+            {"user": " "},
+            {"events": []},
+            {"events": [LATER[0] | {"item": None}]},
+        ):
             assert_same_items(client.post("recommend", **body), offline(model, stranger))
         assert client.post("recommend", allow=["i5"])["items"] == ["i5"]
         best = client.post("recommend")["items"]

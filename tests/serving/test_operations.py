@@ -9,6 +9,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
@@ -91,6 +92,20 @@ def test_a_link_may_move_to_another_family_and_the_state_stays(trained, tmp_path
         wait_until(lambda: client.get("/readyz")["model"] == recommender_version(trained("ease")))
         assert client.post("recommend", user=500) == client.post("recommend", events=rows)
         assert client.post("recommend", where=[["stock", "==", 77]])["items"] == ["i1"]
+
+
+def test_what_was_posted_to_a_model_with_other_columns_is_reported(trained, tmp_path, caplog):
+    renamed = pa.Table.from_pylist(events(99)).select(["user", "item", "time"]).rename_columns({"time": "at"})
+    stock = pa.table({"item": ["i1", "i2"], "size": [1, 2]})
+    model = hr.train_retrieval(renamed, user="user", item="item", time="at", items=stock, model="popularity")
+    model.save(tmp_path / "other")
+    with serving(trained("ease"), state=str(tmp_path / "state")) as client:
+        client.post("events", rows=ROWS)
+        client.post("items", rows=[{"item": "i1", "size": "large"}, {"item": "i2", "size": "7"}])
+    with serving(tmp_path / "other", state=str(tmp_path / "state")) as client:
+        assert "'at'" in client.refusal("recommend", {"user": ROWS[0]["user"]}, 409)
+        assert client.post("recommend", where=[["size", ">", 5]])["items"] == ["i2"]
+    assert "1 posted items, such as 'i1', are left out" in caplog.text
 
 
 def test_jobs_that_arrive_meanwhile_form_one_batch_and_a_full_or_slow_queue_refuses(monkeypatch):

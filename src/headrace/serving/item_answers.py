@@ -102,8 +102,9 @@ class ItemAnswers:
         keys, posted = pa.nulls(len(queries), pa.large_binary()), [list[Row]()] * len(queries)
         if any(query.body.user is not None for query in queries):
             keys = self._frames.user_keys([query.body.user for query in queries])
-            found = iter(self._posted(keys.drop_null().to_pylist()))
-            posted = [[] if query.body.user is None else next(found) for query in queries]
+            distinct = keys.drop_null().unique().to_pylist()
+            found = dict(zip(distinct, self._posted(distinct), strict=True))
+            posted = [found.get(key, []) for key in keys.to_pylist()]
         frame = self._frames.frame(queries, keys, posted)
         if len(without_events := np.flatnonzero(np.bincount(frame.owners, minlength=len(queries)) == 0)):
             frame = joined(frame, self._frames.placeholders(without_events))

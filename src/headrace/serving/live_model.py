@@ -20,7 +20,7 @@ from headrace.serving.messages import (
     StatusReply,
     StoredReply,
 )
-from headrace.serving.posted_events import PostedEvents, stored_events
+from headrace.serving.posted_events import PostedEvents
 from headrace.serving.posted_items import PostedItems
 from headrace.serving.recent_events import RecentEvents
 from headrace.serving.row_answers import RowAnswers
@@ -169,8 +169,8 @@ class LiveModel:
         return isolating_errors(store, bodies)
 
     def _events_of_users(self, users: Sequence[bytes]) -> list[list[Row]]:
-        assert self._store is not None
-        return [[event.row for event in stored_events(values)] for values in self._store.histories(users)]
+        assert self._store is not None and self._events is not None
+        return list(map(self._events.history, self._store.histories(users)))
 
     def _wrong_route(self) -> RequestError:
         does, route = (

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from http import HTTPStatus
 from itertools import chain
 from typing import Any, NamedTuple
 
 import msgspec
 
 from headrace.errors import HeadraceError, unknown_column
+from headrace.serving.errors import RequestError
 from headrace.serving.messages import MAX_ID_LENGTH, Row, encode
 from headrace.serving.rows import RowReader, text_keys
 from headrace.serving.state.store import Entry
@@ -52,8 +54,8 @@ class PostedEvents:
             if values.null_count:
                 place = values.is_null().index(True).as_py()
                 raise HeadraceError(f"`rows[{place}].{name}` has no value, and an event needs one.")
-        if self.user is not None and any(len(str(row[self.user])) > MAX_ID_LENGTH for row in rows):
-            raise HeadraceError(f"A value of {self.user!r} has more than {MAX_ID_LENGTH:,} characters.")
+        if self.user is not None and not all(0 < len(str(row[self.user])) <= MAX_ID_LENGTH for row in rows):
+            raise HeadraceError(f"Each value of {self.user!r} must have 1 to {MAX_ID_LENGTH:,} characters.")
         return [{name: row[name] for name in self.names if name in row} for row in rows]
 
     def entries(self, rows: Sequence[Row]) -> list[Entry]:
@@ -61,6 +63,18 @@ class PostedEvents:
         if self.user is not None:
             users = text_keys(self.reader.array(self.user, [row[self.user] for row in rows])).to_pylist()
         return [Entry(user, encode((self.known_until, row))) for user, row in zip(users, rows, strict=True)]
+
+    def history(self, values: Sequence[bytes]) -> list[Row]:
+        """One user's events, from the state."""
+        rows = [event.row for event in stored_events(values)]
+        for name in self.essential:
+            if name != self.user and not all(name in row for row in rows):
+                raise RequestError(
+                    HTTPStatus.CONFLICT,
+                    f"The user has events that were posted to a model which read no {name!r}. Give this "
+                    "model a --state of its own.",
+                )
+        return rows
 
 
 def stored_events(values: Sequence[bytes]) -> list[StoredEvent]:
