@@ -58,9 +58,12 @@ class BatchingApi(litserve.LitAPI):
 def main(peer: str, folder: str, port: str, device: str, session: str | None = None) -> None:
     route = "/v1/score" if session is None else "/v1/recommend"
     if peer == "litserve":
-        api = BatchingApi(max_batch_size=64, batch_timeout=0.005, api_path=route)
+        # Its batches fill, and it is fastest, with the queue of ZeroMQ and a long wait.
+        api = BatchingApi(max_batch_size=64, batch_timeout=0.05, api_path=route)
         api.arguments = (folder, device, session)
-        server = litserve.LitServer(api, accelerator="cpu", timeout=False, healthcheck_path="/readyz")
+        server = litserve.LitServer(
+            api, accelerator="cpu", timeout=False, fast_queue=True, healthcheck_path="/readyz"
+        )
         server.run("127.0.0.1", int(port), log_level="warning", generate_client_file=False)
         return
 
