@@ -116,7 +116,9 @@ class RowReader:
 
     def _unreadable(self, name: str, error: Exception) -> HeadraceError:
         dtype = self.schema[name].value_dtype
-        form = "text in ISO 8601" if is_time(dtype) else "base64" if is_binary(dtype) else dtype
+        form = "base64" if is_binary(dtype) else dtype
+        if is_time(dtype):
+            form = f"text in ISO 8601 {'with' if getattr(dtype, 'tz', None) else 'without'} a time zone"
         return HeadraceError(
             f"Column {name!r} was {dtype} in training, and a value cannot be read so: "
             f"{str(error).rstrip('.'):.200}. Give it as {form}, or null where there is no value."

@@ -6,7 +6,6 @@ import multiprocessing
 import os
 import signal
 import socket
-import sys
 import tempfile
 import threading
 import warnings
@@ -27,7 +26,7 @@ DRAIN_SECONDS = 25
 """Kubernetes kills a process 30 seconds after SIGTERM."""
 # Longer than a load balancer keeps an idle connection, so that it never reuses one that is being closed.
 _KEEP_ALIVE_SECONDS = 75
-_SILENT_WORKER_SECONDS = 300
+_SILENT_WORKER_SECONDS = 60
 _SECONDS_BETWEEN_REPEATS = 60
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
@@ -104,7 +103,8 @@ def _worker_application(settings: ServerSettings, url: str) -> Any:
         if settings.workers == 1:
             raise
         _log.error("%s", error)
-        sys.exit(STARTUP_FAILURE)
+        # At once, since the supervisor would wait in vain for a worker that it asks while that shuts down.
+        os._exit(STARTUP_FAILURE)
     if settings.workers > 1:
         threading.Thread(target=_end_with_parent, daemon=True).start()
     _log.info("Model %s is served at %s.", service.model.id, url)
