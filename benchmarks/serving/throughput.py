@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.arguments import add_names, positive
 from benchmarks.machine import describe_machine
-from benchmarks.serving.servers import Client, free_port, headrace_serve, running, wrk
+from benchmarks.serving.servers import Client, Load, free_port, headrace_serve, running, wrk
 from benchmarks.serving.workloads import Workload, agrees, workload_of, write_large_catalogue
 
 SERVERS = ("headrace", "fastapi", "litserve")
@@ -40,12 +40,17 @@ def measure(name: str, model: Path, workload: Workload, arguments: argparse.Name
             )
             for body, expected in zip(workload.bodies, workload.expected, strict=False)
         )
-        wrk(url, workload.bodies, max(arguments.connections), arguments.warm_up, {last})
+
+        def load(connections: int, seconds: int) -> Load:
+            measured = wrk(url, workload.bodies, connections, seconds, {last})
+            # The server is still busy with what wrk left behind, which must not count against the next run.
+            for _ in range(connections):
+                Client(port).send("/readyz")
+            return measured
+
+        load(max(arguments.connections), arguments.warm_up)
         for connections in arguments.connections:
-            runs = [
-                wrk(url, workload.bodies, connections, arguments.seconds, {last})
-                for _ in range(arguments.runs)
-            ]
+            runs = [load(connections, arguments.seconds) for _ in range(arguments.runs)]
             median, failures = sorted(runs)[len(runs) // 2], sum(each.failures for each in runs)
             note = "DIFFERS from predict" if not is_right else f"{failures:.0f} FAILED" if failures else ""
             figures = f"{median.per_second:12,.0f}{median.p50_ms:9.1f}{median.p99_ms:9.1f}"
