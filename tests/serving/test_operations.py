@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import headrace as hr
 from headrace.inference.storage import recommender_version
 from headrace.serving import batcher, messages
-from headrace.serving.batcher import Batcher
+from headrace.serving.batcher import RequestBatcher
 from headrace.serving.errors import UnavailableError
 from tests.serving.harness import events, offline, serving, wait_until
 
@@ -119,7 +119,7 @@ def test_jobs_that_arrive_meanwhile_form_one_batch_and_a_full_or_slow_queue_refu
         return [ValueError() if job == 2 else -job for job in jobs]
 
     async def scenario():
-        queue = Batcher("test", work, max_queue=4)
+        queue = RequestBatcher("test", work, max_queue=4)
         futures = [queue.submit(0, 1)]
         await asyncio.to_thread(has_begun.wait)
         futures += [queue.submit(job, 1) for job in (1, 2, 3)]

@@ -1,4 +1,4 @@
-"""The Batcher, which joins concurrent requests into one call on a thread of its own."""
+"""The RequestBatcher, which joins concurrent requests into one call on a thread of its own."""
 
 import asyncio
 import time
@@ -23,7 +23,7 @@ class _Waiting(NamedTuple):
     future: asyncio.Future[Any]
 
 
-class Batcher(Generic[Job, Result]):
+class RequestBatcher(Generic[Job, Result]):
     """Gives `work` the jobs that arrived during its last call, so a lone request waits for no timer.
 
     `work` returns a result or an exception for each job. Only one event loop may submit jobs.

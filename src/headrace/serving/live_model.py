@@ -26,7 +26,7 @@ from headrace.serving.recent_events import RecentEvents
 from headrace.serving.row_answers import RowAnswers
 from headrace.serving.rows import RowReader
 from headrace.serving.snapshot import Snapshot
-from headrace.serving.state.store import Position, StateStore
+from headrace.serving.state.store import StateStore, StorePosition
 from headrace.tasks.registry import family_of
 from headrace.workflow import fitted_graph_of
 from headrace.workflow.temporal import lookbacks
@@ -74,7 +74,7 @@ class LiveModel:
         self._items = None if item is None else PostedItems(item, self.reader)
         self._store = open_store() if self._events or self._items else None
         self._lock = threading.Lock()
-        self._snapshot, self._position = Snapshot(recommender, id), Position("", -1, -1)
+        self._snapshot, self._position = Snapshot(recommender, id), StorePosition("", -1, -1)
 
     def status(self) -> StatusReply:
         index = self._snapshot.recommender.index
@@ -108,7 +108,7 @@ class LiveModel:
                 return self._snapshot
             snapshot = self._snapshot
             if head.store != own.store or not (0 <= own.events <= head.events and own.items <= head.items):
-                snapshot, own = Snapshot(self.saved, self.id), Position(head.store, 0, 0)
+                snapshot, own = Snapshot(self.saved, self.id), StorePosition(head.store, 0, 0)
             if self._items is not None and head.items > own.items:
                 change, entries = self._store.items_after(own.items)
                 snapshot = snapshot._replace(recommender=self._items.restored(snapshot.recommender, entries))
@@ -169,7 +169,8 @@ class LiveModel:
         return isolating_errors(store, bodies)
 
     def _events_of_users(self, users: Sequence[bytes]) -> list[list[Row]]:
-        assert self._store is not None and self._events is not None
+        assert self._store is not None
+        assert self._events is not None
         return list(map(self._events.history, self._store.histories(users)))
 
     def _wrong_route(self) -> RequestError:

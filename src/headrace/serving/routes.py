@@ -32,7 +32,7 @@ from headrace.serving.service import Service
 from headrace.version import __version__
 
 
-class _Operation(NamedTuple):
+class _ApiRoute(NamedTuple):
     """A route. The docstring of its handler describes it in the OpenAPI document."""
 
     method: str
@@ -110,25 +110,25 @@ def application(service: Service) -> Router:
         await asyncio.to_thread(service.close)
 
     operations = [
-        _Operation("POST", "/v1/recommend", own.recommend, RecommendBody, ItemsReply),
-        _Operation("POST", "/v1/score", own.score, RowsBody, ScoresReply),
-        _Operation("POST", "/v1/similar", own.similar, SimilarBody, ItemsReply),
-        _Operation("POST", "/v1/events", own.events, RowsBody, StoredReply),
-        _Operation("POST", "/v1/items", own.items, RowsBody, StoredReply),
-        _Operation("GET", "/healthz", own.health, reply=StatusReply, is_open=True),
-        _Operation("GET", "/readyz", own.readiness, reply=StatusReply, is_open=True),
-        _Operation("GET", "/metrics", own.metrics, reply=str),
-        _Operation("GET", "/openapi.json", openapi),
-        _Operation("GET", "/v2", protocol.server_metadata),
-        _Operation("GET", "/v2/health/live", protocol.liveness, is_open=True),
-        _Operation("GET", "/v2/health/ready", protocol.readiness, is_open=True),
-        _Operation("POST", "/v2/repository/index", protocol.index, reply=list),
+        _ApiRoute("POST", "/v1/recommend", own.recommend, RecommendBody, ItemsReply),
+        _ApiRoute("POST", "/v1/score", own.score, RowsBody, ScoresReply),
+        _ApiRoute("POST", "/v1/similar", own.similar, SimilarBody, ItemsReply),
+        _ApiRoute("POST", "/v1/events", own.events, RowsBody, StoredReply),
+        _ApiRoute("POST", "/v1/items", own.items, RowsBody, StoredReply),
+        _ApiRoute("GET", "/healthz", own.health, reply=StatusReply, is_open=True),
+        _ApiRoute("GET", "/readyz", own.readiness, reply=StatusReply, is_open=True),
+        _ApiRoute("GET", "/metrics", own.metrics, reply=str),
+        _ApiRoute("GET", "/openapi.json", openapi),
+        _ApiRoute("GET", "/v2", protocol.server_metadata),
+        _ApiRoute("GET", "/v2/health/live", protocol.liveness, is_open=True),
+        _ApiRoute("GET", "/v2/health/ready", protocol.readiness, is_open=True),
+        _ApiRoute("POST", "/v2/repository/index", protocol.index, reply=list),
     ]
     for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
         operations += [
-            _Operation("POST", f"{model}/infer", protocol.infer, InferRequest),
-            _Operation("GET", model, protocol.model_metadata),
-            _Operation("GET", f"{model}/ready", protocol.model_readiness, is_open=True),
+            _ApiRoute("POST", f"{model}/infer", protocol.infer, InferRequest),
+            _ApiRoute("GET", model, protocol.model_metadata),
+            _ApiRoute("GET", f"{model}/ready", protocol.model_readiness, is_open=True),
         ]
     routes = [
         Route(each.path, Endpoint(service, each.path, each.method, each.handler, is_open=each.is_open))
@@ -138,7 +138,7 @@ def application(service: Service) -> Router:
     return Router(routes, redirect_slashes=False, default=other, lifespan=lifespan)
 
 
-def _openapi(operations: list[_Operation]) -> dict[str, Any]:
+def _openapi(operations: list[_ApiRoute]) -> dict[str, Any]:
     kinds = list({ErrorReply, *(kind for each in operations for kind in (each.body, each.reply) if kind)})
     schemas, components = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
 

@@ -16,7 +16,7 @@ from headrace.inference import Recommender
 from headrace.inference.storage import recommender_version
 from headrace.io.commit.folders import read_whole
 from headrace.recipes.reading import Reader
-from headrace.serving.batcher import Batcher
+from headrace.serving.batcher import RequestBatcher
 from headrace.serving.errors import UnavailableError
 from headrace.serving.live_model import LiveModel, Query
 from headrace.serving.messages import RowsBody, StoredReply
@@ -43,11 +43,11 @@ class Service:
         self._open_store = cache(lambda: open_store(settings))
         self.model = self._load()
         self.metrics = ServerMetrics(lambda: self.model.id)
-        self._questions = Batcher[_Question, list[Any]]("model", self._answer, settings.max_queue)
-        self.events = Batcher[RowsBody, StoredReply](
+        self._questions = RequestBatcher[_Question, list[Any]]("model", self._answer, settings.max_queue)
+        self.events = RequestBatcher[RowsBody, StoredReply](
             "events", lambda bodies: self.model.add_events(bodies), settings.max_queue
         )
-        self.items = Batcher[RowsBody, StoredReply](
+        self.items = RequestBatcher[RowsBody, StoredReply](
             "items", lambda bodies: self.model.set_items(bodies), settings.max_queue
         )
         self._failed_files: object = None

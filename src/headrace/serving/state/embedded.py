@@ -17,8 +17,8 @@ from headrace.serving.state.store import (
     MAX_USER_EVENTS,
     TIMEOUT_SECONDS,
     Entry,
-    Position,
     StateStore,
+    StorePosition,
     check_format,
 )
 
@@ -55,9 +55,9 @@ class EmbeddedStore(StateStore):
                 "--state a writable folder on a local disk, or a redis:// URL."
             ) from error
 
-    def position(self) -> Position:
+    def position(self) -> StorePosition:
         with self._connection() as database:
-            return Position(*database.execute("SELECT store, events, items FROM head").fetchall()[0])
+            return StorePosition(*database.execute("SELECT store, events, items FROM head").fetchall()[0])
 
     def histories(self, users: Sequence[bytes]) -> list[list[bytes]]:
         query = f"SELECT value FROM events WHERE user = ? ORDER BY offset DESC LIMIT {MAX_USER_EVENTS}"

@@ -27,8 +27,8 @@ from headrace.serving.state.store import (
     MAX_USER_EVENTS,
     TIMEOUT_SECONDS,
     Entry,
-    Position,
     StateStore,
+    StorePosition,
     check_format,
 )
 
@@ -113,10 +113,10 @@ class RedisStore(StateStore):
         check_format(int(version) if version and version.isdigit() else version, where)
         self._warn_unless_durable(where)
 
-    def position(self) -> Position:
+    def position(self) -> StorePosition:
         with _reaching():
             store, events, items = self._client.hmget(_HEAD, ["store", "events", "items"])
-        return Position((store or b"").decode(), int(events or 0), int(items or 0))
+        return StorePosition((store or b"").decode(), int(events or 0), int(items or 0))
 
     def histories(self, users: Sequence[bytes]) -> list[list[bytes]]:
         with _reaching(), self._client.pipeline(transaction=False) as commands:

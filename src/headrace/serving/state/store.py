@@ -2,7 +2,7 @@
 
 Events form one log. An event's offset is the size of the log up to its end, so dropping all below some
 offset bounds the size. Items are held value by value, each with the number of the change that last set it.
-A worker remembers its `Position`, and before each batch it asks only for what is newer.
+A worker remembers its `StorePosition`, and before each batch it asks only for what is newer.
 """
 
 from abc import ABC, abstractmethod
@@ -21,7 +21,7 @@ TIMEOUT_SECONDS = 5.0
 _ENTRY_BYTES = 64
 
 
-class Position(NamedTuple):
+class StorePosition(NamedTuple):
     """How far a store has come. A store that was emptied has a new `store` id."""
 
     store: str
@@ -51,7 +51,7 @@ class StateStore(ABC):
         self.capacity = size // 2
 
     @abstractmethod
-    def position(self) -> Position: ...
+    def position(self) -> StorePosition: ...
 
     def add_events(self, events: Sequence[Entry]) -> None:
         """Append them, and drop the oldest that no longer fit. An empty key stands for no user."""
