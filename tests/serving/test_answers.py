@@ -142,8 +142,7 @@ def test_a_user_without_history_gets_popular_items(copied, family):
         assert client.post("recommend", allow=["i5"])["items"] == ["i5"]
         best = client.post("recommend")["items"]
     sales = [sum(row["item"] == item for row in PAST) for item in best]
-    # A second stage puts the popular candidates in its own order, and here all items are candidates.
-    assert family == "two-stage" or sum(sales) / len(sales) > len(PAST) / 60
+    assert sum(sales) / len(sales) > len(PAST) / 60
 
 
 def test_an_approximate_index_gives_its_recall_and_honours_filters(copied):
