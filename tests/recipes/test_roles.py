@@ -2,6 +2,7 @@ import datetime
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import headrace as hr
@@ -66,3 +67,18 @@ def test_only_long_tailed_amounts_are_logged_so_negative_values_survive(device):
     found = workflow.fit(raw).transform(raw).to_arrow()
     for name, values in {"amount": np.log1p(amount), "change": change}.items():
         np.testing.assert_allclose(found[name], (values - values.mean()) / values.std(ddof=1), atol=1e-5)
+
+
+def test_train_ctr_reads_a_vector_only_if_it_is_named(headrace):
+    rows = pa.table({"shop": ["a", "b"] * 20, "vector": [[0.5, 1.0], [2.0, 0.0]] * 20, "click": [0, 1] * 20})
+    pq.write_table(rows, "logs.parquet")
+
+    def inputs(line):
+        assert (
+            headrace(f"train {line} --label click --epochs 1 --no-search --out run --overwrite").status == 0
+        )
+        return hr.Recommender.load("run").workflow.input_schema.names
+
+    assert "vector" not in inputs("ctr logs.parquet")
+    assert "vector" not in inputs("ranking --config run/run.toml")
+    assert "vector" in inputs("ctr logs.parquet --continuous vector")

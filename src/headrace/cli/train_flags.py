@@ -28,6 +28,7 @@ from headrace.cli.options import (
     listed,
 )
 from headrace.cli.text_flags import TextFlags, with_text_flags
+from headrace.recipes.arguments import called_as
 
 Count = Annotated[int | None, Option(min=1, metavar="N", help="By default it follows from the data.")]
 ExcludeSeen = Annotated[
@@ -116,7 +117,9 @@ def train_command(recipe: str, *flags: type) -> Callable[..., None]:
             for name, value in values.items()
             if getattr(call.get_parameter_source(name), "name", None) == "COMMANDLINE"
         }
-        getattr(headrace, recipe)(**typed, **{name: each for name, each in text.items() if each is not None})
+        typed |= {name: each for name, each in text.items() if each is not None}
+        with called_as(call.info_name):
+            getattr(headrace, recipe)(**typed)
 
     parameters = {"call": inspect.Parameter("call", inspect.Parameter.KEYWORD_ONLY, annotation=Context)}
     for group in (*flags, TrainFlags):

@@ -15,6 +15,7 @@ Columns = str | Sequence[str] | None
 """One column's name, or several."""
 
 _as_flags = ContextVar("as_flags", default=False)
+_command: ContextVar[str | None] = ContextVar("command", default=None)
 
 
 @contextmanager
@@ -25,6 +26,20 @@ def naming_flags() -> Iterator[None]:
         yield
     finally:
         _as_flags.reset(token)
+
+
+@contextmanager
+def called_as(command: str | None) -> Iterator[None]:
+    """Within this, a recipe knows by which of its names the command line called it."""
+    token = _command.set(command)
+    try:
+        yield
+    finally:
+        _command.reset(token)
+
+
+def is_train_ctr() -> bool:
+    return _command.get() == "ctr"
 
 
 def option(name: str) -> str:

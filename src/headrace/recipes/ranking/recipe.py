@@ -22,7 +22,7 @@ from headrace.recipes.ranking.features import GROUP
 from headrace.recipes.ranking.later_rows import DRAWN_ITEMS, drawn_items
 from headrace.recipes.ranking.model import ModelOptions, trained_model
 from headrace.recipes.ranking.negatives import MAX_NEGATIVES
-from headrace.recipes.ranking.rows import RankingRows, open_rows, with_negatives
+from headrace.recipes.ranking.rows import UNNAMED_VECTOR, RankingRows, open_rows, with_negatives
 from headrace.recipes.ranking.targets import metrics_table
 from headrace.recipes.ranking.workflow_fit import EncodedRows, encode_rows
 from headrace.recipes.reading import Data, reader_for
@@ -148,6 +148,8 @@ def train_ranking(
         targets = rows.columns.targets
         run.resolve(label=targets.labels, regression=targets.regression, weight=targets.weight)
         run.resolve(**asdict(rows.columns.keys))
+        if vectors := [name for name, why in rows.columns.reasons.items() if why == UNNAMED_VECTOR]:
+            run.resolve(ignore=[*named[Role.IGNORE], *vectors])
         if negatives is not None:
             rows = with_negatives(rows, int(negatives), seed)
         run.note_done("Opening the files")

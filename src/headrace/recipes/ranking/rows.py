@@ -11,8 +11,8 @@ from headrace.dataset import Dataset
 from headrace.distributed.world import is_later_rank
 from headrace.errors import HeadraceError, unknown_column
 from headrace.inference.catalogue import holds_vectors
-from headrace.recipes.arguments import option
-from headrace.recipes.checks import check_times, warn_if_files_are_shared
+from headrace.recipes.arguments import is_train_ctr, option
+from headrace.recipes.checks import check_times, warn_if_files_are_shared, warn_of_unused
 from headrace.recipes.distinct_keys import first_rows
 from headrace.recipes.features import SAMPLE_ROWS
 from headrace.recipes.item_table import ItemTableOptions, RawItemTable
@@ -37,6 +37,7 @@ from headrace.table.dtypes import is_decimal, is_opaque, is_text
 
 _log = logging.getLogger(__name__)
 
+UNNAMED_VECTOR = "a vector that --continuous does not name"
 _ZONE = re.compile(r":\d\d(\.\d+)?(Z|[+-][\d:]+)$")
 
 
@@ -91,6 +92,8 @@ def open_rows(
     if as_version_1:
         unread = [*ignored_by_version_1(schema), *(each.name for each in schema if holds_vectors(each.dtype))]
         columns = replace(columns, given={**dict.fromkeys(unread, Role.IGNORE), **columns.given})
+    if is_train_ctr():
+        columns = _without_vectors(columns, schema)
     if keys.time is not None:
         reader = replace(reader, times=[keys.time])
         reader, raw = _with_readable_past(reader, raw, given["data"], keys.time, columns.targets.names)
@@ -156,6 +159,13 @@ def with_negatives(rows: RankingRows, count: int, seed: int) -> RankingRows:
         sampler=sampler,
         of_item=of_item,
     )
+
+
+def _without_vectors(columns: RankingColumns, schema: Schema) -> RankingColumns:
+    """`train ctr` has always left them out, so the rows that its users score need not have them."""
+    names = [each.name for each in schema if holds_vectors(each.dtype) and each.name not in columns.given]
+    warn_of_unused([f"{name!r} ({UNNAMED_VECTOR})" for name in names])
+    return columns.deciding(Role.IGNORE, dict.fromkeys(names, UNNAMED_VECTOR))
 
 
 def _with_readable_past(

@@ -163,7 +163,7 @@ def _with_past(
     log_line(
         f"{len(of_past)} features come from earlier rows, with the windows {' and '.join(map(str, windows))}."
     )
-    return saved, [encoded[name] for name in Splits._fields], of_past
+    return saved, [encoded["train"], encoded["valid"], encoded["test"]], of_past
 
 
 def _with_events(workflow: Workflow, rows: Dataset) -> Workflow:
