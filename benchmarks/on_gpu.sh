@@ -8,7 +8,7 @@ mkdir -p "$RESULTS"
 plain() { "$PYTHON" -m "benchmarks.$1" --json "$RESULTS/$1.json" "${@:2}"; }
 benchmark() { plain "$1" --device cuda --runs 7 --peer-runs 3 --data "$DATA" "${@:2}"; }
 
-[ $# -gt 0 ] || set -- tests preprocess epoch sessions rolling ranking next-item large-catalogue top-k soak memory cluster
+[ $# -gt 0 ] || set -- tests preprocess epoch sessions rolling ranking mlperf next-item large-catalogue top-k soak memory cluster
 for step in "$@"; do
     case $step in
         tests) HEADRACE_REQUIRE_GPU=1 XLA_PYTHON_CLIENT_PREALLOCATE=false OMP_NUM_THREADS=1 "$PYTHON" -m pytest -q -n auto ;;
@@ -17,6 +17,7 @@ for step in "$@"; do
         sessions) benchmark sessions --rows 100000000 ;;
         rolling) benchmark rolling --rows 100000000 ;;
         ranking) benchmark ranking --rows 32000000 ;;
+        mlperf) "$PYTHON" -m benchmarks.ranking.mlperf --device cuda ;;
         next-item) for part in speed quality; do plain "next_item.$part" --device cuda; done ;;
         large-catalogue) "$PYTHON" -m benchmarks.next_item.large --device cuda ;;
         top-k) plain top_k --device cuda ;;

@@ -96,7 +96,9 @@ def test_two_ranks_update_as_one_process_does(device):
             torch.testing.assert_close(together.model.state_dict(), alone.model.state_dict())
         else:
             loss = "train_logloss" if kind == "ranking" else "train_loss"
-            assert together.metrics["update"][loss] == pytest.approx(alone.metrics["update"][loss], rel=0.2)
+            # The ranks draw other dropout, and the ranking model's loss is near 0.
+            expected = pytest.approx(alone.metrics["update"][loss], rel=0.2, abs=0.03)
+            assert together.metrics["update"][loss] == expected
 
 
 @pytest.mark.parametrize("kind", ["ranking", "ease"])

@@ -40,8 +40,10 @@ def by_item(recommender, values):
 def test_ids_stay_new_items_are_learnt_and_the_old_model_is_untouched(kind, device):
     old = trained(kind, device)
     weights, before = copy.deepcopy(old.model.state_dict()), scores_of(old)
-    old.update(day(1)).save("model")
-    new = hr.Recommender.load("model", device=device).update(day(2))
+    # Forty sessions make only a few steps an epoch, in which dropout's draws decide what is learnt.
+    epochs = 8 if kind == "next-item" else None
+    old.update(day(1), epochs=epochs).save("model")
+    new = hr.Recommender.load("model", device=device).update(day(2), epochs=epochs)
 
     np.testing.assert_allclose(scores_of(old), before, rtol=1e-4, atol=1e-5)
     torch.testing.assert_close(old.model.state_dict(), weights, rtol=0, atol=0)
