@@ -15,7 +15,7 @@ import torch
 import headrace as hr
 from headrace import ops
 from headrace.cli.app import app
-from headrace.inference.export import standalone
+from headrace.inference.export import folder, standalone
 from headrace.inference.export.standalone import Export
 
 pytestmark = pytest.mark.slow
@@ -254,9 +254,30 @@ def small(graph=None, device="cpu"):
     return hr.Recommender(workflow, shaken(hr.models.DLRM(workflow.output_schema, width=2)).to(device))
 
 
+def test_sessions_are_prepared_as_the_workflow_does(tmp_path, monkeypatch):
+    aggs = {"item": "list", "price": ["mean", "count", "last"], "age": "first"}
+    events = (["item"] >> ops.Categorify()) + "user" + "price" + "age" >> ops.Filter(hr.col("age") >= 30)
+    sessions = events >> ops.Groupby("user", sort_cols="price", aggs=aggs)
+    numbers = ["price_mean", "price_count", "price_last", "age_first"]
+    workflow = hr.Workflow(sessions["item_list"] + (sessions[numbers] >> ops.Normalize())).fit(
+        log(90, seed=0)
+    )
+    model = hr.models.NextItem(workflow.output_schema, width=4)
+    # Only the steps are tested, and tracing is slow.
+    monkeypatch.setitem(folder._WRITERS, "pt2", lambda model, path: None)
+    monkeypatch.setattr(folder, "verify", lambda *arguments: None)
+    hr.export(hr.Recommender(workflow, model), format="pt2", out=tmp_path / "out")
+    for rows in (log(70, seed=1, ids=34), log(70, seed=1)[:0]):
+        inputs, wanted = Export(tmp_path / "out").prepare(rows).inputs, workflow.transform(rows)
+        assert [row[row != 0].tolist() for row in inputs["in_item_list"]] == wanted["item_list"].to_pylist()
+        for name in numbers:
+            np.testing.assert_allclose(inputs[f"in_{name}"], wanted[name].to_numpy(), atol=1e-6)
+
+
 def test_a_model_stays_on_its_device_and_in_its_mode(device, tmp_path):
-    recommender = small(["item", "tags"] >> ops.Categorify(), device)
-    hr.export(recommender, format="pt2", out=tmp_path / "out")
+    pytest.importorskip("onnxscript")
+    recommender = small(["tags"] >> ops.Categorify(), device)  # With one feature, DLRM has no pair.
+    hr.export(recommender, format="onnx", out=tmp_path / "out")
     assert_alike(Export(tmp_path / "out").predict(log(9, seed=3)), recommender.predict(log(9, seed=3)))
     assert recommender.model.training
     assert {each.device for each in recommender.model.parameters()} == {torch.device(device)}

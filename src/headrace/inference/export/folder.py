@@ -11,6 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import torch
 
 from headrace.distributed.ranks import on_first_rank
 from headrace.errors import HeadraceError
@@ -122,12 +123,23 @@ def _write(recommender: Recommender, format: str, out: Folder, overwrite: bool) 
             with pa.ipc.new_file(folder / _SAMPLE, rows.schema) as writer:
                 writer.write_table(rows)
             shutil.copyfile(standalone.__file__, folder / _SCRIPT)
-            with warnings.catch_warnings(
-                action="ignore", category=FutureWarning
-            ):  # About PyTorch's own code.
-                _WRITERS[format](graph, folder / description["file"])
+            with warnings.catch_warnings():  # These are about PyTorch's own code.
+                warnings.filterwarnings("ignore", category=FutureWarning)
+                warnings.filterwarnings("ignore", "The tensor attributes .*_flat_weights")
+                warnings.filterwarnings("ignore", "The given buffer is not writable")
+                _write_graph(graph, format, folder / description["file"])
                 verify(recommender, folder, rows)
         committer.commit()
+
+
+def _write_graph(graph: TensorModel, format: str, path: Path) -> None:
+    try:
+        _WRITERS[format](graph, path)
+    except (RuntimeError, ValueError) as error:
+        raise HeadraceError(
+            f"PyTorch {torch.__version__} could not export this model as {format!r}: "
+            f"{str(error.__cause__ or error).strip()[:500]!r}. Try another format, or use `headrace serve`."
+        ) from error
 
 
 def _preparation(recommender: Recommender, graph: TensorModel) -> tuple[ExportedSteps, dict[str, Any]]:

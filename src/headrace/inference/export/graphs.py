@@ -112,8 +112,9 @@ def traced(model: TensorModel) -> ExportedProgram:
     )
     with torch.no_grad():
         program = torch.export.export(model, model.examples(), dynamic_shapes=(dynamic,), strict=False)
-    for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)  # It has this machine's paths.
+    for part in program.graph_module.modules():
+        for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)  # It has this machine's paths.
     return program
 
 

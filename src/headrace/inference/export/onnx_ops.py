@@ -57,6 +57,19 @@ def _embedding_bag(  # type: ignore[no-untyped-def]
     return op.ScatterElements(sums, places, terms, reduction="add"), *(op.Identity(bags) for _ in range(3))
 
 
+def _triu_indices(  # type: ignore[no-untyped-def]
+    row: int,
+    col: int,
+    offset: int = 0,
+    dtype: int = -1,
+    layout: str = "",
+    device: str = "",
+    pin_memory: bool = False,
+):
+    """A constant. The exporter computes it in the graph, and fails if there is no pair."""
+    return op.Constant(value=onnxscript.ir.tensor(torch.triu_indices(row, col, offset).numpy()))
+
+
 def _range(stop: Any) -> Any:
     return op.Range(op.Constant(value_int=0), stop, op.Constant(value_int=1))
 
@@ -64,6 +77,7 @@ def _range(stop: Any) -> Any:
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     _aten.searchsorted.Tensor: _searchsorted,
     _aten.index_add.default: _index_add,
+    _aten.triu_indices.default: _triu_indices,
     _aten.repeat_interleave.Tensor: _repeat_interleave,
     _aten.embedding_bag.default: _embedding_bag,
     _aten.embedding_bag.padding_idx: _embedding_bag,

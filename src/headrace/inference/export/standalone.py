@@ -266,10 +266,20 @@ def _group(step: Step, columns: list[pa.Array]) -> list[pa.Array]:
         codes = by[str(place)].take(order).dictionary_encode("encode").indices.to_numpy()
         is_first[1:] |= codes[1:] != codes[:-1]
     offsets = np.append(np.flatnonzero(is_first), len(order))
+
+    def total(values: pa.Array) -> NDArray[Any]:
+        return np.bincount(is_first.cumsum() - 1, values.cast(pa.float64(), safe=False).fill_null(0))
+
+    def mean(values: pa.Array) -> pa.Array:
+        with np.errstate(invalid="ignore"):
+            return _rounded(total(values) / total(values.is_valid()), "float32")
+
     aggregate: dict[str, Callable[[pa.Array], pa.Array]] = {
         "list": lambda values: pa.LargeListArray.from_arrays(offsets, values),
         "first": lambda values: values.take(offsets[:-1]),
         "last": lambda values: values.take(offsets[1:] - 1),
+        "count": lambda values: pa.array(total(values.is_valid()).astype(np.int64)),
+        "mean": mean,
     }
     return [aggregate[how](columns[place].take(order)) for place, how in step["aggregates"]]
 

@@ -42,7 +42,10 @@ _ELSEWHERE = "Compute that column before the rows reach Headrace and train again
 
 
 class _UnsupportedError(Exception):
-    """Its message says which of an op's settings no step expresses."""
+    """No step expresses an op, or its `setting` for one `output`."""
+
+    def __init__(self, setting: str = "", output: Value | None = None) -> None:
+        self.setting, self.output = setting, output
 
 
 class ExportedSteps:
@@ -95,9 +98,10 @@ class ExportedSteps:
                 raise _UnsupportedError
             _TRANSLATORS[type(step.op)](self, step, outputs)
         except _UnsupportedError as error:
+            setting = f" with {error.setting}" if error.setting else ""
             raise HeadraceError(
-                f"The workflow's {type(step.op).__name__}{f' with {error}' if error.args else ''}, which "
-                f"makes {outputs[0].name!r}, cannot be exported. {_ELSEWHERE}"
+                f"The workflow's {type(step.op).__name__}{setting}, which "
+                f"makes {(error.output or outputs[0]).name!r}, cannot be exported. {_ELSEWHERE}"
             ) from None
 
     def _add(self, op: str, inputs: Sequence[Value], outputs: Sequence[Value], **settings: Any) -> None:
@@ -259,8 +263,8 @@ class ExportedSteps:
         made = {f"{name}{op.name_sep}{how}": (name, how) for name in inputs for how in AGGREGATIONS}
         for value in outputs:
             column, how = (value.name, "first") if value.name in op.groupby_cols else made[value.name]
-            if how not in ("list", "first", "last"):
-                raise _UnsupportedError(f"the aggregation {how!r}")
+            if how not in ("list", "first", "last", "count", "mean"):
+                raise _UnsupportedError(f"the aggregation {how!r}", value)
             aggregates.append([places[column], how])
         keys, order = ([places[name] for name in names] for names in (op.keys(), op.sort_cols or ()))
         self._add("group", list(inputs.values()), outputs, keys=keys, order=order, aggregates=aggregates)
