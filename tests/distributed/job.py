@@ -1,8 +1,10 @@
 """What each rank of a test job does. It reports to a JSON file, and the tests judge that."""
 
+import atexit
 import json
 import os
 import sys
+import threading
 from itertools import islice
 from pathlib import Path
 
@@ -90,7 +92,19 @@ def failures(folder, raw, rank, last_rank):
     }
 
 
-def main(folder, backend):
+def end(folder, this, fails):
+    """If it `fails`, the last rank raises while the others wait, with a thread that never ends."""
+    destroy = dist.destroy_process_group
+    dist.destroy_process_group = lambda: (destroy(), (folder / f"left-{this.rank}").touch())
+    atexit.register((folder / f"cleaned-{this.rank}").touch)
+    dist.barrier()
+    if fails and this.rank == this.world_size - 1:
+        threading.Thread(target=threading.Event().wait).start()
+        raise ValueError("the last rank's own error")
+    dist.barrier()
+
+
+def main(folder, backend, ending):
     raw = hr.Dataset(folder / "train")
     early = fitted(raw).transform(raw).to_parquet(folder / "before-init", output_files=5)
     report = {"group before init": dist.is_initialized(), "rows before init": early.num_rows}
@@ -120,7 +134,8 @@ def main(folder, backend):
     report["seen"] = [row for batch in islice(stopped, 5) for row in batch["row"].tolist()]
     report["state"] = stopped.state_dict()
     (folder / f"report-{this.rank}.json").write_text(json.dumps(report))
+    end(folder, this, ending == "fails")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2])
+    main(Path(sys.argv[1]), *sys.argv[2:])

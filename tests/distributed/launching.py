@@ -18,9 +18,7 @@ TIMEOUT_SECONDS = 240
 
 def torchrun(script, *arguments, ranks_by_node, device, status=0):
     """Start one launcher for each node, and return what the job printed."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = _free_port()
     launcher = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}"]
     launcher.append(f"--nnodes={len(ranks_by_node)}")
     commands = [
@@ -30,7 +28,21 @@ def torchrun(script, *arguments, ranks_by_node, device, status=0):
     return run_python(*commands, device=device, status=status)
 
 
-def run_python(*commands, device, status=0):
+def srun(script, *arguments, tasks, device):
+    """Start tasks with nothing but the variables that srun sets, and a port that is free."""
+    step = {"SLURM_STEP_NUM_TASKS": tasks, "SLURM_STEP_TASKS_PER_NODE": tasks, "SLURM_NODEID": 0}
+    step |= {"SLURM_STEP_NODELIST": "127.0.0.1", "MASTER_PORT": _free_port()}
+    variables = [step | {"SLURM_PROCID": task, "SLURM_LOCALID": task} for task in range(tasks)]
+    return run_python(*[[script, *arguments]] * tasks, device=device, variables=variables)
+
+
+def _free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def run_python(*commands, device, status=0, variables=None):
     """Run the commands side by side, seeing one GPU or none. All must end with `status` in time."""
     first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
@@ -45,9 +57,10 @@ def run_python(*commands, device, status=0):
     with TemporaryFile("w+", errors="replace") as log:
         with ExitStack() as running:
             processes = []
-            for command in commands:
+            for command, own in zip(commands, variables or [{}] * len(commands), strict=True):
+                env = environment | {name: str(value) for name, value in own.items()}
                 line = [sys.executable, *map(str, command)]
-                processes.append(subprocess.Popen(line, env=environment, stdout=log, stderr=log))
+                processes.append(subprocess.Popen(line, env=env, stdout=log, stderr=log))
                 running.callback(_kill_with_children, processes[-1])
             deadline = time.monotonic() + TIMEOUT_SECONDS
             while None in (statuses := [process.poll() for process in processes]):

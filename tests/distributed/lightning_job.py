@@ -11,6 +11,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 import headrace as hr
+from headrace.distributed.world import current_world
 
 ROWS, BATCH_SIZE, EPOCHS = 37, 5, 3
 # Inside the second epoch, and at its end.
@@ -46,6 +47,7 @@ def main(folder):
     environment = LightningEnvironment()
     checkpoints = [None, *(folder / f"step={step}.ckpt" for step in RESUMED_STEPS)]
     runs = [run(folder, environment, checkpoint) for checkpoint in checkpoints]
+    assert current_world().local_size == 2
     (folder / f"report-{environment.global_rank()}.json").write_text(json.dumps(runs))
     torch.distributed.barrier()
 

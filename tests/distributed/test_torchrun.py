@@ -76,10 +76,16 @@ def assert_close(found, expected):
 def job(request, tmp_path_factory):
     (ranks_by_node, device, backend), folder = request.param, tmp_path_factory.mktemp("job")
     tables, size = write_logs(folder), sum(ranks_by_node)
-    torchrun(script.__file__, folder, backend, ranks_by_node=ranks_by_node, device=device)
+    fails = size == 3
+    arguments = (folder, backend, "fails" if fails else "succeeds")
+    output = torchrun(
+        script.__file__, *arguments, ranks_by_node=ranks_by_node, device=device, status=int(fails)
+    )
     return SimpleNamespace(
         folder=folder,
         size=size,
+        fails=fails,
+        output=output,
         device=device,
         backend="nccl" if (device, backend) == ("cuda:0", "default") else "gloo",
         local_ranks=flat(map(range, ranks_by_node)),
@@ -96,6 +102,13 @@ def test_a_job(job):
     check_training_and_metrics(job)
     check_resuming_in_one_process(job)
     check_failures(job)
+    check_ending(job)
+
+
+def check_ending(job):
+    assert ("ValueError: the last rank's own error" in job.output) == job.fails
+    assert len(list(job.folder.glob("left-*"))) == (0 if job.fails else job.size)
+    assert (job.folder / f"cleaned-{job.size - 1}").exists()
 
 
 def check_init(job):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from headrace.runtime import memory
-from headrace.runtime.cgroups import cgroup_room
+from headrace.runtime.cgroups import cgroup_cores, cgroup_room
 from headrace.runtime.memory import Budget, budget_for
 
 
@@ -46,7 +46,22 @@ def test_cgroup_version_1_in_a_container(tmp_path, limit, room):
 
 
 def test_a_system_without_cgroups(tmp_path):
-    assert cgroup_room(tmp_path) is None
+    assert cgroup_room(tmp_path) is cgroup_cores(tmp_path) is None
+
+
+@pytest.mark.parametrize(("own", "parent", "cores"), [(250, "max", 3), (800, 50, 1), ("max", "max", None)])
+def test_the_cpu_quota_of_cgroup_version_2(tmp_path, own, parent, cores):
+    files = {"fs/pod/job/cpu.max": f"{own} 100\n", "fs/pod/cpu.max": f"{parent} 100\n"}
+    mount = f"/ {tmp_path}/fs rw - cgroup2 cgroup2 rw"
+    assert cgroup_cores(fake_process(tmp_path, "0::/pod/job\n", mount, files)) == cores
+
+
+@pytest.mark.parametrize(("quota", "cores"), [(400, 4), (-1, None)])
+def test_the_cpu_quota_of_cgroup_version_1(tmp_path, quota, cores):
+    files = {"fs/cpu.cfs_quota_us": f"{quota}\n", "fs/cpu.cfs_period_us": "100\n"}
+    mount = f"/docker/abc {tmp_path}/fs rw - cgroup cgroup rw,cpu,cpuacct"
+    groups = "5:cpu,cpuacct:/docker/abc\n4:cpuset:/x\n"
+    assert cgroup_cores(fake_process(tmp_path, groups, mount, files)) == cores
 
 
 @pytest.mark.parametrize(("allowed", "host"), [(None, 1500), (20_000, 1500), (2000, 300)])

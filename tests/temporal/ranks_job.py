@@ -8,7 +8,7 @@ from tests.temporal.loops import graph
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
-    hr.init()
+    assert hr.init().world_size == 2
     workflow = hr.Workflow(graph())
     workflow.fit_transform(hr.Dataset(folder / "past.parquet")).to_parquet(folder / "past")
     later = hr.Dataset(folder / "later.parquet")

@@ -1,10 +1,10 @@
-"""The temporal ops under torchrun."""
+"""The temporal ops on two ranks, which start as srun's tasks do."""
 
 import pyarrow.parquet as pq
 import pytest
 
 import headrace as hr
-from tests.distributed.launching import torchrun
+from tests.distributed.launching import srun
 from tests.temporal import ranks_job
 from tests.temporal.loops import assert_same, between, expected, log
 
@@ -15,7 +15,7 @@ def test_two_ranks_equal_a_loop(device, tmp_path):
     wanted, parts = expected(table), {"past": between(table, 0, 80), "later": between(table, 80, 120)}
     for name, (rows, _) in parts.items():
         pq.write_table(rows, tmp_path / f"{name}.parquet", row_group_size=50)
-    torchrun(ranks_job.__file__, tmp_path, ranks_by_node=[2], device=device)
+    srun(ranks_job.__file__, tmp_path, tasks=2, device=device)
     for name, (_, chosen) in parts.items():
         assert_same(pq.read_table(tmp_path / name), wanted.filter(chosen))
     assert_same(hr.Workflow.load(tmp_path / "workflow").transform(table), wanted)

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import sys
 from typing import Annotated, Any
 
 import typer
@@ -21,6 +20,7 @@ from headrace.cli.train_retrieval import train_retrieval
 from headrace.cli.train_two_stage import train_two_stage
 from headrace.cli.transform import transform
 from headrace.cli.update import update
+from headrace.distributed.exits import exit_after_error
 from headrace.errors import HeadraceError
 from headrace.recipes.arguments import naming_flags
 from headrace.version import __version__
@@ -86,4 +86,4 @@ def main() -> None:
             app(prog_name="headrace")
     except HeadraceError as error:
         say_error(str(error))
-        sys.exit(_USER_MISTAKE)
+        exit_after_error(_USER_MISTAKE)

@@ -3,7 +3,8 @@
 import math
 import os
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
@@ -37,6 +38,20 @@ def leave_group() -> None:
     _group_beside.cache_clear()
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+@contextmanager
+def connection_errors() -> Iterator[None]:
+    """Around the start of a group. Gloo listens where the host's name points, which others may not reach."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "gloo" not in str(error).lower():
+            raise
+        raise HeadraceError(
+            f"The ranks could not connect to each other: {error}. Unless another rank has failed, set "
+            "GLOO_SOCKET_IFNAME to the network interface that joins the machines, or to lo on one machine."
+        ) from error
 
 
 def on_every_rank(work: Callable[[], Result]) -> list[Result]:
@@ -129,7 +144,8 @@ def _host_group() -> Any:
             "This process was forked from one of torchrun's ranks, and cannot work with the other ranks. "
             "Make this call in the rank itself, or give it a frame, which one process handles alone."
         )
-    return _group_beside(dist.group.WORLD) if dist.is_initialized() else _private_group()
+    with connection_errors():
+        return _group_beside(dist.group.WORLD) if dist.is_initialized() else _private_group()
 
 
 @cache

@@ -1,10 +1,15 @@
 """This process's place among the ranks. No other module reads the launcher's variables."""
 
 import os
+import re
 import sys
 from dataclasses import dataclass
 
 from headrace.errors import HeadraceError
+
+_LOOPBACK = ("127.0.0.1", "localhost", "::1")
+# Below the ports that Linux hands out by itself.
+_SRUN_PORTS = range(20_000, 30_000)
 
 
 @dataclass(frozen=True)
@@ -30,8 +35,29 @@ def is_later_rank() -> bool:
     return launched_by_torchrun() and os.environ["RANK"] != "0"
 
 
-def has_local_rank() -> bool:
-    return "LOCAL_RANK" in os.environ
+def adopt_srun_tasks() -> None:
+    """Make srun's tasks the ranks of one job, by setting the variables that torchrun would have."""
+    if not _launched_by_srun() or "RANK" in os.environ:
+        return
+    # The first node of a list such as "gpu[07-09,12],login" is gpu07.
+    nodes = re.sub(r"\[(\d+)[^]]*]", r"\1", os.environ.get("SLURM_STEP_NODELIST", _LOOPBACK[0]))
+    step = _variable("SLURM_JOB_ID", 0) * 101 + _variable("SLURM_STEP_ID", 0)
+    os.environ.setdefault("MASTER_ADDR", nodes.split(",")[0])
+    os.environ.setdefault("MASTER_PORT", str(_SRUN_PORTS[step % len(_SRUN_PORTS)]))
+    os.environ["RANK"] = str(_variable("SLURM_PROCID", 0))
+    os.environ["WORLD_SIZE"] = os.environ["SLURM_STEP_NUM_TASKS"]
+
+
+def allotted_cores() -> int | None:
+    """The cores of all the ranks on this machine, under srun, which may confine each rank to its own."""
+    return _variable("SLURM_CPUS_ON_NODE", 0) or None if _launched_by_srun() else None
+
+
+def ranks_per_gpu() -> int | None:
+    """How many ranks share a GPU, where the launcher says so."""
+    if _launched_by_srun() and (gpus := _variable("SLURM_GPUS_ON_NODE", 0)):
+        return -(-_srun_tasks_here() // gpus)
+    return 1 if _launched_by_lightning() else None
 
 
 def restart_count() -> int:
@@ -53,7 +79,44 @@ def current_world() -> World:
             )
     else:
         rank, size = 0, 1
-    return World(rank, size, _variable("LOCAL_RANK", 0), _variable("LOCAL_WORLD_SIZE", 1))
+    if _launched_by_srun():
+        return World(rank, size, _variable("SLURM_LOCALID", 0), _srun_tasks_here())
+    local_rank = _variable("LOCAL_RANK", 0)
+    return World(rank, size, local_rank, _local_size(rank - local_rank, size))
+
+
+def _launched_by_srun() -> bool:
+    # A batch script has SLURM_NTASKS too, but no step. A torchrun that srun started has the last word.
+    return "LOCAL_WORLD_SIZE" not in os.environ and _variable("SLURM_STEP_NUM_TASKS", 1) > 1
+
+
+def _launched_by_lightning() -> bool:
+    is_set = [name in os.environ for name in ("NODE_RANK", "LOCAL_RANK", "RANK", "LOCAL_WORLD_SIZE")]
+    return is_set == [True, True, False, False]
+
+
+def _srun_tasks_here() -> int:
+    """Slurm writes 2, 2, 2 and 1 tasks on four nodes as "2(x3),1"."""
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    by_node = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
+    node = _variable("SLURM_NODEID", 0)
+    return by_node[node] if node < len(by_node) else _variable("SLURM_STEP_NUM_TASKS", 1)
+
+
+def _local_size(ranks_before: int, size: int) -> int:
+    """The ranks on this machine. Asking them would make every budget a collective call."""
+    if "LOCAL_WORLD_SIZE" in os.environ:
+        return _variable("LOCAL_WORLD_SIZE", 1)
+    if os.environ.get("MASTER_ADDR") in _LOOPBACK:
+        return max(size, _variable("WORLD_SIZE", 1))
+    if not _launched_by_lightning():
+        return 1
+    # Lightning starts as many ranks on each machine, and no more than it has GPUs.
+    if ranks_before > 0 and (node := _variable("NODE_RANK", 0)):
+        return max(1, ranks_before // node)
+    size = max(size, _variable("WORLD_SIZE", 1))
+    gpus: int = sys.modules["torch"].cuda.device_count() if "torch" in sys.modules else 0
+    return min(size, gpus or size)
 
 
 def _variable(name: str, default: int) -> int:

@@ -165,7 +165,9 @@ class RemotePath:
 
     def _ask(self, method: str, *arguments: object, **keywords: object) -> Any:
         with as_os_errors():
-            self.system.invalidate_cache(self.key)
+            # adlfs would still answer from the parent's listing.
+            for key in (self.key, self.key.rpartition("/")[0]):
+                self.system.invalidate_cache(key)
             return getattr(self.system, method)(self.key, *arguments, **keywords)
 
 

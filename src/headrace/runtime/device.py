@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from headrace.distributed.world import current_world, has_local_rank
+from headrace.distributed.world import current_world
 from headrace.errors import HeadraceError
 
 CPU = torch.device("cpu")
@@ -101,9 +101,9 @@ def _existing_gpu(index: int | None) -> torch.device:
 
 
 def _own_gpu_index() -> int:
-    if has_local_rank():
-        return current_world().local_rank
-    return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    """The GPU that the caller has bound, or else the local rank's. GPU 0 is current without being bound."""
+    bound = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    return bound or current_world().local_rank
 
 
 @cache

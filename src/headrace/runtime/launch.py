@@ -1,13 +1,13 @@
 """Starting a rank: binding its device, and joining the process group."""
 
-import atexit
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 
-from headrace.distributed.ranks import NO_LAUNCHER, leave_group, on_every_rank
-from headrace.distributed.world import current_world, launched_by_torchrun
+from headrace.distributed.exits import leave_after_success
+from headrace.distributed.ranks import NO_LAUNCHER, connection_errors, leave_group, on_every_rank
+from headrace.distributed.world import adopt_srun_tasks, current_world, launched_by_torchrun
 from headrace.errors import HeadraceError
 from headrace.runtime.device import DeviceLike, bind_device, resolve_device
 
@@ -22,7 +22,7 @@ class Rank:
 
 
 def init(*, device: DeviceLike = None, backend: str | None = None) -> Rank:
-    """Bind this rank's device for PyTorch and CuPy, and start the process group under torchrun.
+    """Bind this rank's device for PyTorch and CuPy, and start the process group under torchrun or srun.
 
     `backend` is by default NCCL if every rank has a GPU of its own, and else Gloo.
     It is harmless in a plain process, and when a process group already exists.
@@ -35,10 +35,13 @@ def init(*, device: DeviceLike = None, backend: str | None = None) -> Rank:
             f"backend={backend!r} is unknown. Use 'nccl' or 'gloo', or start the process group yourself."
         )
     bind_device(resolved)
+    if not dist.is_initialized():
+        adopt_srun_tasks()
     if launched_by_torchrun() and not dist.is_initialized():
         backend = backend or _default_backend(resolved)
-        dist.init_process_group(backend, device_id=resolved if backend == "nccl" else None)
-        atexit.register(leave_group)
+        with connection_errors():
+            dist.init_process_group(backend, device_id=resolved if backend == "nccl" else None)
+        leave_after_success(leave_group)
     world = current_world()
     return Rank(resolved, world.rank, world.size)
 

@@ -8,7 +8,7 @@ from numbers import Integral
 import psutil
 import torch
 
-from headrace.distributed.world import current_world
+from headrace.distributed.world import current_world, ranks_per_gpu
 from headrace.errors import HeadraceError
 from headrace.runtime.cgroups import cgroup_room
 from headrace.runtime.device import check_usable
@@ -61,6 +61,8 @@ def budget_in_force(device: torch.device) -> Budget:
 
 def _ranks_on(gpu: torch.device) -> int:
     """How many ranks may be using it. Asking them would make every budget a collective call."""
+    if known := ranks_per_gpu():
+        return known
     world, gpus = current_world(), torch.cuda.device_count()
     if gpu.index == world.local_rank % gpus:
         return -(-world.local_size // gpus)

@@ -20,8 +20,9 @@ from typing import Any, Self, TypeVar
 
 import torch
 
-from headrace.distributed.world import current_world
+from headrace.distributed.world import allotted_cores, current_world
 from headrace.errors import HeadraceError
+from headrace.runtime.cgroups import cgroup_cores
 from headrace.runtime.device import bind_device, check_usable, is_usable, synchronize
 from headrace.runtime.forking import ForkSafeLock
 
@@ -46,9 +47,11 @@ def share_cores(sharers: int | None) -> None:
 
 
 def core_count() -> int:
-    """This rank's or worker's share of the cores that the process may run on."""
+    """This rank's or worker's share of the cores that the process may run on, and of its CPU quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, cores // (_sharers or current_world().local_size))
+    of_all_ranks = allotted_cores() or cores
+    own = min(of_all_ranks, cgroup_cores() or of_all_ranks) // current_world().local_size
+    return max(1, min(cores, own) // (_sharers or 1))
 
 
 def parallel_chunks(device: torch.device) -> int:

@@ -235,6 +235,9 @@ def _torchrec(module: str = "") -> Any:
     try:
         return import_module(f"torchrec.{module}" if module else "torchrec")
     except (ImportError, OSError) as error:  # FBGEMM raises OSError if it was built for another PyTorch.
+        # FBGEMM 1.8 is built for PyTorch 2.13 and no other, and so on for each release. It does not say so.
+        release = int(torch.__version__.split(".")[1]) - 5
         raise HeadraceError(
-            f"Sharding tables needs TorchRec, which cannot be imported ({error}). Install headrace[torchrec]."
+            f"Sharding tables needs TorchRec, which cannot be imported ({error}). Install "
+            f"headrace[torchrec], with FBGEMM and TorchRec 1.{release} for PyTorch {torch.__version__}."
         ) from error
