@@ -11,7 +11,9 @@ import fcntl
 import os
 import shutil
 import socket
+import stat
 import tempfile
+import time
 import uuid
 import weakref
 from collections.abc import Iterator
@@ -20,6 +22,8 @@ from pathlib import Path
 from typing import Any
 
 from headrace.errors import HeadraceError
+
+_LOCK_TRIES, _SECONDS_BETWEEN_TRIES = 100, 0.005
 
 _owned: weakref.WeakValueDictionary[Path, Scratch] = weakref.WeakValueDictionary()
 
@@ -35,8 +39,7 @@ class Scratch:
 
     def __init__(self, within: Scratch | None = None) -> None:
         root = within.path if within else Path(os.environ.get("TMPDIR") or tempfile.gettempdir()).absolute()
-        # A lock on a folder is not seen by other machines that mount it.
-        prefix = f"headrace-spill-{socket.gethostname()}."
+        prefix = _prefix()
         for folder in () if within else root.glob(f"{prefix}{'?' * 8}"):
             _remove_if_abandoned(folder)
         with spill_errors(root):
@@ -64,6 +67,35 @@ class Scratch:
     def new_file(self) -> Path:
         return self.path / uuid.uuid4().hex
 
+    @contextmanager
+    def shared_file(self, name: str) -> Iterator[tuple[Path, bool]]:
+        """A path in this folder, and whether its file is whole. If it is not, write it within the block.
+
+        This user's processes on this machine get links to one file for one `name`, so only the first writes
+        it, and the others wait. A file is whole once it is read-only.
+        """
+        path = self.new_file().with_suffix(f".{name}")
+        with spill_errors(self.path), _locked(self.path.parent):
+            siblings = self.path.parent.glob(f"{_prefix()}{'?' * 8}/*.{name}")
+            is_first = not any(_link_if_own(file, path) for file in siblings)
+            lock = os.open(path, os.O_RDONLY | os.O_CREAT, 0o600)
+            if is_first:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            if is_first:
+                yield path, False
+                path.chmod(stat.S_IRUSR)
+                return
+            fcntl.flock(lock, fcntl.LOCK_SH)
+            if os.fstat(lock).st_mode & stat.S_IWUSR:  # Its writer failed.
+                path.unlink()
+                yield self.new_file(), False
+            else:
+                yield path, True
+        finally:
+            fcntl.flock(lock, fcntl.LOCK_UN)  # A forked child would keep it locked.
+            os.close(lock)
+
     def remove(self) -> None:
         if self._remove is not None:
             self._remove()
@@ -90,6 +122,35 @@ def spill_errors(folder: Path) -> Iterator[None]:
             f"The data does not fit the memory budget, and its spill files in {folder} failed: {cause}. "
             "Set TMPDIR to a folder on a disk with room for twice the decoded data, or raise memory_limit."
         ) from error
+
+
+def _prefix() -> str:
+    # A lock on a folder is not seen by other machines that mount it.
+    return f"headrace-spill-{socket.gethostname()}."
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Another program may hold the temporary directory's lock, and going without it only repeats work."""
+    lock = os.open(folder, os.O_RDONLY)
+    try:
+        for _ in range(_LOCK_TRIES):
+            with suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            time.sleep(_SECONDS_BETWEEN_TRIES)
+        yield
+    finally:
+        fcntl.flock(lock, fcntl.LOCK_UN)
+        os.close(lock)
+
+
+def _link_if_own(file: Path, link: Path) -> bool:
+    with suppress(OSError):
+        if file.parent.lstat().st_uid == os.getuid():
+            os.link(file, link)
+            return True
+    return False
 
 
 def _found(path: Path, within: Scratch | None) -> Scratch:

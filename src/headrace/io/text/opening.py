@@ -5,6 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from headrace.distributed.world import current_world
 from headrace.errors import HeadraceError
 from headrace.io.files import InputFile
 from headrace.io.text.csv import CsvSource
@@ -30,7 +31,12 @@ def open_text(
     """Survey the files. `remembered` is the `settings()` of the source that a model was trained on."""
     settings = TextSettings.from_json(remembered)
     unpacker = Unpacker(scratch, settings.encoding)
-    files = on_all_cores(lambda file: unpacker.plain(file, options.encoding), files)
+    # The ranks on a machine share their copies, so each begins at another file.
+    first = len(files) * current_world().local_rank // current_world().local_size % len(files)
+    turned = on_all_cores(
+        lambda file: unpacker.plain(file, options.encoding), [*files[first:], *files[:first]]
+    )
+    files = turned[len(files) - first :] + turned[: len(files) - first]
     try:
         source = _surveyed(files, options, dtypes, settings, unpacker)
     except NotUtf8Error:

@@ -4,16 +4,21 @@ The readers go to any offset, again and again, which neither a compressed stream
 """
 
 import codecs
+import hashlib
 import re
 import threading
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
 
 import pyarrow as pa
 from charset_normalizer import from_bytes
 
+from headrace.distributed.world import current_world
 from headrace.errors import HeadraceError
 from headrace.io.files import InputFile, LocalCopy
+from headrace.io.remote import unredacted
 from headrace.io.text.limits import check_line
 from headrace.runtime.scratch import Scratch
 
@@ -53,7 +58,7 @@ class Unpacker:
         """`file` itself, unless its first bytes or `encoding` call for a copy."""
         head = file.read(0, _HEAD_BYTES).tobytes()
         if codec := _codec_of(head):
-            file = self.copy(file, _inflated(file, codec))
+            file = self.copy(file, _inflated(file, codec), _shared_name(file))
             head = file.read(0, _HEAD_BYTES).tobytes()
         if encoding is None and (encoding := _wide_encoding(head, self._remembered)):
             self.encodings[str(file)] = encoding
@@ -85,21 +90,15 @@ class Unpacker:
         self.encodings[str(file)] = encoding
         return self.copy(file, _recoded(file, encoding))
 
-    def copy(self, file: InputFile, pieces: Iterable[bytes]) -> InputFile:
-        """A spill file of these bytes, which goes by the name of `file`."""
+    def copy(self, file: InputFile, pieces: Iterable[bytes], shared_name: str = "") -> InputFile:
+        """A spill file of these bytes, which goes by the name of `file`. A `shared_name` stands for them."""
         with self._making:
             scratch = self._scratch = self._scratch or Scratch()
-        path, line, line_bytes = scratch.new_file(), 1, 0
+        place = scratch.shared_file(shared_name) if shared_name else nullcontext((scratch.new_file(), False))
         try:
-            with path.open("wb") as copy:
-                for piece in pieces:
-                    first_end = piece.find(b"\n")
-                    check_line(
-                        f"{file}, line {line}", line_bytes + (len(piece) if first_end < 0 else first_end)
-                    )
-                    line_bytes = len(piece) - 1 - piece.rfind(b"\n") + (line_bytes if first_end < 0 else 0)
-                    line += piece.count(b"\n")
-                    copy.write(piece)
+            with place as (path, is_whole):
+                if not is_whole:
+                    _write_lines(file, pieces, path)
             status = path.stat()
         except OSError as error:
             raise HeadraceError(
@@ -115,6 +114,26 @@ def first_text(file: InputFile, encoding: str | None) -> str:
     if codec := _codec_of(head):
         head = next(_inflated(file, codec), b"")
     return head.decode(encoding or _wide_encoding(head, "utf-8") or "utf-8-sig", "replace")
+
+
+def _write_lines(file: InputFile, pieces: Iterable[bytes], path: Path) -> None:
+    line, line_bytes = 1, 0
+    with path.open("wb") as copy:
+        for piece in pieces:
+            first_end = piece.find(b"\n")
+            check_line(f"{file}, line {line}", line_bytes + (len(piece) if first_end < 0 else first_end))
+            line_bytes = len(piece) - 1 - piece.rfind(b"\n") + (line_bytes if first_end < 0 else 0)
+            line += piece.count(b"\n")
+            copy.write(piece)
+
+
+def _shared_name(file: InputFile) -> str:
+    """What the ranks on a machine call their one copy of this version of the file, if it has a version."""
+    if current_world().local_size == 1 or file.version == "":
+        return ""
+    # A file that is rewritten at once may keep its size and time, but a codec's checksum is at its end.
+    ends = [file.read(at, _HEAD_BYTES).tobytes() for at in (0, max(0, file.size - _HEAD_BYTES))]
+    return hashlib.sha256(repr((unredacted(file.path), file.size, file.version, ends)).encode()).hexdigest()
 
 
 def _codec_of(head: bytes) -> str | None:
