@@ -46,7 +46,8 @@ def run_python(*commands, device, status=0, variables=None):
     """Run the commands side by side, seeing one GPU or none. All must end with `status` in time."""
     first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    search_path = [str(Path(hr.__file__).parents[1]), os.environ.get("PYTHONPATH")]
+    roots = (Path(hr.__file__).parents[1], Path(__file__).parents[2])
+    search_path = [*map(str, roots), os.environ.get("PYTHONPATH")]
     environment = os.environ | {
         "CUDA_VISIBLE_DEVICES": first_gpu if str(device).startswith("cuda") else "",
         "GLOO_SOCKET_IFNAME": loopback,

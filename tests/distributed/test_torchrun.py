@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import headrace as hr
+from tests.distributed import exchanges
 from tests.distributed import job as script
 from tests.distributed.launching import torchrun
 from tests.loader.numbered import damage_first_page, flat
@@ -76,6 +77,7 @@ def assert_close(found, expected):
 def job(request, tmp_path_factory):
     (ranks_by_node, device, backend), folder = request.param, tmp_path_factory.mktemp("job")
     tables, size = write_logs(folder), sum(ranks_by_node)
+    exchanges.write_events(folder)
     fails = size == 3
     arguments = (folder, backend, "fails" if fails else "succeeds")
     output = torchrun(
@@ -102,7 +104,35 @@ def test_a_job(job):
     check_training_and_metrics(job)
     check_resuming_in_one_process(job)
     check_failures(job)
+    check_exchanges(job)
     check_ending(job)
+
+
+def check_exchanges(job):
+    def written(name):
+        return pq.read_table(sorted((job.folder / name).glob("*.parquet"))).to_pydict()
+
+    for name in exchanges.CASES:
+        assert written(name) == exchanges.transformed(job.folder, name, device="cpu").to_arrow().to_pydict()
+    assert written("after one rank") == written("sums")
+    hr.Dataset(job.folder / "events.parquet", device="cpu").to_parquet(job.folder / "alone", shuffle=True)
+    assert written("shuffled") == written("alone")
+
+    reports = [report["exchanges"] for report in job.reports]
+    assert all(report[name]["result"] for report in reports for name in exchanges.CASES)
+    assert all("rows of the key {'user': 40}" in report["refused"]["result"] for report in reports)
+    for name, passes in {
+        "lists": 1,
+        "shuffled": 1,
+        "sums": 1,
+        "lags": 2,
+        "history": 2,
+        "after one rank": 0,
+    }.items():
+        # A GPU shares only what would spill.
+        is_shared = job.size > 1 and (job.device == "cpu" or exchanges.CASES.get(name))
+        shares = [report[name]["partitioned"] for report in reports]
+        assert shares == [[exchanges.ROWS // job.size] * (passes if is_shared else 0)] * job.size, name
 
 
 def check_ending(job):

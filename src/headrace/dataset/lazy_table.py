@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from headrace.dataset.recounted import ChangedRows, RowChange
+from headrace.distributed.lockstep import in_lockstep
 from headrace.distributed.ranks import check_same_on_every_rank
 from headrace.execution.aggregation import Aggregation
 from headrace.execution.chunks import ChunkCache
@@ -125,6 +126,7 @@ class LazyTable:
     def check_same_on_every_rank(self) -> None:
         """Stop every rank unless all have the same rows, and would make the same of them."""
         check_same_on_every_rank("datasets", self.facts)
+        in_lockstep(self.origin.open)
         check_same_on_every_rank(
             "datasets",
             lambda: {"the number of rows": self.num_rows, "the data's digest": self.source.fingerprint()},

@@ -12,6 +12,7 @@ from typing import Any
 from headrace.dataset.hive import split_by_folder
 from headrace.dataset.lazy_table import LazyTable
 from headrace.dataset.part_writer import PartWriter
+from headrace.distributed.lockstep import in_lockstep
 from headrace.distributed.ranks import check_same_on_every_rank, from_first_rank, on_every_rank, on_first_rank
 from headrace.errors import HeadraceError
 from headrace.execution.passes import Pass, SourceColumns, WorkerContext
@@ -165,7 +166,7 @@ def write_output(
         staging, manifests = from_first_rank(begin)
         num_rows = on_every_rank(count)[0]
         if left := rows_left(manifests, num_rows):
-            on_every_rank(lambda: table.num_rows)
+            in_lockstep(lambda: table.num_rows)
             manifests = [*manifests, *_write_rows(output, staging, table, left)]
         on_first_rank(finish)
 

@@ -3,7 +3,7 @@
 import math
 import os
 import pickle
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
@@ -136,6 +136,15 @@ def all_gather_int(number: int) -> list[int]:
     if current_world().size == 1:
         return [number]
     return [int(each) for each in _exchange(_host_group(), torch.tensor([number], device="cpu"))]
+
+
+def all_to_all_bytes(sent: Sequence[bytes], expected: Sequence[int]) -> list[memoryview]:
+    """Send each rank its bytes, from host to host, and receive the `expected` number from each."""
+    # A spare byte, since an empty buffer cannot become a tensor.
+    source = torch.frombuffer(bytearray().join([*sent, b"\0"]), dtype=torch.uint8)[:-1]
+    target = torch.empty(sum(expected), dtype=torch.uint8, device="cpu")
+    _host_group().alltoall_base(target, source, list(expected), list(map(len, sent))).wait()
+    return [part.numpy().data for part in target.split(list(expected))]
 
 
 def _host_group() -> Any:

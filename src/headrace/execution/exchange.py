@@ -1,7 +1,7 @@
 """The exchange by key: it brings all the rows of each key together, works on them, and holds the result.
 
 Rows that fit the budget are one table on the device. Others are partitioned on disk by ranges of the key,
-and worked on range by range. The result is the same either way, and each rank makes its own.
+and worked on range by range. The result is the same either way.
 """
 
 from collections.abc import Callable, Sequence
@@ -42,7 +42,7 @@ _MAX_RANGES = 256
 # Each chunk leaves a block in each range, and their records grow with the square of the data.
 _BLOCK_RECORD_BYTES, _SHARE_FOR_BLOCKS, _MIN_RANGES = 400, 1 / 8, 32
 # A chunk may weigh a megabyte under any budget, and partitioning it takes a copy.
-_MIN_BUDGET_TO_SPILL = 2 * 10**6
+MIN_BUDGET_TO_SPILL = 2 * 10**6
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,7 @@ class Exchange:
     `work` makes the columns of `schema` from a table that holds every row of its `keys`, in order. With
     `keeps_rows` it answers each row in its place. Otherwise its rows are in ascending order of key, and
     with `takes_parts` it may be given a `KeyInParts`. It sorts by `sort_columns` columns, keys included.
+    With `is_best_held`, what follows is faster if the result is in memory, so it spills only if it must.
     """
 
     label: str
@@ -61,6 +62,7 @@ class Exchange:
     schema: Schema
     work: Callable[[Table], Table]
     takes_parts: bool = True
+    is_best_held: bool = False
 
     def memory_needed(self, rows: int, nbytes: int) -> int:
         result_row_bytes = sum(bytes_per_value(column.value_dtype) for column in self.schema)
@@ -74,12 +76,12 @@ def exchanged(exchange: Exchange, source: Source, scan: Pass) -> Source:
     sweeper = Sweeper(scan.pool.device, scan.budget)
     held = unless_out_of_memory(partial(_in_memory, exchange, provenance, scan))
     sweeper.finish()
-    if held is None and scan.budget.smallest < _MIN_BUDGET_TO_SPILL:
+    if held is None and scan.budget.smallest < MIN_BUDGET_TO_SPILL:
         needed = exchange.memory_needed(len(scan.rows), scan.estimated_bytes())
         raise HeadraceError(
             f"{exchange.label} cannot hold {len(scan.rows):,} rows, which need about {format_size(needed)}, "
             f"and cannot spill them: the budget is {format_size(scan.budget.smallest)}. "
-            f"Raise memory_limit to at least {format_size(_MIN_BUDGET_TO_SPILL)}."
+            f"Raise memory_limit to at least {format_size(MIN_BUDGET_TO_SPILL)}."
         )
     return held or exchanged_on_disk(exchange, source, scan.schema, provenance, scan.pool.device, scan.budget)
 
@@ -108,6 +110,12 @@ def exchanged_on_disk(
         else:
             blocks = on_disk(exchange).results(source, columns)
     return Spilled(exchange.schema, provenance, blocks, scratch)
+
+
+def range_count(wanted: int, budget: Budget, chunks: int) -> int:
+    """As many of the `wanted` ranges as it is worth cutting so many chunks into."""
+    listable = int(budget.host * _SHARE_FOR_BLOCKS) // (_BLOCK_RECORD_BYTES * max(1, chunks))
+    return min(_MAX_RANGES, max(_MIN_RANGES, listable), wanted)
 
 
 def _in_memory(exchange: Exchange, provenance: Provenance, scan: Pass) -> InMemoryStore | None:
@@ -174,8 +182,7 @@ class _OnDisk:
             return []
         with Pass.over(source, columns.names, self._device, self._budget) as scan:
             needed = self._exchange.memory_needed(source.num_rows, scan.estimated_bytes())
-            listable = int(self._budget.host * _SHARE_FOR_BLOCKS) // (_BLOCK_RECORD_BYTES * scan.chunk_count)
-            ranges = min(_MAX_RANGES, max(_MIN_RANGES, listable), int(needed / (self._room * _FILL)) + 1)
+            ranges = range_count(int(needed / (self._room * _FILL)) + 1, self._budget, scan.chunk_count)
             partitions = partitioned(scan, self._exchange.keys, ranges, self._scratch)
         once_partitioned()
         stores = [self.spilled(columns, partition.blocks) for partition in partitions]

@@ -1,7 +1,7 @@
 """The executor of one of torchrun's ranks.
 
-Jobs and aggregations are divided among the ranks. A scan or an exchange is lazy and may be started by one
-rank alone, so each rank runs those over all the rows.
+Jobs and aggregations are divided among the ranks. An exchange is lazy and may be started by one rank alone,
+so it is divided only where the ranks are in lockstep. Each rank runs a scan over all the rows.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,10 +14,13 @@ import pyarrow as pa
 from headrace.distributed.ranks import on_every_rank
 from headrace.distributed.world import World
 from headrace.execution.aggregation import Aggregation
+from headrace.execution.exchange import Exchange
 from headrace.execution.executor import Item, Job, Result, Subject
 from headrace.execution.local import LocalExecutor
 from headrace.execution.passes import SourceColumns, WorkerContext
+from headrace.execution.rank_exchange import exchanged_between_ranks
 from headrace.execution.summary_buffer import SummaryBuffer
+from headrace.io.source import Source
 from headrace.runtime.threads import ThreadPool
 from headrace.table import Table
 
@@ -34,6 +37,10 @@ class RankExecutor(LocalExecutor):
 
     def job(self, label: str, subject: Subject) -> AbstractContextManager[Job[Subject]]:
         return nullcontext(_RankJob(self, subject))
+
+    def exchange(self, exchange: Exchange, columns: SourceColumns) -> Source:
+        shared = exchanged_between_ranks(exchange, columns, self.context(), self.world)
+        return shared or super().exchange(exchange, columns)
 
     def aggregate(self, aggregation: Aggregation, columns: SourceColumns) -> list[Any]:
         def own_summaries() -> dict[int, pa.Table] | None:

@@ -254,9 +254,8 @@ def sorted_events(
     keys = [WORD, *key_names(columns.schema.to_arrow()), TIME, ROW_KEY.name]
     schema = rows.schema if numbered else columns.schema
     sort_columns = max(2, spare_bytes // _BYTES_PER_SORT_COLUMN - 2)
-    exchange = Exchange(
-        label, keys, sort_columns, False, schema, partial(_sorted, schema.names), takes_parts=False
-    )
+    work = partial(_sorted, schema.names)
+    exchange = Exchange(label, keys, sort_columns, False, schema, work, takes_parts=False, is_best_held=True)
     store = executor.exchange(exchange, SourceColumns(rows, rows.schema.names, columns.kept))
     assert isinstance(store, Store)
     if isinstance(store, Spilled):

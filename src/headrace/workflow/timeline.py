@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 
 from headrace.dataset import LazyTable
+from headrace.distributed.lockstep import in_lockstep
 from headrace.ops.temporal import TemporalOp
 from headrace.ops.temporal.past import Past
 from headrace.ops.temporal.saving import advanced_past, fitted_past
@@ -54,13 +55,14 @@ class Timeline:
     def fit(self, steps: Sequence[Step], earlier: Sequence[Past | None]) -> list[Past]:
         """The state of each step. From now on the rows are answered as those that it was fitted on."""
         self._rows.check_same_on_every_rank()
+        _, in_order = in_lockstep(self._sort.result)
         self._fitted_after = {
             step.key: past if past is None else past.taking("new")
             for step, past in zip(steps, earlier, strict=True)
         }
         executor, sharers, states = self._rows.executor, len(steps) * self._sharers, []
         for step, past in zip(steps, earlier, strict=True):
-            op, events = temporal_op(step), self._sort.result()[1].renamed(self._names[step.key])
+            op, events = temporal_op(step), in_order.renamed(self._names[step.key])
             if past is None:
                 states.append(fitted_past(op, events, executor, sharers))
             else:
