@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 import headrace as hr
 from headrace import ops
+from headrace.distributed.lockstep import in_lockstep
 from headrace.execution import rank_exchange, rank_files
 from headrace.execution.exchange_tasks import ExchangeTasks
 
@@ -81,4 +82,6 @@ def run_cases(folder, this, failure_of):
 
         rows = transformed(folder, "lists", "2MB")
         note("refused", failure_of(lambda: rows.to_parquet(folder / "never")))
+        rows = transformed(folder, "sums")
+        note("failed", failure_of(lambda: in_lockstep(lambda: 1 / (not is_last) * rows.num_rows)))
     return report

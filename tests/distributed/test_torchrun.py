@@ -120,6 +120,7 @@ def check_exchanges(job):
 
     reports = [report["exchanges"] for report in job.reports]
     assert all(report[name]["result"] for report in reports for name in exchanges.CASES)
+    assert all("division by zero" in report["failed"]["result"] for report in reports)
     assert all("rows of the key {'user': 40}" in report["refused"]["result"] for report in reports)
     for name, passes in {
         "lists": 1,

@@ -33,6 +33,7 @@ _FULL_FILES_PER_KEY = 4
 Samples = Sequence[Sequence[tuple[str, int]]]
 
 _SIZE_SAMPLES = 4
+_MAX_SAMPLE_BYTES, _SHORT_SAMPLE_BYTES = 32 << 20, 8 << 20
 # Files whose rows were chosen from an estimate are cut again only if it was far off.
 _MAX_OVERSIZE = 1.5
 
@@ -269,8 +270,13 @@ def _sample_sizes(
         tables = split_by_folder(table, output.keys) if output.keys else [("", table)]
         return [(folder, group.nbytes) for folder, rows in tables for group in output.writer.row_groups(rows)]
 
-    with columns.start_pass(worker, rows) as scan:
-        return [size for chunk in scan.map("Sizing files", measure) for size in chunk]
+    # A row group of long lists may be much of the data, and its first rows say as much.
+    nbytes = columns.estimated_bytes(rows)
+    scale = nbytes // _SHORT_SAMPLE_BYTES if nbytes > _MAX_SAMPLE_BYTES else 1
+    first = rows[: max(1, len(rows) // scale)]
+    with columns.start_pass(worker, first) as scan:
+        sizes = [size for chunk in scan.map("Sizing files", measure) for size in chunk]
+    return [(folder, size * len(rows) // len(first)) for folder, size in sizes]
 
 
 def _estimated_count(output: Output, num_rows: int, samples: Samples) -> int:

@@ -37,7 +37,7 @@ def in_lockstep(work: Callable[[], Result]) -> Result:
     try:
         try:
             result = work()
-        except Exception:
+        except Exception as error:
             if _state.is_open:
                 step(partial(_raise, error))
             raise

@@ -101,7 +101,7 @@ def exchanged_on_disk(
     with scratch.removed_on_error():
         if exchange.keeps_rows:
             # Each answer takes its row's number along, and a second exchange puts it back in its place.
-            schema, work = Schema([*exchange.schema, ROW_KEY]), partial(_with_row_key, exchange.work)
+            schema, work = Schema([*exchange.schema, ROW_KEY]), partial(with_row_key, exchange.work)
             by_key = on_disk(replace(exchange, schema=schema, work=work))
             numbered = WithRowKey(source, columns)
             answers = by_key.spilled(schema, by_key.results(numbered, numbered.schema))
@@ -110,6 +110,10 @@ def exchanged_on_disk(
         else:
             blocks = on_disk(exchange).results(source, columns)
     return Spilled(exchange.schema, provenance, blocks, scratch)
+
+
+def room_for_range(budget: Budget, in_flight: int) -> int:
+    return min(int(budget.smallest * _SHARE_FOR_PARTITIONS) // in_flight, _MAX_VALUES) + 1
 
 
 def range_count(wanted: int, budget: Budget, chunks: int) -> int:
@@ -158,7 +162,7 @@ def _gathered(exchange: Exchange, scan: Pass) -> list[Table] | None:
     return parts
 
 
-def _with_row_key(work: Callable[[Table], Table], table: Table) -> Table:
+def with_row_key(work: Callable[[Table], Table], table: Table) -> Table:
     answers = work(table).columns | {ROW_KEY.name: table[ROW_KEY.name]}
     return Table(answers, table.num_rows, table.device)
 
@@ -170,7 +174,7 @@ class _OnDisk:
         self._exchange, self._scratch = exchange, scratch
         self._device, self._budget, self._sweeper = device, budget, Sweeper(device, budget)
         self._in_flight = ChunkLimits.within(budget, device).in_flight
-        self._room = min(int(budget.smallest * _SHARE_FOR_PARTITIONS) // self._in_flight, _MAX_VALUES) + 1
+        self._room = room_for_range(budget, self._in_flight)
 
     def spilled(self, schema: Schema, blocks: Sequence[SpillBlock]) -> Spilled:
         return Spilled(schema, Provenance(), blocks, self._scratch)

@@ -8,16 +8,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import pyarrow as pa
 
-from headrace.execution.exchange import Exchange, exchanged
+from headrace.execution.chunks import ChunkLimits
+from headrace.execution.exchange import Exchange, exchanged, room_for_range, with_row_key
 from headrace.execution.partitions import RangeBounds, choose_bounds, sample_keys, spill_by_range
 from headrace.execution.passes import Pass, SourceColumns, WorkerContext
 from headrace.execution.row_keys import ROW_KEY, WithRowKey, in_row_key_order
 from headrace.execution.spill import SpillBlock, Spilled, discard, spill_table
 from headrace.execution.stores import Provenance
 from headrace.io.source import Source
+from headrace.runtime.allocators import Sweeper, unless_out_of_memory
 from headrace.runtime.scratch import Scratch
 from headrace.runtime.threads import ThreadPool
 from headrace.schema import Schema
@@ -75,6 +78,35 @@ class ExchangeTasks:
     def partition(self, worker: WorkerContext, rows: range, bounds: RangeBounds) -> list[list[SpillBlock]]:
         with SourceColumns(self.source, self.schema.names).start_pass(worker, rows) as scan:
             return spill_by_range(scan, bounds, self.scratch)
+
+    def answers(
+        self, worker: WorkerContext, ranges: Sequence[Sequence[SpillBlock]]
+    ) -> list[list[SpillBlock]]:
+        """The `answer` for each range. Those that are small enough are worked on side by side."""
+        in_flight = ChunkLimits.within(worker.budget, worker.device).in_flight
+        room, sweeper = room_for_range(worker.budget, in_flight), Sweeper(worker.device, worker.budget)
+
+        def whole(store: Spilled) -> list[SpillBlock]:
+            table = store.read_runs([range(store.num_rows)], self.schema.names, worker.device)
+            work = self.exchange.work
+            made = with_row_key(work, table) if self.exchange.keeps_rows else work(table)
+            return spill_table(self.scratch, self.answer_schema, made)
+
+        def attempt(blocks: Sequence[SpillBlock]) -> list[SpillBlock] | None:
+            store = self._stored(blocks)
+            if (needed := self.exchange.memory_needed(store.num_rows, store.nbytes)) > room:
+                return None
+            found = unless_out_of_memory(partial(whole, store))
+            sweeper.note(needed)
+            return found
+
+        with ThreadPool(worker.device) as pool:
+            attempts = list(pool.map(attempt, ranges, in_flight))
+        sweeper.finish()
+        return [
+            self.answer(worker, blocks) if found is None else found
+            for blocks, found in zip(ranges, attempts, strict=True)
+        ]
 
     def answer(self, worker: WorkerContext, blocks: Sequence[SpillBlock]) -> list[SpillBlock]:
         store, schema, keeps_rows = self._stored(blocks), self.answer_schema, self.exchange.keeps_rows

@@ -6,6 +6,7 @@ Every rank ends with all the answers in spill files, so that it can later read a
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from headrace.distributed.lockstep import offers_for, step
@@ -81,7 +82,8 @@ class _Run:
         partitioning = replace(tasks, scratch=Scratch())
         try:
             partitions = self._own_partitions(partitioning)
-            by_rank = step(lambda: {key: tasks.answer(self.worker, each) for key, each in partitions.items()})
+            own = partial(tasks.answers, self.worker, list(partitions.values()))
+            by_rank = step(lambda: dict(zip(partitions, own(), strict=True)))
         finally:
             partitioning.scratch.remove()
         answers = {number: blocks for found in by_rank for number, blocks in found.items()}
