@@ -22,7 +22,9 @@ from distributed import get_worker
 import headrace as hr
 from headrace import ops
 from headrace.dataset import lazy_table_of
+from headrace.execution.dask import cluster
 from headrace.execution.dask.tasks import WorkerTask
+from headrace.execution.dask.worker import own_device
 from headrace.runtime.threads import core_count
 from tests.cluster.comparing import assert_equal, features
 
@@ -285,3 +287,18 @@ def test_a_warning_on_a_worker_reaches_the_client(client, logs):
         while not any("Mind this." in str(each.message) for each in caught):
             time.sleep(0.01)
     assert {each.category for each in caught if "Mind this." in str(each.message)} == {UserWarning}
+
+
+def test_each_worker_is_told_the_index_of_its_gpu(monkeypatch):
+    def environments_of(workers, **_):
+        raise LookupError([each["options"]["env"] for each in workers.values()])
+
+    monkeypatch.setattr(cluster, "visible_gpus", lambda: ["5", "2"])
+    monkeypatch.setattr("distributed.SpecCluster", environments_of)
+    with pytest.raises(LookupError) as stopped:
+        hr.local_cluster()
+    for index, environment in enumerate(stopped.value.args[0]):
+        ((name, value),) = environment.items()
+        monkeypatch.setenv(name, value)
+        assert list(map(own_device, [None, "cuda", "cpu"])) == [f"cuda:{index}", f"cuda:{index}", "cpu"]
+    assert index == 1

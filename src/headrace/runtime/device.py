@@ -18,6 +18,8 @@ from headrace.distributed.world import current_world
 from headrace.errors import HeadraceError
 
 CPU = torch.device("cpu")
+# The variable in which a Dask worker is told its device.
+WORKER_DEVICE = "HEADRACE_WORKER_DEVICE"
 
 DeviceLike = str | int | torch.device | None
 Item = TypeVar("Item")

@@ -14,6 +14,7 @@ import torch
 from headrace.errors import HeadraceError
 from headrace.execution.dask.executor import distributed
 from headrace.runtime.cgroups import cgroup_room
+from headrace.runtime.device import WORKER_DEVICE
 from headrace.runtime.threads import core_count
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ def local_cluster() -> Client:
     count = len(gpus) or min(cores, max(2, cores // _THREADS_PER_CPU_WORKER))
     memory = min(filter(None, [psutil.virtual_memory().total, cgroup_room()])) // count
     return start_workers(
-        [WorkerSpec(max(1, cores // count), memory, gpus[first:] + gpus[:first]) for first in range(count)]
+        [WorkerSpec(max(1, cores // count), memory, gpus[first : first + 1]) for first in range(count)]
     )
 
 
@@ -61,7 +62,11 @@ def start_workers(specs: Sequence[WorkerSpec]) -> Client:
     private = {"host": _LOOPBACK, "dashboard": False, "dashboard_address": f"{_LOOPBACK}:0"}
 
     def worker(spec: WorkerSpec) -> dict[str, Any]:
-        environment = {"CUDA_VISIBLE_DEVICES": ",".join(spec.gpus)}
+        # Dask sets these after the worker has imported the main script. If that has asked CUDA anything,
+        # CUDA_VISIBLE_DEVICES comes too late, so it cannot be what gives each worker its own GPU.
+        environment = {WORKER_DEVICE: "cpu", "CUDA_VISIBLE_DEVICES": ""}
+        if spec.gpus:
+            environment = {WORKER_DEVICE: f"cuda:{visible_gpus().index(spec.gpus[0])}"}
         own = {"nthreads": spec.threads, "memory_limit": spec.memory, "env": environment}
         return {"cls": library.Nanny, "options": private | own | {"silence_logs": logging.CRITICAL}}
 

@@ -1,5 +1,6 @@
 """What runs in a worker: it finds its device and budget, and then takes one task at a time."""
 
+import os
 import pickle
 import threading
 import warnings
@@ -14,7 +15,7 @@ from headrace.errors import HeadraceError
 from headrace.execution.dask.broadcast import Label, packed, unpacked
 from headrace.execution.passes import WorkerContext
 from headrace.runtime.allocators import return_freed_memory
-from headrace.runtime.device import CPU, DeviceLike, bind_device, resolve_device
+from headrace.runtime.device import CPU, WORKER_DEVICE, DeviceLike, bind_device, resolve_device
 from headrace.runtime.memory import Budget, budget_for, format_size
 from headrace.runtime.threads import core_count, share_cores
 
@@ -52,10 +53,17 @@ def run_task(settings: bytes, subject: Label, call: bytes, *inputs: Any) -> Any:
                 return_freed_memory(CPU)
 
 
+def own_device(asked: DeviceLike) -> DeviceLike:
+    """The device that this worker was started for, unless another was asked for. Its GPU is its first."""
+    own = os.environ.get(WORKER_DEVICE)
+    means_own_gpu = own not in (None, "cpu") and str(asked) in ("cuda", "cuda:0", "0")
+    return own if asked is None or means_own_gpu else asked
+
+
 def _context(asked: DeviceLike, memory_limit: int | None) -> WorkerContext:
     address = get_worker().address
     try:
-        device = resolve_device(asked)
+        device = resolve_device(own_device(asked))
     except HeadraceError as error:
         raise HeadraceError(
             f"The worker {address} cannot use device={asked!r}. {error} "
