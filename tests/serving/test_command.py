@@ -92,12 +92,16 @@ def test_workers_share_the_state_and_a_killed_one_is_replaced(copied):
         first, second = map(psutil.Process, workers)
         second.suspend()
         client.post("events", rows=rows)
+        folder.rename(away := folder.with_name("away"))
         first.kill()
         second.resume()
         wait_until(lambda: not first.is_running() or first.status() == psutil.STATUS_ZOMBIE)
         expected = client.post("recommend", events=rows)
         assert client.post("recommend", user=500) == expected != client.post("recommend")
         assert 'headrace_stored_rows_total{kind="events"} 6.0' in client.get("/metrics").decode()
+        # The replacement finds no model, which must not stop the other worker.
+        wait_until(lambda: re.search(r"ERROR \[\d+\] (?!Model \w+ stays)", log()))
+        away.rename(folder)
         workers_in(log, 3)
         process.terminate()
         assert process.wait() == 0

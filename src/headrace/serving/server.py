@@ -8,9 +8,11 @@ import signal
 import socket
 import tempfile
 import threading
+import time
 import warnings
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import uvicorn
@@ -28,6 +30,8 @@ DRAIN_SECONDS = 25
 _KEEP_ALIVE_SECONDS = 75
 _SILENT_WORKER_SECONDS = 60
 _SECONDS_BETWEEN_REPEATS = 60
+_SECONDS_BETWEEN_STARTS = 5
+_SHARED_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
@@ -57,7 +61,7 @@ def run_server(settings: ServerSettings) -> None:
                 uvicorn.Server(config).run([listener])
             return
         with tempfile.TemporaryDirectory(prefix="headrace-metrics-") as folder:
-            os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
+            os.environ[_SHARED_FOLDER_VARIABLE] = folder
             supervisor = Multiprocess(config, sockets=[listener])
             supervisor.run()
         if any(each.exitcode == STARTUP_FAILURE for each in supervisor.processes):
@@ -99,16 +103,24 @@ def _worker_application(settings: ServerSettings, url: str) -> Any:
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         service = Service(settings)
-    except HeadraceError as error:
+    except Exception as error:
         if settings.workers == 1:
             raise
-        _log.error("%s", error)
+        _log.error("%s", error, exc_info=not isinstance(error, HeadraceError))
+        # Once all have started, this is a replacement. The others answer on, and the supervisor tries again.
+        is_replacement = len(list(_shared_folder().glob("*.started"))) >= settings.workers
+        time.sleep(_SECONDS_BETWEEN_STARTS if is_replacement else 0)
         # At once, since the supervisor would wait in vain for a worker that it asks while that shuts down.
-        os._exit(STARTUP_FAILURE)
+        os._exit(1 if is_replacement else STARTUP_FAILURE)
     if settings.workers > 1:
+        (_shared_folder() / f"{os.getpid()}.started").touch()
         threading.Thread(target=_end_with_parent, daemon=True).start()
     _log.info("Model %s is served at %s.", service.model.id, url)
     return application(service)
+
+
+def _shared_folder() -> Path:
+    return Path(os.environ[_SHARED_FOLDER_VARIABLE])
 
 
 def _end_with_parent() -> None:
