@@ -111,6 +111,22 @@ def test_a_history_may_overlap_both_training_and_the_posted_events(model, folder
         assert client.post("score", rows=CANDIDATES)["scores"] == scores_after(model, LATER)
 
 
+def test_a_day_may_come_in_parts(model, tmp_path):
+    day = [row | {"time": LATER[0]["time"], "user": place % 15} for place, row in enumerate(LATER[:30])]
+    recommender_for(PAST + day[:1], model).save(folder := tmp_path / "shop")
+    pq.write_table(pa.Table.from_pylist(PAST + day), history := tmp_path / "past.parquet")
+    expected = scores_after(model, day)
+    with serving(folder, history=str(history)) as client:
+        assert client.post("score", rows=CANDIDATES)["scores"] == expected
+    model.save(folder, overwrite=True)
+    with serving(folder) as client:
+        for known, posted in ((10, day[:10]), (20, day[10:])):
+            old = client.post("events", rows=posted)["model"]
+            recommender_for(PAST + day[:known], model).save(folder, overwrite=True)
+            wait_until(lambda old=old: client.get("/healthz")["model"] != old)
+        assert client.post("score", rows=CANDIDATES)["scores"] == expected
+
+
 @pytest.mark.parametrize("family", ["joined", "negatives"])
 def test_a_recipes_model_with_posted_events_and_items_before_and_after_an_update(copied, family, device):
     model = hr.Recommender.load(folder := copied(family), device=device)

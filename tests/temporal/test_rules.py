@@ -192,8 +192,8 @@ def test_lookbacks_name_raw_columns():
     items = ["x"] >> ops.Categorify() >> ops.History("key", "time", length=4)
     workflow = Workflow(rolling(["1h", "2d"], delay="1h") + items).fit(rows([START]))
     assert lookbacks(fitted_graph_of(workflow)) == [
-        (("key",), "time", ("key", "time", "x"), None, timedelta(hours=49), None, START),
-        (("key",), "time", ("key", "time", "x"), None, None, 4, START),
+        (("key",), "time", ("key", "time", "x"), None, timedelta(hours=49), None, START, 1),
+        (("key",), "time", ("key", "time", "x"), None, None, 4, START, 1),
     ]
 
 

@@ -4,9 +4,10 @@ Each worker follows the state's log and holds its events in a few sorted runs. S
 larger ones, so a write costs little, and a request looks its keys up in only a few.
 
 An event that was posted before the model last learnt may be among those that it has saved. It counts only
-if it is later than everything that the model, or --history, has of its key.
+if it goes beyond what the model, or --history, has of its key.
 """
 
+import hashlib
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
@@ -59,12 +60,15 @@ class RecentEvents:
         # A recipe marks the rows of a log that has no label, to tell them from the negatives that it draws.
         self._defaults: Row = {EVENT: True} if EVENT in names else {}
         self._latest = [each.latest for each in lookbacks if each.latest is not None]
+        # Times alone do not show that the past has grown, since a day may come in parts.
+        extent = [f"{each.latest} {each.at_latest}" for each in lookbacks]
         self._before_posts: States = {}
         if history is not None and len(events := read_history(history, reader, names, list(self._defaults))):
             self._before_posts = recent_states(fitted, events, are_new=False)
             self._latest.append(pc.max(events[self.times[0]]).as_py())
+            extent.append(f"{self._latest[-1]} {len(events)}")
         required = [name for name in names if name not in self._defaults]
-        known_until = max(map(str, self._latest), default="")
+        known_until = hashlib.sha256(repr(extent).encode()).hexdigest()[:16]
         self.posted = PostedEvents(reader, names, required, self.times, None, known_until)
         self._base, self._runs = self._before_posts, list[_Run]()
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
+import torch
 
 from headrace.errors import unknown_column
 from headrace.execution.stored_events import HeldEvents
@@ -37,6 +38,8 @@ class Lookback(NamedTuple):
     """How many events it looks back, or None if it goes by time."""
     latest: Any
     """The time of the newest saved event, or None."""
+    at_latest: int
+    """How many saved events have that time."""
 
 
 def lookbacks(fitted: FittedGraph) -> list[Lookback]:
@@ -46,6 +49,7 @@ def lookbacks(fitted: FittedGraph) -> list[Lookback]:
         op, span = temporal_op(step), None
         if isinstance(op, Rolling) and "decayed" not in op.aggs:
             span = as_python(op.shifts()[-1], op.time_column.dtype)
+        latest = pc.max(times := step.state.saved.to_arrow()[TIME])
         found.append(
             Lookback(
                 _raw(step, op.keys),
@@ -54,7 +58,8 @@ def lookbacks(fitted: FittedGraph) -> list[Lookback]:
                 _raw(step, (op.where,))[0] if op.where else None,
                 span,
                 getattr(op, "length", None),
-                pc.max(step.state.saved.to_arrow()[TIME]).as_py(),
+                latest.as_py(),
+                pc.sum(pc.equal(times, latest)).as_py() or 0,
             )
         )
     return found
@@ -82,7 +87,8 @@ def recent_states(
 ) -> States:
     """The temporal steps' states, or the `earlier` ones, with a frame of raw events as further past.
 
-    Unless they `are_new`, events that are not later than their key's past are taken to be in it already.
+    Unless they `are_new`, events that are older than their key's latest are taken to be in its past already.
+    So are as many at that very time as the past has there.
     A `where` column that the frame lacks is true.
     """
     arrays, rows = arrays_of(events, fitted.inputs), len(events)
@@ -103,15 +109,26 @@ def recent_states(
                 raise unknown_column(name, arrays, f"the events, and {type(op).__name__} needs it")
         inputs = {value.name: value for value in step.inputs if value.name in read}
         added = op.events(values_of_whole(inputs, raw, before))
-        added = added if are_new else _later_than(op, past, added)
+        added = added if are_new else _not_yet_in(op, past, added)
         states[step.key] = past.with_recent(HeldEvents(added.table)) if len(added) else past
     return states
 
 
-def _later_than(op: TemporalOp, past: Past, events: Events) -> Events:
+def _not_yet_in(op: TemporalOp, past: Past, events: Events) -> Events:
     queries = Queries([events.table[name] for name in key_names(events.table)], events.times)
-    found = latest_times(op, past, queries)
-    return events if found is None else Events(kept_rows(events.table, ~found[0] | (events.times > found[1])))
+    if (found := latest_times(op, past, queries)) is None:
+        return events
+    is_new, is_tied = ~found[0] | (events.times > found[1]), found[0] & (events.times == found[1])
+    if is_tied.any():
+        # They are counted and not compared, since a value may have been encoded otherwise when it was saved.
+        held = torch.zeros(len(events), dtype=torch.int64)
+        for block, _ in (each for part in (past.saved, *past.recent) for each in part.each_block(CPU)):
+            ranges = block.ranges(queries)
+            held += ranges.stops - block.edges(queries, ranges, (0,))[0]
+        places = torch.arange(len(events)) - events.edges(queries, events.ranges(queries), (0,))[0]
+        # A History that has saved its full length at one time may have dropped more there.
+        is_new |= is_tied & (places >= held) & (held < getattr(op, "length", torch.inf))
+    return Events(kept_rows(events.table, is_new))
 
 
 def _temporal_steps(plan: Plan) -> list[Step]:
