@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
@@ -94,9 +95,40 @@ def test_a_link_may_move_to_another_family_and_the_state_stays(trained, tmp_path
         assert client.post("recommend", where=[["stock", "==", 77]])["items"] == ["i1"]
 
 
+def test_a_posted_value_yields_only_to_a_table_that_has_changed_it(copied, tmp_path, caplog):
+    model = hr.Recommender.load(folder := copied("ease"), device="cpu")
+    pq.write_table(pa.Table.from_pylist(ROWS), history := tmp_path / "past.parquet")
+
+    def stocked(client, stock):
+        return sorted(client.post("recommend", where=[["stock", "==", stock]])["items"])
+
+    with serving(folder, history=str(history)) as client:
+        old = client.post("items", rows=[{"item": each, "stock": 77} for each in ("i1", "i2")])["model"]
+        # The new model arrives while its history is being exported.
+        history.rename(away := tmp_path / "away")
+        model.with_items([{"item": "i1", "stock": 50}]).save(folder, overwrite=True)
+        wait_until(lambda: "past.parquet" in caplog.text)
+        away.rename(history)
+        wait_until(lambda: client.get("/healthz")["model"] != old)
+        assert (stocked(client, 50), stocked(client, 77)) == (["i1"], ["i2"])
+        client.post("items", rows=[{"item": "i1", "stock": 77}])
+    with serving(folder) as client:
+        assert stocked(client, 77) == ["i1", "i2"]
+
+
+def test_a_posted_column_keeps_its_type_and_an_id_is_no_flag(copied):
+    with serving(folder := copied("ease")) as client:
+        for offer, tags in (("none", []), (5, ["new"])):
+            client.post("items", rows=[{"item": "i1", "offer": offer, "tags": tags}])
+        assert "rows[0].user" in client.refusal("events", {"rows": [ROWS[0] | {"user": True}]})
+        assert "rows[0].item" in client.refusal("events", {"rows": [ROWS[0] | {"item": "i" * 1025}]})
+    with serving(folder) as client:
+        assert client.post("recommend", where=[["offer", "==", "5"]])["items"] == ["i1"]
+
+
 def test_what_was_posted_to_a_model_with_other_columns_is_reported(trained, tmp_path, caplog):
     renamed = pa.Table.from_pylist(events(99)).select(["user", "item", "time"]).rename_columns({"time": "at"})
-    stock = pa.table({"item": ["i1", "i2"], "size": [1, 2]})
+    stock = pa.table({"item": ["i1", "i2"], "size": pa.nulls(2, pa.int64())})
     model = hr.train_retrieval(renamed, user="user", item="item", time="at", items=stock, model="popularity")
     model.save(tmp_path / "other")
     with serving(trained("ease"), state=str(tmp_path / "state")) as client:

@@ -212,6 +212,8 @@ def _in_one_type(
     """Both in the catalogue's type. A column of quantities that happened to be whole may gain decimals."""
     if held.type == pa.null():
         return pa.nulls(len(held), given.type), given
+    if is_list_type(held.type) and held.type.value_type == pa.null() and is_list_type(given.type):
+        return held.cast(given.type), given
     try:
         if is_split and is_text(held.type) and is_list_type(given.type):
             given = pc.binary_join(given.cast(pa.list_(pa.string())), "|")

@@ -71,7 +71,7 @@ class LiveModel:
             raise HeadraceError(
                 "The model reads no past events, so it has no use for --history. Leave it out."
             )
-        self._items = None if item is None else PostedItems(item, self.reader)
+        self._items = None if item is None else PostedItems(item, self.reader, recommender.catalogue)
         self._store = open_store() if self._events or self._items else None
         self._lock = threading.Lock()
         self._snapshot, self._position = Snapshot(recommender, id), StorePosition("", -1, -1)

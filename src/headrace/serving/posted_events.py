@@ -16,7 +16,7 @@ from headrace.serving.state.store import Entry
 
 
 class StoredEvent(NamedTuple):
-    """An event as it was posted. `known_until` is the latest time that the model of that moment had seen."""
+    """An event as it was posted. `known_until` is a digest of how far the model's past then went."""
 
     known_until: str
     row: dict[str, Any]
@@ -54,7 +54,13 @@ class PostedEvents:
             if values.null_count:
                 place = values.is_null().index(True).as_py()
                 raise HeadraceError(f"`rows[{place}].{name}` has no value, and an event needs one.")
-        if self.user is not None and not all(0 < len(str(row[self.user])) <= MAX_ID_LENGTH for row in rows):
+            for place, row in enumerate(rows):
+                if isinstance(row[name], bool) or len(str(row[name])) > MAX_ID_LENGTH:
+                    raise HeadraceError(
+                        f"`rows[{place}].{name}` must be a number, or text of up to {MAX_ID_LENGTH:,} "
+                        "characters."
+                    )
+        if self.user is not None and any(row[self.user] == "" for row in rows):
             raise HeadraceError(f"Each value of {self.user!r} must have 1 to {MAX_ID_LENGTH:,} characters.")
         return [{name: row[name] for name in self.names if name in row} for row in rows]
 

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Awaitable, Sequence
 from contextlib import suppress
 from functools import cache
+from glob import glob
 from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -71,11 +72,11 @@ class Service:
             self._open_store().close()
 
     def reload_if_changed(self) -> None:
-        """A folder that fails is tried again once any of its files changes, as during a slow copy."""
+        """A folder that fails is tried again once its files or --history change, as during a slow copy."""
         with suppress(HeadraceError, OSError):
             if recommender_version(self.settings.path) == self.model.id:
                 return
-        if (files := _listing(self.settings.path)) == self._failed_files:
+        if (files := _listing(self.settings.path, self.settings.history)) == self._failed_files:
             return
         try:
             self.model.check_store()
@@ -136,8 +137,10 @@ class Service:
         return answers
 
 
-def _listing(folder: Path) -> list[tuple[str, int, int]]:
-    try:
-        return [(str(file), file.stat().st_size, file.stat().st_ctime_ns) for file in folder.rglob("*")]
-    except OSError:
-        return []
+def _listing(folder: Path, history: str | None) -> list[tuple[str, int, int]]:
+    found = []
+    with suppress(OSError):
+        for path in (folder, *map(Path, glob(str(Path(history).expanduser())) if history else ())):  # noqa: PTH207
+            for file in path.rglob("*") if path.is_dir() else [path] * path.exists():
+                found.append((str(file), file.stat().st_size, file.stat().st_ctime_ns))
+    return found
