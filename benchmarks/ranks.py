@@ -13,6 +13,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pyarrow.parquet as pq
 
 import headrace as hr
@@ -25,13 +26,13 @@ MAX_RATIO = 1.6
 WARM_UP_ROWS = 300_000
 
 
-def group_and_write(raw: hr.Dataset, out: Path) -> float:
-    """This process's CPU time."""
-    began = time.process_time()
+def group_and_write(raw: hr.Dataset, out: Path) -> tuple[float, float]:
+    """This process's CPU time, and the part of it that the system took."""
+    began, system = time.process_time(), os.times().system
     aggs = dict.fromkeys(LISTED, "list") | {"item": ["list", "count"]}
     workflow = hr.Workflow(["session", *LISTED] >> ops.Groupby("session", sort_cols="time", aggs=aggs))
     workflow.fit(raw).transform(raw).to_parquet(out, overwrite=True)
-    return time.process_time() - began
+    return time.process_time() - began, os.times().system - system
 
 
 def run_rank(files: list[str], out: Path, runs: int) -> None:
@@ -41,15 +42,18 @@ def run_rank(files: list[str], out: Path, runs: int) -> None:
     (out / f"seconds-{rank}.json").write_text(json.dumps(seconds))
 
 
-def run_job(ranks: int, out: Path) -> float:
-    """The least CPU time of a run, over all the ranks."""
+def run_job(ranks: int, out: Path) -> tuple[float, float]:
+    """The times of the median run, added up over the ranks."""
     shutil.rmtree(out, ignore_errors=True)
     out.mkdir(parents=True)
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     job = [f"--nproc-per-node={ranks}", "-m", "benchmarks.ranks", *sys.argv[1:], f"--rank-out={out}"]
     subprocess.run([sys.executable, *launcher, *job], check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
     by_rank = [json.loads(file.read_text()) for file in out.glob("seconds-*.json")]
-    return min(float(sum(run)) for run in zip(*by_rank, strict=True))
+    runs = sorted(np.sum(by_rank, axis=0).tolist())
+    total, system = runs[len(runs) // 2]
+    print(f"Ranks: {ranks}. CPU time: {total:.2f} s, of which {system:.2f} s in the system.", flush=True)
+    return total, system
 
 
 def main() -> int:
@@ -63,10 +67,10 @@ def main() -> int:
         run_rank(logs.files, arguments.rank_out, arguments.runs)
         return 0
     folders = [arguments.data / "ranks" / name for name in ("one", "several")]
-    one, several = map(run_job, (1, arguments.ranks), folders)
+    (one, _), (several, _) = map(run_job, (1, arguments.ranks), folders)
     first, second = (pq.read_table(sorted((folder / "sessions").glob("*.parquet"))) for folder in folders)
     shutil.rmtree(arguments.data / "ranks")
-    print(f"1 rank: {one:.2f} s. {arguments.ranks} ranks: {several:.2f} s, {several / one:.2f}x.")
+    print(f"The ratio is {several / one:.2f}, and its limit {MAX_RATIO}.")
     print("The outputs are equal." if (is_equal := first.equals(second)) else "The outputs differ.")
     return int(not is_equal or several > MAX_RATIO * one)
 
