@@ -8,6 +8,8 @@ learning rate by it, makes the two the same.
 import math
 from collections.abc import Mapping, Sequence
 from importlib import import_module
+from importlib.metadata import distributions
+from itertools import chain
 from typing import Any
 
 import torch
@@ -192,6 +194,10 @@ class ShardedTables:
 
 
 def require_torchrec() -> None:
+    # FBGEMM does not pin the PyTorch that it was built for, and loading it beside another may crash.
+    for found in chain.from_iterable(distributions(name=name) for name in ("fbgemm_gpu", "fbgemm_gpu_cpu")):
+        if found.version.startswith("1.") and not found.version.startswith(f"{_fbgemm_release()}."):
+            raise HeadraceError(f"FBGEMM {found.version} is not for PyTorch {torch.__version__}. {_fix()}")
     _torchrec("distributed")
 
 
@@ -234,10 +240,16 @@ def _only_shard(sharded: Any) -> Tensor:
 def _torchrec(module: str = "") -> Any:
     try:
         return import_module(f"torchrec.{module}" if module else "torchrec")
-    except (ImportError, OSError) as error:  # FBGEMM raises OSError if it was built for another PyTorch.
-        # FBGEMM 1.8 is built for PyTorch 2.13 and no other, and so on for each release. It does not say so.
-        release = int(torch.__version__.split(".")[1]) - 5
+    except (ImportError, OSError) as error:
         raise HeadraceError(
-            f"Sharding tables needs TorchRec, which cannot be imported ({error}). Install "
-            f"headrace[torchrec], with FBGEMM and TorchRec 1.{release} for PyTorch {torch.__version__}."
+            f"Sharding tables needs TorchRec, which cannot be imported ({error}). {_fix()}"
         ) from error
+
+
+def _fix() -> str:
+    return f"Install headrace[torchrec], with FBGEMM and TorchRec {_fbgemm_release()}."
+
+
+def _fbgemm_release() -> str:
+    """The two are released together: 1.8 with PyTorch 2.13, and so on."""
+    return f"1.{int(torch.__version__.split('.')[1]) - 5}"
