@@ -74,6 +74,20 @@ def test_each_posted_event_counts_in_the_next_request_of_every_worker(model, fol
         assert "'dwell'" in client.refusal("events", {"rows": [LATER[0] | {"dwell": 1e300}]})
 
 
+def test_late_events_take_their_place_among_those_of_earlier_runs(model, folder, device, monkeypatch):
+    monkeypatch.setattr(recent_events, "_MIN_RUN", 1)
+    monkeypatch.setattr(recent_events, "_RUN_RATIO", 1)
+    rows = [row | {"user": 1 + place % 2} for place, row in enumerate(LATER[:40])]
+    posted = []
+    with serving(folder, device=str(device)) as client:
+        for lot in (rows[:10] + rows[36:], rows[10:16] + rows[34:36], rows[20:23]):
+            client.post("events", rows=lot)
+            posted += lot
+            assert client.post("score", rows=CANDIDATES)["scores"] == scores_after(model, posted)
+        own = [rows[25], rows[27], *CANDIDATES]
+        assert client.post("score", rows=own)["scores"] == scores_after(model, posted, own)
+
+
 def test_rows_are_events_for_their_own_request_alone(model, folder):
     posted, logged = LATER[1:60:2], LATER[:60:2]
     requests = [

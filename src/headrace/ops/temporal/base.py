@@ -99,6 +99,10 @@ class TemporalOp(StatefulOp[Past], JointOp, ReadsIds):
     def answer(self, events: Events, queries: Queries, ranges: Ranges) -> Answers:
         return self.completed(events, self.found(events, queries, ranges))
 
+    def answer_in_any_order(self, events: Events, queries: Queries, ranges: Ranges) -> Answers:
+        """An `answer` that can be combined with another whose events lie among these, as late ones do."""
+        return self.answer(events, queries, ranges)
+
     def stored_value(self, name: str, column: Column) -> Column:
         """One of the `values` in the form that `answer` reads, and that is saved."""
         return column
@@ -235,9 +239,10 @@ class TemporalOp(StatefulOp[Past], JointOp, ReadsIds):
     def answered(self, queries: Queries, given: Iterable[Events], past: Past | None) -> dict[str, Column]:
         """The outputs, from the saved events and then the `given` ones, whose parts are in order."""
         later, until = None, None
+        answer = self.answer_in_any_order if past is not None and past.recent else self.answer
         for events in given if past is None or past.given != "queries" else ():
             ranges = events.ranges(queries)
-            later = self._added(later, self.answer(events, queries, ranges))
+            later = self._added(later, answer(events, queries, ranges))
             if past is not None and past.given == "any":
                 until = hidden_from(events, queries.times if until is None else until, ranges)
         return self.after_past(queries._replace(until=until), later, past)
@@ -246,6 +251,7 @@ class TemporalOp(StatefulOp[Past], JointOp, ReadsIds):
         """The outputs, from the saved events and from what the given ones have answered."""
         earlier, gaps, is_whole = None, [], past is not None and isinstance(past.saved, HeldEvents)
         queries = queries.as_floats() if pa.types.is_floating(self.time_column.dtype) else queries
+        answer = self.answer_in_any_order if past is not None and past.recent else self.answer
         for events in past.parts(queries, self) if past is not None else ():
             ranges = events.ranges(queries)
             has_gaps = DROPPED_SINCE in events.table.columns
@@ -255,7 +261,7 @@ class TemporalOp(StatefulOp[Past], JointOp, ReadsIds):
                 if later is not None and not is_seen.any():
                     continue
                 gaps += [(has_gap & is_seen, events.time_at(ranges.starts))] if has_gaps else []
-            earlier = self._added(earlier, self.answer(events, queries, ranges))
+            earlier = self._added(earlier, answer(events, queries, ranges))
         answers = earlier if later is None else self._added(earlier, later)
         if answers is None:
             events = self.events(Table.from_arrow(vars(self)["_inputs"].empty_table(), queries.times.device))

@@ -25,6 +25,8 @@ from headrace.table.events import Events, Queries, Ranges, as_column, kept_rows,
 
 # Positions within a column are int32.
 _MAX_ELEMENTS = 2**31 - 1
+# Among History's answers, the times of the lists' elements. No column has this name.
+_TIMES = "\0times"
 
 
 class _LatestEvents(TemporalOp):
@@ -129,10 +131,19 @@ class History(_LatestEvents):
         values = {name: events.prepared(name, lambda: self._typed(events, name)) for name in self.values}  # noqa: B023
         return {name: Lists(offsets, _runs(each, starts, offsets, size)) for name, each in values.items()}
 
+    def answer_in_any_order(self, events: Events, queries: Queries, ranges: Ranges) -> Answers:
+        found = self.found(events, queries, ranges)
+        answers = self.completed(events, found)
+        lists = answers[self.values[0]]
+        places = range_positions(found["runs"][0] >> 32, lists.offsets, len(lists.elements))
+        return {**answers, _TIMES: events.times.index_select(0, places)}
+
     def combine(self, earlier: Answers, later: Answers) -> Answers:
         first, second = earlier[self.values[0]], later[self.values[0]]
         if not len(first.elements) or not len(second.elements):
             return earlier if len(first.elements) else later
+        if _TIMES in earlier and _TIMES in later:
+            return self._merged_by_time(earlier, later)
         later_lengths = second.offsets.diff()
         earlier_lengths = torch.minimum(first.offsets.diff(), self.length - later_lengths)
         starts = torch.stack(
@@ -146,11 +157,29 @@ class History(_LatestEvents):
         return joined
 
     def columns_of(self, answers: Answers) -> dict[str, Column]:
-        return {f"{name}_history": lists for name, lists in answers.items()}
+        return {f"{name}_history": answers[name] for name in self.values}
 
     def looks_before(self, answers: Answers, queries: Queries, times: Tensor) -> Tensor:
         lengths: Tensor = answers[self.values[0]].offsets.diff()
         return lengths < self.length
+
+    def _merged_by_time(self, earlier: Answers, later: Answers) -> Answers:
+        first, second = (each[self.values[0]].offsets for each in (earlier, later))
+        owners = torch.cat(
+            [
+                torch.repeat_interleave(offsets.diff(), output_size=len(each[_TIMES]))
+                for offsets, each in ((first, earlier), (second, later))
+            ]
+        )
+        times, ends = torch.cat([earlier[_TIMES], later[_TIMES]]), first + second
+        order = times.argsort(stable=True)
+        order = order[owners[order].argsort(stable=True)]
+        offsets = offsets_from_lengths(lengths := ends.diff().clamp_(max=self.length))
+        kept = order[range_positions((ends[1:] - lengths).long(), offsets, _checked_size(offsets))]
+        merged: Answers = {_TIMES: times[kept]}
+        for name in self.values:
+            merged[name] = Lists(offsets, concat([earlier[name].elements, later[name].elements]).take(kept))
+        return merged
 
     def _typed(self, events: Events, name: str) -> Column:
         column, dtype = events.table[value_name(name)], vars(self)["_dtypes"][name]
