@@ -66,7 +66,12 @@ def spill_by_range(scan: Pass, bounds: RangeBounds, scratch: Scratch) -> list[li
 
 def by_range(results: Iterable[list[list[SpillBlock]]]) -> list[list[SpillBlock]]:
     """The blocks of several chunks or tasks, by range."""
-    return [list(chain.from_iterable(each)) for each in zip(*results, strict=True)]
+    ranges: list[list[SpillBlock]] = []
+    for result in results:  # One at a time, as each has a list for every range.
+        ranges = ranges or [[] for _ in result]
+        for blocks, more in zip(ranges, result, strict=True):
+            blocks += more
+    return ranges
 
 
 def sample_keys(keys: Schema, share: float, table: Table, first_row: int) -> pa.RecordBatch:

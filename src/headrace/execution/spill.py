@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -63,6 +64,26 @@ class _Format:
         if self._is_bare:
             return pa.ipc.read_record_batch(buffer, self.stored)
         return pa.ipc.open_stream(buffer).read_next_batch()
+
+
+class PackedRows:
+    """A few rows as one block in memory. As a table they would be dozens of scattered allocations."""
+
+    __slots__ = ("_block", "_format")
+
+    def __init__(self, table: Table) -> None:
+        schema, self._format = _layout_of(table.to_arrow().schema.serialize().to_pybytes())
+        self._block = self._format.encoded(as_batch(table, schema)).to_pybytes()
+
+    def to_arrow(self) -> pa.Table:
+        return pa.Table.from_batches([self._format.decoded(pa.py_buffer(self._block))])
+
+
+@lru_cache
+def _layout_of(columns: bytes) -> tuple[Schema, _Format]:
+    """It takes a serialised schema, since not every type can be hashed."""
+    schema = Schema.from_arrow(pa.ipc.read_schema(pa.py_buffer(columns)))
+    return schema, _Format(schema)
 
 
 def spill(scratch: Scratch, schema: Schema, batches: Iterable[pa.RecordBatch]) -> list[list[SpillBlock]]:

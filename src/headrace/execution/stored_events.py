@@ -21,7 +21,7 @@ from headrace.execution.exchange import Exchange
 from headrace.execution.executor import Executor
 from headrace.execution.passes import SourceColumns
 from headrace.execution.row_keys import ROW_KEY, WithRowKey
-from headrace.execution.spill import Spilled
+from headrace.execution.spill import PackedRows, Spilled
 from headrace.execution.stores import Counts, Provenance, Store
 from headrace.kernels.buffers import download
 from headrace.kernels.cpu.searching import matching_rows
@@ -69,14 +69,16 @@ class Asker(Protocol):
 
 
 class _Block(NamedTuple):
-    """Some consecutive rows, with the word, key and time of their first and last event."""
+    """Some consecutive rows, with the word and time of their first and last event."""
 
     rows: range
     words: tuple[int, int]
-    keys: tuple[Any, Any]
     times: tuple[float, float]
     first_key_ends: float
     """The time of the first key's last event in the block."""
+    is_one_key: bool
+    continues: bool
+    """Whether its first key is the last one of the block before."""
 
 
 class HeldEvents(SentOnce):
@@ -121,12 +123,12 @@ class StoredEvents(SentOnce):
     """The events among the rows of a store, which are in the order of `in_event_order`."""
 
     def __init__(self, store: Spilled, budget: Budget) -> None:
-        self.store, self._budget, rows = store, budget, range(store.num_rows)
-        self._block_rows = block_rows = _block_rows(store, budget.smallest)
+        self.store, self._budget, self._block_rows = store, budget, _block_rows(store, budget.smallest)
         self._keys = key_names(store.schema.to_arrow())
         self._names = {name: name for name in store.schema.names if name != ROW_KEY.name}
-        runs = (rows[first : first + block_rows] for first in rows[::block_rows])
-        self._blocks = [block for block in map(self._described, runs) if block]
+        # In a thread of the passes' kind, whose memory they reuse. The caller's pools would keep their own.
+        with ThreadPool(CPU) as pool:
+            (self._blocks,) = pool.map(list, [self._described()], 1)
         self._words = np.array([block.words for block in self._blocks], np.int64).reshape(-1, 2)
         self._stand_ins = Prepared()
 
@@ -164,9 +166,8 @@ class StoredEvents(SentOnce):
         """Each block, with the time of the very last event of its last key."""
         ends = [block.times[1] for block in self._blocks]
         for number in reversed(range(1, len(ends))):
-            block = self._blocks[number]
-            if self._blocks[number - 1].keys[1] == block.keys[0]:
-                ends[number - 1] = ends[number] if block.keys[0] == block.keys[1] else block.first_key_ends
+            if (block := self._blocks[number]).continues:
+                ends[number - 1] = ends[number] if block.is_one_key else block.first_key_ends
         sweeper = Sweeper(device, self._budget)
         for block, end in zip(self._blocks, ends, strict=True):
             yield self._read(block, device), end
@@ -175,13 +176,13 @@ class StoredEvents(SentOnce):
 
     def parts(self, queries: Queries, asker: Asker) -> Iterator[Events]:
         """All that the queries need, in order."""
-        device, waiting = queries.times.device, list[pa.Table]()
+        device, waiting, size = queries.times.device, list[pa.Table](), 0
         for rows in self._needed(queries, asker):
-            is_full = sum(map(len, waiting)) + len(rows) > self._block_rows
-            if waiting and (is_full or rows.schema != waiting[0].schema):
+            if waiting and (size + len(rows) > self._block_rows or rows.schema != waiting[0].schema):
                 yield Events(only_events(Table.from_arrow(pa.concat_tables(waiting), device)))
-                waiting = []
+                waiting, size = [], 0
             waiting.append(rows)
+            size += len(rows)
         if waiting:
             yield Events(only_events(Table.from_arrow(pa.concat_tables(waiting), device)))
 
@@ -200,7 +201,7 @@ class StoredEvents(SentOnce):
         for number in np.flatnonzero(starts < stops).tolist():
             block = self._blocks[number]
             # A key's first block is always read, since it says when the key's events begin.
-            if number and self._blocks[number - 1].keys[1] == block.keys[0] == block.keys[1]:
+            if block.continues and block.is_one_key:
                 word, (first, last) = block.words[0], block.times
                 if word not in edges:
                     edges[word] = _edges(queries, words == word, asker.shifts())
@@ -213,8 +214,8 @@ class StoredEvents(SentOnce):
 
     def _stand_in(self, block: _Block, asker: Asker, device: torch.device) -> pa.Table:
         name = f"{block.rows} {asker.identity}"
-        # The copy lets go of the block, of which the stand-in may be a slice.
-        return self._stand_ins.get(name, CPU, lambda: _copied(asker.stand_in(self._read(block, device))))
+        rows = self._stand_ins.get(name, CPU, lambda: PackedRows(asker.stand_in(self._read(block, device))))
+        return rows.to_arrow()
 
     def _read(self, block: _Block, device: torch.device) -> Events:
         rows = self.store.read_runs([block.rows], list(self._names), device)
@@ -227,16 +228,27 @@ class StoredEvents(SentOnce):
         found = [batch.take(matching_rows(batch[WORD].to_numpy(), wanted)) for batch in rows.to_batches()]
         return pa.Table.from_batches(found, rows.schema)
 
-    def _described(self, rows: range) -> _Block | None:
-        """None if the rows hold no event."""
-        events = Events(only_events(self.store.read_runs([rows], self._own_names, CPU)))
-        if not len(events):
-            return None
-        ends, times = torch.tensor([0, len(events) - 1]), events.times
-        keys = Table({name: events.table[name].take(ends) for name in self._keys}, 2, CPU).to_arrow()
-        first, last = (tuple(column[end] for column in keys.columns) for end in (0, 1))
-        words, first_key_ends = events.table.tensor(WORD)[ends].tolist(), times[events.offsets[1] - 1].item()
-        return _Block(rows, tuple(words), (first, last), tuple(times[ends].tolist()), first_key_ends)
+    def _described(self) -> Iterator[_Block]:
+        """The blocks that hold events. They keep no key, as each would pin a page of Arrow's pool."""
+        rows, sweeper, key_before = range(len(self)), Sweeper(CPU, self._budget), None
+        for start in rows[:: self._block_rows]:
+            run = rows[start : start + self._block_rows]
+            events = Events(only_events(self.store.read_runs([run], self._own_names, CPU)))
+            if not len(events):
+                continue
+            ends, times = torch.tensor([0, len(events) - 1]), events.times
+            keys = Table({name: events.table[name].take(ends) for name in self._keys}, 2, CPU).to_arrow()
+            first, last = (tuple(column[end] for column in keys.columns) for end in (0, 1))
+            yield _Block(
+                run,
+                words=tuple(events.table.tensor(WORD)[ends].tolist()),
+                times=tuple(times[ends].tolist()),
+                first_key_ends=times[events.offsets[1] - 1].item(),
+                is_one_key=first == last,
+                continues=first == key_before,
+            )
+            key_before = last
+        sweeper.finish()
 
 
 SortedEvents: TypeAlias = HeldEvents | StoredEvents
@@ -289,10 +301,6 @@ def _budget(executor: Executor) -> Budget:
 
 def _sorted(names: Sequence[str], table: Table) -> Table:
     return in_event_order(table.select(names))
-
-
-def _copied(table: Table) -> pa.Table:
-    return table.to_arrow().take(np.arange(table.num_rows))
 
 
 def _edges(queries: Queries, chosen: Tensor, shifts: Sequence[float]) -> list[list[float]]:

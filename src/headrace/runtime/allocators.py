@@ -1,6 +1,8 @@
 """Catching failed allocations, and returning to the system the freed memory that allocators keep."""
 
 import ctypes
+import os
+import weakref
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -14,12 +16,18 @@ from headrace.runtime.memory import Budget
 
 Result = TypeVar("Result")
 
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+_malloc_trim, _mallopt, _prctl = (
+    getattr(ctypes.CDLL(None), name, None) for name in ("malloc_trim", "mallopt", "prctl")
+)
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _MAX_MMAP_THRESHOLD = -1, -3, 32 << 20
+_GLIBC_SETTINGS = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "GLIBC_TUNABLES")
+_PR_SET_THP_DISABLE, _PR_GET_THP_DISABLE = 41, 42
 
 # PyTorch's allocators of plain and of pinned host memory raise a bare RuntimeError.
 _FAILURE_TEXTS = ("DefaultCPUAllocator", "std::bad_alloc", "CUDA error: out of memory")
 _CHECKS_PER_BUDGET = 32
 _HOST_GROWTH_SHARE, _DEVICE_CACHE_SHARE = 0.25, 0.6
+_SHARE_FOR_HEAP_END = 1 / 16
 # What the pools may already keep when a sweeper starts. Under a small budget it always sweeps.
 _UNSEEN_BYTES = 64 << 20
 
@@ -42,6 +50,38 @@ def return_freed_memory(device: torch.device) -> None:
         _return_host_memory(device)
 
 
+class _LeanAllocators:
+    """While one of these lives, the process's allocators keep little that a sweep cannot return.
+
+    Arrow's pool asks for huge pages but returns only the parts that it has used, and over a long job the rest
+    adds up. glibc keeps up to 64 MB at the end of each thread's heap, which `malloc_trim` does not reach.
+    """
+
+    _current: Callable[[], "_LeanAllocators | None"] = staticmethod(lambda: None)
+
+    def __init__(self, budget: Budget) -> None:
+        # What the program or its launcher has chosen stays.
+        if not _process_control(_PR_GET_THP_DISABLE, 0):
+            _process_control(_PR_SET_THP_DISABLE, 1)
+            weakref.finalize(self, _process_control, _PR_SET_THP_DISABLE, 0)
+        if _mallopt and _malloc_trim and not any(name in os.environ for name in _GLIBC_SETTINGS):
+            # From here on glibc does not raise these two by itself, so they are left where it would stop.
+            _mallopt(_M_MMAP_THRESHOLD, _MAX_MMAP_THRESHOLD)
+            _mallopt(_M_TRIM_THRESHOLD, int(budget.host * _SHARE_FOR_HEAP_END))
+            weakref.finalize(self, _mallopt, _M_TRIM_THRESHOLD, 2 * _MAX_MMAP_THRESHOLD)
+
+    @classmethod
+    def shared(cls, budget: Budget) -> "_LeanAllocators":
+        if (lean := cls._current()) is None:
+            cls._current = weakref.ref(lean := cls(budget))
+        return lean
+
+
+def _process_control(option: int, value: int) -> int:
+    """-1 where the system has no such option."""
+    return int(_prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))) if _prctl else -1
+
+
 class Sweeper:
     """Returns freed memory to the system during a pass, once there is enough to matter to the budget."""
 
@@ -51,6 +91,8 @@ class Sweeper:
         self._resident = psutil.Process().memory_info().rss
         # Asking a GPU's allocator is slow, so under a large budget the first check comes late.
         self._unseen_bytes = min(0, _UNSEEN_BYTES - int(budget.smallest * _HOST_GROWTH_SHARE))
+        is_small = budget.host * _HOST_GROWTH_SHARE <= _UNSEEN_BYTES
+        self._lean = _LeanAllocators.shared(budget) if is_small else None
 
     def note(self, nbytes: int) -> None:
         """Call it in the thread that has just worked on `nbytes`, because some pools are the thread's own."""

@@ -20,7 +20,7 @@ from headrace.dataset import LazyTable
 from headrace.execution.exchange import Exchange
 from headrace.execution.passes import SourceColumns
 from headrace.execution.row_keys import ROW_KEY, in_row_key_order
-from headrace.execution.stored_events import HeldEvents, SortedEvents, sorted_events
+from headrace.execution.stored_events import HeldEvents, SortedEvents, StoredEvents, sorted_events
 from headrace.execution.stores import Store
 from headrace.io.source import ReadPath, Source, SourceView, Span
 from headrace.kernels.buffers import empty
@@ -101,9 +101,11 @@ class _Answers(SourceView):
     def read(self, spans: Sequence[Span], names: Sequence[str], device: torch.device) -> Table:
         rows = self.parent.read(spans, self._needs(names), device)
         columns, wanted = dict(rows.columns), self._wanted(names)
-        for number, found in zip(
-            wanted, spread_on(device, partial(self._outputs, rows), wanted), strict=True
-        ):
+        work = partial(self._outputs, rows)
+        # Each thread that reads stored blocks keeps their memory in its own pool, beyond the chunk's share.
+        is_stored = any(isinstance(events, StoredEvents) for events in self._events)
+        outputs = map(work, wanted) if is_stored else spread_on(device, work, wanted)
+        for number, found in zip(wanted, outputs, strict=True):
             columns |= {slot: found[name] for slot, name in self._members[number].outputs.items()}
         return Table(columns, rows.num_rows, device).select(names)
 
