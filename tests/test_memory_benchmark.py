@@ -21,9 +21,10 @@ def test_a_case_is_right_and_rows_out_of_order_are_not(device, tmp_path, name):
 
 
 def test_each_target_can_be_missed():
-    assert misses(Figures(1.0, 12.0, 125, 125, 999), 100) == []
-    assert misses(Figures(1.0, 12.1, 126, 126, 0), 100) == [
+    assert misses(Figures(1.0, 12.0, 125, 125, 999, 100, 100), 100, 1.25) == []
+    assert misses(Figures(1.0, 12.1, 126, 126, 0, 100, 126), 100, 1.25) == [
         "MISSED host memory",
         "MISSED GPU memory",
+        "MISSED growth",
         "MISSED time",
     ]

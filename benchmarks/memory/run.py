@@ -4,10 +4,13 @@ It fails if an output is wrong, if peak memory exceeds 1.25 times the budget, or
 over 12 times as long. The host's peak is resident memory over that of the process once it has run the case
 on a few rows. The GPU's is what PyTorch allocated. The two sizes take turns, so that both meet the same
 noise, and a time is the median of its runs. It needs Linux.
+
+Growth is a peak over the same peak at a tenth of the rows. `rolling` also fails if that exceeds 1.25.
 """
 
 import argparse
 import json
+import math
 import os
 import shutil
 import statistics
@@ -29,12 +32,13 @@ import torch
 import headrace as hr
 from benchmarks.arguments import data_parser, positive
 from benchmarks.machine import describe_machine
-from benchmarks.measure import Runs, in_fresh_process, measure
+from benchmarks.measure import Runs, in_fresh_process, measure, peak_host_bytes
 from benchmarks.memory.cases import CASES
 from benchmarks.memory.events import ROW_BYTES, generate
 from headrace.runtime.allocators import return_freed_memory
 
 SCALE, MAX_MEMORY, MAX_TIME = 10, 1.25, 12
+MAX_GROWTH = {"rolling": 1.25}
 WARM_UP_ROWS, WARM_UP_BUDGET = 100_000, 4 * 10**6
 
 
@@ -45,6 +49,13 @@ class Figures:
     host_bytes: int
     gpu_bytes: int
     gpu_reserved_bytes: int
+    tenth_host_bytes: int
+    tenth_gpu_bytes: int
+
+    @property
+    def growth(self) -> tuple[float, float]:
+        """On the host and on the GPU."""
+        return self.host_bytes / max(1, self.tenth_host_bytes), self.gpu_bytes / max(1, self.tenth_gpu_bytes)
 
 
 def run_case(
@@ -52,6 +63,9 @@ def run_case(
 ) -> Figures:
     def run(folder: Path, memory_limit: int) -> None:
         CASES[name].run(hr.Dataset(folder, device=device, memory_limit=memory_limit), out)
+
+    def peaks() -> tuple[int, int]:
+        return peak_host_bytes() - idle, 0 if device == "cpu" else torch.cuda.max_memory_allocated(device)
 
     os.sched_setaffinity(0, cores)
     timed = partial(measure, device=device, reset=partial(shutil.rmtree, out, ignore_errors=True))
@@ -61,17 +75,18 @@ def run_case(
     return_freed_memory(torch.device("cpu"))
     idle = psutil.Process().memory_info().rss
     Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from here.
-    tenth_seconds, seconds = [], []
+    tenth_seconds, seconds, tenth_peaks = [], [], None
     for _ in range(runs):
         tenth_seconds += timed(partial(run, tenth, budget), Runs(2)).warm_seconds
+        tenth_peaks = tenth_peaks or peaks()
         long = timed(partial(run, whole, budget), Runs(0))
         seconds.append(long.first_seconds)
     return Figures(
         statistics.median(tenth_seconds),
         statistics.median(seconds),
-        long.peak_host_bytes - idle,
-        0 if device == "cpu" else torch.cuda.max_memory_allocated(device),
+        *peaks(),
         long.peak_gpu_bytes or 0,
+        *tenth_peaks,
     )
 
 
@@ -90,10 +105,11 @@ def wrong_columns(name: str, given: Path, out: Path) -> list[str]:
     return [column for column, values in expected.items() if not is_right(read(out, column), values)]
 
 
-def misses(figures: Figures, budget: int) -> list[str]:
+def misses(figures: Figures, budget: int, max_growth: float = math.inf) -> list[str]:
     checks = {
         "host memory": figures.host_bytes > MAX_MEMORY * budget,
         "GPU memory": figures.gpu_bytes > MAX_MEMORY * budget,
+        "growth": max(figures.growth) > max_growth,
         "time": figures.seconds > MAX_TIME * figures.tenth_seconds,
     }
     return [f"MISSED {target}" for target, is_missed in checks.items() if is_missed]
@@ -136,15 +152,19 @@ def main(argv: list[str] | None = None) -> int:
                 return {"failures": ["FAILED"]}
             finally:
                 free_cores.put(own)
-        failures = wrong + misses(found, budget)
+        failures = wrong + misses(found, budget, MAX_GROWTH.get(name, math.inf))
         times = f"{found.tenth_seconds:9.2f}{found.seconds:9.2f}{found.seconds / found.tenth_seconds:7.1f}"
         peaks = f"{found.host_bytes / budget:13.2f}{found.gpu_bytes / budget:12.2f}"
-        print(f"{name:12}{times}{peaks}  {', '.join(failures) or 'ok'}", flush=True)
+        growth = "{:13.2f}{:12.2f}".format(*found.growth)
+        print(f"{name:12}{times}{peaks}{growth}  {', '.join(failures) or 'ok'}", flush=True)
         return {**asdict(found), "failures": failures}
 
     print(f"memory: {rows:,} rows of {ROW_BYTES} bytes, budget {budget / 1e6:,.0f} MB, device {device}")
     print(f"{jobs} at a time, each on {len(cores) // jobs} cores")
-    print(f"{'case':12}{'tenth s':>9}{'all s':>9}{'ratio':>7}{'host/budget':>13}{'GPU/budget':>12}")
+    print(
+        f"{'case':12}{'tenth s':>9}{'all s':>9}{'ratio':>7}{'host/budget':>13}{'GPU/budget':>12}"
+        f"{'host growth':>13}{'GPU growth':>12}"
+    )
     with ThreadPoolExecutor(jobs) as pool:
         results = dict(zip(arguments.cases, pool.map(checked, arguments.cases), strict=True))
     if arguments.json:
