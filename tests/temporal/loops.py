@@ -5,7 +5,8 @@ import math
 import numpy as np
 import pyarrow as pa
 
-from headrace import ops
+from headrace import Dataset, ops
+from headrace.ops.temporal.versions import LargeVersions
 
 AGGS = ["count", "sum", "mean", "min", "max", "decayed"]
 WINDOWS, DELAY, LENGTH = [12, 3, 40], 2, 3
@@ -76,6 +77,38 @@ def expected(table, where=None, by=("user",), queries=None):
         values[f"{prefix}_since_last"] = now - past[-1]["time"] if past else None
         found.append(values)
     return pa.Table.from_pylist(found)
+
+
+def versions(seed=0):
+    """A table for JoinAsOf that is too large for a budget of 2 MB, with a key that fills many blocks."""
+    return log(50 + seed, rows=12_000, keys=50, hot=0.6).select(["user", "time", "price", "item"])
+
+
+def joined(path, *, on_disk, **options):
+    """A node with the items of the file's table. `options` are those of its Dataset."""
+    table = Dataset(path, memory_limit="2MB" if on_disk else None, **options)
+    op = ops.JoinAsOf(table, on="user", time="time")
+    assert isinstance(op.table, LargeVersions) == on_disk
+    return (["user", "time"] >> op)["item"]
+
+
+def joins(path, **options):
+    """The same join from memory and from disk."""
+    held, stored = (joined(path, on_disk=on_disk, **options) for on_disk in (False, True))
+    return (held >> ops.Rename(name="held")) + (stored >> ops.Rename(name="stored"))
+
+
+def with_joined(wanted, table, queries):
+    """`wanted` with the columns of `joins` for each of the `queries`."""
+    items = {}
+    for row in table.to_pylist():
+        if row["user"] is not None and row["time"] is not None:
+            items.setdefault(row["user"], {})[row["time"]] = row["item"]
+    found = []
+    for row in queries.to_pylist():
+        own = {} if row["time"] is None else items.get(row["user"], {})
+        found.append(own.get(max((time for time in own if time <= row["time"]), default=None)))
+    return wanted.append_column("held", [found]).append_column("stored", [found])
 
 
 def assert_same(found, wanted):

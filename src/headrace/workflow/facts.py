@@ -1,6 +1,7 @@
 """What ranks compare of their workflows before they share a job."""
 
 from collections.abc import Sequence
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -13,7 +14,7 @@ from headrace.kernels.hashing import Keys
 from headrace.ops import Categorify
 from headrace.ops.base import Op, StatefulOp
 from headrace.ops.expressions import Expression
-from headrace.ops.temporal import TemporalOp
+from headrace.ops.temporal import JoinAsOf, TemporalOp
 from headrace.runtime.device import CPU
 from headrace.schema import is_list_type
 from headrace.table.arrow import from_arrow
@@ -24,6 +25,7 @@ from headrace.workflow.graph_text import op_text
 from headrace.workflow.plan import Step
 
 _MAX_COMPARED_IDS = 1 << 18
+_SKETCHED_ROWS = 1 << 16
 _PRIME = 2**31 - 1
 _sketches: WeakKeyDictionary[Step, list[object]] = WeakKeyDictionary()
 
@@ -37,7 +39,11 @@ def plan_facts(steps: Sequence[Step]) -> dict[str, object]:
         facts[name] = op_text(op) if _is_built_in(op) else type(op).__name__
         facts |= {f"{setting} in {name}": value for setting, value in _user_settings(op).items()}
         if step not in _sketches:
-            _sketches[step] = [_sketch(table) for table in _tables_of(step)]
+            _sketches[step] = (
+                [_sketch_of_versions(op)]
+                if isinstance(op, JoinAsOf)
+                else list(map(_sketch, _tables_of(step)))
+            )
         facts[f"a sketch of the tables and the statistics of {name}"] = _sketches[step]
     return facts
 
@@ -73,10 +79,27 @@ def _tables_of(step: Step) -> list[pa.Table]:
     return tables
 
 
-def _sketch(table: pa.Table) -> list[object]:
+def _sketch_of_versions(op: JoinAsOf) -> list[object]:
+    """It is the same whether a rank's budget lets it hold the table, or it has sorted it on disk."""
+    table = op.table if isinstance(op.table, pa.Table) else op.table.to_arrow()
+    sketches: list[Any] = []
+    for first in range(0, len(table), _SKETCHED_ROWS):
+        rows = table.slice(first, _SKETCHED_ROWS)
+        # Those that match nothing are left out, as the sort may have dropped them.
+        can_match = np.ones(len(rows), np.bool_)
+        for name in op.also_reads():
+            can_match &= ~rows[name].is_null(nan_is_null=True).to_numpy()
+        if pa.types.is_floating(rows[op.time].type):
+            can_match &= np.isfinite(rows[op.time].to_numpy())
+        sketches.append(_sketch(rows, can_match))
+    return [sum(each) for each in zip(*sketches, strict=True)]
+
+
+def _sketch(table: pa.Table, counted: NDArray[np.bool_] | None = None) -> list[object]:
     """It is the same on every device, which may differ in the order of groups and in a float's last bits.
 
-    Each row's other values give it a hash, which weighs its floats.
+    Each row's other values give it a hash, which weighs its floats. The sketches of a table's parts add
+    up to its own.
     """
     hashes, floats = np.ones(len(table), np.int64), []
     for column in table.columns if len(table) else ():
@@ -87,17 +110,16 @@ def _sketch(table: pa.Table) -> list[object]:
         if pa.types.is_floating(values.type):
             numbers = values.cast(pa.float64()).to_numpy(zero_copy_only=False)
             floats.append((np.nan_to_num(numbers, posinf=1, neginf=-1), rows))
-        elif values.null_count < len(values) and not (
-            is_opaque(values.type) or pa.types.is_nested(values.type)
-        ):
-            np.add.at(
-                hashes, rows[values.is_valid().to_numpy(zero_copy_only=False)], _hashes(values.drop_null())
-            )
+        elif not (is_opaque(values.type) or pa.types.is_nested(values.type)):
+            if values.null_count < len(values):
+                present = rows[values.is_valid().to_numpy(zero_copy_only=False)]
+                np.add.at(hashes, present, _hashes(values.drop_null()))
             hashes = (hashes % _PRIME) ** 2 % _PRIME
-    weights = 1 + hashes / _PRIME
+    counted = np.ones(len(table), np.bool_) if counted is None else counted
+    weights = (1 + hashes / _PRIME) * counted
     # A plain sum could cancel, and magnitudes alone would hide a sign.
     sums = (float(weights[rows] @ (np.abs(numbers) + numbers / 2)) for numbers, rows in floats)
-    return [len(table), int(hashes.sum()), *sums]
+    return [int(counted.sum()), int(hashes[counted].sum()), *sums]
 
 
 def _hashes(values: pa.Array) -> NDArray[np.int64]:

@@ -94,12 +94,12 @@ class LargeVersions:
         schema = Schema.from_arrow(no_rows.schema)
         rows = Computed(columns.source, schema, partial(_all_names, roles), partial(_event_rows, roles))
         events = sorted_events("JoinAsOf", executor, SourceColumns(rows, schema.names), numbered=False)[1]
-        self.roles = roles
+        self.roles, self._given_rows = roles, len(columns.rows)
         self._events = settled(events.store, executor, 1) if isinstance(events, StoredEvents) else events
         self._key_types = [schema[key_name(number)].dtype for number in range(len(roles.keys))]
 
     def __repr__(self) -> str:
-        return f"<{len(self._events):,} rows>"
+        return f"<{self._given_rows:,} rows>"
 
     def to_arrow(self) -> pa.Table:
         """The table in the order of its keys and times. It stays in the files."""
