@@ -5,8 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from headrace.runtime.allocators import Sweeper
-from headrace.runtime.device import CPU
+from headrace.runtime.allocators import LeanAllocators
 from headrace.runtime.memory import Budget
 
 
@@ -18,9 +17,9 @@ def test_huge_pages_come_back_with_the_last_small_budget():
     gc.collect()
     if not has_huge_pages():
         pytest.skip("This process has no huge pages")
-    roomy = Sweeper(CPU, Budget(10**9, 10**9))
+    roomy = LeanAllocators.under(Budget(10**9, 10**9))
     assert has_huge_pages()
-    first, second = (Sweeper(CPU, Budget(10**7, 10**7)) for _ in range(2))
+    first, second = (LeanAllocators.under(Budget(10**7, 10**7)) for _ in range(2))
     del first, roomy
     assert not has_huge_pages()
     del second

@@ -50,14 +50,14 @@ def return_freed_memory(device: torch.device) -> None:
         _return_host_memory(device)
 
 
-class _LeanAllocators:
+class LeanAllocators:
     """While one of these lives, the process's allocators keep little that a sweep cannot return.
 
     Arrow's pool asks for huge pages but returns only the parts that it has used, and over a long job the rest
     adds up. glibc keeps up to 64 MB at the end of each thread's heap, which `malloc_trim` does not reach.
     """
 
-    _current: Callable[[], "_LeanAllocators | None"] = staticmethod(lambda: None)
+    _current: Callable[[], "LeanAllocators | None"] = staticmethod(lambda: None)
 
     def __init__(self, budget: Budget) -> None:
         # What the program or its launcher has chosen stays.
@@ -71,7 +71,10 @@ class _LeanAllocators:
             weakref.finalize(self, _mallopt, _M_TRIM_THRESHOLD, 2 * _MAX_MMAP_THRESHOLD)
 
     @classmethod
-    def shared(cls, budget: Budget) -> "_LeanAllocators":
+    def under(cls, budget: Budget) -> "LeanAllocators | None":
+        """None for a budget so large that this would only cost time."""
+        if budget.host * _HOST_GROWTH_SHARE > _UNSEEN_BYTES:
+            return None
         if (lean := cls._current()) is None:
             cls._current = weakref.ref(lean := cls(budget))
         return lean
@@ -91,8 +94,6 @@ class Sweeper:
         self._resident = psutil.Process().memory_info().rss
         # Asking a GPU's allocator is slow, so under a large budget the first check comes late.
         self._unseen_bytes = min(0, _UNSEEN_BYTES - int(budget.smallest * _HOST_GROWTH_SHARE))
-        is_small = budget.host * _HOST_GROWTH_SHARE <= _UNSEEN_BYTES
-        self._lean = _LeanAllocators.shared(budget) if is_small else None
 
     def note(self, nbytes: int) -> None:
         """Call it in the thread that has just worked on `nbytes`, because some pools are the thread's own."""

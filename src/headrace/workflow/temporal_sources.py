@@ -28,6 +28,7 @@ from headrace.kernels.gather import Values, gather_block
 from headrace.ops.temporal import TemporalOp
 from headrace.ops.temporal.base import hidden_from
 from headrace.ops.temporal.past import Past
+from headrace.runtime.allocators import LeanAllocators
 from headrace.runtime.device import CPU
 from headrace.runtime.threads import ThreadPool, parallel_chunks, spread_on
 from headrace.schema import Schema
@@ -46,13 +47,17 @@ class Sort:
     def __init__(self, label: str, rows: LazyTable, spare_bytes: int) -> None:
         self.label, self.rows, self._spare_bytes = label, rows, spare_bytes
         self._result: tuple[Store, SortedEvents] | None = None
+        self.lean: LeanAllocators | None = None
 
     def result(self) -> tuple[Store, SortedEvents]:
         """All the rows with their ROW_KEY, and the events among them."""
         if self._result is None:
+            self.lean = LeanAllocators.under(self.rows.placement.local_context().budget)
             self._result = sorted_events(
                 self.label, self.rows.executor, self.rows.columns(), spare_bytes=self._spare_bytes
             )
+            if isinstance(self._result[1], HeldEvents):
+                self.lean = None
         return self._result
 
 
@@ -79,7 +84,8 @@ def answered(sort: Sort, members: Sequence[Member], schema: Schema) -> Source:
         return _Gathered(sort, schema, members, store, events)
     answers = _Answers(sort.label, store, Schema([*schema, ROW_KEY]), members, events)
     back = Exchange(sort.label, [ROW_KEY.name], 1, False, schema, in_row_key_order, takes_parts=False)
-    return _InSegments(rows, sort.rows.executor.exchange(back, SourceColumns(answers, answers.schema.names)))
+    in_order = sort.rows.executor.exchange(back, SourceColumns(answers, answers.schema.names))
+    return _InSegments(rows, in_order, sort.lean)
 
 
 class _Answers(SourceView):
@@ -218,8 +224,9 @@ class _Gathered(_Answers):
 class _InSegments(SourceView):
     """A source of the rows of `store`, in the segments of `parent`, which has as many."""
 
-    def __init__(self, parent: Source, store: Source) -> None:
+    def __init__(self, parent: Source, store: Source, lean: LeanAllocators | None) -> None:
         super().__init__(parent)
+        self._lean = lean  # Reading the rows is part of the same job.
         assert isinstance(store, Store)
         self.schema, self._store = store.schema, store
         self._firsts = list(accumulate(parent.segment_rows, initial=0))
