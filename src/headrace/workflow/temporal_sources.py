@@ -30,6 +30,7 @@ from headrace.ops.temporal.base import hidden_from
 from headrace.ops.temporal.past import Past
 from headrace.runtime.allocators import LeanAllocators
 from headrace.runtime.device import CPU
+from headrace.runtime.memory import budget_for
 from headrace.runtime.threads import ThreadPool, parallel_chunks, spread_on
 from headrace.schema import Schema
 from headrace.table import Column, Table
@@ -52,7 +53,7 @@ class Sort:
     def result(self) -> tuple[Store, SortedEvents]:
         """All the rows with their ROW_KEY, and the events among them."""
         if self._result is None:
-            self.lean = LeanAllocators.under(self.rows.placement.local_context().budget)
+            self.lean = LeanAllocators.under(budget_for(CPU, self.rows.placement.memory_limit))
             self._result = sorted_events(
                 self.label, self.rows.executor, self.rows.columns(), spare_bytes=self._spare_bytes
             )
