@@ -103,9 +103,11 @@ class _Attention(nn.Module):
     def forward(self, states: Tensor, windows: _Windows) -> Tensor:
         (blocks, _, block, window), width = windows.mask.shape, states.shape[1]
         queries, pairs = self.inputs(states).split([width, 2 * width], dim=1)
-        pairs = pairs.index_select(0, windows.keys).view(blocks, window, 2, self.heads, -1)
+        pairs = pairs.index_select(0, windows.keys).view(blocks, window, 2, self.heads, width // self.heads)
         keys, values = (each.transpose(1, 2) for each in pairs.unbind(2))
-        queries = windows.of_asked(queries).view(blocks, block, self.heads, -1).transpose(1, 2)
+        queries = (
+            windows.of_asked(queries).view(blocks, block, self.heads, width // self.heads).transpose(1, 2)
+        )
         mixed = scaled_dot_product_attention(
             queries, keys, values, windows.mask, self.dropout if self.training else 0.0
         )
