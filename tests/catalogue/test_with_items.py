@@ -46,7 +46,9 @@ def test_a_new_item_can_be_recommended_and_nothing_else_changes(family, device, 
     with ThreadPoolExecutor(3) as pool:
         meanwhile = [pool.submit(original.predict, ROWS, top_k=1000) for _ in range(2)]
         grown = original.with_items([NEW])
-    assert [each.result() for each in meanwhile] == [before] * 2 == [original.predict(ROWS, top_k=1000)] * 2
+    # A GPU rounds otherwise once it replays a graph.
+    for found in (*(each.result() for each in meanwhile), original.predict(ROWS, top_k=1000)):
+        assert_best(found, scores_by_item(before), 1000)
     assert original.catalogue.rows == ITEMS
     assert grown.catalogue.rows.to_pylist() == [*ITEMS.to_pylist(), NEW]
     ids = np.arange(3, cardinality)

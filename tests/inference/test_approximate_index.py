@@ -36,6 +36,7 @@ def recall_of(found, exact):
 
 @pytest.fixture(scope="module", autouse=True)
 def scaled_down():
+    pytest.importorskip("faiss")
     with (
         mock.patch.multiple(approximate_index, MIN_ITEMS=1000, SAMPLED_QUERIES=256),
         mock.patch.multiple(quantised_items, FREQUENT_ITEMS=20, _MAX_LISTED_ITEMS=50),

@@ -94,12 +94,14 @@ def test_a_search_says_so_keeps_the_best_and_resumes(tmp_path, caplog, monkeypat
     np.testing.assert_allclose(scores, whole.predict(unlabelled)["score"], rtol=1e-5)
 
 
-def test_an_effect_that_only_a_pair_has_is_found(monkeypatch):
+# With the second seed, early stopping ends the first fit on its plateau.
+@pytest.mark.parametrize("seed", [1, 5])
+def test_an_effect_that_only_a_pair_has_is_found(monkeypatch, seed):
     monkeypatch.undo()
     random = np.random.default_rng(0)
     user, item = random.integers(40, size=4000), random.integers(60, size=4000)
     rows = pa.table({"user": user, "item": item, "label": user % 4 == item % 4})
-    assert hr.train_ranking(rows, label="label", epochs=8).metrics["test"]["auc"] > 0.95
+    assert hr.train_ranking(rows, label="label", epochs=12, seed=seed).metrics["test"]["auc"] > 0.95
 
 
 def test_table_decay_shrinks_rows_that_no_batch_touches(device):

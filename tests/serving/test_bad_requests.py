@@ -134,7 +134,7 @@ def test_a_damaged_request_is_answered_or_refused(clients, family, path, sound):
         ("recommend", {"context": {"device": [[1]]}}, "$.context.device"),
         ("recommend", {"block": [0] * (limits.MAX_LISTED_ITEMS + 1)}, "$.block"),
         ("recommend", {"where": [["stock", ">", 0]] * (limits.MAX_CONDITIONS + 1)}, "$.where"),
-        ("recommend", {"where": [["stok", ">", 0]]}, "'stok'"),
+        ("recommend", {"where": [["in_store", ">", 0]]}, "'in_store'"),
         ("similar", {}, "`item`"),
         ("items", {"rows": [{"item": "i1"} | dict.fromkeys(map(str, range(300)), 1)]}, "`rows`"),
     ],

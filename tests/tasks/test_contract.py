@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 import torch
 from torch import nn
@@ -174,7 +175,14 @@ def test_a_subclass_predicts_alike_but_is_neither_saved_nor_captured(trained, tm
     assert family_of(model) is trained.family
     assert not trained.family.can_capture(model)
     recommender = hr.Recommender(trained.workflow, model)
-    assert recommender.predict(trained.frame) == trained.recommender.predict(trained.frame)
+    found, expected = (each.predict(trained.frame) for each in (recommender, trained.recommender))
+    assert found.schema == expected.schema
+    for name in found.column_names:  # A subclass does not take the fast path, which rounds otherwise.
+        ours, theirs = (
+            pc.list_flatten(each[name], recursive=True) if pa.types.is_list(each[name].type) else each[name]
+            for each in (found, expected)
+        )
+        assert ours.to_pylist() == pytest.approx(theirs.to_pylist(), rel=1e-5, abs=1e-6)
     with pytest.raises(hr.HeadraceError, match="Mine is not one of Headrace's models"):
         recommender.save(tmp_path / "run")
 

@@ -70,6 +70,8 @@ def test_slack_and_the_split_of_a_batch_change_no_loss(device, body, objective):
     assert_close(all_scores(model, slack), all_scores(model, whole))
     assert model.target_ranks(parts[1]).shape == (0,)
     assert model.top_k(parts[1], 5)[0].shape == (0, 5)
+    with model.body.register_forward_hook(lambda *_: None):  # It keeps a CPU on the path that a GPU takes.
+        assert model.top_k(parts[1], 5)[0].shape == (0, 5)
 
     with torch.autocast(device.type, torch.bfloat16):
         torch.testing.assert_close(model.losses(whole), exact, rtol=0.05, atol=0)

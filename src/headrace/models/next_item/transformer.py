@@ -190,7 +190,7 @@ class Transformer(nn.Module):
             is_fused
             or not self.sight.causal
             or torch.compiler.is_exporting()
-            or len(asked) * tokens.block > _MAX_COPIES * len(tokens)
+            or not 0 < len(asked) * tokens.block <= _MAX_COPIES * len(tokens)
         ):
             return self.forward(inputs, tokens).index_select(0, asked)
         if is_fused:

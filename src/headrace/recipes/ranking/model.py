@@ -37,6 +37,8 @@ _MAX_IDS_FOR_PRODUCTS = 12
 _WIDE_WIDTH, _WIDE_EPOCHS, _WIDE_TABLE_DECAY = 64, 12, 0.5
 # A model that is at its best before this has nothing to gain from a longer fit.
 _MIN_EPOCHS_FOR_WIDE = 2
+# An effect that only pairs of ids have shows after a plateau near chance, which may outlast the patience.
+_AUC_NEAR_CHANCE, _MAX_ROWS_TO_GO_ON = 0.6, 20_000
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,7 @@ class _Settings:
 
     with_rates: bool = True
     is_wide: bool = False
+    stops_early: bool = True
 
     @property
     def description(self) -> str:
@@ -83,6 +86,10 @@ class _Trial(NamedTuple):
     @property
     def loss(self) -> float:
         return _loss_in(self.metrics)
+
+    @property
+    def is_near_chance(self) -> bool:
+        return self.metrics.get("auc", 1) < _AUC_NEAR_CHANCE
 
     @property
     def best_epoch(self) -> float:
@@ -139,13 +146,21 @@ def trained_model(
 
     check_fits(first := _Settings())
     if not (options.search and train.schema.tagged(RATE)):
-        return fitted(first, 1)[1:]
+        best = fitted(first, 1)
+        may_go_on = options.search and usual["factorization_machine"] and train.num_rows < _MAX_ROWS_TO_GO_ON
+        if may_go_on and best.is_near_chance and best.trainer.history[-1]["epoch"] != options.epochs:
+            log_line(
+                "The model is near chance, so it is trained again without early stopping. To keep the first, "
+                "pass search=False (--no-search)."
+            )
+            best = min(best, fitted(_Settings(stops_early=False), 2), key=attrgetter("loss"))
+        return best.trainer, best.metrics
     log_line(
         "Searching up to 3 settings on the validation rows. To train only the first, pass search=False "
         "(--no-search)."
     )
     best = min(tried(first, 1), tried(_Settings(with_rates=False), 2), key=attrgetter("loss"))
-    if best.best_epoch >= _MIN_EPOCHS_FOR_WIDE:
+    if best.best_epoch >= _MIN_EPOCHS_FOR_WIDE or best.is_near_chance:
         try:
             check_fits(wide := replace(best.settings, is_wide=True))
         except HeadraceError:
@@ -159,7 +174,7 @@ def trained_model(
 def _course(epochs: int | None, settings: _Settings) -> dict[str, Any]:
     """The Trainer's arguments on how long to fit. A falling rate pays off late, so it is not cut short."""
     if not settings.is_wide:
-        return {"epochs": epochs}
+        return {"epochs": epochs, "patience": None if settings.stops_early else sys.maxsize}
     falling = Optimization(schedule="linear", table_decay=_WIDE_TABLE_DECAY)
     return {"epochs": epochs or _WIDE_EPOCHS, "patience": sys.maxsize, "optimization": falling}
 
