@@ -1,4 +1,6 @@
 import datetime
+from functools import reduce
+from operator import add
 
 import numpy as np
 import pyarrow as pa
@@ -6,8 +8,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import headrace as hr
-from headrace.recipes.ranking.features import default_workflow
+from headrace.recipes.ranking.features import default_nodes
 from headrace.recipes.roles import Role, assign_roles, given_roles
+from headrace.workflow import Workflow
 
 COUNTING = list(range(100))
 
@@ -63,7 +66,9 @@ def test_only_long_tailed_amounts_are_logged_so_negative_values_survive(device):
     amount, change = random.lognormal(2, 1.5, 500), random.lognormal(2, 1.5, 500) - 100
     table = pa.table({"amount": amount, "change": change, "y": np.arange(500) % 2})
     raw = hr.Dataset(table, device=device)
-    workflow = default_workflow(roles_of(table, {"y": Role.LABEL}), table, rows=500, budget=10**9)
+    workflow = Workflow(
+        reduce(add, default_nodes(roles_of(table, {"y": Role.LABEL}), table, rows=500, budget=10**9))
+    )
     found = workflow.fit(raw).transform(raw).to_arrow()
     for name, values in {"amount": np.log1p(amount), "change": change}.items():
         np.testing.assert_allclose(found[name], (values - values.mean()) / values.std(ddof=1), atol=1e-5)

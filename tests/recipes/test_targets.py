@@ -2,6 +2,8 @@
 
 import json
 import math
+from functools import reduce
+from operator import add
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +13,11 @@ import pytest
 from sklearn.metrics import log_loss, ndcg_score, roc_auc_score, root_mean_squared_error
 
 import headrace as hr
-from headrace.recipes.ranking.features import default_workflow
+from headrace.recipes.ranking.features import default_nodes
 from headrace.recipes.roles import Role, assign_roles
 from headrace.recipes.run import TrainingRun
 from headrace.training.loop import CheckpointSchedule, Loop
+from headrace.workflow import Workflow
 from tests.distributed.launching import torchrun
 
 ROWS = 2000
@@ -174,7 +177,9 @@ def test_only_recurring_values_in_enough_rows_get_bins(rows, added):
     gain = random.lognormal(size=500) * (random.random(500) < 0.5)
     sample = pa.table({"gain": gain, "gain_bin": random.normal(size=500), "y": [0, 1] * 250})
     roles = assign_roles(hr.Dataset(sample).schema, {"y": Role.LABEL}, sample)
-    outputs = default_workflow(roles, sample, rows=rows, budget=10**9).fit(sample).output_schema
+    outputs = (
+        Workflow(reduce(add, default_nodes(roles, sample, rows=rows, budget=10**9))).fit(sample).output_schema
+    )
     assert set(outputs.tagged("continuous").names) == {"gain", "gain_bin"}
     assert set(outputs.tagged("categorical").names) == added
 

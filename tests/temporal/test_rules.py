@@ -11,8 +11,7 @@ import torch
 import headrace as hr
 from headrace import HeadraceError, Workflow, ops
 from headrace.execution import stored_events
-from headrace.ops.temporal import features_at
-from headrace.table import Table, events
+from headrace.table import events
 from headrace.workflow.temporal import lookbacks, recent_states, states_for
 from headrace.workflow.workflow import fitted_graph_of, with_states
 from tests.temporal.loops import assert_same, between, expected, graph, log
@@ -166,10 +165,11 @@ def test_refusals(attempt, message):
 
 def test_queries_against_a_table_of_events(device):
     table, queries = log(0), log(1)
-    op = ops.History("user", "time", length=3, where="real")
-    found = features_at(op, ["item"], Table.from_arrow(table, device), Table.from_arrow(queries, device))
+    workflow = Workflow(["item"] >> ops.History("user", "time", length=3, where="real", keep_all=True))
+    workflow.fit(hr.Dataset(table, device=device))
+    found = workflow.transform(hr.Dataset(queries.drop_columns("real"), device=device))
     wanted = expected(table, "real", queries=queries).select(["item_history"])
-    assert_same(Table(found, len(queries), device).to_arrow(), wanted)
+    assert_same(found.to_arrow(), wanted)
 
 
 def test_recent_events_count_once_and_queries_not_at_all():

@@ -3,7 +3,6 @@
 from headrace.ops.temporal.base import TemporalOp
 from headrace.ops.temporal.history import History, SinceLast
 from headrace.ops.temporal.join_as_of import JoinAsOf
-from headrace.ops.temporal.lookup import EventLookup, features_at
 from headrace.ops.temporal.rolling import Rolling
 
-__all__ = ["EventLookup", "History", "JoinAsOf", "Rolling", "SinceLast", "TemporalOp", "features_at"]
+__all__ = ["History", "JoinAsOf", "Rolling", "SinceLast", "TemporalOp"]

@@ -1,8 +1,6 @@
 """The default workflow for ranking, and how its vocabularies scale with the data."""
 
-import operator
 from collections.abc import Sequence
-from functools import reduce
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +14,6 @@ from headrace.recipes.features import encoded
 from headrace.recipes.ranking.target_rates import unused_name
 from headrace.recipes.roles import ColumnRole, Role
 from headrace.schema import Tags, is_list_type
-from headrace.workflow import Workflow
 
 _MAX_TABLE_ROWS = 2**26
 _BYTES_PER_TABLE_ROW = 80  # An embedding of the default dimension, and its optimiser's state.
@@ -33,20 +30,6 @@ GROUP = "headrace_group"
 TARGET_ROLES = (Role.LABEL, Role.REGRESSION, Role.WEIGHT)
 
 
-def default_workflow(
-    roles: Sequence[ColumnRole],
-    sample: pa.Table,
-    *,
-    rows: int,
-    budget: int,
-    group: str | None = None,
-    with_bins: bool = True,
-) -> Workflow:
-    """An unfitted workflow for `rows` training rows like `sample`, whose model fits `budget` bytes."""
-    nodes = default_nodes(roles, sample, rows=rows, budget=budget, group=group, with_bins=with_bins)
-    return Workflow(reduce(operator.add, nodes))
-
-
 def default_nodes(
     roles: Sequence[ColumnRole],
     sample: pa.Table,
@@ -56,7 +39,7 @@ def default_nodes(
     group: str | None = None,
     with_bins: bool = True,
 ) -> list[Node]:
-    """The parts of that workflow."""
+    """The parts of a workflow for `rows` training rows like `sample`, whose model fits `budget` bytes."""
 
     def named(*wanted: Role) -> list[str]:
         return [column.name for column in roles if column.role in wanted]
