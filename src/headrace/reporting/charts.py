@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 _MAX_LABEL = 32
@@ -37,6 +37,16 @@ def curve_chart(title: str, across: str, up: str, points: Sequence[Sequence[floa
     axes.plot([0, top], [0, top], linestyle="--", linewidth=1, color="#9aa4b0")
     axes.plot(*zip(*points, strict=True), marker="." if len(points) < 20 else None)
     axes.set(title=title, xlabel=across, ylabel=up)
+    return _svg(axes.figure)
+
+
+def line_chart(title: str, across: str, lines: Mapping[str, Sequence[tuple[float, float]]]) -> str:
+    """A line through each label's points, and a legend."""
+    axes = _axes(5, 3.2)
+    for label, points in lines.items():
+        axes.plot(*zip(*points, strict=True), marker=".", label=label)
+    axes.set(title=title, xlabel=across)
+    axes.legend(frameon=False)
     return _svg(axes.figure)
 
 

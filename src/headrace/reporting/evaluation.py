@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from importlib.resources import files
 from typing import Any, NamedTuple
 
 from headrace.reporting.charts import curve_chart, interval_chart
+from headrace.reporting.page import render_page
 from headrace.reporting.results import log_line, log_table
 from headrace.tasks.baselines import BASELINES
-from headrace.version import __version__
 
 Results = Mapping[str, Any]
 
@@ -62,8 +61,6 @@ class EvaluationReport:
             log_table(section.rows, numbers_from=section.labels)
 
     def html(self) -> str:
-        from jinja2 import Environment
-
         sections = [(each, interval_chart(each.metric, each.points, each.limit)) for each in self._sections()]
         curves = {
             label: [
@@ -73,9 +70,7 @@ class EvaluationReport:
             for label, own in self.results.get("curves", {}).items()
             if own["roc"]
         }
-        template = files(__package__).joinpath("evaluation.html").read_text("utf-8")
-        page = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True).from_string(template)
-        return page.render(vars(self), sections=sections, curves=curves, version=__version__)
+        return render_page("evaluation.html", **vars(self), sections=sections, curves=curves)
 
     def _sections(self) -> Iterator[Section]:
         results, is_top_k = self.results, "catalogue" in self.results

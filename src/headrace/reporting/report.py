@@ -1,10 +1,8 @@
 """A training run as one HTML page, with its charts inside. It has no scripts, and loads nothing."""
 
-import io
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from importlib.resources import files
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -15,10 +13,11 @@ from headrace.metrics import Metrics
 from headrace.models.features import declared_features
 from headrace.ops.conversion import numbers_of
 from headrace.ops.vocabulary import IdLayout
+from headrace.reporting.charts import line_chart
+from headrace.reporting.page import render_page
 from headrace.schema import Schema, Tags
 from headrace.table import Lists, Table
 from headrace.tasks.registry import family_of
-from headrace.version import __version__
 
 _MAX_ROWS = 1_000_000
 _IDS = IdLayout.standard(buckets=1)
@@ -61,12 +60,8 @@ class Report:
     warnings: Sequence[str] = ()
 
     def html(self) -> str:
-        from jinja2 import Environment
-
-        template = files(__package__).joinpath("report.html").read_text("utf-8")
         charts = filter(None, (_chart(title, lines, self.history) for title, lines in _CURVES.items()))
-        page = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True).from_string(template)
-        return page.render(vars(self), charts=list(charts), version=__version__, max_rows=_MAX_ROWS)
+        return render_page("report.html", **vars(self), charts=list(charts), max_rows=_MAX_ROWS)
 
 
 def can_report() -> bool:
@@ -112,21 +107,8 @@ def feature_rates(model: nn.Module, held_out: Dataset) -> dict[str, Rates]:
 
 def _chart(title: str, lines: Mapping[str, str], history: Sequence[Metrics]) -> str:
     """SVG that holds no text of the user's, or nothing if the history has none of the lines."""
-    from matplotlib.figure import Figure
-
     # Of two metrics with one label, the later is drawn.
     if not (names := {label: name for name, label in lines.items() if history and name in history[0]}):
         return ""
-    figure = Figure((5, 3.2), layout="constrained")
-    axes = figure.subplots()
-    for label, name in names.items():
-        points = [(each["epoch"], each[name]) for each in history]
-        axes.plot(*zip(*points, strict=True), marker=".", label=label)
-    axes.set(title=title, xlabel="epoch")
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.25)
-    axes.legend(frameon=False)
-    figure.savefig(
-        svg := io.StringIO(), format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
-    )
-    return "<svg" + svg.getvalue().partition("<svg")[2]
+    points = {label: [(each["epoch"], each[name]) for each in history] for label, name in names.items()}
+    return line_chart(title, "epoch", points)
