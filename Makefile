@@ -1,24 +1,31 @@
 PYTHON ?= python3
-BIN := .venv/bin
+ENVIRONMENT := .venv
+CONSTRAINTS := constraints.txt
+BIN := $(ENVIRONMENT)/bin
 # On a machine with an NVIDIA GPU, add its extra: make demo EXTRAS=dev,cuda13
 EXTRAS ?= dev
-INSTALLED := .venv/installed-$(EXTRAS)
+INSTALLED := $(ENVIRONMENT)/installed-$(EXTRAS)
 # Most of the installed files are never imported, so bytecode is left to the first import. It must then be
 # cached, because the tests start hundreds of processes.
 unexport PYTHONDONTWRITEBYTECODE
-PIP_INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
+PIP_INSTALL := $(BIN)/pip install --quiet --no-compile --constraint $(CONSTRAINTS)
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 8 --dist loadfile
 
-.PHONY: demo test test-quick test-package lint install
+.PHONY: demo test test-quick test-lowest test-newest test-package lint install
 
 demo: install
 	$(BIN)/headrace demo
 
 test: install
-	$(PYTEST)
+	$(PYTEST) $(PYTEST_ARGS)
 
 test-quick: install
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow" $(PYTEST_ARGS)
+
+test-lowest test-newest: test-%:
+	$(PYTHON) -m venv --clear .venv-$*
+	$(PYTHON) tests/versions.py $* $(if $(KEEP_TORCH),--keep-torch) > .venv-$*/constraints.txt
+	$(MAKE) test ENVIRONMENT=.venv-$* CONSTRAINTS=.venv-$*/constraints.txt
 
 test-package:
 	PYTHON=$(PYTHON) tests/packaging.sh
@@ -31,11 +38,12 @@ lint: install
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml constraints.txt
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+$(INSTALLED): pyproject.toml $(CONSTRAINTS)
+	test -x $(BIN)/python || $(PYTHON) -m venv $(ENVIRONMENT)
 	$(PIP_INSTALL) --editable ".[$(EXTRAS)]"
 # The tests use TorchRec's CPU build where there is one. Its own requirements would pull the CUDA build.
-ifeq ($(EXTRAS) $(shell uname -sm),dev Linux x86_64)
+# Its FBGEMM loads only with the torch of constraints.txt.
+ifeq ($(EXTRAS) $(shell uname -sm) $(shell grep ^torch== $(CONSTRAINTS)),dev Linux x86_64 $(shell grep ^torch== constraints.txt))
 	$(PIP_INSTALL) pyre-extensions tensordict
 	$(PIP_INSTALL) --no-deps torchrec==1.8.0 fbgemm-gpu-cpu==1.8.0
 endif
