@@ -1,8 +1,11 @@
 """The exception for every mistake that a user can make, and the argument checks that raise it."""
 
+import shlex
+import sys
 from collections import Counter
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib.metadata import distributions
 from numbers import Integral
 
 _NAMES_SHOWN = 12
@@ -25,6 +28,22 @@ def unknown_column(name: object, known: Iterable[str], where: str = "the data") 
     shown = ", ".join(map(repr, names[:_NAMES_SHOWN])) or "none"
     more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
     return HeadraceError(f"There is no column {name!r} in {where}.{guess} The columns are {shown}{more}.")
+
+
+def install_hint(extra: str) -> str:
+    """The sentence that ends a message about a missing extra, with a command that installs it.
+
+    Headrace is on no package index, so the command names the extra's own packages.
+    """
+    packages = [
+        requirement.partition(";")[0]
+        for installed in list(distributions(name="headrace"))[:1]
+        for requirement in installed.requires or ()
+        if requirement.replace('"', "'").endswith(f"extra == '{extra}'")
+    ]
+    command = shlex.join([sys.executable, "-m", "pip", "install", *(packages or [f".[{extra}]"])])
+    where = "" if packages else ", in Headrace's checkout,"
+    return f"Install the extra 'headrace[{extra}]'{where} with: {command}"
 
 
 def whole_number(argument: str, value: object, *, minimum: int) -> int:
