@@ -9,7 +9,7 @@ from typing import Any
 
 from headrace.distributed.ranks import on_every_rank
 from headrace.distributed.world import current_world
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, install_hint
 from headrace.metrics import Metrics
 from headrace.tasks.family import Task
 
@@ -26,7 +26,7 @@ def summary_writer() -> Any:
         from torch.utils.tensorboard import SummaryWriter
     except ImportError as error:
         raise HeadraceError(
-            f"log_dir needs TensorBoard, which cannot be imported ({error}). Install 'headrace[tensorboard]'."
+            f"log_dir needs TensorBoard, which cannot be imported ({error}). {install_hint('tensorboard')}"
         ) from error
     return SummaryWriter
 
