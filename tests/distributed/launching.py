@@ -1,4 +1,7 @@
-"""Real jobs on the loopback interface."""
+"""Real jobs on the loopback interface.
+
+On a GPU they run under NCCL. That refuses two ranks on one GPU, so each rank poses as a machine of its own.
+"""
 
 import os
 import socket
@@ -10,21 +13,30 @@ from pathlib import Path
 from tempfile import TemporaryFile
 
 import psutil
+import torch.distributed as dist
 
 import headrace as hr
 
 TIMEOUT_SECONDS = 240
 
 
+def join():
+    """`hr.init` in a job, which fails unless ranks on a GPU get NCCL."""
+    this = hr.init()
+    assert dist.get_backend() == ("nccl" if this.device.type == "cuda" else "gloo")
+    return this
+
+
 def torchrun(script, *arguments, ranks_by_node, device, status=0):
     """Start one launcher for each node, and return what the job printed."""
     port = _free_port()
     launcher = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    launcher.append(f"--nnodes={len(ranks_by_node)}")
-    commands = [
-        [*launcher, f"--node-rank={node}", f"--nproc-per-node={ranks}", script, *arguments]
-        for node, ranks in enumerate(ranks_by_node)
-    ]
+    launcher += [f"--nnodes={len(ranks_by_node)}", "--no-python"]
+    commands = []
+    for node, ranks in enumerate(ranks_by_node):
+        # torchrun fills in the local rank.
+        program = ["env", f"NCCL_HOSTID={node}-${{local_rank}}", sys.executable, "-u", script, *arguments]
+        commands.append([*launcher, f"--node-rank={node}", f"--nproc-per-node={ranks}", *program])
     return run_python(*commands, device=device, status=status)
 
 
@@ -32,7 +44,8 @@ def srun(script, *arguments, tasks, device):
     """Start tasks with nothing but the variables that srun sets, and a port that is free."""
     step = {"SLURM_STEP_NUM_TASKS": tasks, "SLURM_STEP_TASKS_PER_NODE": tasks, "SLURM_NODEID": 0}
     step |= {"SLURM_STEP_NODELIST": "127.0.0.1", "MASTER_PORT": _free_port()}
-    variables = [step | {"SLURM_PROCID": task, "SLURM_LOCALID": task} for task in range(tasks)]
+    own = ("SLURM_PROCID", "SLURM_LOCALID", "NCCL_HOSTID")
+    variables = [step | dict.fromkeys(own, task) for task in range(tasks)]
     return run_python(*[[script, *arguments]] * tasks, device=device, variables=variables)
 
 
@@ -52,6 +65,7 @@ def run_python(*commands, device, status=0, variables=None):
         "CUDA_VISIBLE_DEVICES": first_gpu if str(device).startswith("cuda") else "",
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
+        "NCCL_IB_DISABLE": "1",
         "OMP_NUM_THREADS": "1",
         "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
     }
