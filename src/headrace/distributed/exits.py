@@ -7,6 +7,7 @@ one in a collective. So a rank that fails leaves the group as it is, and its lau
 import atexit
 import os
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from types import TracebackType
@@ -16,8 +17,14 @@ _leave_by_process: dict[int, Callable[[], None]] = {}
 
 
 def leave_after_success(leave: Callable[[], None]) -> None:
-    """Call `leave` at exit, unless an exception ends the program."""
-    show = sys.excepthook
+    """Call `leave` at exit, unless an exception or `sys.exit` with an error ends the program."""
+    show, stop = sys.excepthook, sys.exit
+
+    # Nothing that runs at exit can learn the status.
+    def note_and_stop(status: str | int | None = None, /) -> NoReturn:
+        if status not in (None, 0) and threading.current_thread() is threading.main_thread():
+            atexit.unregister(leave)
+        stop(status)
 
     def show_and_exit(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         show(kind, error, trace)
@@ -25,7 +32,7 @@ def leave_after_success(leave: Callable[[], None]) -> None:
             exit_after_error(1)
 
     if not _leave_by_process:
-        sys.excepthook = show_and_exit
+        sys.excepthook, sys.exit = show_and_exit, note_and_stop
         atexit.register(leave)
     _leave_by_process[os.getpid()] = leave
 

@@ -79,7 +79,7 @@ def agree_on_smallest(
         )
         store.multi_set([by_facts[world.rank], keys[world.rank]], [json.dumps([facts, offer])] * 2)
         # Ranks that never came the last time are not waited for again.
-        if (visit == 1 or store.check(last_keys)) and not _wait_for(store, keys, deadline):
+        if (visit == 1 or store.check(last_keys)) and not wait_for(store, keys, deadline):
             _log.warning(
                 "Rank %d waited %g seconds to compare %s with the other ranks, and goes on without some. %s",
                 *(world.rank, MAX_WAIT_SECONDS, what, alone),
@@ -122,6 +122,13 @@ def compare_at_end(
         _refuse_differences(what, posted, alone)
 
 
+def store_of_visit(what: object) -> Any:
+    """Keys that the ranks share which come to `what` from the same lines, first visit with first visit."""
+    store, site = _store(), _digest([what, _call_site("__main__")])
+    visit = store.add(f"{site}/visits/{current_world().rank}", 1)
+    return dist.PrefixStore(f"{site}/{visit}", store)  # type: ignore[attr-defined]
+
+
 def _refuse_differences(what: str, posted: Mapping[int, Any], alone: str) -> None:
     (first_rank, (first, _)), *others = posted.items()
     for rank, (other, _) in others:
@@ -145,7 +152,7 @@ def _launchers_store(process: int) -> Any:
     return next(rendezvous("env://", timeout=timedelta(seconds=MAX_WAIT_SECONDS)))[0]
 
 
-def _wait_for(store: Any, keys: list[str], deadline: float) -> bool:
+def wait_for(store: Any, keys: list[str], deadline: float) -> bool:
     # The store's own wait prints a native stack trace when it times out, and cannot be interrupted.
     pause = 0.001
     while not store.check(keys):

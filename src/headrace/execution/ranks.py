@@ -1,7 +1,7 @@
 """The executor of one of torchrun's ranks.
 
-Jobs and aggregations are divided among the ranks. An exchange is lazy and may be started by one rank alone,
-so it is divided only where the ranks are in lockstep. Each rank runs a scan over all the rows.
+Jobs and aggregations are divided among the ranks. An exchange or a scan may be started by one rank alone, so
+it is divided only where the ranks are in lockstep.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,14 +11,15 @@ from typing import Any, Generic
 
 import pyarrow as pa
 
+from headrace.distributed.lockstep import offers_for, step
 from headrace.distributed.ranks import on_every_rank
 from headrace.distributed.world import World
+from headrace.execution import rank_exchange
 from headrace.execution.aggregation import Aggregation
 from headrace.execution.exchange import Exchange
-from headrace.execution.executor import Item, Job, Result, Subject
+from headrace.execution.executor import Item, Job, Result, Scan, Subject
 from headrace.execution.local import LocalExecutor
 from headrace.execution.passes import SourceColumns, WorkerContext
-from headrace.execution.rank_exchange import exchanged_between_ranks
 from headrace.execution.summary_buffer import SummaryBuffer
 from headrace.io.source import Source
 from headrace.runtime.threads import ThreadPool
@@ -38,8 +39,15 @@ class RankExecutor(LocalExecutor):
     def job(self, label: str, subject: Subject) -> AbstractContextManager[Job[Subject]]:
         return nullcontext(_RankJob(self, subject))
 
+    def scan(self, columns: SourceColumns) -> AbstractContextManager[Scan]:
+        rows = len(columns.rows)
+        is_offered = rows >= rank_exchange.MIN_SHARED_ROWS and offers_for((list(columns.names), rows), None)
+        if is_offered and len(set(step(columns.source.fingerprint))) == 1:
+            return nullcontext(_RankScan(self, columns))
+        return super().scan(columns)
+
     def exchange(self, exchange: Exchange, columns: SourceColumns) -> Source:
-        shared = exchanged_between_ranks(exchange, columns, self.context(), self.world)
+        shared = rank_exchange.exchanged_between_ranks(exchange, columns, self.context(), self.world)
         return shared or super().exchange(exchange, columns)
 
     def aggregate(self, aggregation: Aggregation, columns: SourceColumns) -> list[Any]:
@@ -62,6 +70,22 @@ class RankExecutor(LocalExecutor):
                     uploaded = pool.map(lambda rows: Table.from_arrow(rows, pool.device), tables, len(tables))
                     buffer.add(pool, list(uploaded))
             return buffer.finished()
+
+
+@dataclass(frozen=True)
+class _RankScan:
+    executor: RankExecutor
+    columns: SourceColumns
+
+    def map(
+        self, description: str, work: Callable[[Table, int], Result], names: Sequence[str] | None = None
+    ) -> list[Result]:
+        def own_results() -> list[Result]:
+            own = self.executor.world.share_of(len(self.columns.rows))
+            with self.columns.start_pass(self.executor.context(), own) as scan:
+                return list(scan.map(description, work, names))
+
+        return [each for results in step(own_results) for each in results]
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ from headrace.io.text.limits import check_columns
 from headrace.io.text.odd_values import list_spelling_warning
 from headrace.io.text.options import TextOptions
 from headrace.io.text.settings import TextSettings
-from headrace.io.text.source import TextSource, TextWarning
+from headrace.io.text.source import TextSource, TextWarning, surveyed
 from headrace.io.text.unpacking import Unpacker
 from headrace.runtime.threads import on_all_cores, spread
 from headrace.schema import Schema
@@ -58,8 +58,9 @@ class JsonLinesSource(TextSource):
             for some in on_all_cores(lambda file: list(blocks_of(file, unpacker)), files)
             for each in some
         ]
-        surveyed = [pair for pair in zip(blocks, on_all_cores(survey, blocks), strict=True) if pair[1].rows]
-        self._blocks, self._surveys = [block for block, _ in surveyed], [each for _, each in surveyed]
+        surveys = surveyed(files, survey.keywords, survey, blocks)
+        filled = [pair for pair in zip(blocks, surveys, strict=True) if pair[1].rows]
+        self._blocks, self._surveys = [block for block, _ in filled], [each for _, each in filled]
         self.segment_rows = [each.rows for each in self._surveys]
         self.files = [file.original for file in files]
         self.segment_files = [block.file.original for block in self._blocks]
@@ -68,7 +69,8 @@ class JsonLinesSource(TextSource):
         """The keys that are read from their characters, each with the block and row that call for that."""
         self._stored = self._stored_schema(dtypes)
         if self._quoted:
-            self._surveys = on_all_cores(partial(survey, quoted=self._quoted), self._blocks)
+            survey = partial(survey, quoted=list(self._quoted))
+            self._surveys = surveyed(files, survey.keywords, survey, self._blocks)
         self._nested = set().union(*(each.nested for each in self._surveys)) - set(dtypes)
         self._type_strings(dtypes)
         typed = [

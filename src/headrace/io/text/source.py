@@ -2,18 +2,20 @@
 
 import logging
 from abc import abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from headrace.distributed.work_queue import map_between_ranks
 from headrace.io.files import InputFile
+from headrace.io.remote import unredacted
 from headrace.io.source import Source, SourceView
 from headrace.io.text import value_kinds as kind
 from headrace.io.text.column_types import NULLS, TextColumn, declared_type, text_columns
@@ -21,7 +23,11 @@ from headrace.io.text.odd_values import BlockText, may_be_serial_dates, odd_valu
 from headrace.io.text.options import TextOptions
 from headrace.io.text.settings import ColumnSettings, TextSettings
 from headrace.kernels.cpu.primitives import Array
+from headrace.runtime.threads import on_all_cores
 from headrace.table.dtypes import is_bytes
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 _log = logging.getLogger(__name__)
 _logged: ContextVar[set[str]] = ContextVar("logged text warnings")
@@ -138,6 +144,21 @@ class TextSource(Source):
             else:
                 revised[name] = own
         return revised
+
+
+def surveyed(
+    files: Sequence[InputFile], how: object, survey: Callable[[Item], Result], blocks: Sequence[Item]
+) -> list[Result]:
+    """`survey(block)` for each block of `files`, on all the cores of all the ranks that open them alike.
+
+    The text of `how` has all that the results depend on, besides the files.
+    """
+
+    def identity() -> str | None:
+        stamps = [(unredacted(each.original.path), each.size, each.original.version) for each in files]
+        return None if any(version == "" for *_, version in stamps) else repr([stamps, how])
+
+    return map_between_ranks(identity, partial(on_all_cores, survey), blocks)
 
 
 def text_source_of(source: Source) -> TextSource | None:

@@ -17,6 +17,7 @@ from headrace.io.text import limits
 from headrace.io.text.csv import records
 from headrace.io.text.csv.layout import CsvLayout
 from headrace.io.text.csv.records import FINE, WRONG_WIDTH, after_spaces, malformed, split_record, wrong_width
+from headrace.io.text.source import surveyed
 from headrace.io.text.value_kinds import (
     EMPTY,
     TEXT,
@@ -37,7 +38,6 @@ from headrace.kernels.cpu.fields import (
     split_line,
 )
 from headrace.kernels.cpu.primitives import Array, Bytes, compiled, load8, load64, mix
-from headrace.runtime.threads import on_all_cores
 
 BLOCK_BYTES = 4 << 20
 
@@ -114,9 +114,11 @@ def survey(layouts: Sequence[CsvLayout], block_bytes: int) -> list[Block]:
         for start in range(layout.start, layout.file.size, block_bytes)
     ]
     scanner = _Scanner()
+    how = [block_bytes, [(each.start, each.separator, len(each.names)) for each in layouts]]
+    scans = surveyed([each.file for each in layouts], how, scanner.scan, stretches)
     blocks = []
     position = line = 0
-    for stretch, scan in zip(stretches, on_all_cores(scanner.scan, stretches), strict=True):
+    for stretch, scan in zip(stretches, scans, strict=True):
         layout = stretch.layout
         if stretch.start == layout.start:
             position, line = layout.start, layout.first_line
