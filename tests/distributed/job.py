@@ -16,6 +16,7 @@ import headrace as hr
 from headrace import ops
 from headrace.distributed.ranks import on_every_rank
 from tests.distributed.exchanges import run_cases
+from tests.distributed.shared_reading import read_together
 
 LEARNING_RATE, BATCH_SIZE, EPOCHS = 0.5, 100, 2
 VALID_SLICES = {"L3": (7, 3), "one row": (1, 3), "many rows": (1001, 64)}
@@ -119,6 +120,7 @@ def main(folder, backend, ending):
     report["failures"] = failures(folder, raw, this.rank, this.world_size - 1)
 
     report["exchanges"] = run_cases(folder, this, failure_of)
+    report["reading"] = read_together(folder, this, failure_of)
 
     workflow = fitted(raw)
     features = workflow.transform(raw)

@@ -7,14 +7,16 @@ from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 import torch
 
 import headrace as hr
-from tests.distributed import exchanges
+from tests.distributed import exchanges, shared_reading
 from tests.distributed import job as script
 from tests.distributed.launching import torchrun
+from tests.distributed.machines import torchrun_on_two_machines
 from tests.loader.numbered import damage_first_page, flat
 
 FILE_ROWS = {"train": [1000, 5000, 0, 300, 2500, 701], "valid": [1001], "damaged": [100] * 6}
@@ -69,7 +71,7 @@ def assert_close(found, expected):
     params=[
         pytest.param(([2], "cpu", "default"), id="2-ranks"),
         pytest.param(([3], "cpu", "default"), id="3-ranks"),
-        pytest.param(([1, 1], "cpu", "default"), id="2-nodes"),
+        pytest.param(([1, 1], "cpu", "default"), id="2-machines"),
         pytest.param(([2], "cuda:0", "gloo"), id="2-ranks-on-one-gpu", marks=pytest.mark.gpu),
         pytest.param(([1], "cuda:0", "default"), id="nccl", marks=pytest.mark.gpu),
     ],
@@ -78,11 +80,16 @@ def job(request, tmp_path_factory):
     (ranks_by_node, device, backend), folder = request.param, tmp_path_factory.mktemp("job")
     tables, size = write_logs(folder), sum(ranks_by_node)
     exchanges.write_events(folder)
+    shared_reading.write_text(folder)
     fails = size == 3
     arguments = (folder, backend, "fails" if fails else "succeeds")
-    output = torchrun(
-        script.__file__, *arguments, ranks_by_node=ranks_by_node, device=device, status=int(fails)
-    )
+    if len(ranks_by_node) > 1:
+        private = [folder / name for name in ("tmp", "together", "apart")]
+        output = torchrun_on_two_machines(script.__file__, *arguments, private=private, device=device)
+    else:
+        output = torchrun(
+            script.__file__, *arguments, ranks_by_node=ranks_by_node, device=device, status=int(fails)
+        )
     return SimpleNamespace(
         folder=folder,
         size=size,
@@ -105,6 +112,7 @@ def test_a_job(job):
     check_resuming_in_one_process(job)
     check_failures(job)
     check_exchanges(job)
+    check_shared_reading(job)
     check_ending(job)
 
 
@@ -134,6 +142,20 @@ def check_exchanges(job):
         is_shared = job.size > 1 and (job.device == "cpu" or exchanges.CASES.get(name))
         shares = [report[name]["partitioned"] for report in reports]
         assert shares == [[exchanges.ROWS // job.size] * (passes if is_shared else 0)] * job.size, name
+
+
+def check_shared_reading(job):
+    events, reports = pq.read_table(job.folder / "events.parquet"), [each["reading"] for each in job.reports]
+    for name in ("csv", "json"):
+        assert hr.Dataset(job.folder / f"from {name}", device="cpu").to_arrow().equals(events)
+        surveyed = sorted(flat(report[name] for report in reports))
+        assert surveyed == sorted(set(surveyed))
+        assert len(surveyed) > 20
+    assert reports[-1]["alone"] == exchanges.ROWS
+    assert all("line 20002" in report["malformed"] for report in reports)
+    early = events.filter(pc.field("time") < 1000)
+    assert hr.Dataset(job.folder / "filtered", device="cpu").to_arrow().equals(early)
+    assert [report["counted"] for report in reports] == [exchanges.ROWS // job.size] * job.size
 
 
 def check_ending(job):

@@ -52,7 +52,9 @@ def _mapped(
 
     def results_of(number: int) -> list[Result]:
         has_come = meeting.wait_for(store, [str(number)], time.monotonic() + meeting.MAX_WAIT_SECONDS)
-        return pickle.loads(posted) if has_come and (posted := store.get(str(number))) else run(batches[number])
+        return (
+            pickle.loads(posted) if has_come and (posted := store.get(str(number))) else run(batches[number])
+        )
 
     results = [each for number in range(len(batches)) for each in own.get(number) or results_of(number)]
     if store.add("done", 1) == current_world().size:

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import torch
 
 from headrace.distributed.world import current_world
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, install_hint
 
 CPU = torch.device("cpu")
 # The variable in which a Dask worker is told its device.
@@ -117,8 +117,7 @@ def cupy() -> ModuleType:
     except ImportError as error:
         major = (torch.version.cuda or "13").split(".")[0]
         raise HeadraceError(
-            f"Headrace needs CuPy to use the GPU. Install it with the extra 'headrace[cuda{major}]', "
-            "or use the device 'cpu'."
+            f"Headrace needs CuPy to use the GPU; the device 'cpu' does not. {install_hint(f'cuda{major}')}"
         ) from error
 
 

@@ -1,5 +1,6 @@
 """Starting a rank: binding its device, and joining the process group."""
 
+import os
 from dataclasses import dataclass
 
 import torch
@@ -59,5 +60,7 @@ def _default_backend(device: torch.device) -> str:
     """NCCL refuses two ranks on one GPU. An index cannot tell: a launcher may show each rank only its own."""
     if device.type == "cpu":
         return "gloo"
-    gpus = on_every_rank(lambda: str(torch.cuda.get_device_properties(device).uuid))
+    # Ranks that each have an NCCL_HOSTID pose as machines, and NCCL then lets them share a GPU.
+    host = os.environ.get("NCCL_HOSTID")
+    gpus = on_every_rank(lambda: (host, str(torch.cuda.get_device_properties(device).uuid)))
     return "nccl" if len(set(gpus)) == len(gpus) else "gloo"
