@@ -20,7 +20,7 @@ class Combiner(Protocol):
 
     @property
     def can_spill(self) -> bool:
-        """Whether its summaries may go to disk. Only then are `keys` and `finish_large` called."""
+        """Whether its summaries may be divided by key. Only then are the methods from `keys` on called."""
 
     def merge(self, summaries: Table) -> Table:
         """One summary from several that stand end to end. It runs at least once before `finish`."""
@@ -29,6 +29,12 @@ class Combiner(Protocol):
 
     def keys(self, summary: Table) -> Sequence[str]:
         """The columns by which `merge` joins rows. With none, this summary stays in memory."""
+
+    def merge_sorted(self, summaries: Table) -> Table:
+        """`merge`, with the result in ascending order of key."""
+
+    def finish_sorted(self, summary: Table) -> Any:
+        """`finish` for results of `merge_sorted` over ascending ranges of keys, which stand end to end."""
 
     def finish_large(self, summary: LargeTable, room: int) -> Any:
         """`finish` for a merged summary on disk. The result may keep `room` bytes of it in memory."""

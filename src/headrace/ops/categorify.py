@@ -24,6 +24,7 @@ from headrace.ops.counts import (
     keys_of,
     merged,
     rows_of,
+    sorted_by_key,
 )
 from headrace.ops.given_keys import check_precision
 from headrace.ops.given_vocabularies import adopted, listed_vocabulary, vocabs_in
@@ -164,10 +165,13 @@ class Categorify(
         return merged(summaries)
 
     def finish(self, summary: Table, inputs: Schema) -> Vocabulary:
-        if self._given is not None:
-            return self._given
-        admitted, waiting = self._admitted(summary, self.id_layout(None).first_id)
-        return Vocabulary(admitted, None, waiting)
+        return self._finished(summary, is_sorted=False)
+
+    def merge_sorted(self, summaries: Table) -> Table:
+        return sorted_by_key(merged(summaries))
+
+    def finish_sorted(self, summary: Table, inputs: Schema) -> Vocabulary:
+        return self._finished(summary, is_sorted=True)
 
     def summary_keys(self, summary: Table) -> Unit:
         return key_names(summary.columns)
@@ -298,12 +302,20 @@ class Categorify(
             given = next((given[name] for name in (self._name, *self.binding.columns) if name in given), None)
         return int(given or _BY_COLUMN[argument])
 
-    def _admitted(self, counts: Table, next_id: int) -> tuple[Table, pa.Table | None]:
+    def _finished(self, summary: Table, *, is_sorted: bool) -> Vocabulary:
+        if self._given is not None:
+            return self._given
+        admitted, waiting = self._admitted(summary, self.id_layout(None).first_id, is_sorted=is_sorted)
+        return Vocabulary(admitted, None, waiting)
+
+    def _admitted(
+        self, counts: Table, next_id: int, *, is_sorted: bool = False
+    ) -> tuple[Table, pa.Table | None]:
         """The values that get an id, in order, and those that are too rare but may yet get one."""
         threshold, frequent = self._setting("freq_threshold"), counts
         if threshold > 1:
             frequent = rows_of(counts, (counts.tensor("count") >= threshold).nonzero().view(-1))
-        order = by_falling_count(frequent)
+        order = by_falling_count(frequent, is_sorted=is_sorted)
         admitted = rows_of(frequent, order[: self._admissible(frequent.num_rows, next_id)])
         if self._is_closed(next_id + admitted.num_rows) or frequent.num_rows == counts.num_rows:
             return admitted, None

@@ -77,10 +77,16 @@ def merged(counts: Table) -> Table:
     return rows_of(firsts, totals.nonzero().view(-1))
 
 
-def by_falling_count(counts: Table) -> Tensor:
-    """The order of the rows of a `merged` table, with ties by ascending key."""
+def sorted_by_key(counts: Table) -> Table:
+    """A `merged` table in ascending order of key."""
+    keys = keys_of(counts)
+    return counts if len(keys) > 1 else rows_of(counts, ascending_order(keys[0]))
+
+
+def by_falling_count(counts: Table, *, is_sorted: bool) -> Tensor:
+    """The order of the rows of a `merged` table, with ties by ascending key. It may be `sorted_by_key`."""
     keys, totals = keys_of(counts), counts.tensor("count")
-    if len(keys) > 1:
+    if is_sorted or len(keys) > 1:
         return order_of_integers(-totals)
     by_value = ascending_order(keys[0])
     return by_value.index_select(0, order_of_integers(totals.index_select(0, by_value).neg_()))

@@ -150,11 +150,23 @@ class _StepCombiner:
     def keys(self, summary: Table) -> Sequence[str]:
         return self.step.op.summary_keys(summary) if isinstance(self.step.op, Spillable) else ()
 
+    def merge_sorted(self, summaries: Table) -> Table:
+        return _spillable(self.step).merge_sorted(summaries)
+
+    def finish_sorted(self, summary: Table) -> Any:
+        if self.extends:
+            return self.finish(summary)
+        return _spillable(self.step).finish_sorted(summary, self.step.input_schema)
+
     def finish_large(self, summary: LargeTable, room: int) -> Any:
-        assert isinstance(self.step.op, Spillable)
         if self.extends:
             return _NewSummary(summary)
-        return self.step.op.finish_large(summary, self.step.input_schema, room)
+        return _spillable(self.step).finish_large(summary, self.step.input_schema, room)
+
+
+def _spillable(step: Step) -> Spillable[Any]:
+    assert isinstance(step.op, Spillable)
+    return step.op
 
 
 def _fitted_op(step: Step) -> FittedOp[Any]:

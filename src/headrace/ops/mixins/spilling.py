@@ -11,11 +11,19 @@ from headrace.table import Table
 
 
 class Spillable(FittedOp[State]):
-    """A fitted op whose summary has a row for each key, so that it can be merged on disk, part by part."""
+    """A fitted op whose summary has a row for each key, so that it can be merged range by range."""
 
     @abstractmethod
     def summary_keys(self, summary: Table) -> Unit:
         """The columns by which `merge` joins rows."""
+
+    def merge_sorted(self, summaries: Table) -> Table:
+        """`merge`, in ascending order of key. An op overrides it if `merge` gives another order."""
+        return self.merge(summaries)
+
+    def finish_sorted(self, summary: Table, inputs: Schema) -> State:
+        """`finish`, which may count on that order."""
+        return self.finish(summary, inputs)
 
     @abstractmethod
     def finish_large(self, summary: LargeTable, inputs: Schema, room: int) -> State:
