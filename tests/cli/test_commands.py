@@ -158,12 +158,11 @@ def test_help_answers_without_importing_torch():
     assert not re.search(r"\| +(torch|pyarrow|numba)$", done.stderr, re.MULTILINE)
 
 
-def test_code_that_a_workflow_names_is_imported_only_if_allowed(headrace):
+@pytest.mark.parametrize("function", [own_code.plus_one, lambda column: column + 1])
+def test_a_workflows_own_code_is_used_only_if_allowed(headrace, function):
     table = pa.table({"x": [1, 2], "click": [0, 1]})
     pq.write_table(table, "rows.parquet")
-    graph = (["x"] >> ops.LambdaOp(own_code.plus_one) >> ops.Categorify()) + (
-        ["click"] >> ops.AddTags("target")
-    )
+    graph = (["x"] >> ops.LambdaOp(function) >> ops.Categorify()) + (["click"] >> ops.AddTags("target"))
     workflow = hr.Workflow(graph).fit(table)
     hr.Recommender(workflow, hr.models.DLRM(workflow.output_schema, width=4)).save("run")
     for command in ("transform", "predict"):

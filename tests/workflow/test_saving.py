@@ -38,23 +38,6 @@ def test_the_sample_with_quantile_bins_still_opens(device):
     assert workflow.transform(rows, device=device)["x"].to_pylist() == [1, 2, 3, 0]
 
 
-@pytest.mark.parametrize(
-    ("op", "alternative"),
-    [
-        (lambda column: column, "ops.Derive"),
-        (ops.Filter(lambda frame: frame), r"expression such as hr\.col"),
-        (ops.Rename(lambda name: name), "a dict, postfix or name"),
-    ],
-)
-def test_a_function_without_a_name_is_refused_with_the_alternatives(tmp_path, op, alternative):
-    workflow = hr.Workflow(hr.ColumnSelector("x") >> op).fit(ROWS)
-    with pytest.raises(
-        hr.HeadraceError, match=f"cannot be imported by name.*top level of a module.*{alternative}"
-    ):
-        workflow.save(tmp_path / "workflow")
-    assert list(tmp_path.iterdir()) == []
-
-
 def test_ops_that_cannot_come_back_are_refused(tmp_path):
     @dataclass(frozen=True)
     class Local(own_code.Power):

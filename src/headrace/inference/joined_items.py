@@ -43,7 +43,9 @@ def with_joined_items(
         joined = Catalogue(node.op.df_ext, item).with_rows(features, _ORIGIN)[0].rows
         return replace(node, op=JoinExternal(joined, on=item))
 
-    changed = FittedGraph(rewritten(fitted.graph, change), fitted.inputs, fitted.states, fitted.text_settings)
+    changed = FittedGraph(
+        rewritten(fitted.graph, change), fitted.inputs, fitted.states, fitted.text_settings, fitted.captured
+    )
     return with_states(changed, {}), catalogue
 
 

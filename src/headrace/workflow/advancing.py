@@ -100,4 +100,6 @@ def _extended(workflow: Workflow, rows: Dataset, steps: Sequence[Step]) -> Workf
     # One day of 0 and 1 must not stop the next day's yes and no from being read.
     flags = {each.name: each for each in workflow.input_schema if each.dtype == pa.bool_()}
     inputs = Schema(flags.get(each.name, each) for each in inputs)
-    return with_states(FittedGraph(fitted.graph, inputs, earlier | states, fitted.text_settings), {})
+    return with_states(
+        FittedGraph(fitted.graph, inputs, earlier | states, fitted.text_settings, fitted.captured), {}
+    )

@@ -15,6 +15,7 @@ from headrace.ops.temporal.past import Past
 from headrace.runtime.device import device_scope
 from headrace.workflow.graph_text import op_text
 from headrace.workflow.plan import Plan, Step, Value
+from headrace.workflow.saved_functions import digests_of, functions_of
 from headrace.workflow.saved_ops import OpWriter
 
 
@@ -31,7 +32,7 @@ def plan_digest(plan: Plan, device: torch.device, *, trust_names: bool = False) 
 def _described(step: Step, trust_names: bool) -> list[Any] | None:
     # An argument that is a node needs no place here: its columns are among the step's inputs.
     op, writer = step.op, OpWriter(defaultdict(int))
-    saved: Any = _built_in(op, writer) or (op_text(op) if trust_names else None)
+    saved: Any = _built_in(op, writer) or (_with_user_code(op) if trust_names else None)
     if saved is None:
         return None
     tables = writer.tables + ([op.save_state(step.state)] if isinstance(op, FittedOp) else [])
@@ -41,14 +42,18 @@ def _described(step: Step, trust_names: bool) -> list[Any] | None:
     return [step.key, saved, op.binding, list(map(_origin, step.inputs)), list(map(table_digest, tables))]
 
 
+def _with_user_code(op: Op) -> object:
+    """What can be imported is known by its name, and another function by its source and captured values."""
+    digests = [digest for function in functions_of(op) for _, digest in digests_of(function)]
+    return [op_text(op), digests] if digests else op_text(op)
+
+
 def _built_in(op: Op, writer: OpWriter) -> dict[str, Any] | None:
-    if not type(op).__module__.startswith("headrace."):
+    if not type(op).__module__.startswith("headrace.") or functions_of(op):
         return None
     try:
         saved = writer.to_json(op)
     except HeadraceError:
-        return None
-    if any("import" in reference for reference in saved.get("references", {}).values()):
         return None
     kept = op_arguments(saved["op"], fields_of(op)) if op.arguments() else {}
     return saved | {

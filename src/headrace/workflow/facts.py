@@ -13,7 +13,6 @@ from headrace.distributed.user_code import settings_of
 from headrace.kernels.hashing import Keys
 from headrace.ops import Categorify
 from headrace.ops.base import Op, StatefulOp
-from headrace.ops.expressions import Expression
 from headrace.ops.temporal import JoinAsOf, TemporalOp
 from headrace.runtime.device import CPU
 from headrace.schema import is_list_type
@@ -23,6 +22,7 @@ from headrace.table.events import TIME, WORD
 from headrace.table.keys import as_keys, buckets, hash_keys, key_type
 from headrace.workflow.graph_text import op_text
 from headrace.workflow.plan import Step
+from headrace.workflow.saved_functions import functions_of
 
 _MAX_COMPARED_IDS = 1 << 18
 _SKETCHED_ROWS = 1 << 16
@@ -53,8 +53,7 @@ def _is_built_in(op: Op) -> bool:
 
 
 def _user_settings(op: Op) -> dict[str, str]:
-    arguments = (getattr(op, field.name) for field in op.arguments())
-    code = [each for each in arguments if callable(each) and not isinstance(each, Expression)]
+    code: list[object] = [*functions_of(op)]
     if not _is_built_in(op):
         code += [op, *([type(op).transform] if hasattr(type(op), "transform") else [])]  # type: ignore[attr-defined]
     return {name: value for each in code for name, value in settings_of(each).items()}

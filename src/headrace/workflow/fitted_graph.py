@@ -26,6 +26,7 @@ from headrace.workflow.input_types import (
     converted_table,
 )
 from headrace.workflow.plan import NO_STATES, Plan, StateKey, States
+from headrace.workflow.saved_functions import Captured
 from headrace.workflow.stages import Stages
 
 MAX_FRAME_ROWS = 1 << 15
@@ -37,7 +38,8 @@ class FittedGraph:
     """What a Workflow holds between one fit and the next. It never changes, so threads may share it.
 
     `inputs` are the columns that the graph read when it was fitted, or None if it has not been.
-    `text_settings` say how those were read, if they came from text files.
+    `text_settings` say how those were read, if they came from text files. `captured` is what the graph's
+    functions were then, if this process fitted it.
     """
 
     def __init__(
@@ -46,7 +48,9 @@ class FittedGraph:
         inputs: Schema | None,
         states: Mapping[StateKey, Any],
         text_settings: Mapping[str, Any] | None = None,
+        captured: Captured | None = None,
     ) -> None:
+        self.captured = captured
         self.graph, self.inputs, self.states, self.text_settings = graph, inputs, states, text_settings
         self._has_past = any(isinstance(state, Past) for state in states.values())
         # The caches do not refer back to this object, so its spill files go as soon as it does.
@@ -57,7 +61,7 @@ class FittedGraph:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The plans stay behind, since they hold hash indexes that belong to this process's devices."""
-        return FittedGraph, (self.graph, self.inputs, self.states, self.text_settings)
+        return FittedGraph, (self.graph, self.inputs, self.states, self.text_settings, self.captured)
 
     def inputs_for(self, given: Schema) -> Schema:
         """The fitted columns and tags, in the types that the data has now."""

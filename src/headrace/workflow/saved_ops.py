@@ -1,12 +1,13 @@
 """An op saved as JSON: its name, its plain "arguments", and "references" for what JSON cannot hold.
 
-Code is never saved, only the name by which to import it. Loading imports nothing unless it is allowed to.
+Code is saved as the name by which to import it, or else a function as its source. Loading imports and
+compiles nothing unless it is allowed to.
 """
 
 import dataclasses
 import json
-import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import reduce
 from importlib import import_module
 from typing import Any
@@ -19,6 +20,13 @@ from headrace.ops.base import Op
 from headrace.ops.expressions import Expression
 from headrace.ops.graph import Node
 from headrace.ops.temporal.versions import LargeVersions, SavedVersions
+from headrace.schema import as_dtype, dtype_from_json, dtype_to_json
+from headrace.workflow.saved_functions import UnsavedError, function_from_json, function_to_json, import_name
+
+_ALTERNATIVES = {
+    "Rename": "give Rename a dict, postfix or name",
+    "Filter": "give Filter an expression such as hr.col('x') > 0",
+}
 
 
 class OpWriter:
@@ -27,6 +35,8 @@ class OpWriter:
     def __init__(self, places: Mapping[Node, int]) -> None:
         self._places = places
         self.tables: list[pa.Table] = []
+        self.format = 1
+        """The first version of the workflow's format that can hold these ops."""
 
     def to_json(self, op: Op) -> dict[str, Any]:
         name = type(op).__name__
@@ -39,7 +49,9 @@ class OpWriter:
                 references[field.name] = reference
             else:
                 arguments[field.name] = _plain(value, f"{name}'s {field.name}")
-        saved_name = name if getattr(ops, name, None) is type(op) else _import_name(type(op), name)
+        saved_name = name if getattr(ops, name, None) is type(op) else import_name(type(op))
+        if saved_name is None:
+            raise _refusal(name, "its class cannot be imported by name")
         return {"op": saved_name, "arguments": arguments} | ({"references": references} if references else {})
 
     def _reference(self, value: object, op_name: str) -> dict[str, Any] | None:
@@ -56,7 +68,19 @@ class OpWriter:
             return {"expression": value.to_json()}
         if isinstance(value, dict) and any(isinstance(each, Expression) for each in value.values()):
             return {"expressions": {name: each.to_json() for name, each in value.items()}}
-        return {"import": _import_name(value, op_name)} if callable(value) else None
+        if isinstance(value, pa.DataType) and not _has_name(value):
+            self.format = 3
+            return {"dtype": dtype_to_json(value)}
+        return self._code(value, op_name) if callable(value) else None
+
+    def _code(self, function: Callable[..., Any], op_name: str) -> dict[str, Any]:
+        if name := import_name(function):
+            return {"import": name}
+        self.format = 3
+        try:
+            return {"function": function_to_json(function)}
+        except UnsavedError as error:
+            raise _refusal(op_name, str(error)) from None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,20 +118,29 @@ class OpReader:
             "tables": lambda named: {name: self.table(number) for name, number in named.items()},
             "expression": Expression.from_json,
             "expressions": lambda named: {name: Expression.from_json(each) for name, each in named.items()},
+            "dtype": dtype_from_json,
             "import": self._imported,
+            "function": self._function,
         }
         return readers[kind](saved)
 
-    def _imported(self, name: str) -> Any:
+    def _function(self, saved: Mapping[str, Any]) -> Any:
+        self._require_consent("holds a Python function, and using that runs its code")
+        return function_from_json(saved, self._imported)
+
+    def _require_consent(self, reason: str) -> None:
         if not self.allow_imports:
             raise HeadraceError(
-                f"The workflow uses {name}, and importing that runs its code. "
+                f"The workflow {reason}. "
                 "If you trust where the workflow came from, load it with allow_imports=True "
                 "(--allow-imports on the command line)."
             )
+
+    def _imported(self, name: str) -> Any:
+        self._require_consent(f"uses {name}, and importing that runs its code")
         module, _, path = name.partition(":")
         try:
-            return reduce(getattr, path.split("."), import_module(module))
+            return reduce(getattr, path.split(".") if path else (), import_module(module))
         except (ImportError, AttributeError) as error:
             raise HeadraceError(
                 f"The workflow uses {name}, which cannot be imported: {error}. "
@@ -115,23 +148,18 @@ class OpReader:
             ) from error
 
 
-def _import_name(code: Any, op_name: str) -> str:
-    # A method of a built-in type, such as str.upper, knows only its class.
-    module = getattr(getattr(code, "__objclass__", code), "__module__", "")
-    path = getattr(code, "__qualname__", "")
-    found = reduce(lambda owner, name: getattr(owner, name, None), path.split("."), sys.modules.get(module))
-    # Another program has another __main__.
-    if found is code and module != "__main__":
-        return f"{module}:{path}"
-    alternatives = {
-        "Rename": "give Rename a dict, postfix or name",
-        "Filter": "give Filter an expression such as hr.col('x') > 0",
-    }
-    alternative = alternatives.get(op_name, "use an expression such as ops.Derive(y=hr.col('x') + 1)")
-    raise HeadraceError(
-        f"The workflow cannot be saved: {op_name} uses {path or code!r}, which cannot be imported by name. "
-        f"Define it at the top level of a module other than the script itself, or {alternative}."
+def _refusal(op_name: str, reason: str) -> HeadraceError:
+    alternative = _ALTERNATIVES.get(op_name, "use an expression such as ops.Derive(y=hr.col('x') + 1)")
+    return HeadraceError(
+        f"The workflow's {op_name} cannot be saved: {reason}. You can always define it at the top level of a "
+        f"module other than the script itself, or {alternative}."
     )
+
+
+def _has_name(dtype: pa.DataType) -> bool:
+    with suppress(HeadraceError):
+        return bool(as_dtype(_plain(dtype, "dtype"), "dtype") == dtype)
+    return False
 
 
 def _plain(value: object, argument: str) -> object:

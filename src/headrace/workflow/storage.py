@@ -52,7 +52,7 @@ from headrace.workflow.saved_ops import OpReader, OpWriter
 _TYPES = b"headrace.types"
 _BATCHES_PER_BUDGET, _MAX_BATCH_BYTES = 16, 64 << 20
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RECORD = "workflow.json"
 
 # With their indexes, statistics take about three times their size.
@@ -100,9 +100,11 @@ def write_workflow(folder: Path, workflow: FittedGraph) -> str:
     saved_nodes = [
         _node_to_json(node, writer) | {"parents": [places[each] for each in node.parents]} for node in nodes
     ]
+    if workflow.captured:
+        workflow.captured.check()
     record = {
         # A release that knows only version 1 would ignore a revision, and follow the op's old rule.
-        "format": 2 if any("revision" in saved for saved in saved_nodes) else 1,
+        "format": max(writer.format, 2 if any("revision" in saved for saved in saved_nodes) else 1),
         "nodes": saved_nodes,
         "inputs": None if inputs is None else inputs.to_json(),
         "states": [{"node": place, "columns": unit} for place, unit in states],

@@ -29,6 +29,7 @@ from headrace.workflow.graph_text import workflow_text
 from headrace.workflow.input_types import types_after_partial_fit
 from headrace.workflow.merlin_import import import_states
 from headrace.workflow.plan import IMPORTED, Plan, StateKey
+from headrace.workflow.saved_functions import Captured
 from headrace.workflow.stages import Stages
 from headrace.workflow.storage import load_workflow, save_workflow
 
@@ -78,6 +79,7 @@ class Workflow:
         inputs = self._fitted.inputs_for(table.schema)
         before = Plan(self._fitted.graph, inputs, self._fitted.states)
         earlier, table = states_to_extend(before), table.noting(partial(plan_facts, before.fitted_steps))
+        captured = self._fitted.captured or Captured.by(self._fitted.graph)
         fixed = {key: state for key, state in self._fitted.states.items() if key not in earlier}
         states, plan = fit_states(self._fitted.graph, inputs, Stages(table), fixed, earlier)
         if self._fitted.inputs is not None:
@@ -86,7 +88,7 @@ class Workflow:
             )
         text = self._fitted.text_settings or (table.text and table.text.settings)
         inputs = types_after_partial_fit(self._fitted.inputs or Schema(), plan)
-        self._fitted = FittedGraph(self._fitted.graph, inputs, earlier | states, text)
+        self._fitted = FittedGraph(self._fitted.graph, inputs, earlier | states, text, captured)
         return self
 
     def transform(self, data: Any, *, device: DeviceLike = None) -> Any:
@@ -146,7 +148,7 @@ class Workflow:
         allow_imports: bool = False,
         memory_limit: int | str | None = None,
     ) -> Workflow:
-        """`allow_imports` lets it import the functions and ops that it names. That runs their code.
+        """`allow_imports` lets it use the workflow's own functions and ops. That runs their code.
 
         Statistics that are too large for `memory_limit`, by default a share of what is free, stay on disk.
         """
@@ -170,10 +172,10 @@ class Workflow:
     def _fit(self, data: Any) -> tuple[Stages, Plan]:
         table = lazy_table_of(_as_dataset(data))
         imported = {key: state for key, state in self._fitted.states.items() if key[0] == IMPORTED}
-        stages = Stages(table)
+        stages, captured = Stages(table), Captured.by(self._fitted.graph)
         states, plan = fit_states(self._fitted.graph, table.schema, stages, imported, {})
         self._fitted = FittedGraph(
-            self._fitted.graph, plan.selected_inputs, states, table.text and table.text.settings
+            self._fitted.graph, plan.selected_inputs, states, table.text and table.text.settings, captured
         )
         return stages, plan
 
@@ -192,7 +194,7 @@ def with_states(fitted: FittedGraph, states: Mapping[StateKey, Any]) -> Workflow
     """A new workflow of this graph, with these statistics in place of its own."""
     workflow = Workflow(fitted.graph)
     workflow._fitted = FittedGraph(
-        fitted.graph, fitted.inputs, {**fitted.states, **states}, fitted.text_settings
+        fitted.graph, fitted.inputs, {**fitted.states, **states}, fitted.text_settings, fitted.captured
     )
     return workflow
 

@@ -94,7 +94,9 @@ def _keeping_less(workflow: Workflow) -> Workflow:
 
     fitted = fitted_graph_of(workflow)
     graph = rewritten(fitted.graph, change)
-    return with_states(FittedGraph(graph, fitted.inputs, fitted.states, fitted.text_settings), {})
+    return with_states(
+        FittedGraph(graph, fitted.inputs, fitted.states, fitted.text_settings, fitted.captured), {}
+    )
 
 
 def _in_types_of(rows: Dataset, kept: pa.Table) -> pa.Table:
