@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections import defaultdict
 from typing import Annotated, Any
 
 import typer
@@ -47,9 +48,25 @@ class _Command(TyperCommand):
                 raise HeadraceError(f"{spelled} is given more than once, but takes one value. Keep one.")
         return super().parse_args(ctx, args)
 
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        """Each flag has a line of its own above its help, so that a narrow terminal cuts off neither."""
+        sections = defaultdict(list)
+        for each in self.get_params(ctx):
+            kind = "Options" if isinstance(each, TyperOption) else "Arguments"
+            sections[getattr(each, "rich_help_panel", None) or kind].append(each.get_help_record(ctx))
+        for heading in sorted(sections):
+            with formatter.section(heading):
+                formatter.write_dl(filter(None, sections[heading]), col_max=2)
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-_train = typer.Typer(no_args_is_help=True, help="Train a model on raw rows.")
+    def get_short_help_str(self, limit: int = 0) -> str:
+        """The whole first sentence, however narrow the terminal is."""
+        return (self.help or "").split(". ")[0].removesuffix(".") + "."
+
+
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+_train = typer.Typer(no_args_is_help=True, help="Train a model on raw rows.", rich_markup_mode=None)
 _train.command("ranking", cls=_Command)(train_ranking)
 _train.command("ctr", cls=_Command, help="Another name for `train ranking`.")(train_ranking)
 _train.command("next-item", cls=_Command)(train_next_item)

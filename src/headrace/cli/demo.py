@@ -23,3 +23,4 @@ def demo(device: Device = None, seed: Seed = 0) -> None:
     say("  headrace train next-item events.csv --session session --item item --time time --out run")
     say("  headrace train retrieval events.csv --user user --item item --out run")
     say("  headrace predict run new-logs.csv --out predictions")
+    say("  headrace serve run")

@@ -13,26 +13,32 @@ class Preset(StrEnum):
 
 
 Data = Annotated[
-    str, Argument(metavar="DATA", help="A Parquet, CSV, TSV or JSON Lines file, a folder, or a glob.")
+    str,
+    Argument(
+        metavar="DATA", help="A Parquet, CSV, TSV or JSON Lines file, a folder of them, or a quoted glob."
+    ),
 ]
-Out = Annotated[str, Option(metavar="DIR", help="The folder to write. It appears only once it is whole.")]
+Out = Annotated[str, Option(metavar="DIR", help="A new or empty folder. It appears only once it is whole.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier output of this kind in --out.")]
 Resume = Annotated[bool, Option("--resume", help="Go on from where an unfinished run into --out stopped.")]
 AllowImports = Annotated[
     bool, Option("--allow-imports", help="Import the Python code that the workflow names, if you trust it.")
 ]
 Device = Annotated[
-    str | None, Option("--device", metavar="cpu|cuda|cuda:N", help="By default a GPU if there is one.")
+    str | None,
+    Option("--device", metavar="cpu|cuda|cuda:N", help="Where to work. By default a GPU if there is one."),
 ]
 MemoryLimit = Annotated[
-    str | None, Option(metavar="SIZE", help="Such as 2GB. By default a share of the free memory.")
+    str | None,
+    Option(metavar="SIZE", help="The memory budget, such as 2GB. By default a share of the free memory."),
 ]
 Scheduler = Annotated[
     str | None, Option(metavar="ADDRESS", help="A Dask scheduler, whose workers then make the features.")
 ]
 LogDir = Annotated[str | None, Option(metavar="DIR", help="Where to write logs for TensorBoard.")]
 Text = Annotated[
-    list[str] | None, Option("--text", metavar="COL", help="Free text in --items, to encode as vectors.")
+    list[str] | None,
+    Option("--text", metavar="COL", help="A column of free text in --items, to encode as vectors."),
 ]
 TextModel = Annotated[
     str | None,
@@ -42,8 +48,14 @@ PresetOption = Annotated[
     Preset | None, Option("--preset", help="A known layout. criteo: label, I1..I13 and C1..C26.")
 ]
 Seed = Annotated[
-    int, Option(min=0, max=2**63 - 1, metavar="N", help="For the weights and the order of rows.")
+    int,
+    Option(min=0, max=2**63 - 1, metavar="N", help="The seed of the first weights and of the order of rows."),
 ]
+
+
+def count_option(meaning: str) -> Any:
+    """A flag for a size that the recipe otherwise chooses."""
+    return Option(min=1, metavar="N", help=f"{meaning} By default it follows from the data.")
 
 
 def columns_option(meaning: str) -> Any:

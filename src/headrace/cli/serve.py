@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from headrace.cli.options import AllowImports, Device
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, install_hint
 from headrace.serving.settings import API_KEY_VARIABLE, ServerSettings
 
 _PACKAGES = ("msgspec", "prometheus_client", "starlette", "uvicorn")
@@ -19,12 +19,18 @@ def serve(
         str, Argument(metavar="DIR", help="A saved model. It is loaded again when it is replaced.")
     ],
     host: Annotated[
-        str, Option(metavar="ADDRESS", help=f"Any other than loopback needs a key in {API_KEY_VARIABLE}.")
+        str,
+        Option(
+            metavar="ADDRESS",
+            help=f"Where to listen. Any address but loopback needs a key in {API_KEY_VARIABLE}.",
+        ),
     ] = ServerSettings.host,
     port: Annotated[
-        int, Option(min=0, max=65535, metavar="N", help="0 takes a free one.")
+        int, Option(min=0, max=65535, metavar="N", help="The port. 0 takes a free one.")
     ] = ServerSettings.port,
-    workers: Annotated[int, Option(min=1, metavar="N", help="Processes, each with a copy of the model.")] = 1,
+    workers: Annotated[
+        int, Option(min=1, metavar="N", help="How many processes answer, each with a copy of the model.")
+    ] = 1,
     history: Annotated[
         str | None, Option(metavar="EVENTS", help="Past events, which count before those that are posted.")
     ] = None,
@@ -76,7 +82,7 @@ def serve(
         api_key=os.environ.get(API_KEY_VARIABLE, "").strip() or None,
     )
     if not all(map(find_spec, _PACKAGES)):
-        raise HeadraceError("`headrace serve` needs the extra 'headrace[serve]'. Install it with pip.")
+        raise HeadraceError(f"`headrace serve` needs more packages. {install_hint('serve')}")
     from headrace.serving.server import run_server
 
     run_server(settings)

@@ -26,11 +26,19 @@ def _flags(
     sep: Annotated[
         str | None, _option(metavar="TEXT", help="What separates fields, such as ';', '::' or tab.")
     ] = None,
-    encoding: Annotated[str | None, _option(metavar="NAME", help="Such as shift_jis.")] = None,
-    skip_lines: Annotated[int | None, _option(min=0, metavar="N", help="The lines above the header.")] = None,
+    encoding: Annotated[
+        str | None, _option(metavar="NAME", help="The character encoding, such as shift_jis.")
+    ] = None,
+    skip_lines: Annotated[
+        int | None, _option(min=0, metavar="N", help="How many lines come before the header.")
+    ] = None,
     decimal: Annotated[str | None, _option(metavar=".|,", help="The decimal mark.")] = None,
-    day_first: Annotated[bool | None, _option("--day-first/--month-first", help="In 01/02/2024.")] = None,
-    null_words: Annotated[str | None, _option(metavar="A,B", help="What is null among text.")] = None,
+    day_first: Annotated[
+        bool | None, _option("--day-first/--month-first", help="How to read a date such as 01/02/2024.")
+    ] = None,
+    null_words: Annotated[
+        str | None, _option(metavar="A,B", help="The words that mean null in a column of text.")
+    ] = None,
     quote: Annotated[str | None, _option(metavar="CHAR|none", help="What encloses a field.")] = None,
     escape: Annotated[
         str | None,

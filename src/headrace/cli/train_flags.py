@@ -25,18 +25,19 @@ from headrace.cli.options import (
     Text,
     TextModel,
     columns_option,
+    count_option,
     listed,
 )
 from headrace.cli.text_flags import TextFlags, with_text_flags
 from headrace.recipes.arguments import called_as
 
-Count = Annotated[int | None, Option(min=1, metavar="N", help="By default it follows from the data.")]
 ExcludeSeen = Annotated[
     bool,
     Option("--exclude-seen/--include-seen", help="Never recommend an item that the user or session has had."),
 ]
 Users = Annotated[
-    str | None, Option(metavar="DATA", help="A row of features for each user, with the --user column.")
+    str | None,
+    Option(metavar="DATA", help="A table with the --user column and a row of features for each user."),
 ]
 
 # `text` is taken by the options for text files.
@@ -75,9 +76,11 @@ class TrainFlags:
     split_at: Annotated[
         str | None, Option(metavar="TIME", help="Train on the rows before this --time, and test on the rest.")
     ] = None
-    epochs: Count = None
-    batch_size: Count = None
-    learning_rate: Annotated[float | None, Option(metavar="RATE", help="By default the model's own.")] = None
+    epochs: Annotated[int | None, count_option("The most passes over the training data.")] = None
+    batch_size: Annotated[int | None, count_option("The rows, sessions or users in one step.")] = None
+    learning_rate: Annotated[
+        float | None, Option(metavar="RATE", help="The optimiser's step size. By default the model's own.")
+    ] = None
     seed: Seed = 0
     device: Device = None
     memory_limit: MemoryLimit = None
@@ -92,16 +95,22 @@ class ItemTableFlags:
     """The flags that give a table of items, and say what its columns are."""
 
     items: Annotated[
-        str | None, Option(metavar="DATA", help="A row of features for each item, with the --item column.")
+        str | None,
+        Option(metavar="DATA", help="A table with the --item column and a row of features for each item."),
     ] = None
     multi_valued: Annotated[
-        list[str] | None, columns_option("Columns of --items that hold text such as a|b.")
+        list[str] | None, columns_option("Columns of --items whose text is a list, such as a|b or a,b.")
     ] = None
     free_text: Text = None
     text_model: TextModel = None
     categorical: Annotated[list[str] | None, columns_option("Features to treat as ids.")] = None
     continuous: Annotated[list[str] | None, columns_option("Features to treat as quantities.")] = None
-    ignore: Annotated[list[str] | None, columns_option("Columns of --items or --users to leave out.")] = None
+    ignore: Annotated[
+        list[str] | None,
+        columns_option(
+            "Columns of --items or --users that are no features. Filters can still read an item's."
+        ),
+    ] = None
 
 
 def train_command(recipe: str, *flags: type) -> Callable[..., None]:

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
-from headrace.cli.options import columns_option
-from headrace.cli.train_flags import Count, ExcludeSeen, ItemTableFlags, Users, train_command
+from headrace.cli.options import columns_option, count_option
+from headrace.cli.train_flags import ExcludeSeen, ItemTableFlags, Users, train_command
 
 
 class Body(StrEnum):
@@ -29,20 +29,21 @@ class Objective(StrEnum):
     REPLACED = "replaced"
 
 
-_HeldOut = Annotated[
-    str | None, Option(metavar="DATA", help="Other sessions, whose last item is to be predicted.")
-]
+def _held_out(use: str) -> Any:
+    return Option(metavar="DATA", help=f"Other sessions to {use} on, by predicting the last item of each.")
 
 
 @dataclass(kw_only=True)
 class NextItemFlags:
     """Train a model of each session's next item, from one event per row."""
 
-    session: Annotated[str, Option(metavar="COL", help="The session or user of each event.")]
-    item: Annotated[str, Option(metavar="COL", help="The item of each event.")]
+    session: Annotated[str, Option(metavar="COL", help="The column with the session or user of each event.")]
+    item: Annotated[str, Option(metavar="COL", help="The column with the item of each event.")]
     time: Annotated[
         list[str] | None,
-        Option(metavar="COL", help="Orders a session, or several as A,B. By default, file order."),
+        Option(
+            metavar="COL", help="The column that orders a session, or several as A,B. By default file order."
+        ),
     ] = None
     exclude_seen: ExcludeSeen = False
     features: Annotated[list[str] | None, columns_option("Other columns that describe each event.")] = None
@@ -51,16 +52,24 @@ class NextItemFlags:
     user: Annotated[str | None, Option(metavar="COL", help="The key of --users. By default --session.")] = (
         None
     )
-    valid: _HeldOut = None
-    test: _HeldOut = None
+    valid: Annotated[str | None, _held_out("validate")] = None
+    test: Annotated[str | None, _held_out("test")] = None
     window: Annotated[
-        str | None, Option(metavar="LENGTH", help="Such as 1d: train on each window and test on the next.")
+        str | None,
+        Option(metavar="LENGTH", help="Train on each window of time, such as 1d, and test on the next."),
     ] = None
-    model: Annotated[Body, Option(help="The body. The last three need transformers.")] = Body.TRANSFORMER
-    objective: Annotated[Objective | None, Option(help="By default the one that suits --model.")] = None
-    width: Count = None
-    layers: Count = None
-    max_length: Count = None
+    model: Annotated[Body, Option(help="The body. The last three need the extra transformers.")] = (
+        Body.TRANSFORMER
+    )
+    objective: Annotated[
+        Objective | None,
+        Option(
+            help="The training objective. By default masked for bert, permutation for xlnet, else causal."
+        ),
+    ] = None
+    width: Annotated[int | None, count_option("The embedding dimension.")] = None
+    layers: Annotated[int | None, count_option("The layers of the body.")] = None
+    max_length: Annotated[int | None, count_option("The most events that a prediction reads.")] = None
 
 
 train_next_item = train_command("train_next_item", NextItemFlags, ItemTableFlags)

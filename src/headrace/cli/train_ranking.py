@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -24,7 +24,8 @@ class PoolingOfHistory(StrEnum):
     MEAN = "mean"
 
 
-_HeldOut = Annotated[str | None, Option(metavar="DATA", help="By default a tenth of DATA, from its end.")]
+def _held_out(use: str) -> Any:
+    return Option(metavar="DATA", help=f"Rows to {use} on. By default a tenth of DATA, from its end.")
 
 
 @dataclass(kw_only=True)
@@ -33,26 +34,34 @@ class RankingFlags:
 
     label: Annotated[list[str] | None, columns_option("Columns of 0 and 1 to predict.")] = None
     regression: Annotated[list[str] | None, columns_option("Columns of numbers to predict.")] = None
-    weight: Annotated[str | None, Option(metavar="COL", help="How much each row counts.")] = None
-    group: Annotated[
-        str | None, Option(metavar="COL", help="Also measure the order within each of its values.")
+    weight: Annotated[
+        str | None,
+        Option(metavar="COL", help="The column that says how much each row counts, in the metrics too."),
     ] = None
-    user: Annotated[str | None, Option(metavar="COL", help="The user of each row.")] = None
-    item: Annotated[str | None, Option(metavar="COL", help="The item of each row.")] = None
+    group: Annotated[
+        str | None,
+        Option(
+            metavar="COL", help="Also measure the order within each value of this column, such as a request."
+        ),
+    ] = None
+    user: Annotated[str | None, Option(metavar="COL", help="The column with the user of each row.")] = None
+    item: Annotated[str | None, Option(metavar="COL", help="The column with the item of each row.")] = None
     time: Annotated[
-        str | None, Option(metavar="COL", help="The time of each row. The latest rows are held out.")
+        str | None, Option(metavar="COL", help="The column of times. The latest rows are held out.")
     ] = None
     time_features: Annotated[
         bool, Option(help="With --time, add counts, recency and history of the user and the item.")
     ] = True
     negatives: Annotated[
         int | None,
-        Option(min=1, metavar="N", help="For a log of positives only: other items to draw for each."),
+        Option(
+            min=1, metavar="N", help="For a log of positives only: how many other items to draw for each row."
+        ),
     ] = None
     users: Users = None
     ignore: Annotated[list[str] | None, columns_option("Columns to leave out.")] = None
-    valid: _HeldOut = None
-    test: _HeldOut = None
+    valid: Annotated[str | None, _held_out("validate")] = None
+    test: Annotated[str | None, _held_out("test")] = None
     preset: PresetOption = None
     model: Annotated[Model, Option(help="DLRM, or DCN-v2.")] = Model.DLRM
     history_pooling: Annotated[PoolingOfHistory, Option(help="How a user's earlier items are pooled.")] = (

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from headrace.cli.options import columns_option
-from headrace.cli.train_flags import ExcludeSeen, ItemTableFlags, train_command
+from headrace.cli.train_flags import ExcludeSeen, ItemTableFlags, Users, train_command
 
 
 class FirstStage(StrEnum):
@@ -26,19 +26,20 @@ _HeldOut = Annotated[
 class TwoStageFlags:
     """Train a ranker over candidates from several sources, from one timed event per row."""
 
-    user: Annotated[str, Option(metavar="COL", help="The user of each event.")]
-    item: Annotated[str, Option(metavar="COL", help="The item of each event.")]
-    time: Annotated[str, Option(metavar="COL", help="The time of each event.")]
+    user: Annotated[str, Option(metavar="COL", help="The column with the user of each event.")]
+    item: Annotated[str, Option(metavar="COL", help="The column with the item of each event.")]
+    time: Annotated[str, Option(metavar="COL", help="The column with the time of each event.")]
     label: Annotated[
         list[str] | None, columns_option("Outcomes of 0 or 1. Items are ranked for the first.")
     ] = None
     exclude_seen: ExcludeSeen = False
-    users: Annotated[
-        str | None, Option(metavar="DATA", help="A row of features for each user, with the --user column.")
-    ] = None
+    users: Users = None
     valid: _HeldOut = None
     test: _HeldOut = None
-    retrieval: Annotated[FirstStage | None, Option(help="By default EASE, if the catalogue is small.")] = None
+    retrieval: Annotated[
+        FirstStage | None,
+        Option(help="The model that proposes candidates. By default EASE, if the catalogue is small."),
+    ] = None
     horizon: Annotated[
         str | None,
         Option(
