@@ -11,10 +11,16 @@ unexport PYTHONDONTWRITEBYTECODE
 PIP_INSTALL := $(BIN)/pip install --quiet --no-compile --constraint $(CONSTRAINTS)
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 8 --dist loadfile
 
-.PHONY: demo test test-quick test-lowest test-newest test-package lint install
+.PHONY: demo docs test test-quick test-lowest test-newest test-package lint install
 
-demo: install
-	$(BIN)/headrace demo
+# The demo does not wait for the developers' tools to be installed.
+DEMO_EXTRAS := serve,report
+demo:
+	@$(MAKE) --silent install EXTRAS=$(subst dev,$(DEMO_EXTRAS),$(EXTRAS))
+	$(BIN)/python examples/demo.py
+
+docs: install
+	$(BIN)/mkdocs build --site-dir build/site
 
 test: install
 	$(PYTEST) $(PYTEST_ARGS)
@@ -39,6 +45,7 @@ lint: install
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml $(CONSTRAINTS)
+	@echo "Installing Headrace with the extras $(EXTRAS) into $(ENVIRONMENT). This can take a few minutes."
 	test -x $(BIN)/python || $(PYTHON) -m venv $(ENVIRONMENT)
 	$(PIP_INSTALL) --editable ".[$(EXTRAS)]"
 # The tests use TorchRec's CPU build where there is one. Its own requirements would pull the CUDA build.
