@@ -61,7 +61,7 @@ def alive(monkeypatch):
                 lease._rewriting.acquire()
 
         with lease._rewriting, monkeypatch.context() as patched:
-            patched.setattr(lock, "time", SimpleNamespace(sleep=until_renewed))
+            patched.setattr(lock, "time", SimpleNamespace(sleep=until_renewed, time=time.time))
             yield
 
     return renewing

@@ -36,7 +36,7 @@ def main(role, *folders):
         FolderCommitter.commit = commit_late
         update("model", "day1.csv")
     elif role == "second":
-        lock._POLLS_BEFORE_NOTICE = 1
+        lock._SECONDS_BEFORE_NOTICE = 0
         logging.getLogger(lock.__name__).addFilter(lambda record: Path("second waits").touch())
         wait_for("first has read")
         update("model", "day2.csv")

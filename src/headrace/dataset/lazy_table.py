@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import methodcaller
 from typing import Any, NamedTuple
@@ -73,7 +73,7 @@ class LazyTable:
     placement: Placement
     inputs: Sequence[AnyPath] = ()
     """The files behind the rows, which an output must not replace."""
-    storage_options: StorageOptions = None
+    storage_options: StorageOptions = field(default=None, repr=False)
     history: tuple[Callable[[], Facts], ...] = ()
     """What was done to the source's rows, in terms that ranks on unlike machines can compare."""
     text: TextOrigin | None = None

@@ -17,7 +17,7 @@ from headrace.errors import HeadraceError
 from headrace.io.commit.destination import MARKER
 from headrace.io.delta import DeltaSnapshot, read_snapshot
 from headrace.io.files import unreadable
-from headrace.io.remote import AnyPath, RemotePath, StorageOptions, as_path, redacted
+from headrace.io.remote import AnyPath, RemotePath, StorageOptions, as_path, redacted, snapshot
 
 # What other tools leave beside the data, or are still writing. A hive key may begin with an underscore.
 _HIDDEN = re.compile(
@@ -50,9 +50,9 @@ class _InTable(NamedTuple):
 
 def list_files(entries: Sequence[str], storage_options: StorageOptions) -> list[Listed]:
     listed: list[Listed] = []
-    lister = _Lister()
+    lister, path = _Lister(), None
     for given in entries:
-        path, entry = as_path(given, storage_options), redacted(given)
+        path, entry = snapshot(as_path(given, storage_options), like=path), redacted(given)
         try:
             files = lister.files_at(entry, path)
             place = lister.place_of(path) if not files and path.is_dir() else None
@@ -123,6 +123,8 @@ class _Lister:
             yield from sorted(found, key=lambda each: _natural_order(each.path))
             return
         uncommitted = uncommitted_files(folder, names)
+        if isinstance(folder, RemotePath) and sum(path.is_dir() for path in entries) > 1:
+            folder.list_tree()
         for path in sorted(entries, key=_natural_order):
             if not (_is_hidden(path.name) or path.name in uncommitted):
                 yield from self._files_under(path, depth) if path.is_dir() else [_plain(path, depth)]

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple
@@ -43,7 +43,7 @@ class ReadOptions:
     dtypes: Mapping[str, pa.DataType]
     text: TextOptions
     filters: Alternatives
-    storage_options: StorageOptions
+    storage_options: StorageOptions = field(repr=False)
     executor: Executor
     remembered: Mapping[str, Any] | None = None
     """How a workflow's training text was read. The source's fingerprint covers its effect."""
@@ -102,7 +102,8 @@ def _open_frame(table: pa.Table, options: ReadOptions) -> Opened:
 def _input_files(listed: Sequence[Listed]) -> list[InputFile]:
     paths = [each.path for each in listed]
     is_remote = isinstance(paths[0], RemotePath)
-    return on_all_cores(InputFile.at, paths) if is_remote else list(map(InputFile.at, paths))
+    as_listed = partial(InputFile.at, as_listed=True)
+    return on_all_cores(as_listed, paths) if is_remote else list(map(as_listed, paths))
 
 
 def _versions(files: Sequence[InputFile]) -> str | None:
@@ -134,7 +135,7 @@ def _open_hive(
     listed: Sequence[Listed], options: ReadOptions
 ) -> tuple[list[InputFile], Source, Alternatives]:
     """Of the files that the filters rule out, only the first may be opened, for its schema."""
-    first = InputFile.at(listed[0].path)
+    first = InputFile.at(listed[0].path, as_listed=True)
     stored, described = Schema(), Schema()
     if table := listed[0].table:
         stored, described = table.stored, table.schema

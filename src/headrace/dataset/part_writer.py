@@ -88,7 +88,7 @@ class PartWriter:
             self._held -= file.held_bytes
         else:
             name = self._staging.new_name()
-            sink = sink_at(self._staging.folder / name)
+            sink = sink_at(self._staging.folder / name, self._max_held // 2)
             writes = _Countdown(partial(self._close, sink, self._closings))
             file = _OpenFile(name, self._writer.start_file(), sink, writes)
             self._unclosed.add(sink)

@@ -18,6 +18,7 @@ from headrace.inference.request import Request
 from headrace.io.commit.job_committer import Identity
 from headrace.io.fingerprint import Fingerprint, fields_of
 from headrace.io.fingerprint_v1 import job_digests
+from headrace.io.source import sampling_every_file
 from headrace.models.scoring import needs_every_rank
 from headrace.tasks.registry import family_of
 from headrace.training.identity import model_fingerprint
@@ -50,7 +51,13 @@ def identity_of(raw: LazyTable, request: Request, model: nn.Module, device: torc
         "model": model_fingerprint(model, _arguments(model)) | {"weights_digest": _digest_of(weights)},
         "options": fields_of(request.options),
     }
-    return Identity(fingerprint, job_digests(fingerprint, weights))
+
+    def in_version_1() -> Identity:
+        with sampling_every_file():
+            earlier = fingerprint | {"input": {"digest": raw.lineage.digest()}}
+        return Identity(earlier, job_digests(earlier, weights))
+
+    return Identity(fingerprint, job_digests(fingerprint, weights), in_version_1)
 
 
 def _arguments(model: nn.Module) -> dict[str, Any] | None:

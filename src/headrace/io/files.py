@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +22,9 @@ ReadInto = Callable[[int, NDArray[np.uint8]], None]
 """Fills an array with the bytes from an offset on."""
 
 _READ_AHEAD_BYTES = 1 << 20
+# A store sends about this much in the time that it takes to begin answering a request.
+_MAX_GAP_BYTES = 1 << 20
+_MAX_JOINED_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -33,10 +36,11 @@ class InputFile(ABC):
     version: int | str
 
     @staticmethod
-    def at(path: AnyPath) -> InputFile:
+    def at(path: AnyPath, *, as_listed: bool = False) -> InputFile:
+        """The file as it is now or, to save a request, as the listing that gave `path` saw it."""
         try:
             if isinstance(path, RemotePath):
-                return _RemoteFile(path, *path.size_and_version())
+                return _RemoteFile(path, *path.size_and_version(as_listed=as_listed))
             status = path.stat()
         except OSError as error:
             raise unreadable(path, error) from error
@@ -67,6 +71,16 @@ class InputFile(ABC):
         with self.open() as read_into:
             read_into(offset, target)
         return target
+
+    def read_ranges(self, ranges: Sequence[tuple[int, NDArray[np.uint8]]]) -> None:
+        """Fill each array with the bytes from its offset on."""
+        with self.open() as read_into:
+            for offset, target in ranges:
+                read_into(offset, target)
+
+    def peek(self, offset: int, length: int) -> NDArray[np.uint8]:
+        """`read`, for bytes that only lead to a later read. It is left to that one to notice a change."""
+        return self.read(offset, length)
 
     def _changed(self) -> HeadraceError:
         return HeadraceError(f"{self.path} changed after its Dataset was made. Make the Dataset again.")
@@ -131,16 +145,49 @@ class _RemoteFile(InputFile):
         finally:
             self.check_unchanged()
 
+    def check_unchanged(self) -> None:
+        now = InputFile.at(self.path)
+        # Some servers quote a tag in a header but not in a listing.
+        if (now.size, str(now.version).strip('"')) != (self.size, str(self.version).strip('"')):
+            raise self._changed()
+
+    def read_ranges(self, ranges: Sequence[tuple[int, NDArray[np.uint8]]]) -> None:
+        """Ranges that lie close together share a request."""
+        runs: list[list[tuple[int, NDArray[np.uint8]]]] = []
+        end = 0
+        for offset, target in sorted(ranges, key=lambda each: each[0]):
+            is_near = runs and offset - end <= _MAX_GAP_BYTES
+            if not (is_near and offset + len(target) - runs[-1][0][0] <= _MAX_JOINED_BYTES):
+                runs.append([])
+            runs[-1].append((offset, target))
+            end = max(end, offset + len(target))
+        with self.open():
+            for run in runs:
+                start = run[0][0]
+                data = self._fetch(start, max(offset + len(target) for offset, target in run) - start)
+                for offset, target in run:
+                    target[:] = data[offset - start :][: len(target)]
+
+    def peek(self, offset: int, length: int) -> NDArray[np.uint8]:
+        try:
+            return self._fetch(offset, max(0, min(length, self.size - offset))).copy()
+        except OSError as error:
+            self.check_unchanged()
+            raise unreadable(self.path, error) from error
+
     @contextmanager
     def for_arrow(self) -> Iterator[Any]:
-        with self.open(), without_secrets(), self.path.open("rb", _READ_AHEAD_BYTES) as stream:
+        with self.open(), without_secrets(self.path), self.path.open("rb", _READ_AHEAD_BYTES) as stream:
             yield stream
 
     def _read_into(self, offset: int, target: NDArray[np.uint8]) -> None:
-        data = self.path.read_bytes(offset, offset + len(target)) if len(target) else b""
-        if len(data) != len(target):
-            raise OSError(f"its server gave {len(data):,} bytes for a range of {len(target):,}")
-        target[:] = np.frombuffer(data, np.uint8)
+        target[:] = self._fetch(offset, len(target))
+
+    def _fetch(self, offset: int, length: int) -> NDArray[np.uint8]:
+        data = self.path.read_bytes(offset, offset + length) if length else b""
+        if len(data) != length:
+            raise OSError(f"its server gave {len(data):,} bytes for a range of {length:,}")
+        return np.frombuffer(data, np.uint8)
 
 
 def unreadable(path: object, error: OSError) -> HeadraceError:

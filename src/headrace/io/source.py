@@ -3,14 +3,18 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
 
+from headrace.runtime.setting import Setting
 from headrace.schema import Schema
 from headrace.table import Table
+
+SAMPLES_EVERY_FILE = ContextVar("samples_every_file", default=False)
 
 _FRAME_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 
@@ -21,6 +25,14 @@ def frame_indexes(schema: Schema) -> frozenset[str]:
     They are known by name, because other tools drop pandas' metadata and keep the column.
     """
     return frozenset(filter(_FRAME_INDEX.fullmatch, schema.names))
+
+
+def sampling_every_file() -> Setting[bool]:
+    """A context in which large files on a store have the fingerprints of local copies, at 18 requests each.
+
+    They had those in the first release. It is worth trying when a saved fingerprint does not match.
+    """
+    return Setting(SAMPLES_EVERY_FILE, True)
 
 
 class Span(NamedTuple):
@@ -76,7 +88,10 @@ class Source(ABC):
 
     @abstractmethod
     def fingerprint(self) -> str:
-        """A digest that changes with the data, but not when the same files are moved or copied."""
+        """A digest that changes with the data, but not when the same files are moved or copied.
+
+        That of a large file on a store also changes with the store's version of it.
+        """
 
     @property
     def num_rows(self) -> int:

@@ -22,7 +22,7 @@ from headrace.dataset import Dataset, lazy_table_of
 from headrace.distributed.meeting import agree_on_smallest, calling_package, can_meet, compare_at_end
 from headrace.distributed.world import current_world
 from headrace.errors import HeadraceError, whole_number
-from headrace.io.source import Span
+from headrace.io.source import Span, sampling_every_file
 from headrace.kernels.gather import shuffled_positions
 from headrace.loader.batch import Batch
 from headrace.loader.batching import Batcher
@@ -198,7 +198,7 @@ class Loader(IterableDataset[Batch]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position. The world size and batch size may differ from those that saved it."""
-        window_rows, position = loaded_state(state, self._settings, self._in_version_1)
+        window_rows, position = loaded_state(state, self._settings, self._digest_in_version_1)
         self._end_passes()
         # Only a shuffled order depends on the window.
         if self._shuffle and window_rows != self._window.rows:
@@ -230,6 +230,10 @@ class Loader(IterableDataset[Batch]):
         return OrderSettings(
             source.fingerprint(), source.num_rows, self._shuffle, self._seed, self._drop_last, cached
         )
+
+    def _digest_in_version_1(self) -> str:
+        with sampling_every_file():
+            return self._in_version_1(self._source.fingerprint())
 
     def _measure(self, window_rows: int) -> WindowSize:
         return measure_window(self._source, self._names, window_rows, self._batch_size)

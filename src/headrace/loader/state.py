@@ -46,7 +46,7 @@ def saved_state(settings: OrderSettings, window_rows: int, position: Position) -
 
 
 def loaded_state(
-    state: Mapping[str, Any], settings: OrderSettings, in_version_1: Callable[[str], str]
+    state: Mapping[str, Any], settings: OrderSettings, in_version_1: Callable[[], str]
 ) -> tuple[int, Position]:
     """The window and position of a state that was saved with the same settings."""
     try:
@@ -66,7 +66,7 @@ def loaded_state(
             f"This is not a loader state ({error!r}). Pass what state_dict() returned."
         ) from error
 
-    if saved.data != settings.data and saved.data == in_version_1(settings.data):
+    if saved.data != settings.data and saved.data == in_version_1():
         saved = replace(saved, data=settings.data)
     if (saved.data, saved.num_rows) != (settings.data, settings.num_rows):
         raise HeadraceError(

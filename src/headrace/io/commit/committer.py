@@ -2,12 +2,19 @@
 
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Self
+from pathlib import Path
+from typing import Self, TypeVar
 
 from headrace.errors import HeadraceError
 from headrace.io.commit.lock import Lease, Lock
-from headrace.io.remote import AnyPath
+from headrace.io.remote import AnyPath, remove_files
+from headrace.runtime.threads import on_all_cores
+
+Item = TypeVar("Item")
+
+_BATCH_FILES = 1000
 
 
 class Committer(ABC):
@@ -61,6 +68,23 @@ class Committer(ABC):
 
     def _holds_lock(self) -> bool:
         return self._lock is not None and self._lock.is_held()
+
+    def _each(self, change: Callable[[Item], object], items: Sequence[Item]) -> None:
+        """Make changes for as long as the lock is held. On a store they are made side by side."""
+
+        def checked(item: Item) -> None:
+            if not (self._lock and self._lock.is_fresh()):
+                self._check_lock()
+            change(item)
+
+        if isinstance(self._folder, Path):
+            for item in items:
+                checked(item)
+        else:
+            on_all_cores(checked, items)
+
+    def _remove(self, files: Sequence[AnyPath]) -> None:
+        self._each(remove_files, [files[at : at + _BATCH_FILES] for at in range(0, len(files), _BATCH_FILES)])
 
     def _check_lock(self) -> None:
         if not self._holds_lock():

@@ -8,7 +8,8 @@ from headrace.errors import HeadraceError
 from headrace.io.commit.folders import already_exists, holds_foreign_file
 from headrace.io.files import InputFile
 from headrace.io.parquet.footer import FooterReader
-from headrace.io.remote import AnyPath
+from headrace.io.remote import AnyPath, RemotePath, snapshot
+from headrace.runtime.threads import on_all_cores, spread
 
 MARKER = "UNFINISHED.parquet"
 """It is not Parquet, so other readers fail on the folder too instead of taking it for whole."""
@@ -61,19 +62,23 @@ class Destination:
 
     def replaced(self) -> list[AnyPath]:
         """The files and folders of an earlier output, each folder after its files. Refuses all else."""
-        if not self.folder.is_dir():
-            if self.folder.exists():
+        if not (folder := snapshot(self.folder)).is_dir():
+            if folder.exists():
                 raise HeadraceError(f"{self.folder} is a file. Give the name of a new folder.")
             return []
-        entries = {entry.name: entry for entry in self.folder.iterdir() if entry.name != STAGING}
+        entries = {entry.name: entry for entry in folder.iterdir() if entry.name != STAGING}
         is_unfinished = entries.pop(MARKER, None) is not None
         if entries and not (self.overwrite or self.resume or is_unfinished):
             raise already_exists(self.folder)
+        if isinstance(folder, RemotePath) and any(map(_is_key_folder, entries.values())):
+            folder.list_tree()
         found = [path for name in sorted(entries) for path in _with_key_folders(entries[name])]
-        for path in found:
-            if not _is_key_folder(path) and not _is_part(path, self._ours):
-                raise holds_foreign_file(path.parent, path.name)
+        (on_all_cores if isinstance(folder, RemotePath) else spread)(self._check_ours, found)
         return found
+
+    def _check_ours(self, path: AnyPath) -> None:
+        if not _is_key_folder(path) and not _is_part(path, self._ours):
+            raise holds_foreign_file(path.parent, path.name)
 
 
 def _with_key_folders(path: AnyPath) -> Iterator[AnyPath]:
@@ -91,7 +96,8 @@ def _is_part(path: AnyPath, known: set[InputFile]) -> bool:
     if not _PART.fullmatch(path.name):
         return False
     try:
-        if (file := InputFile.at(path)) not in known and FooterReader().open(file).layout.is_ours:
+        file = InputFile.at(path, as_listed=True)
+        if file not in known and FooterReader().open(file).layout.is_ours:
             known.add(file)
     except HeadraceError:
         return False

@@ -6,7 +6,7 @@ is told to, says why it cannot go on, and keeps its parts through a restart, a f
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from headrace.errors import HeadraceError
@@ -30,10 +30,12 @@ class Identity(NamedTuple):
 
     `fingerprint` has an entry for each thing, which is None if it cannot be known. `digests` say the same in
     the short form of version 1, which old records hold and the stamp in a finished output is made from.
+    `in_version_1` gives the identity as the first release found it, which takes many requests on a store.
     """
 
     fingerprint: Fingerprint
     digests: Mapping[str, str | None]
+    in_version_1: Callable[[], "Identity"] | None = None
 
 
 def stamped(schema: Schema, identity: Identity) -> Schema:
@@ -96,7 +98,14 @@ class JobCommitter(OutputCommitter):
     def _is_own(self, file: AnyPath) -> bool:
         columns = FooterReader().open(InputFile.at(file)).layout.described or Schema()
         stamps = [column.properties.get(_STAMP) for column in columns]
-        return None not in self._identity.digests.values() and _stamp_of(self._identity) in stamps
+        return None not in self._identity.digests.values() and any(
+            _stamp_of(identity) in stamps for identity in self._identities()
+        )
+
+    def _identities(self) -> Iterator[Identity]:
+        yield self._identity
+        if self._identity.in_version_1:
+            yield self._identity.in_version_1()
 
     def _saved(self) -> dict[str, Any] | None:
         file = self.staging.folder / JOB_RECORD
@@ -125,19 +134,23 @@ class JobCommitter(OutputCommitter):
         move(new, self.staging.folder / JOB_RECORD)
 
     def _check_same(self, saved: Mapping[str, Any]) -> None:
-        fingerprint, digests = self._identity
-        if unknown := [name for name, fact in fingerprint.items() if fact is None]:
+        if unknown := [name for name, fact in self._identity.fingerprint.items() if fact is None]:
             raise HeadraceError(
                 f"Cannot resume {self._folder}: there is no telling whether the {unknown[0]} changed. "
                 f"Save that to files first, and {_START_AFRESH}."
             )
-        details = ""
-        if "fingerprint" in saved:
-            found = changes(saved["fingerprint"], fingerprint)
-            changed = list(dict.fromkeys(f"the {change.path[0]}" for change in found))
-            details = "".join(f" Its {each.path[-1]} {each.text}." for each in found if not each.is_digest)
-        else:
-            changed = [name for name, digest in digests.items() if digest != saved["identity"].get(name)]
+        for fingerprint, digests, _ in self._identities():
+            details = ""
+            if "fingerprint" in saved:
+                found = changes(saved["fingerprint"], fingerprint)
+                changed = list(dict.fromkeys(f"the {change.path[0]}" for change in found))
+                details = "".join(
+                    f" Its {each.path[-1]} {each.text}." for each in found if not each.is_digest
+                )
+            else:
+                changed = [name for name, digest in digests.items() if digest != saved["identity"].get(name)]
+            if "the input" not in changed:
+                break
         if changed:
             raise HeadraceError(
                 f"Cannot resume {self._folder}: {' and '.join(changed)} changed since it was begun, by its "

@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import logging
+import math
 import os
 import threading
 import time
@@ -17,9 +18,9 @@ from headrace.io.remote import AnyPath
 _log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.01
-_POLLS_BEFORE_NOTICE = 500
+_SECONDS_BEFORE_NOTICE = 5.0
 _RENEWAL_SECONDS = 5.0
-_RENEWALS_MISSED = 4
+_RENEWALS_MISSED, _LOOKS_PER_RENEWAL = 4, 20
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
@@ -46,6 +47,9 @@ class Lock:
     def is_held(self) -> bool:
         return True
 
+    def is_fresh(self) -> bool:
+        return True
+
     def release(self) -> None:
         with self._stream:
             self._file.unlink(missing_ok=True)
@@ -57,12 +61,13 @@ class Lease:
     def __init__(self, file: AnyPath, folder: AnyPath) -> None:
         self._file, self._token = file, uuid.uuid4().hex.encode()
         if seen := self._read():
-            for _ in range(_RENEWALS_MISSED):
-                time.sleep(_RENEWAL_SECONDS)
+            for _ in range(_RENEWALS_MISSED * _LOOKS_PER_RENEWAL):
+                time.sleep(_RENEWAL_SECONDS / _LOOKS_PER_RENEWAL)
                 if self._read() != seen:
                     raise _busy(folder)
         if seen is not None:
             file.unlink(missing_ok=True)
+        self._written_at = time.time()
         try:
             if isinstance(file, Path):
                 with file.open("xb") as created:
@@ -80,6 +85,10 @@ class Lease:
         with self._rewriting:
             return (self._read() or b"").startswith(self._token)
 
+    def is_fresh(self) -> bool:
+        """Whether it was renewed so lately that no other writer can have found it lapsed. It asks nothing."""
+        return 0 <= time.time() - self._written_at < _RENEWAL_SECONDS * _RENEWALS_MISSED / 2
+
     def release(self) -> None:
         self._released.set()
         self._renewing.join()
@@ -91,8 +100,10 @@ class Lease:
             if self._released.wait(_RENEWAL_SECONDS):
                 return
             with suppress(OSError), self._rewriting:
+                began = time.time()
                 if self.is_held():
                     self._file.write_bytes(b"%s %d" % (self._token, renewal))
+                    self._written_at = began
 
     def _read(self) -> bytes | None:
         try:
@@ -112,13 +123,14 @@ def lock_folder(file: AnyPath, folder: AnyPath) -> Lock | Lease:
     return Lease(file, folder)
 
 
-def wait_for_lock(file: Path, folder: Path) -> Lock | Lease:
+def wait_for_lock(file: AnyPath, folder: AnyPath) -> Lock | Lease:
     """`lock_folder`, once the writer that has the lock has finished or died."""
-    polls = 0
+    notice_at = time.monotonic() + _SECONDS_BEFORE_NOTICE
     while True:
         with suppress(BusyError):
             return lock_folder(file, folder)
-        if (polls := polls + 1) == _POLLS_BEFORE_NOTICE:
+        if time.monotonic() > notice_at:
+            notice_at = math.inf
             _log.warning("Waiting for another writer of %s to finish.", folder)
         time.sleep(POLL_SECONDS)
 

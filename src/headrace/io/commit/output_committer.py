@@ -9,10 +9,9 @@ removes the marker. So a crash at any point leaves the old output, the new one, 
 
 import threading
 import uuid
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
 
 import psutil
 
@@ -23,10 +22,7 @@ from headrace.io.commit.lock import Lease, Lock, lock_folder
 from headrace.io.commit.records import parse_record, reading, record_bytes
 from headrace.io.commit.staging import FORMAT_VERSION, Manifest, PartFile, StagingFolder, checked_prefix
 from headrace.io.fingerprint import Lineage
-from headrace.io.remote import AnyPath, move
-from headrace.runtime.threads import on_all_cores
-
-Item = TypeVar("Item")
+from headrace.io.remote import AnyPath, RemotePath, move
 
 # A digest of large vocabularies takes longer than a short write, which has little to reuse anyway.
 _SECONDS_BEFORE_RECORD = 2.0
@@ -56,7 +52,7 @@ class OutputCommitter(Committer):
         self._check_lock()
         old = self._destination.replaced()
         self._mark()
-        self._each(lambda file: file.unlink(), [path for path in old if "=" not in path.name])
+        self._remove([path for path in old if "=" not in path.name])
         for path in old:
             if "=" in path.name:
                 path.rmdir()
@@ -84,7 +80,11 @@ class OutputCommitter(Committer):
     def _move_into_place(self, parts: Sequence[PartFile]) -> None:
         def publish(number: int) -> None:
             (self._folder / parts[number].folder).mkdir(parents=True, exist_ok=True)
-            move(self.staging.folder / parts[number].name, self._place_of(parts, number))
+            staged, place = self.staging.folder / parts[number].name, self._place_of(parts, number)
+            if isinstance(staged, RemotePath) and isinstance(place, RemotePath):
+                staged.copy_to(place)  # The originals go when the staging folder is cleared, in batches.
+            else:
+                move(staged, place)
 
         self._each(publish, range(len(parts)))
 
@@ -175,19 +175,7 @@ class OutputCommitter(Committer):
             *others,
             *(name for manifest in manifests for name in self.staging.names_of(manifest)),
         }
-        files = [file for file in self.staging.folder.iterdir() if file.name not in kept]
-        self._each(lambda file: file.unlink(missing_ok=True), files)
-
-    def _each(self, change: Callable[[Item], object], items: Sequence[Item]) -> None:
-        def checked(item: Item) -> None:
-            self._check_lock()
-            change(item)
-
-        if isinstance(self._folder, Path):
-            for item in items:
-                checked(item)
-        else:
-            on_all_cores(checked, items)
+        self._remove([file for file in self.staging.folder.iterdir() if file.name not in kept])
 
 
 def abandon(staging: StagingFolder) -> None:

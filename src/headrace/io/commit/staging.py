@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from headrace.errors import HeadraceError
 from headrace.io.commit.folders import flush
 from headrace.io.commit.records import check_type, checksum_of, parse_record, reading, record_bytes
-from headrace.io.remote import AnyPath, size_of
+from headrace.io.remote import AnyPath, size_of, snapshot
 
 FORMAT_VERSION = 1
 
@@ -73,14 +73,14 @@ class StagingFolder:
 
     def manifests(self) -> list[Manifest]:
         """Those whose parts are all there, in row order and without overlap. Of two, the longer wins."""
-        found = []
-        for file in self.folder.iterdir():
+        found, folder = [], snapshot(self.folder)
+        for file in folder.iterdir():
             if file.name.startswith(self.prefix) and file.suffix == ".json":
                 # A crash may have come after some of its parts were moved.
                 with suppress(FileNotFoundError):
                     if (manifest := self._read(file)) is None:
                         continue
-                    if all(size_of(self.folder / part.name) == part.size for part in manifest.parts):
+                    if all(size_of(folder / part.name) == part.size for part in manifest.parts):
                         found.append(manifest)
                     else:
                         _log.warning(

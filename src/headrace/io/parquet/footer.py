@@ -3,7 +3,7 @@
 import base64
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +16,7 @@ from headrace.errors import HeadraceError
 from headrace.io.files import InputFile
 from headrace.io.parquet import spec, thrift
 from headrace.io.parquet.leaves import ColumnLeaves, place_columns
+from headrace.io.remote import RemotePath
 from headrace.io.text.limits import MAX_COLUMNS, MAX_NESTING, check_columns, check_nesting
 from headrace.kernels.cpu.primitives import Array, Bytes, record
 from headrace.runtime.device import CPU
@@ -43,6 +44,7 @@ _OUR_ENCODINGS = (spec.PLAIN, spec.PLAIN_DICTIONARY, spec.RLE, spec.BIT_PACKED, 
 _NOT_OUR_ENCODINGS = ~sum(1 << encoding for encoding in _OUR_ENCODINGS)
 _TAIL = 4 + len(spec.MAGIC)
 _FOOTERS_AHEAD = 64
+REMOTE_TAIL_BYTES = 64 << 10
 
 # What pyarrow raises on a file that it cannot make sense of.
 ARROW_ERRORS = (pa.ArrowException, OSError, ValueError)
@@ -98,9 +100,12 @@ def footer_metadata(schema: Schema) -> dict[bytes, bytes]:
     return {METADATA_KEY: json.dumps({"format": FORMAT_VERSION, "schema": schema.to_json()}).encode()}
 
 
-def read_footer_bytes(file: InputFile) -> Bytes:
+def read_footer_bytes(file: InputFile, read: Callable[[int, int], Bytes]) -> Bytes:
     """The footer, its length and the closing magic."""
-    tail = file.read(max(file.size - _TAIL, 0), _TAIL).tobytes()
+    # On a store, one request for a generous tail mostly gets the whole footer.
+    wanted = REMOTE_TAIL_BYTES if isinstance(file.path, RemotePath) else _TAIL
+    end = read(max(file.size - wanted, 0), wanted)
+    tail = end[-_TAIL:].tobytes()
     if tail.endswith(spec.ENCRYPTED_MAGIC):
         raise encrypted(file)
     if not tail.endswith(spec.MAGIC) or file.size < _TAIL + len(spec.MAGIC):
@@ -108,7 +113,7 @@ def read_footer_bytes(file: InputFile) -> Bytes:
     length = int.from_bytes(tail[:4], "little") + _TAIL
     if length > file.size:
         raise damaged(file, None, "its footer is longer than the file")
-    return file.read(file.size - length, length)
+    return end[-length:].copy() if length <= len(end) else read(file.size - length, length)
 
 
 class FooterReader:
@@ -158,11 +163,15 @@ class FooterReader:
 
 
 def _load(file: InputFile) -> tuple[Bytes, Any]:
-    footer = read_footer_bytes(file)
-    _check_limits(file, footer)
-    with _footer_errors(file):
-        # Nanoseconds reach only from 1677 to 2262, and warehouses mark open ends with the years 1 and 9999.
-        return footer, _open_footer(footer, "us")
+    try:
+        footer = read_footer_bytes(file, file.peek)
+        _check_limits(file, footer)
+        with _footer_errors(file):
+            # Nanoseconds reach from 1677 to 2262, and warehouses mark open ends with the years 1 and 9999.
+            return footer, _open_footer(footer, "us")
+    except HeadraceError:
+        file.check_unchanged()  # A file that was replaced since it was listed only looks damaged.
+        raise
 
 
 def _open_footer(footer: Bytes, int96_unit: str) -> Any:

@@ -2,10 +2,11 @@
 
 import hashlib
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache
 from itertools import groupby
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -22,6 +23,7 @@ from headrace.io.parquet.decoder import GroupSpan, decode_columns
 from headrace.io.parquet.footer import (
     ARROW_ERRORS,
     ENCRYPTED,
+    REMOTE_TAIL_BYTES,
     FooterReader,
     ParquetFile,
     ParquetLayout,
@@ -31,8 +33,8 @@ from headrace.io.parquet.footer import (
 )
 from headrace.io.parquet.sizes import SizeModel
 from headrace.io.parquet.staging import UnsupportedPageError
-from headrace.io.source import ReadPath, Source, Span, frame_indexes
-from headrace.kernels.cpu.primitives import Array
+from headrace.io.source import SAMPLES_EVERY_FILE, ReadPath, Source, Span, frame_indexes
+from headrace.kernels.cpu.primitives import Array, Bytes
 from headrace.kernels.inflate import has_nvcomp
 from headrace.runtime.threads import on_all_cores, spread, spread_on
 from headrace.schema import ColumnSchema, Schema
@@ -40,6 +42,8 @@ from headrace.table import Column, Table
 from headrace.table.dtypes import is_text
 
 _FINGERPRINT_SAMPLES, _SAMPLE_BYTES = 16, 4096
+# A file on a store that is no larger is fetched whole, so that it has the fingerprint of a local copy.
+_MAX_FETCHED_BYTES = 4 << 20
 # A few columns at a time stay in the processor's cache from the read to the last step of decoding.
 _VALUES_PER_CPU_TASK = 1 << 22
 _BATCH_ROWS = 1 << 16
@@ -61,6 +65,7 @@ class ParquetSource(Source):
         declared: Mapping[InputFile, Schema] | None = None,
     ) -> None:
         self.files = list(files)
+        self._remote_digests: dict[tuple[InputFile, bool], bytes] = {}
         self._parquets = FooterReader().open_all(files)
         schemas = _with_all_indexes(_schemas(self._parquets, declared or {}))
         self.schema = common_schema(schemas, dtypes)
@@ -116,14 +121,20 @@ class ParquetSource(Source):
         }
 
     def fingerprint(self) -> str:
-        """Covers each footer, and samples of the pages: reading every byte would cost a whole pass."""
+        """Covers each footer, and samples of the pages: reading every byte would cost a whole pass.
+
+        On a store the samples of a large file would be a request each, so its version stands in for them.
+        """
 
         def digest(file: InputFile) -> bytes:
-            found = hashlib.sha256(read_footer_bytes(file).data)
-            for at in range(0, file.size, max(file.size // _FINGERPRINT_SAMPLES, _SAMPLE_BYTES)):
-                found.update(file.read(at, _SAMPLE_BYTES).data)
-            return found.digest()
+            if isinstance(file.path, Path):
+                return _sampled_digest(file, file.peek)
+            key = (file, is_sampled or file.size <= _MAX_FETCHED_BYTES or not file.version)
+            if key not in self._remote_digests:
+                self._remote_digests[key] = _remote_digest(*key)
+            return self._remote_digests[key]
 
+        is_sampled = SAMPLES_EVERY_FILE.get()
         return hashlib.sha256(b"".join(on_all_cores(digest, self.files))).hexdigest()
 
     def _locate(self, span: Span) -> GroupSpan:
@@ -168,6 +179,23 @@ class ParquetSource(Source):
             pieces = spread(lambda span: _read_with_arrow(span, others), spans)
             columns |= Table.concat([Table.from_arrow(piece, device) for piece in pieces]).columns
         return Table({name: columns[name] for name in names}, rows, device)
+
+
+def _sampled_digest(file: InputFile, read: Callable[[int, int], Bytes]) -> bytes:
+    found = hashlib.sha256(read_footer_bytes(file, read).data)
+    for at in range(0, file.size, max(file.size // _FINGERPRINT_SAMPLES, _SAMPLE_BYTES)):
+        found.update(read(at, _SAMPLE_BYTES).data)
+    return found.digest()
+
+
+def _remote_digest(file: InputFile, is_sampled: bool) -> bytes:
+    if not is_sampled:
+        tail, version = file.peek(file.size - REMOTE_TAIL_BYTES, REMOTE_TAIL_BYTES), str(file.version)
+        return hashlib.sha256(tail.tobytes() + version.replace('"', "").encode()).digest()
+    if file.size > _MAX_FETCHED_BYTES:
+        return _sampled_digest(file, file.peek)
+    whole = file.peek(0, file.size)
+    return _sampled_digest(file, lambda at, length: whole[at : at + length])
 
 
 def _schemas(

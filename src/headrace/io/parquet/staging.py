@@ -77,10 +77,11 @@ def stage(request: ColumnRequest, device: torch.device) -> tuple[Tensor, Array]:
     announced = parts["inflated"].clip(0, _USUAL_GROWTH * sizes)[parts["codec"] != spec.UNCOMPRESSED].sum()
     buffer = staging(size + (int(announced) + PADDING if device == CPU else 0), device)
     stored_bytes = buffer.numpy()
+    file_of_span = np.cumsum([0, *(file is not before for before, file in pairwise(request.files))])
 
     def load(bounds: tuple[int, int]) -> Array:
         first, last = bounds
-        for start, stop in _runs(parts["span"][first:last]):
+        for start, stop in _runs(file_of_span[parts["span"][first:last]]):
             _read(request, first + start, first + stop, stored_bytes)
         return _scan(request, *bounds, stored_bytes).view(np.int64)
 
@@ -103,10 +104,11 @@ def _read(request: ColumnRequest, first: int, last: int, buffer: Bytes) -> None:
             elif size:
                 ranges.append([at, size])
     file, place = request.files[parts[0]["span"]], int(parts[0]["staged_at"])
-    with file.open() as read_into:
-        for at, size in ranges:
-            read_into(at, buffer[place : place + size])
-            place += size
+    targets = []
+    for at, size in ranges:
+        targets.append((at, buffer[place : place + size]))
+        place += size
+    file.read_ranges(targets)
 
 
 def _scan(request: ColumnRequest, first: int, last: int, buffer: Bytes) -> Array:
