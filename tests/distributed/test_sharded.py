@@ -1,8 +1,7 @@
-"""Tables sharded by TorchRec on real ranks, against the same work in one process without TorchRec."""
+"""Tables sharded by rows on real ranks, against the same work in one process."""
 
-import json
-import sys
-from importlib.util import find_spec
+import re
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,153 +14,271 @@ from safetensors.torch import load_file
 
 import headrace as hr
 from headrace import ops
+from headrace.distributed.row_shards import RowShard
 from headrace.recipes.ranking.synthetic import click_logs
-from headrace.training.parallel.sharded_embedding import place_columns
+from headrace.recipes.retrieval.synthetic import shop
 from tests.distributed import sharded_job as job
 from tests.distributed.launching import torchrun
 from tests.models.ranking_rows import SCHEMA
 
-RANKS = 2
-FILE_ROWS = {"train": [100, 700, 0, 31, 370], "valid": [3, 198], "later": [300], "one row": [1]}
+FILE_ROWS = {"train": [10, 70, 0, 3, 38], "valid": [3, 38], "later": [30], "one row": [1]}
+ROWS = sum(map(sum, FILE_ROWS.values()))
 IDS = ["user_id", "item_id", "category", "platform", "seen"]
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
+TABLES = {"DLRM": "embedding.table.weight", "next item": "items.ids.weight"}
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 
-def write_inputs(folder):
-    rows = sum(map(sum, FILE_ROWS.values()))
-    logs = click_logs(rows)[0].append_column("row", pa.array(range(rows)))
-    items, start = logs["item_id"].to_pylist(), 0
-    seen = [None if row % 11 == 0 else items[row : row + row % 5] for row in range(rows)]
-    logs = logs.append_column("seen", pa.array(seen)).append_column("earlier", pa.array(seen[::-1]))
+def write_inputs(folder, rows, graph, key):
+    start = 0
     for part, file_rows in FILE_ROWS.items():
-        (folder / part).mkdir()
+        (folder / part).mkdir(parents=True)
         for number, count in enumerate(file_rows):
-            table, start = logs.slice(start, count), start + count
+            table, start = rows.slice(start, count), start + count
             if part == "later":
-                table = table.set_column(0, "user_id", pa.array(np.arange(count) % 7))
+                table = table.drop_columns(key).append_column(key, pa.array(10**6 + np.arange(count) % 7))
             pq.write_table(table, folder / part / f"{number}.parquet")
-    numbers = ["price", "past_visits"] >> ops.LogOp() >> ops.Normalize()
-    ids = [[name, "earlier"] if name == "item_id" else name for name in IDS] >> ops.Categorify()
-    history = ids["earlier"] >> ops.AddProperties({"history_of": "item_id"})
-    workflow = hr.Workflow(ids[IDS] + history + numbers + (["click"] >> ops.AddTags(["target"])))
-    workflow.fit(hr.Dataset(folder / "train", device="cpu")).save(folder / "workflow")
+    workflow = hr.Workflow(graph).fit(hr.Dataset(folder / "train", device="cpu"))
+    workflow.save(folder / "workflow")
     workflow.partial_fit(hr.Dataset(folder / "later", device="cpu")).save(folder / "grown workflow")
 
 
+def write_clicks(folder):
+    logs = click_logs(ROWS)[0]
+    items = logs["item_id"].to_pylist()
+    seen = [None if row % 11 == 0 else items[row : row + row % 5] for row in range(ROWS)]
+    logs = logs.append_column("seen", pa.array(seen)).append_column("earlier", pa.array(seen[::-1]))
+    numbers = ["price", "past_visits"] >> ops.LogOp() >> ops.Normalize()
+    ids = [[name, "earlier"] if name == "item_id" else name for name in IDS] >> ops.Categorify()
+    history = ids["earlier"] >> ops.AddProperties({"history_of": "item_id"})
+    graph = ids[IDS] + history + numbers + (["click"] >> ops.AddTags(["target"]))
+    write_inputs(folder, logs, graph, "user_id")
+
+
+def write_sessions(folder):
+    """Ten of the items have no events, and some sessions have only an item that is unknown."""
+    random = np.random.default_rng(0)
+    lists = [(50 * random.random(2 + row % 6) ** 2).astype(int).tolist() for row in range(ROWS)]
+    lists[122:150:7] = [[999]] * 4
+    rows = {
+        "item": lists,
+        "page": [[item % 3 for item in items] for items in lists],
+        "user": np.arange(ROWS) % 23,
+        "bought": np.arange(ROWS) % 2,
+        "target_items": [(50 * random.random(3) ** 2).astype(int).tolist() for _ in lists],
+    }
+    known = dict.fromkeys(["item", "target_items"], pa.array(range(60)))
+    graph = (list(known) >> ops.Categorify(vocabs=known)) + (["page", "user"] >> ops.Categorify())
+    write_inputs(folder, pa.table(rows), graph + (["bought"] >> ops.AddTags(["target"])), "user")
+    items = pa.table({"item": range(60), "brand": np.arange(60) % 13, "price": random.normal(size=60)})
+    pq.write_to_dataset(items, folder / "items")
+    graph = (["item"] >> ops.Categorify(vocabs={"item": known["item"]})) + (["brand"] >> ops.Categorify())
+    hr.Workflow(graph + (["price"] >> ops.Normalize())).fit(items).save(folder / "item workflow")
+
+
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    if not find_spec("torchrec"):
-        pytest.skip("needs TorchRec")
+def run(tmp_path_factory, device):
     folder, alone = tmp_path_factory.mktemp("sharded"), {}
-    write_inputs(folder)
-    for kind in ("MMoE", "DCN", "DLRM"):
-        trainer = job.trainer_for(folder, kind)
-        alone[kind] = job.fit(trainer, folder)
-        job.recommender_of(trainer, folder).save(folder / f"plain {kind}")
-    job.leave_checkpoint(folder, "plain checkpoints")
-    torchrun(Path(job.__file__), folder, ranks_by_node=[RANKS], device="cpu")
-    reports = json.loads((folder / "reports.json").read_text())
-    return SimpleNamespace(folder=folder, alone=alone, trainer=trainer, reports=reports)
+    write_clicks(folder / "clicks")
+    write_sessions(folder / "sessions")
+    cases = {name: job.Case(folder, device, *each) for name, each in job.EXACT.items()}
+    with job.small_and_exact():
+        for name, case in cases.items():
+            trainer, alone[name] = case.fit_and_go_on()
+            hr.Recommender(case.workflow, trainer.model).save(folder / f"plain {name}")
+        torchrun(Path(job.__file__), folder, ranks_by_node=[3], device=device)
+        for name in job.RESUMED:
+            copy = shutil.copytree(folder / f"sharded checkpoints of {name}", folder / f"copy of {name}")
+            alone[f"resumed {name}"] = cases[name].resume(copy)
+        torchrun(Path(job.__file__), folder, ranks_by_node=[2], device=device)
+    two, three = ([torch.load(folder / f"{rank} of {n}.pt") for rank in range(n)] for n in (2, 3))
+
+    def plain(name):
+        return hr.Recommender.load(folder / f"plain {name}", device=device)
+
+    return SimpleNamespace(folder=folder, cases=cases, alone=alone, two=two, three=three, plain=plain)
 
 
-def weights_in(folder):
-    return load_file(folder / "weights.safetensors")
+def assert_same_fit(found, expected, parts=("history", "weights", "one row", "then")):
+    """AdamW scales the rounding error of a gradient near 0 up to a part of its step."""
+    for part in parts:
+        torch.testing.assert_close(found[part], expected[part], rtol=1e-4, atol=1e-4, equal_nan=True)
 
 
-def test_each_column_is_on_one_rank(run):
-    held = [report["columns"] for report in run.reports]
-    assert all(held)
-    assert sorted(name for names in held for name in names) == sorted(IDS)
+def assert_same_predictions(found, expected):
+    assert found.keys() == expected.keys()
+    assert found.get("items") == expected.get("items")
+    for own, other in zip(
+        *(each.get("scores", each.get("score")) for each in (found, expected)), strict=True
+    ):
+        np.testing.assert_allclose(own, other, **CLOSE)
 
 
-@pytest.mark.parametrize("kind", ["DLRM", "DCN", "MMoE"])
-def test_training_and_evaluation_agree_with_one_process(run, kind):
-    trained, plain = weights_in(run.folder / f"sharded {kind}"), weights_in(run.folder / f"plain {kind}")
-    torch.testing.assert_close(trained, plain, **CLOSE)
-    table, untrained = "embedding.table.weight", job.trainer_for(run.folder, kind).model.state_dict()
-    assert (trained[table] - untrained[table]).abs().max() > 0.01
-    assert [report[kind] for report in run.reports] == [pytest.approx(run.alone[kind], rel=1e-4)] * RANKS
+@pytest.mark.parametrize("name", job.EXACT)
+def test_training_and_validation_agree_with_one_process(run, name):
+    found, expected = run.three[0][name], run.alone[name]
+    assert_same_fit(found, expected)
+    torch.testing.assert_close(
+        load_file(run.folder / f"sharded {name}" / "weights.safetensors"), found["then"], equal_nan=True
+    )
+    untrained = run.cases[name].trainer().model.state_dict()
+    for table in found["shapes"]:
+        assert (found["weights"][table] - untrained[table].cpu()).abs().max() > 1e-3
+    for other in run.three[1:]:
+        assert other[name]["history"] == found["history"]
 
 
-def test_small_steps_agree_with_replicated_tables_on_the_same_ranks(run):
-    sharded, whole = (weights_in(run.folder / f"{name} in small steps") for name in ("sharded", "replicated"))
-    torch.testing.assert_close(sharded, whole, **CLOSE)
+@pytest.mark.parametrize("name", job.RECOMMENDING)
+def test_a_full_softmax_gives_each_rank_its_rows_of_the_gradient(run, name):
+    with job.small_and_exact():
+        loss, gradients = run.cases[name].gradients(run.plain(name).model)
+    assert sum(report[name]["gradients"][0] for report in run.three) == pytest.approx(loss, rel=1e-5)
+    for rank, report in enumerate(run.three):
+        for table in report[name]["shapes"]:
+            found, whole = report[name]["gradients"][1][table], gradients[table]
+            torch.testing.assert_close(found, whole[rank::3], rtol=1e-5, atol=1e-6 * float(whole.norm()))
 
 
-def test_a_rank_without_rows_still_serves_its_columns(run):
-    expected = run.trainer.evaluate(job.features(run.folder, "valid").slice(0, 1))["logloss"]
-    assert [report["one row"] for report in run.reports] == pytest.approx([expected] * RANKS, rel=1e-4)
+def test_each_rank_holds_a_third_of_every_large_table(run):
+    assert set(run.three[0]["next item"]["shapes"]) == {
+        "items.ids.weight",
+        "items.features.encoders.0.weight",
+        "inputs.context.encoders.0.weight",
+    }
+    for name in job.EXACT:
+        for table in run.three[0][name]["shapes"]:
+            whole = run.alone[name]["weights"][table]
+            assert [each[name]["shapes"][table] for each in run.three] == [
+                whole[r::3].shape for r in range(3)
+            ]
 
 
-@pytest.mark.parametrize(
-    ("name", "part"), [("scores", "train"), ("loaded scores", "train"), ("one score", "one row")]
-)
+@pytest.mark.parametrize("name", job.RANDOM)
+def test_sampled_and_accumulated_steps_agree_with_replicated_tables(run, name):
+    assert_same_fit(*run.two[0][name])
+
+
+def test_the_search_agrees_with_a_plain_sort(run):
+    for rank, report in enumerate(run.three):
+        for (ids, scores), search in zip(report["searches"], job.searches(rank), strict=True):
+            vectors, first, queries, k, allowed, excluded, boosts = search
+            every = (queries @ vectors.T).numpy()
+            every[:, :first] = every[:, [] if allowed is None else ~allowed.numpy()] = -np.inf
+            assert len(ids) == len(queries)
+            for row, own in enumerate(every):
+                own[excluded.values[2 * row : 2 * row + 2].numpy()] = -np.inf
+                own[int(boosts.ids[row])] += 3 * (boosts.ids[row].item() >= 0)
+                best = np.argsort(-own, kind="stable")[: min(k, len(own) - first)]
+                assert ids[row] == np.where(own[best] > -np.inf, best, -1).tolist()
+                assert scores[row] == own[best].tolist()
+
+
+@pytest.mark.parametrize("name", job.RECOMMENDING)
+def test_each_rank_gets_the_items_for_its_own_rows_and_filters(run, name):
+    plain = run.plain(name)
+    for rank, report in enumerate(run.three):
+        for found, expected in zip(
+            report[name]["requests"], run.cases[name].requests(plain, rank), strict=True
+        ):
+            assert_same_predictions(found, expected)
+    assert 0 < max(map(len, found["items"])) <= 4
+
+
+@pytest.mark.parametrize("part", ["train", "one row"])
+@pytest.mark.parametrize("name", job.RESUMED)
 def test_every_row_is_scored_once_as_in_one_process(run, name, part):
-    raw, written = pq.read_table(run.folder / part), pq.read_table(run.folder / name)
-    assert written["row"].to_pylist() == raw["row"].to_pylist()
-    for saved in ("plain DLRM", "sharded DLRM"):
-        expected = hr.Recommender.load(run.folder / saved, device="cpu").predict(raw)["score"]
-        np.testing.assert_allclose(written["score"], expected, **CLOSE)
+    plain, raw, out = run.plain(name), run.cases[name].raw(part), run.folder / f"{name} of {part}"
+    assert_same_predictions(pq.read_table(out).to_pydict(), plain.predict(raw.to_arrow()).to_pydict())
+    plain.predict_to_parquet(raw, out, resume=True)  # It would refuse the job of other weights.
 
 
-def test_a_model_that_the_user_sharded_predicts_too(run):
-    workflow = hr.Workflow.load(run.folder / "workflow")
-    whole = hr.Recommender(workflow, job.OwnModel(workflow.output_schema))
-    expected = whole.predict(pq.read_table(run.folder / "train"))["score"]
-    np.testing.assert_allclose(pq.read_table(run.folder / "own scores")["score"], expected, **CLOSE)
+@pytest.mark.parametrize("name", job.RESUMED)
+def test_checkpoints_pass_between_world_sizes_and_layouts(run, name):
+    for resumed in (run.alone[f"resumed {name}"], run.two[0][f"resumed {name}"]):
+        assert_same_fit(resumed, run.alone[name], ["history", "weights"])
+        assert resumed["rows"] == sum(FILE_ROWS["train"]) * (job.EPOCHS - job.SAVE_AT_STEP)
 
 
-def test_checkpoints_pass_between_world_sizes_and_layouts(run):
-    trainer, metrics = job.resume(run.folder, "sharded checkpoints")
-    unbroken = weights_in(run.folder / "plain DLRM")
-    torch.testing.assert_close(dict(trainer.model.state_dict()), unbroken, **CLOSE)
-    torch.testing.assert_close(weights_in(run.folder / "resumed"), unbroken, **CLOSE)
-    expected = pytest.approx(
-        run.alone["DLRM"] | {"rows trained": 1201 * (job.EPOCHS - job.SAVE_AT_STEP)}, rel=1e-4
+@pytest.mark.parametrize("name", job.RESUMED)
+def test_a_table_on_the_meta_device_is_drawn_alike_at_any_world_size(run, name):
+    alone = job.whole_weights(run.cases[name].trainer(table_device="meta", shard_tables=True).model)
+    torch.testing.assert_close(run.three[0][name]["drawn"], alone, equal_nan=True)
+    assert alone[TABLES[name]][:, :-1].std() == pytest.approx(0.025, rel=0.35)
+
+
+@pytest.mark.parametrize("name", job.RESUMED)
+def test_growing_keeps_known_ids_and_training_goes_on(run, name):
+    found, model = run.three[0][name], hr.Recommender.load(run.folder / f"sharded {name}", device="cpu").model
+    grown = job.workflow_in(run.cases[name].data / "grown workflow").output_schema
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.add_(100)
+    model.grow(grown)
+    added = 0
+    for table, weight in model.named_parameters():
+        is_old = weight > 50
+        torch.testing.assert_close(found["grown"][table][is_old], weight[is_old] - 100, rtol=0, atol=1e-4)
+        added += len(found["grown"][table][~is_old].unique())
+    assert added >= 7 * 6
+    assert found["later"]["rows"] == 30
+
+
+def test_recipes_shard_their_tables_and_save_a_folder_that_loads_anywhere(run, device):
+    for name in ("next item", "retrieval"):
+        assert "items.ids.weight" in run.two[0][f"recipe {name}"]["sharded"]
+    loaded, events = hr.Recommender.load(run.folder / "retrieval", device=device), shop(30, seed=0)[0]
+    torch.testing.assert_close(
+        job.whole_weights(loaded.model), run.two[0]["recipe retrieval"]["weights"], equal_nan=True
     )
-    assert [metrics, *(report["resumed"] for report in run.reports)] == [expected] * (1 + RANKS)
+    expected = loaded.evaluate(events[-50:], history=events[:-50])["test"]
+    assert [each["evaluated"] for each in run.two] == [pytest.approx(expected)] * 2
 
 
-def test_growing_keeps_known_ids_and_training_goes_on(run):
-    before, after = (
-        hr.Recommender.load(run.folder / name, device="cpu") for name in ("sharded DLRM", "grown")
-    )
-    assert after.model.schema["user_id"].cardinality == before.model.schema["user_id"].cardinality + 7
-    with hr.Loader(job.features(run.folder, "train"), 2000) as loader:
-        (batch,) = loader
-    torch.testing.assert_close(after.model(batch), before.model(batch))
-    assert 0 < run.reports[0]["grown"]["logloss"] < 0.7
-
-
-def test_a_table_on_the_meta_device_is_drawn_alike_at_any_world_size(run):
-    alone = job.trainer_for(run.folder, table_device="meta", shard_tables=True).model.state_dict()
-    torch.testing.assert_close(weights_in(run.folder / "drawn"), dict(alone))
-    assert alone["embedding.table.weight"][:, :-1].std() == pytest.approx(0.03, rel=0.2)
+def test_an_update_agrees_with_that_of_replicated_tables(run):
+    sharded, replicated = run.two[0]["updated"]
+    torch.testing.assert_close(sharded, replicated, **CLOSE)
+    before = run.two[0]["recipe next item"]["weights"]["items.ids.weight"]
+    assert not torch.equal(sharded["items.ids.weight"][: len(before)], before)
 
 
 def test_no_rank_holds_the_whole_table(run):
-    whole = job.LARGE_COLUMNS * job.LARGE_IDS * (job.LARGE_WIDTH + 1) * 4
-    peaks = [peak for report in run.reports for peak in report["memory"].values()]
-    assert 0.5 * whole / RANKS < min(peaks) <= max(peaks) < 0.85 * whole
+    whole = job.LARGE_IDS * (job.LARGE_WIDTH + 1) * 4
+    peaks = [peak for report in run.three for peak in report["memory"].values()]
+    assert 0.5 * whole / 3 < min(peaks) <= max(peaks) < 0.8 * whole
 
 
-def test_accumulation_is_refused(run):
-    assert "Leave out accumulation=2" in run.reports[0]["accumulation"]
+def test_what_a_sharded_model_cannot_do_is_refused_on_every_rank(run):
+    for report in run.three:
+        assert "with the same top_k" in report["refusals"].pop("top_k")
+        for call, message in report["refusals"].items():
+            assert re.fullmatch(f"{call}.* without shard_tables.", message)
 
 
-def test_ranks_share_the_columns_and_then_the_rows():
-    sizes = {"a": 90, "b": 50, "c": 40, "d": 3, "e": 2, "f": 1}
-    schema = hr.Schema(hr.ColumnSchema(name, pa.int32(), {"categorical"}, ids) for name, ids in sizes.items())
-    owners = place_columns(hr.models.DLRM(schema).embedding.shape, 2)
-    assert owners == {"a": 0, "b": 1, "c": 1, "d": 0, "e": 1, "f": 0}
+def test_a_model_that_torchrec_sharded_predicts_too(run):
+    if not (run.folder / "own scores").exists():
+        pytest.skip("needs TorchRec, on the CPU")
+    case = run.cases["DLRM"]
+    whole = hr.Recommender(case.workflow, job.OwnModel(case.workflow.output_schema))
+    expected = whole.predict(case.raw("train").to_arrow())["score"]
+    np.testing.assert_allclose(pq.read_table(run.folder / "own scores")["score"], expected, **CLOSE)
 
 
-def test_the_missing_extra_is_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, "torchrec.distributed", None)
-    with pytest.raises(hr.HeadraceError, match=r"headrace\[torchrec\]"):
-        hr.Trainer(hr.models.DLRM(SCHEMA), device="cpu", shard_tables=True)
+def test_the_shards_of_any_rows_make_up_those_rows():
+    for ranks, start, stop in [(1, 0, 5), (3, 4, 5), (3, 2, 11), (4, 7, 7), (5, 1, 4)]:
+        for rank in range(ranks):
+            shard, rows = RowShard(11, rank, ranks), range(start, stop)
+            among, places = shard.within(rows)
+            assert list(rows[among]) == list(shard.own[places]) == [r for r in rows if r % ranks == rank]
 
 
-def test_only_ranking_models_are_sharded():
+def test_a_tied_table_is_refused():
+    model = hr.models.DLRM(SCHEMA)
+    model.twin = model.embedding.table.weight
+    with pytest.raises(hr.HeadraceError, match="is tied"):
+        hr.Trainer(model, device="cpu", shard_tables=True)
+
+
+def test_a_module_of_ones_own_is_refused():
     with pytest.raises(hr.HeadraceError, match="not for Linear"):
         hr.Trainer(torch.nn.Linear(1, 1), device="cpu", shard_tables=True)

@@ -9,7 +9,7 @@ from torch.nn.functional import normalize
 
 import headrace as hr
 from headrace.models import TwoTower
-from headrace.models.retrieval import two_tower_loss
+from headrace.models.next_item import log_sums
 
 FIRST, IDS = 3, 40
 ITEM = hr.ColumnSchema("item", pa.list_(pa.int32()), tags=["categorical"], cardinality=IDS)
@@ -67,7 +67,7 @@ def loss_by_a_loop(model, histories):
 @pytest.mark.parametrize("exclude_seen", [False, True])
 @pytest.mark.parametrize("logits_at_once", [2**24, 100])
 def test_the_loss_and_its_gradient_match_a_plain_loop(device, exclude_seen, logits_at_once, monkeypatch):
-    monkeypatch.setattr(two_tower_loss, "_MAX_LOGITS", {"other": logits_at_once})
+    monkeypatch.setattr(log_sums, "_MAX_LOGITS", {"other": logits_at_once})
     model = counted_model(device, exclude_seen=exclude_seen)
     losses = model.losses(batch_of(HISTORIES, device))[0], loss_by_a_loop(model, HISTORIES)
     found, expected = ((loss, *torch.autograd.grad(loss, model.items.ids.weight)) for loss in losses)

@@ -13,7 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import headrace as hr
 from headrace import ops
-from headrace.models.embeddings import FusedEmbedding
+from headrace.models.embedding_table import tables_of
+from headrace.models.scoring import device_of
 from headrace.models.two_stage.model import TwoStage
 from headrace.tasks.family import ClosedFormTask
 from headrace.tasks.registry import families, family_of, family_saved_as, register
@@ -195,12 +196,11 @@ def test_wrappers_do_not_hide_the_family(trained):
     assert trained.family.known_arguments(parallel) == trained.family.known_arguments(trained.model)
 
 
-def test_a_family_that_can_shard_has_a_fused_table(trained):
-    has_table = isinstance(getattr(trained.model, "embedding", None), FusedEmbedding)
-    assert trained.family.can_shard == has_table
-    if not has_table:
-        with pytest.raises(hr.HeadraceError, match="shard_tables"):
-            hr.Trainer(trained.model, shard_tables=True)
+def test_a_family_that_can_shard_has_tables(trained, caplog):
+    assert trained.family.can_shard == bool(tables_of(trained.model))
+    if trained.family.saved_classes:
+        hr.Trainer(trained.model, shard_tables=True, device=device_of(trained.model))
+        assert ("has no embedding tables" in caplog.text) != trained.family.can_shard
 
 
 @pytest.mark.parametrize("shared", ["name", "base_class", "saved_classes"])

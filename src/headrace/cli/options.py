@@ -47,6 +47,9 @@ TextModel = Annotated[
 PresetOption = Annotated[
     Preset | None, Option("--preset", help="A known layout. criteo: label, I1..I13 and C1..C26.")
 ]
+ShardTables = Annotated[
+    bool, Option("--shard-tables", help="Divide the rows of the embedding tables among torchrun's ranks.")
+]
 Seed = Annotated[
     int,
     Option(min=0, max=2**63 - 1, metavar="N", help="The seed of the first weights and of the order of rows."),

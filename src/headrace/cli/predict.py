@@ -14,6 +14,7 @@ from headrace.cli.options import (
     Overwrite,
     PresetOption,
     Scheduler,
+    ShardTables,
     columns_option,
     listed,
 )
@@ -53,9 +54,7 @@ def predict(
     device: Device = None,
     memory_limit: MemoryLimit = None,
     scheduler: Scheduler = None,
-    shard_tables: Annotated[
-        bool, Option("--shard-tables", help="Divide a ranking model's tables among the ranks.")
-    ] = False,
+    shard_tables: ShardTables = False,
     resume: Annotated[bool, Option("--resume", help="Go on with the unfinished job in --out.")] = False,
     overwrite: Overwrite = False,
     allow_imports: AllowImports = False,

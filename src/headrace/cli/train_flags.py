@@ -22,6 +22,7 @@ from headrace.cli.options import (
     Resume,
     Scheduler,
     Seed,
+    ShardTables,
     Text,
     TextModel,
     columns_option,
@@ -85,6 +86,7 @@ class TrainFlags:
     device: Device = None
     memory_limit: MemoryLimit = None
     scheduler: Scheduler = None
+    shard_tables: ShardTables = False
     log_dir: LogDir = None
     resume: Resume = False
     overwrite: Overwrite = False

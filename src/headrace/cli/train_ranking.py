@@ -70,9 +70,6 @@ class RankingFlags:
     search: Annotated[
         bool, Option(help="On small data, try a few settings and keep the best on the validation rows.")
     ] = True
-    shard_tables: Annotated[
-        bool, Option("--shard-tables", help="Divide the tables among torchrun's ranks, with TorchRec.")
-    ] = False
 
 
 train_ranking = train_command("train_ranking", RankingFlags, ItemTableFlags)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from headrace.cli.options import AllowImports, Device, MemoryLimit, Overwrite, PresetOption
+from headrace.cli.options import AllowImports, Device, MemoryLimit, Overwrite, PresetOption, ShardTables
 from headrace.cli.text_flags import TextFlags, with_text_flags
 
 
@@ -30,9 +30,7 @@ def update(
     preset: PresetOption = None,
     device: Device = None,
     memory_limit: MemoryLimit = None,
-    shard_tables: Annotated[
-        bool, Option("--shard-tables", help="Divide a ranking model's tables among the ranks.")
-    ] = False,
+    shard_tables: ShardTables = False,
     overwrite: Overwrite = False,
     allow_imports: AllowImports = False,
 ) -> None:

@@ -3,15 +3,20 @@
 Under NCCL none of them makes the host wait for the GPU. Gloo is given copies on the host.
 """
 
+import struct
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from headrace.distributed.ranks import all_gather_int
+from headrace.distributed.ranks import all_gather_int, all_to_all_bytes
+from headrace.errors import HeadraceError
 
 _BUCKET_BYTES = 32 << 20
+_PURPOSE_AND_COUNT = struct.Struct("<Iq")
 
 
 def group_size() -> int:
@@ -20,6 +25,10 @@ def group_size() -> int:
 
 def is_alone() -> bool:
     return group_size() == 1
+
+
+def on_any_rank(flag: bool) -> bool:
+    return any(all_gather_int(int(flag)))
 
 
 def all_reduce(tensor: Tensor) -> Tensor:
@@ -53,6 +62,31 @@ def all_gather_cat(*tensors: Tensor) -> tuple[Tensor, ...]:
     return tuple(torch.cat(parts) for parts in all_gather(*tensors))
 
 
+def exchange_counts(sent: Sequence[int], purpose: str) -> list[int]:
+    """Tell each rank, from host to host, how many rows this one will send it. Give how many each will send.
+
+    Rows that were meant for another `purpose` would give wrong results, so that is refused on every rank.
+    """
+    own = zlib.crc32(purpose.encode())
+    messages = [_PURPOSE_AND_COUNT.pack(own, count) for count in sent]
+    received = list(map(_PURPOSE_AND_COUNT.unpack, all_to_all_bytes(messages, list(map(len, messages)))))
+    if any(theirs != own for theirs, _ in received):
+        raise HeadraceError(
+            "The ranks asked different things of a model whose tables are sharded. Let every rank make the "
+            "same calls, in the same order and with the same top_k and exclude_seen."
+        )
+    return [count for _, count in received]
+
+
+def all_to_all(rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+    """Send each rank so many of the rows, in order, and give those from each. The gradient goes back.
+
+    If the rows have a gradient, every rank's loss must depend on the result, even where that is empty.
+    """
+    exchanged: Tensor = _AllToAll.apply(rows, sent, received)  # type: ignore[no-untyped-call]
+    return exchanged
+
+
 def broadcast(tensors: Iterable[Tensor]) -> None:
     if is_alone():
         return
@@ -60,6 +94,19 @@ def broadcast(tensors: Iterable[Tensor]) -> None:
         sent = _sendable(tensor.detach())
         dist.broadcast(sent, 0)
         tensor.detach().copy_(sent)
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        context.counts, source = (received, sent), _sendable(rows)
+        target = source.new_empty(sum(received), *source.shape[1:])
+        dist.all_to_all_single(target, source, received, sent)
+        return target.to(rows.device)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return all_to_all(gradient, *context.counts), None, None
 
 
 def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:

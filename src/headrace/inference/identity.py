@@ -12,17 +12,21 @@ import torch
 from torch import Tensor, nn
 
 from headrace.dataset import LazyTable
+from headrace.distributed.collectives import all_reduce
 from headrace.distributed.ranks import check_same_on_every_rank, on_every_rank
+from headrace.distributed.row_shards import RowShard, blocks_of
 from headrace.distributed.world import current_world
 from headrace.inference.request import Request
 from headrace.io.commit.job_committer import Identity
 from headrace.io.fingerprint import Fingerprint, fields_of
 from headrace.io.fingerprint_v1 import job_digests
 from headrace.io.source import sampling_every_file
+from headrace.models.embedding_table import shards_of, tables_of
+from headrace.models.embeddings import FusedEmbedding
+from headrace.models.ranking.base import TABLE
 from headrace.models.scoring import needs_every_rank
 from headrace.tasks.registry import family_of
 from headrace.training.identity import model_fingerprint
-from headrace.training.parallel.sharding import named_runs
 from headrace.workflow.digest import plan_digest
 
 _BLOCK_WORDS = 1 << 20
@@ -39,13 +43,12 @@ def identity_of(raw: LazyTable, request: Request, model: nn.Module, device: torc
         digests = {"input": raw.lineage.digest(), "workflow": workflow}
         return {name: digest and {"digest": digest} for name, digest in digests.items()}
 
-    shares = on_every_rank(lambda: _checksums(model))
+    own = _checksums(model)
+    shares = on_every_rank(lambda: own)
     if not needs_every_rank(model):
         # Buffers may differ a little after training under DistributedDataParallel.
         names = dict(model.named_parameters())
-        check_same_on_every_rank(
-            "models", lambda: [each for each in shares[current_world().rank] if each[0] in names]
-        )
+        check_same_on_every_rank("models", lambda: [each for each in own if each[0] in names])
     weights = sorted({entry for share in shares for entry in share})
     fingerprint = on_every_rank(of_data)[0] | {
         "model": model_fingerprint(model, _arguments(model)) | {"weights_digest": _digest_of(weights)},
@@ -73,7 +76,21 @@ def _digest_of(described: object) -> str:
 
 
 def _checksums(model: nn.Module) -> list[tuple[str, str]]:
-    return [(name, _checksum(entry)) for name, entry in named_runs(model).items()]
+    """They are the same whether or not its tables are sharded. A ranking model's has one for each column."""
+    shards, tables, found = shards_of(model), tables_of(model), []
+    for name, entry in model.state_dict().items():
+        shard, table = shards.get(name), tables.get(name)
+        if name == TABLE and isinstance(table, FusedEmbedding) and family_of(model).can_shard:
+            found += [
+                (
+                    f"{name}/{column}",
+                    _of_shard(entry, shard, run) if shard else _checksum(entry[run.start : run.stop]),
+                )
+                for column, run in table.shape.runs.items()
+            ]
+        else:
+            found.append((name, _of_shard(entry, shard, range(shard.rows)) if shard else _checksum(entry)))
+    return found
 
 
 def _checksum(entry: Any) -> str:
@@ -83,11 +100,24 @@ def _checksum(entry: Any) -> str:
     if not isinstance(entry, Tensor):
         return _digest_of(entry)
     rows = torch.atleast_1d(entry.detach().to_dense())
-    word, sums = _WORD_TYPES.get(rows.itemsize, torch.int32), []
-    for block in rows.split(max(1, _BLOCK_WORDS * len(rows) // rows.numel())) if rows.numel() else ():
-        for words in block.contiguous().view(-1).view(word).split(_BLOCK_WORDS):
-            sums.append((words * _multipliers(words.device)[: len(words)]).sum())
+    blocks = rows.split(max(1, _BLOCK_WORDS * len(rows) // rows.numel())) if rows.numel() else ()
+    sums = [each for block in blocks for each in _sums(block)]
     return _digest_of([entry.dtype, list(entry.shape), torch.stack(sums).tolist() if sums else []])
+
+
+def _of_shard(own: Tensor, shard: RowShard, rows: range) -> str:
+    """The checksum of some rows of a sharded table. Each rank adds its own, with zeros for the rest."""
+    sums = []
+    for block in blocks_of(rows, max(1, _BLOCK_WORDS // own.shape[1])):
+        values, (among, places) = own.new_zeros(len(block), own.shape[1]), shard.within(block)
+        values[among] = own[places]
+        sums += _sums(values)
+    return _digest_of([own.dtype, [len(rows), own.shape[1]], all_reduce(torch.stack(sums)).tolist()])
+
+
+def _sums(block: Tensor) -> list[Tensor]:
+    words = block.contiguous().view(-1).view(_WORD_TYPES.get(block.itemsize, torch.int32))
+    return [(part * _multipliers(part.device)[: len(part)]).sum() for part in words.split(_BLOCK_WORDS)]
 
 
 @cache

@@ -16,6 +16,7 @@ from headrace.inference.catalogue import Catalogue
 from headrace.inference.item_filters import ItemFilter
 from headrace.loader import Ragged
 from headrace.models.derived import Derived
+from headrace.models.embedding_table import check_is_whole
 from headrace.models.item_ids import ItemIds, arrays_of_ids
 from headrace.models.scoring import unwrapped
 from headrace.models.top_k import NO_ITEM, ItemIndex
@@ -61,6 +62,7 @@ class ModelItems:
         self, items: Any, top_k: int, allow: Any, block: Any, where: Filters | None, device: torch.device
     ) -> pa.Table:
         """Each of `items`, with its nearest `items` and their `scores`."""
+        check_is_whole(self.model, "similar_items")
         k, search = whole_number("top_k", top_k, minimum=1), self._search
         items = items if hasattr(items, "__len__") or not hasattr(items, "__iter__") else list(items)
         fitted, given = self.ids.as_fitted("items", items), arrays_of_ids("items", items)

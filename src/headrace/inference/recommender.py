@@ -36,6 +36,7 @@ from headrace.inference.request import PredictOptions, Request
 from headrace.inference.storage import load_recommender, save_recommender
 from headrace.io.remote import StorageOptions
 from headrace.io.small_frames import like_small
+from headrace.models.embedding_table import check_is_whole
 from headrace.models.features import check_supplies, declared_features
 from headrace.models.scoring import device_of, evaluation_mode
 from headrace.runtime.device import CPU, DeviceLike, device_scope, resolve_device
@@ -248,6 +249,7 @@ class Recommender:
         """
         target, items, batch = checked_recall(recall), self._items("with_index (--index)"), None
         items.check_has_vectors("approximate index")
+        check_is_whole(self.model, "with_index (--index)")
         with self._scoring() as device:
             if device != CPU:
                 raise HeadraceError(
@@ -316,7 +318,7 @@ class Recommender:
         """`device` is by default this rank's GPU if there is one, else the CPU.
 
         `allow_imports` and `memory_limit` are those of `Workflow.load`.
-        `shard_tables` divides a ranking model's tables among the ranks, all of which must then call it.
+        `shard_tables` divides the model's embedding tables among the ranks, all of which must then call it.
         """
         place = resolve_device(device)
         saved = load_recommender(
@@ -335,6 +337,7 @@ class Recommender:
             )
             return other
         items = self._items("with_items")
+        check_is_whole(self.model, "with_items")
         with self._scoring() as device:
             parts = with_items(items, table, device, shares_model=shares_model)
         other.workflow, other.model, other.catalogue = parts

@@ -160,7 +160,7 @@ def load_recommender(
     if shard_on is not None:
         init(device=shard_on)
         check_same_on_every_rank(f"versions of {path}", lambda: saved.version)
-        shard(saved.model, shard_on)
+        shard(saved.model, shard_on, are_alike=True)
     if is_divided:  # Only now does each rank have its own rows in memory.
         on_every_rank(lambda: _check_finite(saved.model, Path(path)))
     return saved

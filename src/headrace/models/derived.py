@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
+from headrace.distributed.collectives import on_any_rank
 from headrace.runtime.forking import ForkSafeLock
 
 T = TypeVar("T")
@@ -34,13 +35,15 @@ class Derived(Generic[T]):
         self._compares_values, self._lock = compares_values, ForkSafeLock()
         self._held: tuple[list[object], list[weakref.ref[Tensor]], T] | None = None
 
-    def get(self, sources: Iterable[Tensor], make: Callable[[], T]) -> T:
+    def get(self, sources: Iterable[Tensor], make: Callable[[], T], *, together: bool = False) -> T:
+        """If the ranks make it `together`, all do so whenever one must."""
         tensors = list(sources)
         marks = [self._mark(tensor) for tensor in tensors]
         with self._lock:
             held = self._held
             # A new tensor may take the address of one that is gone.
-            if held is None or held[0] != marks or any(each() is None for each in held[1]):
+            is_stale = held is None or held[0] != marks or any(each() is None for each in held[1])
+            if (on_any_rank(is_stale) if together else is_stale) or held is None:
                 held = self._held = None  # The old value's memory is freed first.
                 with torch.inference_mode(False), torch.no_grad():
                     held = self._held = marks, [weakref.ref(tensor) for tensor in tensors], make()

@@ -7,12 +7,13 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from headrace.distributed.row_shards import RowShard
 from headrace.errors import HeadraceError
 from headrace.kernels.adagrad import MAX_ROWS, RowGradients
 from headrace.kernels.pooling import Bags, look_up_rows, pool_rows
 from headrace.loader import Batch, Ragged
+from headrace.models.embedding_table import grow_shard, new_rows, replace_rows
 from headrace.models.layers import can_bypass, working_dtype
-from headrace.runtime.device import DeviceLike
 from headrace.schema import Schema
 
 Pooling = Literal["mean", "sum"]
@@ -61,12 +62,6 @@ class TableShape:
                     "extend the workflow that it was built from with partial_fit."
                 )
 
-    def initialise(self, rows: Tensor) -> Tensor:
-        if not rows.is_meta:  # Drawing on the meta device imports torch._dynamo, which takes a second.
-            rows.normal_(std=_INITIAL_STD)
-            rows[:, self.width :] = 0
-        return rows
-
 
 class FusedEmbedding(nn.Module):
     """Maps a Batch to [rows, columns, row length]: flat columns first, then each list, pooled.
@@ -77,18 +72,33 @@ class FusedEmbedding(nn.Module):
     On a GPU one kernel looks up and pools lists in place of that call, unless the table has hooks or needs
     its `grad`. It does not while there is a list of `row_gradients`, to which each backward pass adds.
     If `follows_autocast` is set, that kernel rounds its result to bfloat16 under autocast.
+    A sharded table has no such kernel, and `table` is called with the rows that all ranks ask of this one.
     """
 
     first_rows: Tensor
     row_gradients: list[RowGradients] | None = None
     follows_autocast = False
+    shard: RowShard | None = None
 
-    def __init__(self, shape: TableShape, pooling: Pooling, *, device: DeviceLike = None) -> None:
+    def __init__(self, shape: TableShape, pooling: Pooling) -> None:
         super().__init__()
         self.shape, self.pooling = shape, pooling
-        weight = shape.initialise(torch.empty(sum(shape.sizes), shape.row_length, device=device))
-        self.table = nn.Embedding.from_pretrained(weight, freeze=False)
+        weight = new_rows(self, sum(shape.sizes), shape.row_length)
+        self.table: nn.Embedding = nn.Embedding.from_pretrained(weight, freeze=False)
         self.register_buffer("first_rows", _first_rows(shape), persistent=False)
+
+    @property
+    def holder(self) -> nn.Module:
+        return self.table
+
+    @property
+    def is_collective(self) -> bool:
+        return self.shard is not None
+
+    def initialise(self, rows: Tensor, first: int) -> Tensor:
+        rows.normal_(std=_INITIAL_STD)
+        rows[:, self.shape.width :] = 0
+        return rows
 
     def forward(self, batch: Batch) -> Tensor:
         flat, flat_count = self.shape.flat, len(self.shape.flat)
@@ -99,7 +109,7 @@ class FusedEmbedding(nn.Module):
         if flat:
             rows.insert(0, (batch.stack(flat).long() + self.first_rows[:flat_count]).flatten())
         # One lookup gives one sparse gradient. Adding several together can make the host wait for a GPU.
-        found: Tensor = self.table(torch.cat(rows) if len(rows) > 1 else rows[0])
+        found = self._look_up(torch.cat(rows) if len(rows) > 1 else rows[0])
         flat_shape = (batch.num_rows, flat_count, self.shape.row_length)
         if not lists:
             return found.view(flat_shape)
@@ -112,13 +122,19 @@ class FusedEmbedding(nn.Module):
         """A further lookup, of int64 ids in the run of one column."""
         rows = ids + self.first_rows[column]
         # Adding a second sparse gradient to a small table's waits for the device, which a CUDA graph cannot.
-        if self.row_gradients is not None and can_bypass(self.table, nn.Embedding):
+        if self.row_gradients is not None and self._can_bypass_table():
             return look_up_rows(self.table.weight, rows, self.row_gradients.append)
-        found: Tensor = self.table(rows)
+        return self._look_up(rows)
+
+    def _look_up(self, rows: Tensor) -> Tensor:
+        found: Tensor = self.table(rows) if self.shard is None else self.shard.look_up(self.table, rows)
         return found
 
+    def _can_bypass_table(self) -> bool:
+        return self.shard is None and can_bypass(self.table, nn.Embedding)
+
     def _pooled_by_kernel(self, batch: Batch, lists: list[Ragged]) -> Tensor | None:
-        if not can_bypass(self.table, nn.Embedding):
+        if not self._can_bypass_table():
             return None
         weight, gradients = self.table.weight, self.row_gradients
         learns = weight.requires_grad and torch.is_grad_enabled()
@@ -141,11 +157,16 @@ class FusedEmbedding(nn.Module):
         self.shape.check_grows_to(shape)
         if shape == self.shape:
             return
-        weight = shape.initialise(old.new_empty(sum(shape.sizes), shape.row_length))
-        for run, old_run in zip(shape.runs.values(), old_runs.values(), strict=True):
-            weight[run.start : run.start + len(old_run)] = old[old_run.start : old_run.stop]
-        self.table.weight = nn.Parameter(weight, requires_grad=old.requires_grad)
-        self.table.num_embeddings = len(weight)
+        moves = [(old_runs[name], run.start) for name, run in shape.runs.items()]
+        if self.shard is not None:
+            grow_shard(self, sum(shape.sizes), moves)
+        else:
+            weight = old.new_empty(sum(shape.sizes), shape.row_length)
+            if not weight.is_meta:
+                self.initialise(weight, 0)
+            for run, start in moves:
+                weight[start : start + len(run)] = old[run.start : run.stop]
+            replace_rows(self, weight)
         self.shape, self.first_rows = shape, _first_rows(shape).to(self.first_rows.device)
 
 

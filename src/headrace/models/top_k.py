@@ -254,7 +254,7 @@ class ItemIndex:
         if skipped:
             skip_in_blocks(found, blocks, skipped, bounds.shape[1])
         items = blocks.unsqueeze(2) * BLOCK + torch.arange(BLOCK, device=blocks.device)
-        ids, scores = _best(items.flatten(1), found.flatten(1), k)
+        ids, scores = best_of(items.flatten(1), found.flatten(1), k)
         return ids, scores, (next_bound >= scores[:, -1] * scales) & (next_bound > -math.inf)
 
     def _bounds(self, queries: Tensor, mask: Tensor, is_filtered: bool) -> tuple[Tensor, Tensor]:
@@ -292,7 +292,7 @@ class ItemIndex:
             for some, items in zip(queries.split(step), own.split(step), strict=True)
         ]
         boosted = (torch.cat(products) + boosts.values.float()).masked_fill_(~is_kept, -math.inf)
-        return _best(torch.cat([ids, own], 1), torch.cat([scores, boosted], 1), ids.shape[1])
+        return best_of(torch.cat([ids, own], 1), torch.cat([scores, boosted], 1), ids.shape[1])
 
 
 @torch.no_grad()
@@ -317,11 +317,11 @@ def top_k_of_scores(
     is_tied = (
         (best[:, k - 1 : k] == best[:, k:]).any(1) & (best[:, k - 1] > -math.inf) if 0 < k < count else None
     )
-    ids, best = _best(ids, best, k)
+    ids, best = best_of(ids, best, k)
     if is_tied is not None and len(tied := is_tied.nonzero().view(-1)):
         every_id = torch.arange(count, device=scores.device)
         for rows in tied.split(max(1, _VALUES_AT_ONCE // count)):
-            ids[rows], best[rows] = _best(every_id.expand(len(rows), -1), scores[rows], k)
+            ids[rows], best[rows] = best_of(every_id.expand(len(rows), -1), scores[rows], k)
     return ids.masked_fill_(best == -math.inf, NO_ITEM), best
 
 
@@ -354,7 +354,7 @@ def _best_blocks(bounds: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return blocks[:, :count].sort(1).values.contiguous(), highest[:, count]
 
 
-def _best(ids: Tensor, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+def best_of(ids: Tensor, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """The best k of each row. A score and its id make one integer, so every device breaks ties alike."""
     bits = (scores + 0.0).view(torch.int32)
     ordered = (bits ^ ((bits >> 31) & 0x7FFFFFFF)).masked_fill_(scores.isnan(), 2**31 - 1)

@@ -162,6 +162,10 @@ class TrainingRun:
                 "ranks share."
             ) from error
 
+    def shards(self, *, shard_tables: bool) -> int:
+        """Among how many ranks' budgets a table is divided or, in a resumed run, was at first."""
+        return self.remembered("shards", current_world().size if shard_tables else 1, if_unrecorded=1)
+
     def note_done(self, part: str, fit: Timings | None = None) -> None:
         """The time since the last call went to `part`, apart from what `fit` accounts for."""
         spent, self._noted_at = time.perf_counter() - self._noted_at, time.perf_counter()

@@ -16,6 +16,7 @@ from headrace.dataset import Dataset
 from headrace.errors import HeadraceError
 from headrace.loader import Batch
 from headrace.metrics import Metrics
+from headrace.models.embedding_table import replace_rows, tables_of, tables_on
 from headrace.models.next_item.items import ItemTable
 from headrace.models.scoring import unwrapped
 from headrace.schema import Schema
@@ -174,11 +175,18 @@ def _no_score_options(model: nn.Module, top_k: int | None, exclude_seen: bool | 
 
 
 def _from_saved(model_class: Any, features: Schema, arguments: Mapping[str, Any]) -> nn.Module:
-    model: nn.Module = model_class.from_saved(features, arguments)
+    with tables_on("meta"):  # A table may take most of the memory, so it is not made only to be replaced.
+        model: nn.Module = model_class.from_saved(features, arguments)
     return model
 
 
-def _copy_weights(model: nn.Module, mapped: Mapping[str, Tensor], leave_table_mapped: bool) -> None:
+def _copy_weights(model: nn.Module, mapped: Mapping[str, Tensor], leave_tables_mapped: bool) -> None:
+    for name, table in tables_of(model).items():
+        if (blank := model.get_parameter(name)).is_meta:
+            # Copying a tensor into itself reads nothing. One that does not suit is left for the load to name.
+            stays = leave_tables_mapped and name in mapped and mapped[name].shape == blank.shape
+            rows = mapped[name].to(blank.dtype) if stays else torch.empty(blank.shape, dtype=blank.dtype)
+            replace_rows(table, rows)
     model.load_state_dict(mapped)
 
 
@@ -199,12 +207,12 @@ class Family:
         rebuild: Makes a model without learnt weights from its class, features and saved arguments. By
             default it calls the class's `from_saved(features, arguments)`.
         load_weights: Fills a rebuilt model from tensors that are views of a file. If the last argument is
-            true, the table is about to be sharded, and stays a view so that no rank reads all of it.
+            true, the tables are about to be sharded, and stay views so that no rank holds all of one.
         untrained_ids: For each column whose vocabulary may hold ids that training never saw, a mask of them.
         held_data: By description, the tensors of a model that are the user's data, and so not learnt.
         takes_missing_values: Whether the models read NaN in a continuous feature as a missing value.
         can_capture: Whether a training step of the model can be replayed as a CUDA graph.
-        can_shard: Whether the models have an `embedding` (a FusedEmbedding or None) to divide among ranks.
+        can_shard: Whether the models keep their ids in EmbeddingTables, which can be divided among ranks.
         export_formats: The formats that the models can be exported to.
     """
 

@@ -131,8 +131,8 @@ class NextItemTask:
 
     def prepare(self, train: Dataset) -> None:
         """Counts add up over fits, since the model still knows the items that only earlier data had."""
-        first = self._model.first_item
-        self._model.popularity[first:] += self._counts(train).by_id[first:].to(self._device)
+        first, popularity = self._model.first_item, self._model.popularity
+        popularity[first:] += self._counts(train).by_id[first:].to(popularity.device)
 
     def target_counts(self, batch: Batch) -> Tensor:
         return self._model.target_counts(batch)
@@ -320,6 +320,7 @@ NEXT_ITEM = Family(
         f"the item table's {name!r}": each for name, each in _bare(model).items.columns().items()
     },
     takes_missing_values=True,
+    can_shard=True,
     # A replay runs no Python, so it would skip whatever a subclass or a wrapper adds.
     can_capture=lambda model: type(model) is NextItem and model.is_capturable,
 )

@@ -285,27 +285,12 @@ def _scorer(workflow: Workflow, model: nn.Module, features: Schema, options: Sco
     return Probabilities(model, features)
 
 
-def _rebuild(model_class: type[RankingModel], features: Schema, arguments: Mapping[str, Any]) -> nn.Module:
-    # The table may take most of the memory, so it is not made only to be replaced.
-    return model_class.from_saved(features, {**arguments, "table_device": "meta"})
-
-
-def _load_weights(model: RankingModel, mapped: Mapping[str, Tensor], leave_table_mapped: bool) -> None:
-    weights = {
-        name: tensor if leave_table_mapped and name == TABLE else tensor.to(torch.float32, copy=True)
-        for name, tensor in mapped.items()
-    }
-    model.load_state_dict(weights, assign=True)
-
-
 RANKING = Family(
     name="ranking",
     base_class=RankingModel,
     task=BinaryTask,
     scorer=_scorer,
     saved_classes={"DLRM": DLRM, "DCN": DCN},
-    rebuild=_rebuild,
-    load_weights=_load_weights,
     takes_missing_values=True,
     # A replay runs no Python, so it would skip whatever a subclass or a wrapper adds.
     can_capture=lambda model: type(model) in (DLRM, DCN) and model.is_capturable,

@@ -15,7 +15,7 @@ from headrace.metrics.top_k import Evaluation
 from headrace.models.embeddings import as_ragged
 from headrace.models.features import check_supplies, declared_features
 from headrace.models.retrieval.histories import HistoryColumns
-from headrace.models.scoring import unwrapped
+from headrace.models.scoring import needs_every_rank, unwrapped
 from headrace.tasks.family import Criterion
 
 TARGETS = "target_items"
@@ -61,7 +61,7 @@ class RetrievalMeasurer:
                     f"To measure a retrieval model, the rows need a column {TARGETS!r} beside the history: "
                     f"a list of each user's held-out items, with the ids of {columns.item!r}."
                 )
-            if batch.num_rows:
+            if batch.num_rows or needs_every_rank(self._model):
                 ids, _ = self._model.top_k(batch, max(ks), exclude_seen=self._evaluation.exclude_seen)
                 own = user_metrics(ids, as_ragged(batch[TARGETS]), columns.first_item, ks)
                 is_new = columns.lists(batch).lengths == 0

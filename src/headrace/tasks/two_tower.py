@@ -175,4 +175,5 @@ TWO_TOWER = Family(
         f"the item table's {name!r}": each for name, each in _bare(model).items.columns().items()
     },
     takes_missing_values=True,
+    can_shard=True,
 )

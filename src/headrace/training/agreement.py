@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from headrace.distributed.user_code import settings_of
+from headrace.models.embedding_table import shards_of
 from headrace.models.features import declared_features
 from headrace.models.scoring import needs_every_rank, unwrapped
 from headrace.schema import Schema
@@ -23,9 +24,11 @@ def model_facts(model: nn.Module) -> dict[str, object]:
     if (features := declared_features(model)) is not None:
         facts["the list of features"] = features.names
         facts |= {f"the feature {column.name!r}": Schema([column]).to_json() for column in features}
+    shards = shards_of(model)
     for name, tensor in chain(model.named_parameters(), model.named_buffers()):
         learns = ", trained" if tensor.requires_grad else ""
-        facts[f"the tensor {name!r}"] = f"{list(tensor.shape)} of {tensor.dtype}{learns}"
+        shape = [shards[name].rows, *tensor.shape[1:], "sharded"] if name in shards else list(tensor.shape)
+        facts[f"the tensor {name!r}"] = f"{shape} of {tensor.dtype}{learns}"
     if not needs_every_rank(model):
         # PyTorch's own layers print their arguments, such as a dropout's probability, and nothing else.
         layers = (each for each in model.named_modules() if type(each[1]).__module__.startswith("torch.nn."))

@@ -18,7 +18,7 @@ from headrace.training.parallel.parallelism import Parallelism
 from headrace.training.step import TrainStep
 
 # The groups of tensors that may be sharded among the ranks.
-_SHARDED_GROUPS = ("weights", "tables", "best")
+_SHARDED_GROUPS = ("weights", "tables", "adamw", "average", "best")
 
 
 @dataclass

@@ -35,6 +35,8 @@ class TrainStep:
         self._task, self._parallelism, self._hyperparameters = task, parallelism, hyperparameters
         self.device = device
         self._dense = parallelism.dense_parameters()
+        self._sharded = [name for name in parallelism.sharded_rows() if name in self._dense]
+        self._replicated = {name: each for name, each in self._dense.items() if name not in self._sharded}
         self._in_bfloat16 = _has_bfloat16(device)
         self._runs_empty_batches = needs_every_rank(parallelism.model)
         is_plain = device.type == "cuda" and is_alone() and hyperparameters.accumulation == 1
@@ -80,7 +82,7 @@ class TrainStep:
 
         gradients = self._take_dense_gradients()
         if (clip_norm := self._hyperparameters.clip_norm) and gradients:
-            divisor = divisor.maximum(get_total_norm(gradients.values()).float() / clip_norm)
+            divisor = divisor.maximum(self._norm_of(gradients) / clip_norm)
         self.adamw.step(gradients, divisor)
         self._parallelism.step_tables()
         self.average.update()
@@ -107,7 +109,16 @@ class TrainStep:
             if (gradient := weight.grad) is not None:
                 gradients[name] = gradient.to_dense() if gradient.is_sparse else gradient
                 weight.grad = None
-        return gradients if is_alone() or not self._dense else self._all_reduce(gradients)
+        if is_alone() or not self._replicated:
+            return gradients
+        sharded = {name: gradients.pop(name) for name in self._sharded if name in gradients}
+        return self._all_reduce(gradients) | sharded
+
+    def _norm_of(self, gradients: dict[str, Tensor]) -> Tensor:
+        norm = get_total_norm([each for name, each in gradients.items() if name in self._replicated]).float()
+        if shards := [gradients[name] for name in self._sharded if name in gradients]:
+            norm = (norm.square() + all_reduce(get_total_norm(shards).float().square())).sqrt()
+        return norm
 
     def _all_reduce(self, own: dict[str, Tensor]) -> dict[str, Tensor]:
         """The number of ranks that used each parameter travels with the gradients, in no further collective.
@@ -115,7 +126,8 @@ class TrainStep:
         Only a rank that left a parameter unused has to wait for the device, to read those numbers.
         """
         gradients = {
-            name: own[name] if name in own else torch.zeros_like(each) for name, each in self._dense.items()
+            name: own[name] if name in own else torch.zeros_like(each)
+            for name, each in self._replicated.items()
         }
         last = next(reversed(gradients.values()))
         uses_all = len(own) == len(gradients)

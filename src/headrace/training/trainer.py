@@ -18,7 +18,8 @@ from headrace.distributed.world import current_world
 from headrace.errors import HeadraceError, whole_number
 from headrace.metrics import Metrics
 from headrace.metrics.top_k import Evaluation
-from headrace.models.scoring import check_finite_weights, in_mode, needs_every_rank
+from headrace.models.embedding_table import shards_of
+from headrace.models.scoring import check_finite_weights, in_mode
 from headrace.runtime.device import DeviceLike, device_scope
 from headrace.runtime.launch import join_ranks
 from headrace.tasks.family import ClosedFormTask, Measurer, Task
@@ -34,7 +35,7 @@ from headrace.training.logs import reporting, summary_writer
 from headrace.training.loop import CheckpointSchedule, Loop, Timings
 from headrace.training.parallel.parallelism import Parallelism
 from headrace.training.parallel.replicated import Replicated
-from headrace.training.parallel.sharding import Sharded, shard, sharded_embedding
+from headrace.training.parallel.sharding import Sharded, shard
 from headrace.training.randomness import seed_of, seeded
 from headrace.training.step import TrainStep
 
@@ -61,7 +62,7 @@ class Trainer:
         checkpoint_dir: Where to keep the latest checkpoint. All ranks must see the same folder.
         checkpoint_steps: Save after every so many steps. By default, as often as costs little time.
         log_dir: Where to write logs for TensorBoard.
-        shard_tables: Divide a ranking model's tables among the ranks, with TorchRec.
+        shard_tables: Divide the rows of the model's embedding tables among the ranks.
 
     >>> import pyarrow as pa
     >>> import headrace as hr
@@ -211,11 +212,7 @@ class Trainer:
         )
         stack.enter_context(in_mode(self.model, training=True))
         stack.enter_context(self._parallelism.fitting(hyperparameters))
-        if not (
-            self._parallelism.dense_parameters()
-            or self._parallelism.table_state()
-            or needs_every_rank(self.model)
-        ):
+        if not (self._parallelism.dense_parameters() or self._parallelism.table_state()):
             raise HeadraceError(
                 f"{type(self.model).__name__} has no parameter to train. Unfreeze at least one."
             )
@@ -310,8 +307,8 @@ def _parallelism_for(model: nn.Module, device: torch.device, *, shard_tables: bo
     """Shard or replicate the model, and move it to `device`."""
     if shard_tables:
         shard(model, device)
-    if (embedding := sharded_embedding(model)) is not None:
-        return Sharded(model, embedding)
+    if shards_of(model):
+        return Sharded(model, device)
     if any(weight.is_meta for weight in model.parameters()):
         raise HeadraceError(
             "The model has weights on the meta device, which hold no values. For a table made with "

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding, pad
 
+from headrace.distributed.row_shards import RowShard
 from headrace.errors import HeadraceError
 from headrace.loader import Batch, Ragged
+from headrace.models.embedding_table import grow_shard, new_rows
 from headrace.models.layers import PiecewiseLinear, WidenedLinear
 from headrace.models.next_item.columns import Roles, first_item, vector_length
 from headrace.models.next_item.config import NextItemConfig
@@ -26,28 +28,56 @@ class IdVectors(nn.Module):
     """
 
     sparse = False
+    shard: RowShard | None = None
+    _zeros = 0
 
     def __init__(self, ids: int, width: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(ids, width).normal_(std=INITIAL_STD))
+        self.weight = nn.Parameter(new_rows(self, ids, width))
+
+    @property
+    def holder(self) -> nn.Module:
+        return self
+
+    @property
+    def is_collective(self) -> bool:
+        return self.shard is not None
+
+    def initialise(self, rows: Tensor, first: int) -> Tensor:
+        rows.normal_(std=INITIAL_STD)
+        rows[: max(0, self._zeros - first)] = 0
+        return rows
+
+    @torch.no_grad()
+    def start_at_zero(self, ids: int) -> None:
+        """Set the first rows of a new table to zero, now or whenever they are drawn."""
+        self._zeros = ids
+        if not self.weight.is_meta:
+            self.weight[:ids] = 0
 
     def forward(self, ids: Tensor | Ragged) -> Tensor:
         if isinstance(ids, Ragged):
             return self._mean_of_ragged(ids)
-        if self.sparse and ids.dim() == 1:
-            return embedding(ids.long(), self.weight, sparse=True)
         if ids.dim() == 1:
-            # Its gradient takes two kernels, where that of nn.Embedding sorts the ids.
-            return self.weight.index_select(0, ids.long())
+            return (
+                self._read(ids.long()) if self.shard is None else self.shard.look_up(self._read, ids.long())
+            )
         counted = (ids != 0).unsqueeze(2)
         vectors: Tensor = self(ids.flatten()).unflatten(0, ids.shape)
         return (vectors * counted).sum(1) / counted.sum(1).clamp(min=1)
 
     def grow(self, ids: int) -> None:
         old = self.weight
-        if ids > len(old):
+        if self.shard is not None:
+            if ids > self.shard.rows:
+                grow_shard(self, ids, [(range(self.shard.rows), 0)])
+        elif ids > len(old):
             added = old.new_empty(ids - len(old), old.shape[1]).normal_(std=INITIAL_STD)
             self.weight = nn.Parameter(torch.cat([old.detach(), added]), old.requires_grad)
+
+    def _read(self, rows: Tensor) -> Tensor:
+        # The gradient of index_select takes two kernels, where that of nn.Embedding sorts the ids.
+        return embedding(rows, self.weight, sparse=True) if self.sparse else self.weight.index_select(0, rows)
 
     def _mean_of_ragged(self, ids: Ragged) -> Tensor:
         index = torch.arange(len(ids.values), device=ids.values.device)
@@ -114,7 +144,7 @@ class FeatureEncoder(nn.Module):
         """Start null and unseen values at no effect, which they keep if training never meets one."""
         for column, encoder in zip(columns, self.encoders, strict=True):
             if isinstance(encoder, IdVectors):
-                encoder.weight[: first_item(column)] = 0
+                encoder.start_at_zero(first_item(column))
             elif isinstance(encoder, _ContinuousVectors):
                 encoder.projection.weight[:, _IS_MISSING] = 0
 

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, mse_loss, rms_norm
 
 from headrace.loader import Batch
-from headrace.models.layers import working_dtype
+from headrace.models.layers import joined_and_aligned, working_dtype
 from headrace.models.next_item.config import BinaryHead, NextItemConfig, NextItemHead
 from headrace.models.next_item.items import ItemVectors
+from headrace.models.next_item.log_sums import log_sums, over_blocks
 from headrace.models.next_item.packing import PackedSessions
 from headrace.models.next_item.repeats import RecentItems, RepeatBoost, recent_products
 from headrace.models.next_item.softmax import LEFT_OUT, Rivals, Sampler, Targets, cross_entropy
@@ -97,8 +98,12 @@ class ItemKeys:
             priors, log_weights = statistics.priors[sample.ids], sample.log_weights
             columns_of = sample.columns_of
         else:
-            keys, priors, log_weights = self.keys(), statistics.priors, ~statistics.is_negative * LEFT_OUT
-            own_keys = keys.index_select(0, own) if self.boost is not None or head.cold_start else None
+            priors, log_weights = statistics.priors, ~statistics.is_negative * LEFT_OUT
+            if self.items.ids.shard is None:
+                keys = self.keys()
+                own_keys = keys.index_select(0, own) if self.boost is not None or head.cold_start else None
+            else:
+                keys, own_keys = None, self.keys(own)
 
         own_logits = rivals = None
         if self.boost is not None and own_keys is not None:
@@ -108,7 +113,11 @@ class ItemKeys:
             own_logits = (queries * own_keys).sum(1) + statistics.priors[targets]
         counted, log_weights = targets >= self.first_item, log_weights + priors
         wanted = Targets(columns_of(targets), counted, head.label_smoothing)
-        loss = cross_entropy(queries, keys, log_weights, wanted, own_logits, rivals)
+        if keys is None:
+            assert own_logits is not None
+            loss = self._sharded_cross_entropy(queries, log_weights, wanted, own_logits, rivals)
+        else:
+            loss = cross_entropy(queries, keys, log_weights, wanted, own_logits, rivals)
         if head.popularity_prior:  # The smoothed share of a target has a prior too.
             loss = loss - head.label_smoothing * counted.sum() * (log_weights.softmax(0) * priors).sum()
         return loss
@@ -124,6 +133,38 @@ class ItemKeys:
         biases = sample.log_weights + self.statistics.priors[sample.ids]
         logits = self.queries(states) @ self.keys(sample.ids).T + biases
         return sample.ids[(logits - torch.empty_like(logits).exponential_().log_()).argmax(1)]
+
+    def _sharded_cross_entropy(
+        self,
+        queries: Tensor,
+        log_weights: Tensor,
+        targets: Targets,
+        own_logits: Tensor,
+        rivals: Rivals | None,
+    ) -> Tensor:
+        """`cross_entropy` with the keys of all items, which come from their ranks a block at a time."""
+        shares, replaced, logits = (
+            log_weights.softmax(0),
+            targets.columns.unsqueeze(1),
+            own_logits.unsqueeze(1),
+        )
+        if rivals is not None:
+            replaced, logits = torch.cat([replaced, rivals.columns], 1), torch.cat([logits, rivals.logits], 1)
+
+        def of_block(ids: Tensor, queries: Tensor) -> Tensor:
+            keys = self.keys(ids)
+            rows, places = ((replaced >= ids[0]) & (replaced <= ids[-1])).nonzero().T
+            sums = log_sums(
+                joined_and_aligned([queries, queries.new_ones(len(queries), 1)]),
+                joined_and_aligned([keys, log_weights[ids].unsqueeze(1)]),
+                rows,
+                replaced[rows, places] - ids[0],
+            )
+            return torch.stack([sums, (queries * (shares[ids].unsqueeze(1) * keys).sum(0)).sum(1)])
+
+        sums, mean_logits = over_blocks(of_block, queries, len(log_weights)).unbind(1)
+        wanted = (1 - targets.smoothing) * own_logits + targets.smoothing * mean_logits.sum(0)
+        return ((torch.cat([sums.T, logits], 1).logsumexp(1) - wanted) * targets.counted).sum()
 
     def _boosted(
         self,

@@ -1,6 +1,7 @@
 """The items' vectors, which serve both as input and as output, and the table of their features."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from headrace.dataset import Dataset
+from headrace.distributed.row_shards import RowShard
 from headrace.errors import HeadraceError
 from headrace.models.features import MAX_MAGNITUDE, warn_of_unread
 from headrace.models.next_item.columns import check_grown, features_of, first_item, fix_for_unread
@@ -170,11 +172,21 @@ class ItemVectors(nn.Module):
         return vectors
 
     def all(self, with_id: Tensor | None = None) -> Tensor:
+        """Those of every id, unless the table is sharded."""
         weight = self.ids.weight
         if self.features is None:
             return weight
         parts = torch.arange(len(weight), device=weight.device).split(_ITEMS_AT_ONCE)
         return torch.cat([self(ids, None if with_id is None else with_id[ids]) for ids in parts])
+
+    def of_shard(self, make: Callable[[Tensor], Tensor]) -> Tensor:
+        """The vectors that `make` gives this rank's ids, or all ids if the table is whole."""
+        weight = self.ids.weight
+        shard = self.ids.shard or RowShard(len(weight), 0, 1)
+        found = torch.empty_like(weight)
+        for ids, places in shard.own_ids(range(shard.rows), _ITEMS_AT_ONCE, weight.device):
+            found[places] = make(ids)
+        return found
 
     def zero_unknown_values(self) -> None:
         """Call it before training, so that a new item's null or unseen feature adds no noise."""
@@ -197,8 +209,9 @@ class ItemVectors(nn.Module):
 
     def _hold(self, table: ItemTable) -> None:
         self.table_schema = table.schema
+        weight = self.ids.weight
         for index, column in enumerate(table.columns):
-            self.register_buffer(f"column_{index}", column.to(self.ids.weight.device))
+            self.register_buffer(f"column_{index}", column if weight.is_meta else column.to(weight.device))
 
     def columns(self) -> dict[str, Tensor]:
         return {name: self.get_buffer(f"column_{at}") for at, name in enumerate(self.table_schema.names)}

@@ -22,6 +22,7 @@ from headrace.kernels.cuda import is_traced
 from headrace.loader import Batch, Ragged
 from headrace.loader.replay import may_replay
 from headrace.models.derived import Derived
+from headrace.models.embedding_table import check_is_whole, tables_on
 from headrace.models.features import warn_of_unread
 from headrace.models.next_item.bodies import build_body, described_body
 from headrace.models.next_item.columns import Roles, check_grown, checked_schema, first_item, fix_for_unread
@@ -37,6 +38,7 @@ from headrace.models.next_item.top_k import ItemSearch, Queries
 from headrace.models.next_item.transformer import FEW_SESSIONS, PLAIN_MODULES, Transformer
 from headrace.models.scoring import evaluation_mode, is_made_of, tensors_of
 from headrace.models.skipped_items import Boosts
+from headrace.runtime.device import DeviceLike
 from headrace.schema import ColumnSchema, Schema
 
 _EVENTS_IN_MEAN = 16
@@ -63,6 +65,7 @@ class NextItem(nn.Module):
         merge: How features are joined: "concat", followed by a linear layer, or "sum".
         item_table: A row of encoded features for each item id. The model keeps a copy.
         exclude_seen: Whether ranks and recommendations leave out what a session already has, unless told.
+        table_device: Where the tables of ids are made. "meta" leaves that to `Trainer(shard_tables=True)`.
 
     >>> import pyarrow as pa
     >>> import headrace as hr
@@ -93,6 +96,7 @@ class NextItem(nn.Module):
         merge: str = "concat",
         item_table: Dataset | None = None,
         exclude_seen: bool = False,
+        table_device: DeviceLike = None,
     ) -> None:
         super().__init__()
         heads = checked_heads(heads)
@@ -118,10 +122,11 @@ class NextItem(nn.Module):
         self._objective = objective_of(config, self.first_item)
         cardinality = roles.item.cardinality or 0
         table = None if item_table is None else ItemTable.read(item_table, roles.item)
-        self.items = ItemVectors(cardinality, config.width, merge, table)
+        with tables_on(table_device):
+            self.items = ItemVectors(cardinality, config.width, merge, table)
+            self.inputs = TokenEncoder(roles, config)
         if config.item_head.cold_start:
             self.items.zero_unknown_values()
-        self.inputs = TokenEncoder(roles, config)
         self.body = build_body(config, body)
         self.label_heads = LabelHeads(config) if self.labels else None
         self.detector = nn.Linear(config.width, 1) if objective == "replaced" else None
@@ -226,6 +231,7 @@ class NextItem(nn.Module):
 
     def item_vectors(self) -> Tensor:
         """[ids, width + 2]: each item's key, its bias, and the log of 1 + its training events."""
+        check_is_whole(self, "item_vectors")
         with self._predicting():
             return self._item_search().item_vectors()
 
@@ -300,7 +306,11 @@ class NextItem(nn.Module):
 
     def _item_search(self) -> ItemSearch:
         sources = [self.popularity, *tensors_of(self.items)]
-        return self._search.get(sources, lambda: ItemSearch(self._catalogue(), self.popularity))
+        return self._search.get(
+            sources,
+            lambda: ItemSearch(self._catalogue(), self.popularity),
+            together=self.items.ids.is_collective,
+        )
 
     def _inputs(self, sessions: PackedSessions, tokens: Tokens, hidden: Tensor | None) -> Tensor:
         vectors = self._catalogue().vectors(sessions.ids.index_select(0, tokens.events))
@@ -338,6 +348,7 @@ class NextItem(nn.Module):
             and lists.values.is_cpu
             and 0 < batch.num_rows <= FEW_SESSIONS
             and self.items.ids.weight.dtype == torch.float32
+            and self.items.ids.shard is None
             and not is_traced()
             and all(is_made_of(part, _PLAIN_PARTS) for part in (self.body, self.inputs, self.items.ids))
             and not (self.items._forward_hooks or self.items._forward_pre_hooks)
@@ -420,7 +431,7 @@ class NextItem(nn.Module):
         stops, boosts = sessions.starts + shown, None
         if (boost := self.repeat_boost) is not None and may_repeat:
             recent = RecentItems.of(sessions.ids, sessions.starts, stops, boost.window, self.first_item)
-            keys = search.keys[recent.ids]
+            keys = search.keys_of(recent.ids)
             values = boost(states, recent, (keys @ queries.unsqueeze(2)).squeeze(2), boost.leanings_of(keys))
             boosts = Boosts(recent.ids, values)
         if share := self.config.item_head.session_mean:

@@ -8,11 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
+from headrace.distributed.collectives import on_any_rank
+from headrace.errors import HeadraceError
 from headrace.kernels.top_k import all_scores
 from headrace.loader import Ragged
 from headrace.loader.replay import Replays, may_replay
 from headrace.models.next_item.heads import ItemKeys
 from headrace.models.next_item.softmax import rows_at_once
+from headrace.models.sharded_index import ShardedIndex
 from headrace.models.skipped_items import Boosts
 from headrace.models.top_k import NO_ITEM, ItemIndex, is_approximate, top_k_of_scores
 
@@ -53,15 +56,21 @@ class Queries:
 
 
 class ItemSearch:
-    """A model's items, ready to be scored. It holds for the weights as they were when it was made."""
+    """A model's items, ready to be scored. It holds for the weights as they were when it was made.
+
+    If the items' table is sharded, `keys` are this rank's, and every rank calls each method.
+    """
 
     def __init__(self, keys: ItemKeys, popularity: Tensor) -> None:
         self._popularity, self._first_item, statistics = popularity, keys.first_item, keys.statistics
         self._is_item = torch.arange(len(popularity), device=popularity.device) >= keys.first_item
         self._is_known, self._priors = statistics.is_known, statistics.priors
-        self._vectors = self.keys = keys.keys().detach().float().contiguous()
+        self._count, self._shard = len(popularity), (shard := keys.items.ids.shard)
+        own = keys.keys() if shard is None else keys.items.of_shard(keys.keys)
+        self._vectors = self.keys = own.detach().float().contiguous()
         if keys.head.popularity_prior:  # One more column can slow the search, so zeros get none.
-            self._vectors = torch.cat([self.keys, self._priors.unsqueeze(1)], dim=1)
+            priors = self._priors if shard is None else self._priors[shard.rank :: shard.ranks]
+            self._vectors = torch.cat([self.keys, priors.unsqueeze(1)], dim=1)
             self.keys = self._vectors[:, :-1]
         self.replays = Replays()
         """Of the model's queries, which read these keys."""
@@ -71,16 +80,19 @@ class ItemSearch:
         columns = torch.stack([self._biases.clamp(min=2 * _UNKNOWN), self._popularity.log1p()], dim=1)
         return torch.cat([self.keys, columns], dim=1)
 
+    def keys_of(self, ids: Tensor) -> Tensor:
+        return self.keys[ids] if self._shard is None else self._shard.look_up(self.keys.__getitem__, ids)
+
     def drawn_towards(self, queries: Tensor, ids: Tensor, share: float) -> Tensor:
         """Add to each query's direction `share` of that of the known items in its row of `ids`."""
-        sums = (self._is_known[ids].unsqueeze(1).float() @ self.keys[ids]).squeeze(1)
+        sums = (self._is_known[ids].unsqueeze(1).float() @ self.keys_of(ids)).squeeze(1)
         lengths: Tensor = queries.norm(dim=1, keepdim=True)
         return normalize(normalize(queries) + share * normalize(sums)) * lengths
 
     def top_k(self, queries: Queries, k: int, allowed: Tensor | None) -> tuple[Tensor, Tensor]:
         """A query or a vector that is not finite gives scores of NaN, so that the caller sees it."""
-        k, count = min(k, len(self.keys) - self._first_item), len(queries.is_unknown)
-        is_small = count * len(self.keys) <= _MAX_SCORES_WITHOUT_INDEX[self.keys.is_cuda]
+        k, count = min(k, self._count - self._first_item), len(queries.is_unknown)
+        is_small = self._shard is None and count * self._count <= _MAX_SCORES_WITHOUT_INDEX[self.keys.is_cuda]
         if is_small and not (may_replay(self.keys.device, count) or is_approximate()):
             every_score = self._scores(queries, slice(0, count))
             ids, scores = top_k_of_scores(every_score, k, allowed=allowed, excluded=queries.seen)
@@ -94,8 +106,11 @@ class ItemSearch:
 
     def ranks(self, queries: Queries, targets: Tensor, limit: int | None) -> Tensor:
         """Each target's rank, after all items that tie with it. Beyond `limit`, any higher number will do."""
-        if limit is None or queries.vectors is None or len(self.keys) < _MIN_ITEMS_PER_RANK * limit:
+        is_small = limit is None or self._count < _MIN_ITEMS_PER_RANK * limit
+        if queries.vectors is None or (is_small and self._shard is None):
             return self._ranks_of_scores(queries, targets)
+        if limit is None:
+            raise HeadraceError("A model whose tables are sharded ranks only its best items. Give a limit.")
         ids, scores = self.top_k(queries, limit + 1, None)
         is_target = (ids == targets.unsqueeze(1)) & ~scores.isnan()
         own = scores.where(is_target, 0).sum(1, keepdim=True)
@@ -103,7 +118,7 @@ class ItemSearch:
 
     def _ranks_of_scores(self, queries: Queries, targets: Tensor) -> Tensor:
         """From every item's score, for a few sessions at a time."""
-        ranks, count = torch.empty_like(targets), len(self.keys)
+        ranks, count = torch.empty_like(targets), self._count
         step = rows_at_once(count, targets.device)
         by_popularity = None
         if queries.is_unknown.any():
@@ -124,7 +139,7 @@ class ItemSearch:
 
     def _scores(self, queries: Queries, rows: slice) -> Tensor:
         if queries.vectors is None:
-            return self.keys.new_empty(len(queries.is_unknown[rows]), len(self.keys))
+            return self.keys.new_empty(len(queries.is_unknown[rows]), self._count)
         vectors = queries.vectors[rows]
         if len(vectors) <= _FEW_SESSIONS:
             scores = all_scores(self._widened(vectors, 0.0), self._vectors).add_(self._biases)
@@ -142,7 +157,8 @@ class ItemSearch:
         )
         search = partial(self._index.top_k, vectors, k, excluded=queries.seen, boosts=boosts)
         ids, scores = search(allowed=self._is_known if allowed is None else allowed & self._is_known)
-        if not (self._has_unknown and (ids[:, -1] == NO_ITEM).any()):
+        is_short = self._has_unknown and bool((ids[:, -1] == NO_ITEM).any())
+        if not (is_short if self._shard is None else on_any_rank(is_short)):
             return ids, scores
         # So large a bias in the index would loosen its bounds, so the unknown items are searched apart.
         is_unknown = self._is_item & ~self._is_known
@@ -159,8 +175,8 @@ class ItemSearch:
         )
 
     @cached_property
-    def _index(self) -> ItemIndex:
-        return ItemIndex(self._vectors)
+    def _index(self) -> ItemIndex | ShardedIndex:
+        return ItemIndex(self._vectors) if self._shard is None else ShardedIndex(self._vectors, self._shard)
 
     @cached_property
     def _biases(self) -> Tensor:
@@ -183,7 +199,7 @@ class ItemSearch:
             return ids
         owners, places = _elements(seen, slice(None))
         # Each pair of a session and an id is one number.
-        stride = len(self.keys) + 1
+        stride = self._count + 1
         is_seen = torch.isin(rows.unsqueeze(1) * stride + ids, owners * stride + seen.values[places].long())
         return ids.gather(1, is_seen.argsort(dim=1, stable=True)[:, :k])
 

@@ -21,12 +21,13 @@ from torch import Tensor, nn
 
 from headrace.errors import HeadraceError, whole_number
 from headrace.loader import Batch
+from headrace.models.embedding_table import tables_on
 from headrace.models.embeddings import FusedEmbedding, Pooling, TableShape
 from headrace.models.features import fix_for_untagged, grown_features, tagged_features, warn_of_unread
 from headrace.models.layers import PiecewiseLinear, Unchanged, WidenedLinear, layer_sizes, perceptron
 from headrace.models.ranking.dense_embeddings import ContinuousEmbeddings, VectorEmbeddings
 from headrace.models.ranking.history import Histories, HistoryPooling, candidates_of
-from headrace.runtime.device import DeviceLike, resolve_device
+from headrace.runtime.device import DeviceLike
 from headrace.schema import ColumnSchema, Schema, Tags
 
 TABLE = "embedding.table.weight"
@@ -102,9 +103,8 @@ class RankingModel(nn.Module):
 
         self.embedding: FusedEmbedding | None = None
         if categorical:
-            if table_device is not None and str(table_device) != "meta":
-                table_device = resolve_device(table_device)
-            self.embedding = FusedEmbedding(shape, config.pooling, device=table_device)
+            with tables_on(table_device):
+                self.embedding = FusedEmbedding(shape, config.pooling)
         self.encoding: PiecewiseLinear | Unchanged | None = None
         if continuous:
             self.encoding = Unchanged(continuous) if config.plain else PiecewiseLinear(continuous)

@@ -4,7 +4,7 @@ A history is a list of ids, oldest first, whose property "history_of" names the 
 rows of its own in the embedding table: an item has one vector, whether it is a candidate or in a history.
 """
 
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -56,16 +56,13 @@ class Histories(nn.Module):
             CandidateAttention(width, row_length) for _ in candidates if pooling == "attention"
         )
 
-    def forward(self, batch: Batch, embedding: Any) -> Tensor:
-        """`embedding` is a FusedEmbedding, or the sharded module that has taken its place."""
+    def forward(self, batch: Batch, embedding: FusedEmbedding) -> Tensor:
         lists = [as_ragged(batch[name]) for name in self.candidates]
         columns = [embedding.shape.flat.index(name) for name in self.candidates.values()]
-        wanted = [(column, ids.values.long()) for column, ids in zip(columns, lists, strict=True)]
-        if isinstance(embedding, FusedEmbedding):
-            rows = embedding(batch)
-            found = [embedding.rows_of(column, ids) for column, ids in wanted]
-        else:
-            rows, found = embedding.with_single_ids(batch, wanted)
+        rows = embedding(batch)
+        found = [
+            embedding.rows_of(column, ids.values.long()) for column, ids in zip(columns, lists, strict=True)
+        ]
 
         pooled = []
         for index, name in enumerate(self.candidates.values()):

@@ -8,6 +8,7 @@ history -> the weighted sum of its items' unit vectors --+
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from itertools import chain
 from typing import Any, Self
 
@@ -19,14 +20,18 @@ from headrace.dataset import Dataset
 from headrace.errors import HeadraceError, whole_number
 from headrace.loader import Batch, Ragged
 from headrace.models.derived import Derived
+from headrace.models.embedding_table import check_is_whole, tables_on
 from headrace.models.features import warn_of_unread
 from headrace.models.next_item.columns import check_grown, checked_schema, features_of
 from headrace.models.next_item.encoders import FeatureEncoder
 from headrace.models.next_item.items import ItemTable
+from headrace.models.next_item.log_sums import log_sums_of_all
 from headrace.models.retrieval.histories import Events, HistoryColumns
 from headrace.models.retrieval.two_tower_items import ItemTower
-from headrace.models.retrieval.two_tower_loss import Pairs, leave_one_out_loss
+from headrace.models.retrieval.two_tower_loss import Pairs, leave_one_out_loss, softmax_table
+from headrace.models.sharded_index import ShardedIndex
 from headrace.models.top_k import NO_ITEM, ItemIndex
+from headrace.runtime.device import DeviceLike
 from headrace.schema import Schema, Tags
 
 _MAX_ITEMS_IN_FULL = 200_000
@@ -88,6 +93,7 @@ class TwoTower(nn.Module):
             the model also learns which items are repeated.
         context: Encoded features of the user. Their vector is added to the history's sum, so it counts
             most where the history is short.
+        table_device: Where the tables of ids are made. "meta" leaves that to `Trainer(shard_tables=True)`.
 
     >>> import pyarrow as pa
     >>> import headrace as hr
@@ -116,6 +122,7 @@ class TwoTower(nn.Module):
         id_dropout: float = 0.3,
         exclude_seen: bool = False,
         context: Sequence[str] = (),
+        table_device: DeviceLike = None,
     ) -> None:
         super().__init__()
         self.columns = columns = HistoryColumns.of(schema, item, weight)
@@ -139,13 +146,13 @@ class TwoTower(nn.Module):
         if not (isinstance(recency, int | float) and 0 <= recency < math.inf):
             raise HeadraceError(f"recency must be a number of at least 0, not {recency!r}.")
         self.item, self.recency, self.exclude_seen = columns.item, float(recency), bool(exclude_seen)
-        self.items = self._tower(
-            None if item_table is None else ItemTable.read(item_table, self.schema[self.item])
-        )
-        self.users = None
-        if self.context:
-            self.users = FeatureEncoder(self.context, self.config.width - 1, "sum", per_event=False)
-        self._index = Derived[tuple[Tensor, ItemIndex]]()
+        table = None if item_table is None else ItemTable.read(item_table, self.schema[self.item])
+        with tables_on(table_device):
+            self.items = self._tower(table)
+            self.users = None
+            if self.context:
+                self.users = FeatureEncoder(self.context, self.config.width - 1, "sum", per_event=False)
+        self._index = Derived[tuple[Tensor, ItemIndex | ShardedIndex]]()
 
     @property
     def schema(self) -> Schema:
@@ -170,12 +177,23 @@ class TwoTower(nn.Module):
         if self.training and len(events.items) > config.max_length:
             lengths = self.columns.lists(batch).lengths[events.rows]
             events.weights.mul_(torch.rand_like(events.weights) * lengths < config.max_length)
-        pairs = self._pairs(events, batch.num_rows)
+        pairs, log_sums_of = self._pairs(events, batch.num_rows), None
+        encode = partial(self.items.encode, id_dropout=config.id_dropout if self.training else 0.0)
         if self.training and config.softmax == "sampled":
             ids, places, log_weights = self.items.sample(pairs.items, batch.num_rows, config.samples)
+        elif (shard := self.items.ids.shard) is None:
+            ids, places, log_weights = None, pairs.items, self.items.log_weights(None)
         else:
-            ids, places, log_weights = None, pairs.items, self.items.log_weights_of_all()
-        keys, biases = self.items.encode(ids, id_dropout=config.id_dropout if self.training else 0.0)
+            ids, places = pairs.items.unique(return_inverse=True)
+            log_weights = self.items.log_weights(ids)
+            log_sums_of = partial(
+                log_sums_of_all,
+                table_of=lambda block: softmax_table(*encode(block), self.items.log_weights(block)),
+                count=shard.rows,
+                rows=pairs.rows,
+                ids=pairs.items,
+            )
+        keys, biases = encode(ids)
         context, input_weights = self._context_vectors(batch), self._input_weights(pairs.items)
         if self.training and context is not None:
             has_history = torch.rand(batch.num_rows, device=context.device) >= _HISTORY_DROPOUT
@@ -188,6 +206,7 @@ class TwoTower(nn.Module):
             temperature=config.temperature,
             exclude_seen=self.exclude_seen,
             context=context,
+            log_sums_of=log_sums_of,
         )
         return loss.unsqueeze(0)
 
@@ -196,12 +215,14 @@ class TwoTower(nn.Module):
 
         The model keeps them until its weights change, so do not write to them.
         """
+        check_is_whole(self, "item_vectors")
         return self._searched()[0]
 
     @torch.no_grad()
     def query_vectors(self, batch: Batch) -> Tensor:
         """A vector for each row, as [rows, width]. With no known item and no context, it picks the bias."""
-        return self._queries(batch, self.item_vectors())
+        vectors, index = self._searched()
+        return self._queries(batch, index if isinstance(index, ShardedIndex) else vectors)
 
     @torch.no_grad()
     def top_k(
@@ -213,9 +234,14 @@ class TwoTower(nn.Module):
         """
         (vectors, index), first, seen = self._searched(), self.columns.first_item, self.columns.lists(batch)
         excludes = self.exclude_seen if exclude_seen is None else exclude_seen
+        k = whole_number("k", k, minimum=1)
+        if isinstance(index, ShardedIndex):
+            return index.top_k(
+                self._queries(batch, index), k, allowed=allowed, excluded=seen if excludes else None
+            )
         places, scores = index.top_k(
             self._queries(batch, vectors),
-            whole_number("k", k, minimum=1),
+            k,
             allowed=None if allowed is None else allowed[first:],
             excluded=Ragged(seen.values - first, seen.offsets) if excludes else None,
         )
@@ -258,24 +284,32 @@ class TwoTower(nn.Module):
     def _tower(self, table: ItemTable | None) -> ItemTower:
         return ItemTower(self.columns, self.config.width, table, is_sparse=self.config.softmax == "sampled")
 
-    def _searched(self) -> tuple[Tensor, ItemIndex]:
-        """The vectors of all ids, and an index of those that are items."""
+    def _searched(self) -> tuple[Tensor, ItemIndex | ShardedIndex]:
+        """The vectors of this rank's ids, and an index of the ids that are items."""
+        shard = self.items.ids.shard
 
-        def make() -> tuple[Tensor, ItemIndex]:
+        def make() -> tuple[Tensor, ItemIndex | ShardedIndex]:
             # The search is quickest when the bias is no larger than the rest of a vector.
-            vectors = self.items.vectors(bias_scale=self.config.temperature)
-            return vectors, ItemIndex(vectors[self.columns.first_item :])
+            vectors, first = self.items.vectors(bias_scale=self.config.temperature), self.columns.first_item
+            return vectors, ItemIndex(vectors[first:]) if shard is None else ShardedIndex(
+                vectors, shard, first
+            )
 
-        return self._index.get(chain(self.items.parameters(), self.items.buffers()), make)
+        sources = chain(self.items.parameters(), self.items.buffers())
+        return self._index.get(sources, make, together=shard is not None)
 
-    def _queries(self, batch: Batch, vectors: Tensor) -> Tensor:
+    def _queries(self, batch: Batch, vectors: Tensor | ShardedIndex) -> Tensor:
         events = self.columns.events(batch)
         if self.recency:
             places = torch.arange(events.items.shape[0], device=events.items.device)
             ages = self.columns.lists(batch).offsets[1:][events.rows] - places
             events.weights.mul_(ages.float() ** -self.recency)
         pairs = self._pairs(events, batch.num_rows)
-        sums = pairs.sums(vectors, self._input_weights(pairs.items), batch.num_rows)
+        weights = self._input_weights(pairs.items)
+        if isinstance(vectors, ShardedIndex):
+            ids, places = pairs.items.unique(return_inverse=True)
+            pairs, vectors = pairs._replace(items=places), vectors.vectors_of(ids)
+        sums = pairs.sums(vectors, weights, batch.num_rows)
         context = self._context_vectors(batch)
         sums = sums[:, :-1] if context is None else sums[:, :-1] + context
         return pad(normalize(sums), (0, 1), value=1.0) / self.config.temperature

@@ -13,7 +13,6 @@ _POPULARITY_POWER = 0.5
 # Variances of noise, relative to the mean square of a pretrained vector.
 _NOISE_PER_DIMENSION, _MAX_NOISE = 18.0, 6.0
 _TINY = 1e-12
-_ITEMS_AT_ONCE = 65536
 
 
 class ItemTower(ItemVectors):
@@ -80,18 +79,20 @@ class ItemTower(ItemVectors):
         ) + _POPULARITY_POWER * log_popularity
 
     def vectors(self, bias_scale: float) -> Tensor:
-        """For each id, its unit vector and then `bias_scale` times its bias with the trend."""
-        ids = torch.arange(len(self.popularity), device=self.users.device)
-        found = self.trend.new_empty(self.ids.weight.shape)
-        with torch.autocast(ids.device.type, enabled=False):
-            for part, out in zip(ids.split(_ITEMS_AT_ONCE), found.split(_ITEMS_AT_ONCE), strict=True):
-                out[:, :-1], biases = self.encode(part)
-                out[:, -1] = bias_scale * (biases + _POPULARITY_POWER * self.trend[part])
-        return found
+        """For each id of this rank, its unit vector and then `bias_scale` times its bias with the trend."""
 
-    def log_weights_of_all(self) -> Tensor:
-        """For a full softmax."""
-        return ~self._is_trained(torch.arange(len(self.popularity), device=self.users.device)) * LEFT_OUT
+        def make(ids: Tensor) -> Tensor:
+            directions, biases = self.encode(ids)
+            with_trend = biases + _POPULARITY_POWER * self.trend[ids]
+            return torch.cat([directions, bias_scale * with_trend.unsqueeze(1)], dim=1)
+
+        with torch.autocast(self.users.device.type, enabled=False):
+            return self.of_shard(make)
+
+    def log_weights(self, ids: Tensor | None) -> Tensor:
+        """In a full softmax, of these ids or of all."""
+        every = torch.arange(len(self.popularity), device=self.users.device) if ids is None else ids
+        return ~self._is_trained(every) * LEFT_OUT
 
     def sample(self, items: Tensor, rows: int, samples: int) -> tuple[Tensor, Tensor, Tensor]:
         """The distinct ids among a batch's `items` and some uniform draws, and each item's place among them.

@@ -3,7 +3,6 @@
 import copy
 import logging
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -11,11 +10,11 @@ import pyarrow as pa
 
 from headrace import ops
 from headrace.dataset import Dataset
-from headrace.distributed.ranks import on_first_rank
+from headrace.distributed.ranks import all_gather_int, on_first_rank
 from headrace.distributed.world import is_later_rank
 from headrace.errors import HeadraceError, unknown_column
 from headrace.inference import Recommender
-from headrace.models.scoring import unwrapped
+from headrace.models.scoring import device_of, needs_every_rank, unwrapped
 from headrace.recipes.arguments import Columns, as_spelled, column_names, option
 from headrace.recipes.checks import check_times
 from headrace.recipes.drift import drift_of
@@ -30,6 +29,7 @@ from headrace.recipes.run import Folder
 from headrace.recipes.splits import Split
 from headrace.reporting.evaluation import EvaluationReport
 from headrace.reporting.report import can_report
+from headrace.runtime.memory import budget_for, parse_size
 from headrace.table.dtypes import is_opaque
 from headrace.tasks.ranking import count_positives
 from headrace.tasks.registry import family_of
@@ -65,7 +65,11 @@ def evaluation_of(
 ) -> EvaluationReport:
     """It works on the model's device. Under torchrun every rank must call it."""
     names, workflow, made = column_names("by", by), recommender.workflow, recommender.provenance
-    tensors = chain(recommender.model.parameters(), recommender.model.buffers())
+    device = device_of(recommender.model)
+    if device is not None and needs_every_rank(recommender.model):
+        # The budget decides how many calls of the model the rows take, and the ranks must make the same.
+        limit = None if memory_limit is None else parse_size("memory_limit", memory_limit)
+        memory_limit = min(all_gather_int(budget_for(device, limit).smallest))
     with (
         without_input_warnings(),
         reader_for(
@@ -73,7 +77,7 @@ def evaluation_of(
             text_options,
             named=[*names, *workflow.input_schema.names],
             preset=preset or (made.arguments.get("preset") if made else None),
-            device=next((each.device for each in tensors), None),
+            device=device,
             memory_limit=memory_limit,
             scheduler=None,
         ) as reader,

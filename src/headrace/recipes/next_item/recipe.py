@@ -100,6 +100,7 @@ def train_next_item(
     device: DeviceLike = None,
     memory_limit: int | str | None = None,
     scheduler: str | None = None,
+    shard_tables: bool = False,
     log_dir: Folder | None = None,
     resume: bool = False,
     overwrite: bool = False,
@@ -204,25 +205,34 @@ def train_next_item(
         run.training_rows = past.dataset.select(columns.names)
         # A resumed run needs the same width, whatever memory is free by then.
         budget = run.remembered("budget", budget_for(place, raw.dataset.memory_limit).device)
-        chosen = {"body": model, "objective": objective or _BODIES[model], "exclude_seen": exclude_seen}
+        chosen: dict[str, Any] = {
+            "body": model,
+            "objective": objective or _BODIES[model],
+            "exclude_seen": exclude_seen,
+        }
+        # A table that is to be sharded may be too large to make whole first.
+        chosen |= sizes | {"table_device": "meta" if shard_tables else None}
+        for_tables = budget * run.shards(shard_tables=shard_tables)
         built = _build_model(
-            splits, chosen | sizes, budget=budget, items=table, seed=seed, resumes_version_1=is_old
+            splits, chosen, budget=for_tables, items=table, seed=seed, resumes_version_1=is_old
         )
         run.note_done("Making sessions and fitting the features")
         if rows := [[each.name, str(each.dtype), each.role, each.reason] for each in built.roles]:
             log_table([["feature", "type", "role", "why"], *rows])
         log_line(summary := _summary_of(built, place_of_training(place)))
 
-        trainer = Trainer(
-            built.model,
-            epochs=epochs,
-            batch_size=batch_size,
-            learning_rate=learning_rate,
-            seed=seed,
-            device=place,
-            checkpoint_dir=run.checkpoint_dir,
-            log_dir=log_dir,
-        )
+        with seeded(seed, CPU):  # It draws the tables that it shards.
+            trainer = Trainer(
+                built.model,
+                epochs=epochs,
+                batch_size=batch_size,
+                learning_rate=learning_rate,
+                seed=seed,
+                device=place,
+                checkpoint_dir=run.checkpoint_dir,
+                log_dir=log_dir,
+                shard_tables=shard_tables,
+            )
         to_train = splits.training if is_old else _in_pieces(splits, built, budget)
         metrics = _train_and_test(splits, to_train, trainer, resume=resume, resumes_version_1=is_old)
         log_table(shown := _metrics_table(metrics), numbers_from=2)

@@ -6,6 +6,8 @@ from itertools import chain
 from pathlib import PurePath
 from typing import Any
 
+import torch
+
 from headrace.dataset import Dataset
 from headrace.errors import HeadraceError, whole_number
 from headrace.inference import Recommender
@@ -34,11 +36,13 @@ from headrace.recipes.user_table import UserContext, open_users
 from headrace.reporting.report import Report, feature_rates
 from headrace.reporting.results import log_line, log_table
 from headrace.runtime.device import CPU, DeviceLike
+from headrace.runtime.launch import join_ranks
 from headrace.runtime.memory import budget_for
 from headrace.schema import Schema, Tags
 from headrace.tasks.baselines import BASELINES, is_cheap
 from headrace.tasks.retrieval import WITHOUT_HISTORY
 from headrace.tasks.two_tower import HistoryCounts, default_arguments
+from headrace.training.parallel.sharding import shard, warn_of_no_tables
 from headrace.training.randomness import seeded
 
 _TWO_TOWER = "two-tower"
@@ -79,6 +83,7 @@ def train_retrieval(
     device: DeviceLike = None,
     memory_limit: int | str | None = None,
     scheduler: str | None = None,
+    shard_tables: bool = False,
     log_dir: Folder | None = None,
     resume: bool = False,
     overwrite: bool = False,
@@ -195,18 +200,23 @@ def train_retrieval(
         if model == _TWO_TOWER:
             # A resumed run needs the same width, whatever memory is free by then.
             budget = run.remembered("budget", budget_for(place, events.memory_limit).device)
+            budget *= run.shards(shard_tables=shard_tables)
             arguments = default_arguments(counts, place, budget, exclude_seen=exclude_seen)
             arguments |= {"width": width or arguments["width"], "recency": _RECENCY if columns.time else 0}
             first = arguments.pop("temperature")
             log_line(f"It has the width {arguments['width']} and a {arguments['softmax']} softmax.")
-            build = partial(
-                _two_tower, read, workflow.output_schema.tagged(Tags.CONTEXT), item_table, arguments, seed
+            given_users, shard_on = (
+                workflow.output_schema.tagged(Tags.CONTEXT),
+                place if shard_tables else None,
             )
+            build = partial(_two_tower, read, given_users, item_table, arguments, seed, shard_on)
             fitted = TwoTowerFits(build, splits, run, seed, epochs, batch_size, learning_rate, log_dir).fit(
                 temperature or first,
                 tries_others=temperature is None and counts.events <= _MAX_EVENTS_TO_FIT_AGAIN[place.type],
             )
         else:
+            if shard_tables:
+                warn_of_no_tables(BASELINES[model])
             fitted = fit_named_baseline(model, splits, exclude_seen=exclude_seen, is_kept=True)
             run.note_done("Training and testing")
         metrics = fitted.metrics | _cheap_baselines(model, splits, counts, exclude_seen=exclude_seen)
@@ -230,16 +240,24 @@ def _two_tower(
     item_table: Dataset | None,
     arguments: Mapping[str, Any],
     seed: int,
+    shard_on: torch.device | None,
     temperature: float,
 ) -> TwoTower:
+    """With `shard_on`, its tables are divided among the ranks, and are never whole."""
     with seeded(seed, CPU):
         columns = {
             "item": read.item,
             "weight": read.weight,
             "item_table": item_table,
             "context": context.names,
+            "table_device": shard_on and "meta",
         }
-        return TwoTower(Schema([*read.schema, *context]), temperature=temperature, **{**columns, **arguments})
+        model = TwoTower(
+            Schema([*read.schema, *context]), temperature=temperature, **{**columns, **arguments}
+        )
+        if shard_on is not None:
+            shard(model, join_ranks(shard_on))
+        return model
 
 
 def _cheap_baselines(

@@ -43,6 +43,7 @@ from headrace.table.dtypes import is_text
 from headrace.tasks.two_stage.fit import RANKER, FitSummary, fit_two_stage
 from headrace.tasks.two_stage.log import EventLog
 from headrace.tasks.two_stage.ranker_training import RankerSettings
+from headrace.training.parallel.sharding import warn_of_no_tables
 from headrace.training.randomness import seeded
 
 
@@ -76,6 +77,7 @@ def train_two_stage(
     device: DeviceLike = None,
     memory_limit: int | str | None = None,
     scheduler: str | None = None,
+    shard_tables: bool = False,
     log_dir: Folder | None = None,
     resume: bool = False,
     overwrite: bool = False,
@@ -108,6 +110,8 @@ def train_two_stage(
         )
     if log_dir is not None:
         raise HeadraceError(f"A two-stage fit has no curves to log. Leave out {option('log_dir')}.")
+    if shard_tables:
+        warn_of_no_tables(TwoStage)
     check_choice("retrieval", retrieval, [None, *RETRIEVAL_MODELS])
     check_counts(epochs=epochs, batch_size=batch_size)
     seed = whole_number("seed", seed, minimum=0)

@@ -18,6 +18,7 @@ from headrace.inference import Recommender
 from headrace.inference.storage import check_destination, recommender_version
 from headrace.io.commit.folders import check_writable
 from headrace.io.commit.lock import wait_for_lock
+from headrace.models.embedding_table import shards_of
 from headrace.recipes.arguments import check_counts, option
 from headrace.recipes.ledger import Ledger
 from headrace.recipes.past import EVENTS, LEDGER, MAX_EVENTS
@@ -35,7 +36,6 @@ from headrace.reporting.results import log_line
 from headrace.runtime.device import CPU, DeviceLike, resolve_device
 from headrace.schema import Schema
 from headrace.tasks.registry import family_of
-from headrace.training.parallel.sharding import sharded_embedding
 from headrace.workflow import fitted_graph_of
 from headrace.workflow.temporal import lookbacks
 
@@ -95,8 +95,10 @@ def updated(
             "grow it. Use workflow.partial_fit and hr.Trainer."
         )
     if shard_tables and not family_of(old.model).can_shard:
-        raise HeadraceError(f"{option('shard_tables')} is for ranking models. Leave it out.")
-    if sharded_embedding(old.model) is not None:
+        raise HeadraceError(
+            f"{type(old.model).__name__} has no embedding tables. Leave out {option('shard_tables')}."
+        )
+    if shards_of(old.model):
         raise HeadraceError(
             "A model whose tables are sharded cannot be copied. Load it with device='cpu' and without "
             "shard_tables, and give update shard_tables=True and the device."

@@ -26,12 +26,18 @@ class Parallelism(Protocol):
         """Held during a fit, which starts with a fresh optimiser for the tables."""
 
     def dense_parameters(self) -> dict[str, nn.Parameter]:
-        """What the loop's AdamW trains. Each rank has all of them."""
+        """What the loop's AdamW trains."""
+
+    def sharded_rows(self) -> dict[str, int]:
+        """By the name of each sharded weight, the rows of the whole. This rank has `whole[rank::ranks]`.
+
+        So it has of the weight's optimiser state, and its gradient is already the sum over all ranks.
+        """
 
     def set_table_rate(self, rate: float) -> None: ...
 
     def step_tables(self) -> None:
-        """Apply and drop the tables' gradients, unless the backward pass has done so."""
+        """Apply and drop the tables' gradients."""
 
     def broadcast_weights(self) -> None:
         """Give all ranks rank 0's values of the weights and buffers of which each has a copy."""

@@ -58,19 +58,24 @@ class Replicated:
     def dense_parameters(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self._trained().items() if name not in self._tables}
 
+    def sharded_rows(self) -> dict[str, int]:
+        return {}
+
     def set_table_rate(self, rate: float) -> None:
         if self._tables:
             self._rate.fill_(rate)
 
     def step_tables(self) -> None:
-        for table, optimizer in self._tables.values():
+        sharded = self.sharded_rows()
+        for name, (table, optimizer) in self._tables.items():
             gradients = _take_gradient(table, self._row_gradients[table])
-            if not is_alone():
+            if not (is_alone() or name in sharded):
                 gradients = RowGradients(*_all_reduce_rows(*gradients.expanded(table.dtype)))
             optimizer.step(gradients)
 
     def broadcast_weights(self) -> None:
-        broadcast(self.weights().values())
+        sharded = self.sharded_rows()
+        broadcast(each for name, each in self.weights().items() if name not in sharded)
 
     def weights(self) -> dict[str, Tensor]:
         return {name: each for name, each in self.model.state_dict().items() if isinstance(each, Tensor)}
