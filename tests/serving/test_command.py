@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from contextlib import contextmanager, suppress
 
 import psutil
@@ -93,9 +94,11 @@ def test_workers_share_the_state_and_a_killed_one_is_replaced(copied):
         second.suspend()
         client.post("events", rows=rows)
         folder.rename(away := folder.with_name("away"))
-        first.kill()
+        first.suspend()
         second.resume()
-        wait_until(lambda: not first.is_running() or first.status() == psutil.STATUS_ZOMBIE)
+        time.sleep(1)  # The supervisor asks twice a second, and now waits for an answer that will not come.
+        first.kill()
+        wait_until(lambda: f"[{first.pid}] died" in log(), seconds=server._SILENT_WORKER_SECONDS - 10)
         expected = client.post("recommend", events=rows)
         assert client.post("recommend", user=500) == expected != client.post("recommend")
         assert 'headrace_stored_rows_total{kind="events"} 6.0' in client.get("/metrics").decode()

@@ -62,10 +62,20 @@ def run_server(settings: ServerSettings) -> None:
             return
         with tempfile.TemporaryDirectory(prefix="headrace-metrics-") as folder:
             os.environ[_SHARED_FOLDER_VARIABLE] = folder
-            supervisor = Multiprocess(config, sockets=[listener])
+            supervisor = _Supervisor(config, sockets=[listener])
             supervisor.run()
         if any(each.exitcode == STARTUP_FAILURE for each in supervisor.processes):
             raise HeadraceError("A worker could not start, for the reason above.")
+
+
+class _Supervisor(Multiprocess):
+    """uvicorn's supervisor, which notices at once if a worker dies while it is asked whether it lives."""
+
+    def keep_subprocess_alive(self) -> None:
+        # uvicorn holds the worker's end of the pipe too, so it would wait out the timeout, deaf to SIGTERM.
+        for each in self.processes:
+            each.child_conn.close()
+        super().keep_subprocess_alive()
 
 
 def _bound_socket(settings: ServerSettings) -> socket.socket:
