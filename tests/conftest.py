@@ -1,9 +1,14 @@
+import gc
+import multiprocessing.spawn  # noqa: F401  It notes `sys.executable`, which `forked_subprocesses` replaces.
 import os
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from tests.forkserver import forked_python
 
 settings.register_profile(
     "headrace", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -53,12 +58,49 @@ SLOW_FILES = [
 SLOW_TESTS = ["test_a_training_command_resumes"]
 
 
-@pytest.hookimpl(tryfirst=True)
+# These run code that starts Python itself, and get `forked_subprocesses`.
+FORKING_FILES = ["released/*", "test_predict_benchmark.py", "test_two_stage_benchmark.py"]
+
+# The files of each share fixtures that take long to make.
+SHARING_FOLDERS = ("tests/cluster/", "tests/serving/")
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_collection_modifyitems(items):
+    slow_files, forking_files = (
+        {file for pattern in patterns for file in Path(__file__).parent.glob(pattern)}
+        for patterns in (SLOW_FILES, FORKING_FILES)
+    )
     for item in items:
-        is_in_slow_file = any(item.path.match(f"tests/{pattern}") for pattern in SLOW_FILES)
-        if is_in_slow_file or item.originalname in SLOW_TESTS:
+        if item.path in slow_files or item.originalname in SLOW_TESTS:
             item.add_marker(pytest.mark.slow)
+        if item.path in forking_files and item.get_closest_marker("slow"):
+            item.fixturenames.append("forked_subprocesses")
+    yield
+    # Workers take whole files in this order, and end together if the last ones are short.
+    slow_files |= {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(
+        key=lambda item: (not item.nodeid.startswith(SHARING_FOLDERS), item.path not in slow_files, item.path)
+    )
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    from xdist.scheduler import LoadFileScheduling
+
+    class ByFileOrFolder(LoadFileScheduling):
+        def _split_scope(self, nodeid):
+            return next(filter(nodeid.startswith, SHARING_FOLDERS), super()._split_scope(nodeid))
+
+    config.option.loadscopereorder = (
+        False  # It would start the files with few tests last, and those are long.
+    )
+    return ByFileOrFolder(config, log) if config.option.dist == "loadfile" else None
+
+
+def pytest_collection_finish():
+    # Each full collection would otherwise walk through the libraries' million objects.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
@@ -71,6 +113,12 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device(request.param)
+
+
+@pytest.fixture
+def forked_subprocesses(monkeypatch):
+    """For code that starts Python itself: its processes come from `tests.forkserver`."""
+    monkeypatch.setattr(sys, "executable", forked_python())
 
 
 @pytest.fixture(scope="session")

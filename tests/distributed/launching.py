@@ -6,7 +6,6 @@ On a GPU they run under NCCL. That refuses two ranks on one GPU, so each rank po
 import os
 import socket
 import subprocess
-import sys
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -16,6 +15,7 @@ import psutil
 import torch.distributed as dist
 
 import headrace as hr
+from tests.forkserver import forked_python
 
 TIMEOUT_SECONDS = 240
 
@@ -35,7 +35,7 @@ def torchrun(script, *arguments, ranks_by_node, device, status=0):
     commands = []
     for node, ranks in enumerate(ranks_by_node):
         # torchrun fills in the local rank.
-        program = ["env", f"NCCL_HOSTID={node}-${{local_rank}}", sys.executable, "-u", script, *arguments]
+        program = ["env", f"NCCL_HOSTID={node}-${{local_rank}}", forked_python(), "-u", script, *arguments]
         commands.append([*launcher, f"--node-rank={node}", f"--nproc-per-node={ranks}", *program])
     return run_python(*commands, device=device, status=status)
 
@@ -74,7 +74,7 @@ def run_python(*commands, device, status=0, variables=None):
             processes = []
             for command, own in zip(commands, variables or [{}] * len(commands), strict=True):
                 env = environment | {name: str(value) for name, value in own.items()}
-                line = [sys.executable, *map(str, command)]
+                line = [forked_python(), *map(str, command)]
                 processes.append(subprocess.Popen(line, env=env, stdout=log, stderr=log))
                 running.callback(_kill_with_children, processes[-1])
             deadline = time.monotonic() + TIMEOUT_SECONDS
