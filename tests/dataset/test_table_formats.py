@@ -1,4 +1,4 @@
-"""Only committed data is read: Delta tables through their log, and no other table format at all."""
+"""Only committed data is read: a table through its log, and none whose format is unknown."""
 
 import datetime
 import json
@@ -100,57 +100,6 @@ def test_a_table_without_files_has_its_columns(deltalake, table):
     assert hr.Dataset(table).to_arrow().to_pydict() == {"x": [], "day": []}
 
 
-@pytest.mark.parametrize(
-    ("feature", "named"),
-    [("columnMapping", "column mapping"), ("madeUp", "madeUp")],
-)
-def test_features_that_change_what_a_file_means_are_refused(deltalake, tmp_path, feature, named):
-    deltalake.write_deltalake(tmp_path, pa.table({"x": [1]}))
-    (log,) = (tmp_path / "_delta_log").glob("*.json")
-    actions = {name: each for line in log.read_text().splitlines() for name, each in json.loads(line).items()}
-    actions["protocol"] = {"minReaderVersion": 3, "minWriterVersion": 7}
-    actions["protocol"] |= {"readerFeatures": [feature], "writerFeatures": [feature]}
-    if feature == "columnMapping":
-        schema = json.loads(actions["metaData"]["schemaString"])
-        schema["fields"][0]["metadata"] = {
-            "delta.columnMapping.id": 1,
-            "delta.columnMapping.physicalName": "x",
-        }
-        actions["metaData"]["schemaString"] = json.dumps(schema)
-        actions["metaData"]["configuration"] = {"delta.columnMapping.mode": "name"}
-    log.write_text("\n".join(json.dumps({name: each}) for name, each in actions.items()))
-    with pytest.raises(hr.HeadraceError, match=f"(?s)Delta table.*{named}"):
-        hr.Dataset(tmp_path)
-
-
-@pytest.mark.parametrize("remote", [False, True])
-def test_deletion_vectors_are_refused_only_while_a_file_has_one(deltalake, tmp_path, remote):
-    enabled = {"delta.enableDeletionVectors": "true"}
-    deltalake.write_deltalake(tmp_path, pa.table({"x": [1, 2, 3]}), configuration=enabled)
-    place = in_memory if remote else str
-    assert xs(place(tmp_path)) == [1, 2, 3]
-
-    (log,) = (tmp_path / "_delta_log").glob("*.json")
-    (file,) = (each["add"] for each in map(json.loads, log.read_text().splitlines()) if "add" in each)
-    vector = {
-        "storageType": "u",
-        "pathOrInlineDv": "0" * 20,
-        "offset": 1,
-        "sizeInBytes": 34,
-        "cardinality": 1,
-    }
-    actions = (
-        {"remove": {"path": file["path"], "dataChange": True}},
-        {"add": file | {"deletionVector": vector}},
-    )
-    log.with_name(f"{1:020}.json").write_text("\n".join(map(json.dumps, actions)))
-    with pytest.raises(hr.HeadraceError, match="deletion vectors"):
-        hr.Dataset(place(tmp_path))
-    deltalake.DeltaTable(tmp_path).create_checkpoint()
-    with pytest.raises(hr.HeadraceError, match="deletion vectors"):
-        hr.Dataset(place(tmp_path))
-
-
 def test_a_damaged_log_or_a_lost_file_is_refused(table):
     next(table.glob("day=8/*.parquet")).unlink()
     with pytest.raises(hr.HeadraceError, match=r"Could not read .*day=8"):
@@ -171,7 +120,6 @@ def test_without_deltalake_the_extra_is_named(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "sign", "folder"),
     [
-        ("Iceberg", "metadata/00001-a.metadata.json", "data/day=1"),
         ("Hudi", ".hoodie/hoodie.properties", "2024/01"),
         ("Paimon", "schema/schema-0", "bucket-0"),
         ("Structured Streaming", "_spark_metadata/0", "day=1"),

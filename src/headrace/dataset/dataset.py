@@ -20,6 +20,7 @@ from headrace.dataset.output import Output, destination_of, options_for, write_o
 from headrace.errors import HeadraceError, whole_number
 from headrace.execution.placement import Placement
 from headrace.io.frames import arrow_to_pandas
+from headrace.io.lakehouse.snapshot import Version
 from headrace.io.remote import StorageOptions, redacted
 from headrace.io.source import ReadPath
 from headrace.io.text.opening import version_1_fingerprint
@@ -36,6 +37,8 @@ class Dataset:
 
     Args:
         source: A file, folder, glob or fsspec URL, a list of those, or an Arrow, pandas or Polars frame.
+            A Delta or Iceberg table is given by its folder or metadata file, or as its library's object.
+        version: Of a table: a number, a time, or an Iceberg branch or tag. A path may end in it: "events@v3".
         columns: The columns to read. By default, all.
         filters: The rows to read, in pyarrow's form, such as `[("day", "<", 7)]`.
         dtypes: Types by column, in place of those stored or inferred.
@@ -76,6 +79,7 @@ class Dataset:
         self,
         source: Any,
         *,
+        version: Version = None,
         columns: Sequence[str] | None = None,
         filters: Filters | None = None,
         dtypes: Mapping[str, Any] | None = None,
@@ -97,7 +101,9 @@ class Dataset:
         placement = Placement(device, limit, client)
         types = {name: as_dtype(dtype, f"dtypes[{name!r}]") for name, dtype in (dtypes or {}).items()}
         text = TextOptions(names, sep, encoding, skip_lines, decimal, day_first, null_words, quote, escape)
-        options = ReadOptions(types, text, parse_filters(filters), storage_options, placement.executor())
+        options = ReadOptions(
+            types, text, parse_filters(filters), storage_options, placement.executor(), version=version
+        )
         table, hidden = _open(source, options, placement, columns, self._remembered)
         self._table = table
         if columns is None and hidden:
@@ -230,6 +236,7 @@ def _open(
     table = LazyTable(
         opened.source.schema, origin, opened.lineage, placement, opened.paths, options.storage_options
     )
+    table = replace(table, table_version=opened.table_version)
     if opened.filters:
         change = RowFilter(opened.filters, table.schema).as_change()
         table = replace(table.select(change.deciding).change_rows(change), lineage=opened.lineage)

@@ -77,6 +77,8 @@ class LazyTable:
     history: tuple[Callable[[], Facts], ...] = ()
     """What was done to the source's rows, in terms that ranks on unlike machines can compare."""
     text: TextOrigin | None = None
+    table_version: str = ""
+    """Such as "Delta version 3", if the rows come from a table."""
 
     @property
     def source(self) -> Source:
@@ -115,7 +117,7 @@ class LazyTable:
 
     def facts(self) -> dict[str, object]:
         """The columns and the history. Unlike the source, these take no pass over the data."""
-        facts: dict[str, object] = {}
+        facts: dict[str, object] = {"the table's version": self.table_version} if self.table_version else {}
         for describe in self.history:
             for name, value in describe().items():
                 facts[f"{name}, at step {len(facts)}," if name in facts else name] = value

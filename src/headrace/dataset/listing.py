@@ -9,14 +9,15 @@ import re
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from headrace.dataset.hive import FolderKeys, keys_in
-from headrace.dataset.table_formats import is_delta_table, uncommitted_files
+from headrace.dataset.table_formats import named_snapshot, snapshot_at, uncommitted_files
 from headrace.errors import HeadraceError
 from headrace.io.commit.destination import MARKER
-from headrace.io.delta import DeltaSnapshot, read_snapshot
 from headrace.io.files import unreadable
+from headrace.io.lakehouse.snapshot import Snapshot, Version
+from headrace.io.lakehouse.source import InTable
 from headrace.io.remote import AnyPath, RemotePath, StorageOptions, as_path, redacted, snapshot
 
 # What other tools leave beside the data, or are still writing. A hive key may begin with an underscore.
@@ -30,39 +31,47 @@ class Listed(NamedTuple):
 
     path: AnyPath
     keys: FolderKeys
-    table: DeltaSnapshot | None = None
+    table: InTable | None = None
 
 
 class EmptyTableError(HeadraceError):
-    """The data is a Delta table without files, which still has a schema."""
+    """The data is a table without files, which still has a schema."""
 
-    def __init__(self, entry: str, table: DeltaSnapshot) -> None:
-        super().__init__(f"The Delta table {entry} has no rows.")
+    def __init__(self, table: Snapshot) -> None:
+        super().__init__(f"The table {table.root} has no rows.")
         self.schema = table.schema
 
 
-class _InTable(NamedTuple):
-    """A place within a Delta table, as the names that lead to it from the table's root."""
+class _TableFolder(NamedTuple):
+    """A folder within a table, as the names that lead to it from the table's root."""
 
-    table: DeltaSnapshot
+    table: Snapshot
     names: tuple[str, ...]
 
 
-def list_files(entries: Sequence[str], storage_options: StorageOptions) -> list[Listed]:
+def list_files(
+    entries: Sequence[Any], storage_options: StorageOptions, version: Version = None
+) -> list[Listed]:
+    """An entry is a path, a glob or a URL, or a table's object."""
     listed: list[Listed] = []
     lister, path = _Lister(), None
     for given in entries:
-        path, entry = snapshot(as_path(given, storage_options), like=path), redacted(given)
+        entry = redacted(given)
         try:
-            files = lister.files_at(entry, path)
-            place = lister.place_of(path) if not files and path.is_dir() else None
+            if table := named_snapshot(given, version, storage_options):
+                place: _TableFolder | None = _TableFolder(table, ())
+                files = _table_files(table.root, _TableFolder(table, ()), len(table.root.parts))
+            else:
+                path = snapshot(as_path(given, storage_options), like=path)
+                files = lister.files_at(entry, path)
+                place = lister.place_of(path) if not files and path.is_dir() else None
         except OSError as error:
             raise unreadable(entry, error) from error
         if place and not place.names:
-            if not listed and given == entries[-1]:
-                raise EmptyTableError(entry, place.table)
+            if not (listed or files) and given is entries[-1]:
+                raise EmptyTableError(place.table)
         elif not files:
-            why = " It lies in a Delta table, whose log lists none there." if place else ""
+            why = " It lies in a table, whose log lists none there." if place else ""
             raise HeadraceError(f"There are no data files at {entry}.{why} Check the path.")
         listed += files
     return listed
@@ -73,7 +82,7 @@ class _Lister:
 
     def __init__(self) -> None:
         self._finished: set[AnyPath] = set()
-        self._places: dict[AnyPath, _InTable | None] = {}
+        self._places: dict[AnyPath, _TableFolder | None] = {}
 
     def files_at(self, entry: str, path: AnyPath) -> list[Listed]:
         if path.parent not in self._finished:
@@ -92,20 +101,20 @@ class _Lister:
         start = f", which starts from {Path.cwd()}" if isinstance(path, Path) else ""
         raise HeadraceError(f"{entry} does not exist. Check the path{start}.")
 
-    def place_of(self, folder: AnyPath, names: set[str] | None = None) -> _InTable | None:
-        """Where a folder lies in a Delta table, if it does. `names` are its entries, if they are known."""
+    def place_of(self, folder: AnyPath, names: set[str] | None = None) -> _TableFolder | None:
+        """Where a folder lies in a table, if it does. `names` are its entries, if they are known."""
         folder = folder.resolve()
         if folder not in self._places:
             place = None
-            if is_delta_table(folder, names):
-                place = _InTable(read_snapshot(folder), ())
+            if table := snapshot_at(folder, names):
+                place = _TableFolder(table, ())
             # A table has no data in its hidden folders, so what lies there is the user's own.
             elif (
                 _has_parent(folder)
                 and not _is_hidden(folder.name)
                 and (above := self.place_of(folder.parent))
             ):
-                place = _InTable(above.table, (*above.names, folder.name))
+                place = _TableFolder(above.table, (*above.names, folder.name))
             self._places[folder] = place
         return self._places[folder]
 
@@ -115,12 +124,7 @@ class _Lister:
         if MARKER in (names := {path.name for path in entries}):
             raise _unfinished(folder)
         if place := self.place_of(folder, names):
-            start = "/".join((*place.names, ""))
-            found = (
-                _in_table(folder / name.removeprefix(start), place.table, name, depth)
-                for name in place.table.paths_from(start)
-            )
-            yield from sorted(found, key=lambda each: _natural_order(each.path))
+            yield from _table_files(folder, place, depth)
             return
         uncommitted = uncommitted_files(folder, names)
         if isinstance(folder, RemotePath) and sum(path.is_dir() for path in entries) > 1:
@@ -131,10 +135,10 @@ class _Lister:
 
     def _files_matching(self, pattern: AnyPath, depth: int) -> Iterator[Listed]:
         asked = [part for part in pattern.parts[depth:-1] if part.startswith(("_", "."))]
-        places: dict[AnyPath, _InTable | None] = {}
+        places: dict[AnyPath, _TableFolder | None] = {}
         uncommitted: set[AnyPath] = set()
 
-        def place_of(folder: AnyPath) -> _InTable | None:
+        def place_of(folder: AnyPath) -> _TableFolder | None:
             if folder not in places:
                 # On a store, one listing costs less than a probe for each format.
                 if len(folder.parts) > depth:
@@ -158,19 +162,25 @@ class _Lister:
                 if path not in uncommitted:
                     yield _plain(path, depth)
             elif (name := "/".join((*place.names, path.name))) in place.table.files:
-                yield _in_table(path, place.table, name, depth)
+                yield _in_table(path.parent, place, name, depth)
 
 
 def _plain(file: AnyPath, depth: int) -> Listed:
     return Listed(file, keys_in(file.parts[depth:-1]))
 
 
-def _in_table(file: AnyPath, table: DeltaSnapshot, name: str, depth: int) -> Listed:
+def _table_files(folder: AnyPath, place: _TableFolder, depth: int) -> list[Listed]:
+    names = place.table.paths_from("/".join((*place.names, "")))
+    found = (_in_table(folder, place, name, depth) for name in names)
+    return sorted(found, key=lambda each: _natural_order(each.path))
+
+
+def _in_table(folder: AnyPath, place: _TableFolder, name: str, depth: int) -> Listed:
     """The log has the partition values. As elsewhere, a folder that was named gives no column."""
-    root = max(0, len(file.parts) - len(name.split("/")))
-    named = keys_in(file.parts[root:depth])
-    values = {key: value for key, value in table.files[name].items() if key not in named}
-    return Listed(file, keys_in(file.parts[depth:root]) | values, table)
+    file, root = place.table.files[name], max(0, len(folder.parts) - len(place.names))
+    named = keys_in(folder.parts[root:depth])
+    values = {key: value for key, value in file.keys.items() if key not in named}
+    return Listed(file.path, keys_in(folder.parts[depth:root]) | values, InTable(place.table, file))
 
 
 def _is_hidden(name: str) -> bool:

@@ -12,12 +12,15 @@ import pyarrow as pa
 from headrace.dataset.filters import Alternatives, RowFilter, columns_in
 from headrace.dataset.hive import WithKeys, key_table
 from headrace.dataset.listing import EmptyTableError, Listed, list_files
+from headrace.dataset.table_formats import is_table_object, no_versions
 from headrace.errors import HeadraceError
 from headrace.execution.executor import Executor
 from headrace.io.files import InputFile
 from headrace.io.fingerprint import Lineage, table_digest
 from headrace.io.fingerprint_v1 import read_options_text
 from headrace.io.frames import FrameSource, frame_to_arrow, is_frame
+from headrace.io.lakehouse.snapshot import Version
+from headrace.io.lakehouse.source import TableSource, files_by_snapshot, versions_of
 from headrace.io.parquet import ParquetSource
 from headrace.io.parquet.footer import FooterReader
 from headrace.io.parquet.spec import ENCRYPTED_MAGIC, MAGIC
@@ -47,6 +50,8 @@ class ReadOptions:
     executor: Executor
     remembered: Mapping[str, Any] | None = None
     """How a workflow's training text was read. The source's fingerprint covers its effect."""
+    version: Version = None
+    """Which version of a table to read. The source's fingerprint names it."""
 
     def description(self) -> str:
         return read_options_text(self.dtypes, self.text, self.filters, self.storage_options)
@@ -56,7 +61,7 @@ class Opened(NamedTuple):
     """A source and where it came from.
 
     `filters` are those that the choice of files has not settled. `paths` includes the files ruled out.
-    `hidden` is as in `Source`.
+    `hidden` is as in `Source`. `table_version` is such as "Delta version 3", or empty.
     """
 
     source: Source
@@ -64,33 +69,53 @@ class Opened(NamedTuple):
     paths: list[AnyPath]
     lineage: Lineage
     hidden: frozenset[str]
+    table_version: str = ""
 
 
 def open_source(source: Any, options: ReadOptions) -> Opened:
     if is_frame(source):
+        if options.version is not None:
+            raise no_versions("a frame")
         options.executor.check_reads_frames()
         options.text.refuse_for("a frame")
         return _open_frame(frame_to_arrow(source), options)
     entries = source if isinstance(source, list | tuple) else [source]
-    if not entries or not all(isinstance(entry, str | os.PathLike) for entry in entries):
+    if not entries or not all(
+        isinstance(each, str | os.PathLike) or is_table_object(each) for each in entries
+    ):
         raise HeadraceError(
             f"A Dataset cannot be made from {type(source).__name__} {redacted(source)[:60]}. "
-            "Give a file, folder or glob, a list of those, or an Arrow, pandas or Polars frame."
+            "Give a file, folder or glob, a Delta or Iceberg table, a list of those, "
+            "or an Arrow, pandas or Polars frame."
         )
     try:
-        listed = list_files(list(map(os.fspath, entries)), options.storage_options)
+        listed = list_files(entries, options.storage_options, options.version)
     except EmptyTableError as empty:
         return _open_frame(empty.schema.empty_table(), replace(options, storage_options=None))
     paths = [each.path if isinstance(each.path, RemotePath) else each.path.absolute() for each in listed]
     # Credentials change between runs, and say nothing about the data.
     options = replace(options, storage_options=None)
+    version, listed = versions_of([each.table for each in listed]), _not_ruled_out(listed, options)
     if any(each.keys for each in listed):
         files, opened, filters = _open_hive(listed, options)
     else:
         files = _input_files(listed)
         opened, filters = _open_files(files, listed, options), options.filters
     lineage = Lineage((partial(_versions, files), opened.fingerprint, options.description))
-    return Opened(opened, filters, paths, lineage, opened.hidden)
+    return Opened(opened, filters, paths, lineage, opened.hidden, version)
+
+
+def _not_ruled_out(listed: Sequence[Listed], options: ReadOptions) -> Sequence[Listed]:
+    """Without the files whose tables know that no row meets the filters. One is kept for the schema."""
+    ruled_out: set[int] = set()
+    for table, files in files_by_snapshot([each.table for each in listed]).items() if options.filters else ():
+        # In another type, values may compare otherwise.
+        alternatives = (
+            [each for each in terms if each.column not in options.dtypes] for terms in options.filters
+        )
+        matches = zip(*(table.may_match(list(files.values()), terms) for terms in alternatives), strict=True)
+        ruled_out.update(number for number, own in zip(files, matches, strict=True) if not any(own))
+    return [each for number, each in enumerate(listed) if number not in ruled_out] or listed[:1]
 
 
 def _open_frame(table: pa.Table, options: ReadOptions) -> Opened:
@@ -114,8 +139,8 @@ def _versions(files: Sequence[InputFile]) -> str | None:
 
 def _open_files(
     files: Sequence[InputFile], listed: Sequence[Listed], options: ReadOptions
-) -> CsvSource | JsonLinesSource | ParquetSource:
-    parquet = [file for file in files if _is_parquet(file)]
+) -> CsvSource | JsonLinesSource | ParquetSource | TableSource:
+    parquet = [file for file, each in zip(files, listed, strict=True) if each.table or _is_parquet(file)]
     if not parquet:
         text: CsvSource | JsonLinesSource = options.executor.call(
             "Surveying text",
@@ -127,8 +152,9 @@ def _open_files(
         other = next(file for file in files if file not in parquet)
         raise HeadraceError(f"{parquet[0]} is Parquet but {other} is not. Pick one kind with a glob.")
     options.text.refuse_for(f"the Parquet file {files[0]}")
-    declared = {file: each.table.stored for file, each in zip(files, listed, strict=True) if each.table}
-    return ParquetSource(files, options.dtypes, declared)
+    if any(places := [each.table for each in listed]):
+        return TableSource(files, places, options.dtypes)
+    return ParquetSource(files, options.dtypes)
 
 
 def _open_hive(
@@ -137,8 +163,9 @@ def _open_hive(
     """Of the files that the filters rule out, only the first may be opened, for its schema."""
     first = InputFile.at(listed[0].path, as_listed=True)
     stored, described = Schema(), Schema()
-    if table := listed[0].table:
-        stored, described = table.stored, table.schema
+    if place := listed[0].table:
+        described = place.snapshot.schema
+        stored = described.excluding_by_name(place.snapshot.key_columns)
     elif _is_parquet(first):
         layout = FooterReader().open(first).layout
         stored, described = layout.schema, layout.described or Schema()

@@ -62,6 +62,13 @@ class ParquetLayout:
     """The columns that hold times in the old form that Spark writes, which has no unit."""
     int96_unit: str | None
     """The unit that their writer had, if it is known. Otherwise `schema` has them in microseconds."""
+    arrow: pa.Schema
+    """The columns as they are stored, with their field ids."""
+    declared: Schema | None = None
+    """For the file of a table, all the table's columns. The other fields then go by the table's names."""
+    stored_names: dict[str, str] = field(default_factory=dict)
+    reshapes: dict[str, Any] = field(default_factory=dict)
+    """For each column with structs in it, a function that brings an array to the table's type."""
 
     @property
     def is_ours(self) -> bool:
@@ -80,6 +87,8 @@ class ParquetFile:
     obstacles: dict[str, str]
     """Why the kernels cannot decode a column of this file."""
     page_indexes: dict[tuple[int, int], Any] = field(default_factory=dict)
+    constants: dict[str, pa.Scalar] = field(default_factory=dict)
+    """What its table gives in place of null for a column that the file lacks."""
 
 
 def damaged(file: InputFile, column: str | None, fault: str) -> HeadraceError:
@@ -157,7 +166,7 @@ class FooterReader:
         written = _written_unit(parquet, int96)
         typed = _open_footer(footer, "ns").schema_arrow if written == "ns" else arrow
         schema = _schema(file, typed, described or Schema())
-        layout = ParquetLayout(schema, columns, described, int96, written)
+        layout = ParquetLayout(schema, columns, described, int96, written, arrow)
         self._known.append((stored, arrow, layout))
         return layout
 

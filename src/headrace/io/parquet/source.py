@@ -14,7 +14,6 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import torch
 
-from headrace.errors import HeadraceError
 from headrace.io.casting import cast_column, common_schema
 from headrace.io.files import InputFile
 from headrace.io.merlin.schema import described_by, schema_file_of
@@ -31,6 +30,7 @@ from headrace.io.parquet.footer import (
     encrypted,
     read_footer_bytes,
 )
+from headrace.io.parquet.projection import Declared, projected
 from headrace.io.parquet.sizes import SizeModel
 from headrace.io.parquet.staging import UnsupportedPageError
 from headrace.io.source import SAMPLES_EVERY_FILE, ReadPath, Source, Span, frame_indexes
@@ -39,7 +39,6 @@ from headrace.kernels.inflate import has_nvcomp
 from headrace.runtime.threads import on_all_cores, spread, spread_on
 from headrace.schema import ColumnSchema, Schema
 from headrace.table import Column, Table
-from headrace.table.dtypes import is_text
 
 _FINGERPRINT_SAMPLES, _SAMPLE_BYTES = 16, 4096
 # A file on a store that is no larger is fetched whole, so that it has the fingerprint of a local copy.
@@ -53,7 +52,7 @@ _BUFFER_BYTES = 1 << 20
 class ParquetSource(Source):
     """The rows of some Parquet files with the same columns. Each row group is a segment.
 
-    `declared` has the columns of those files that a table's log describes. What a file lacks is null.
+    `declared` has, for each file, what the log of its table says of it, if it belongs to one.
     """
 
     is_columnar = True
@@ -62,12 +61,13 @@ class ParquetSource(Source):
         self,
         files: Sequence[InputFile],
         dtypes: Mapping[str, pa.DataType],
-        declared: Mapping[InputFile, Schema] | None = None,
+        declared: Sequence[Declared | None] | None = None,
     ) -> None:
         self.files = list(files)
         self._remote_digests: dict[tuple[InputFile, bool], bytes] = {}
-        self._parquets = FooterReader().open_all(files)
-        schemas = _with_all_indexes(_schemas(self._parquets, declared or {}))
+        self._parquets = projected(FooterReader().open_all(files), declared or [None] * len(files))
+        self.file_rows = [sum(parquet.group_rows) for parquet in self._parquets]
+        schemas = _with_all_indexes(_schemas(self._parquets))
         self.schema = common_schema(schemas, dtypes)
         # Headrace writes an index only if it was asked to.
         if not all(each.layout.is_ours for each in self._parquets):
@@ -198,41 +198,18 @@ def _remote_digest(file: InputFile, is_sampled: bool) -> bytes:
     return _sampled_digest(file, lambda at, length: whole[at : at + length])
 
 
-def _schemas(
-    parquets: Sequence[ParquetFile], declared: Mapping[InputFile, Schema]
-) -> list[tuple[str, Schema]]:
+def _schemas(parquets: Sequence[ParquetFile]) -> list[tuple[str, Schema]]:
     """Each distinct schema, after the first file that has it. Merlin keeps tags beside its files."""
     beside, schemas = cache(schema_file_of), {}
     for each in parquets:
-        table = declared.get(each.file)
+        table = each.layout.declared
         side = None if each.layout.is_ours or table is not None else beside(each.file.path.parent)
-        if (key := (each.layout, side, id(table))) not in schemas:
-            own = each.layout.schema
+        if (key := (each.layout, side)) not in schemas:
             schemas[key] = (
                 str(each.file),
-                described_by(side, own) if table is None else _as_declared(each, table),
+                described_by(side, each.layout.schema) if table is None else table,
             )
     return list(schemas.values())
-
-
-def _as_declared(parquet: ParquetFile, table: Schema) -> Schema:
-    """The table's columns, in the file's own types where a cast would gain nothing."""
-    own = parquet.layout.schema
-    absent = {name.casefold(): name for name in table.names if name not in own}
-    for name in own.names:
-        if name.casefold() in absent:
-            raise HeadraceError(
-                f"{parquet.file} has a column {name!r}, which its table calls {absent[name.casefold()]!r}. "
-                "Export the table as Parquet with the tool that wrote it."
-            )
-
-    def is_alike(stored: ColumnSchema, wanted: ColumnSchema) -> bool:
-        left, right = stored.value_dtype, wanted.value_dtype
-        return stored.is_list == wanted.is_list and (left == right or (is_text(left) and is_text(right)))
-
-    return Schema(
-        own[each.name] if each.name in own and is_alike(own[each.name], each) else each for each in table
-    )
 
 
 def _with_all_indexes(schemas: list[tuple[str, Schema]]) -> list[tuple[str, Schema]]:
@@ -267,7 +244,8 @@ def _read_with_arrow(span: GroupSpan, schema: Schema) -> pa.Table:
                 if span.parquet.obstacles.get(name := column.name) == ENCRYPTED:
                     raise encrypted(file, name)
                 if name not in layout.schema:
-                    arrays[name] = pa.chunked_array([pa.nulls(span.stop - span.start, column.dtype)])
+                    value = span.parquet.constants.get(name, pa.scalar(None, column.dtype))
+                    arrays[name] = pa.chunked_array([pa.repeat(value, span.stop - span.start)])
                     continue
                 arrays[name] = _read_column(reader(layout.int96_unit or "us"), span, name)
                 if (
@@ -306,14 +284,14 @@ def _int96_times(
 def _read_column(parquet: pq.ParquetFile, span: GroupSpan, name: str) -> pa.ChunkedArray:
     # pyarrow cannot start inside a row group, so the rows before the span are read and dropped.
     batch_rows = span.stop if span.is_whole else _BATCH_ROWS
-    pieces = []
-    row = 0
-    for batch in parquet.iter_batches(batch_rows, [span.group], [name], use_threads=False):
+    layout, pieces, row = span.parquet.layout, [], 0
+    stored = layout.stored_names.get(name, name)
+    for batch in parquet.iter_batches(batch_rows, [span.group], [stored], use_threads=False):
         if row + len(batch) > span.start:
-            pieces.append(batch[name][max(span.start - row, 0) : span.stop - row])
+            pieces.append(batch[stored][max(span.start - row, 0) : span.stop - row])
         row += len(batch)
         if row >= span.stop:
             array = pa.chunked_array(pieces)
             array.validate(full=False)
-            return array
+            return layout.reshapes[name](array) if name in layout.reshapes else array
     raise ValueError("it has fewer rows than the footer gives")
