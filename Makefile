@@ -28,10 +28,11 @@ test: install
 test-quick: install
 	$(PYTEST) -m "not slow" $(PYTEST_ARGS)
 
+# These leave out the linters, whose own requirements would hide a floor.
 test-lowest test-newest: test-%:
 	$(PYTHON) -m venv --clear .venv-$*
 	$(PYTHON) tests/versions.py $* $(if $(KEEP_TORCH),--keep-torch) > .venv-$*/constraints.txt
-	$(MAKE) test ENVIRONMENT=.venv-$* CONSTRAINTS=.venv-$*/constraints.txt
+	$(MAKE) test ENVIRONMENT=.venv-$* CONSTRAINTS=.venv-$*/constraints.txt EXTRAS=$(subst dev,test,$(EXTRAS))
 
 test-package:
 	PYTHON=$(PYTHON) tests/packaging.sh
@@ -50,7 +51,7 @@ $(INSTALLED): pyproject.toml $(CONSTRAINTS)
 	$(PIP_INSTALL) --editable ".[$(EXTRAS)]"
 # The tests use TorchRec's CPU build where there is one. Its own requirements would pull the CUDA build.
 # Its FBGEMM loads only with the torch of constraints.txt.
-ifeq ($(EXTRAS) $(shell uname -sm) $(shell grep ^torch== $(CONSTRAINTS)),dev Linux x86_64 $(shell grep ^torch== constraints.txt))
+ifeq ($(subst dev,test,$(EXTRAS)) $(shell uname -sm) $(shell grep ^torch== $(CONSTRAINTS)),test Linux x86_64 $(shell grep ^torch== constraints.txt))
 	$(PIP_INSTALL) pyre-extensions tensordict
 	$(PIP_INSTALL) --no-deps torchrec==1.8.0 fbgemm-gpu-cpu==1.8.0
 endif
