@@ -1,5 +1,6 @@
 import pickle
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -8,6 +9,7 @@ import torch
 
 import headrace as hr
 from headrace import ops
+from headrace.loader import conversions
 from tests.loader.numbered import ids_of, numbered_table
 
 COLUMNS = {
@@ -181,6 +183,32 @@ def test_to_torchrec_refuses_what_it_cannot_split(device):
     assert hr.Pad(2)(ragged).to_torchrec().dense_features.tolist() == [[1.5, 7, 0], [2.5, 8, 9]]
     with pytest.raises(hr.HeadraceError, match="needs columns tagged"):
         tagged_batch(device, continuous=[], categorical=[]).to_torchrec()
+
+
+@pytest.mark.parametrize(
+    ("pytorch", "fbgemm", "message"),
+    [
+        (
+            "2.11.0",
+            "1.8.0",
+            "FBGEMM 1.8.0 was not built .* Install PyTorch 2.13 with FBGEMM 1.8 and TorchRec 1.8",
+        ),
+        ("2.14.1+cpu", "1.8.0+cpu", "not built .* Install PyTorch 2.14 with FBGEMM 1.9 and TorchRec 1.9"),
+        ("2.13.0", "1.8.1", "needs TorchRec, .*undefined symbol.* Install PyTorch 2.13 with FBGEMM 1.8"),
+    ],
+)
+def test_a_pytorch_and_an_fbgemm_that_belong_together_are_named(monkeypatch, pytorch, fbgemm, message):
+    def crash(module):
+        raise OSError("undefined symbol")
+
+    batch = tagged_batch("cpu")
+    conversions._torchrec.cache_clear()
+    monkeypatch.setattr(conversions, "distributions", lambda name: [SimpleNamespace(version=fbgemm)])
+    monkeypatch.setattr(conversions, "import_module", crash)
+    monkeypatch.setattr(torch, "__version__", pytorch)
+    for use in (batch.to_torchrec, lambda: hr.torchrec_tables(batch.schema)):
+        with pytest.raises(hr.HeadraceError, match=message):
+            use()
 
 
 def test_a_missing_library_is_named(monkeypatch):

@@ -1,7 +1,9 @@
 """A batch's columns in the forms that other libraries take, sharing their memory where possible."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from importlib import import_module
+from importlib.metadata import distributions
 from types import ModuleType
 from typing import Any, NamedTuple, Protocol
 
@@ -15,6 +17,8 @@ from headrace.schema import Schema, Tags
 
 # On a GPU, XLA takes a view at any address but then refuses to compute on it.
 _XLA_ALIGNMENT = 16
+# FBGEMM and TorchRec 1.n come out with PyTorch 2.(n + 5). The extra needs at least 1.8.
+_TORCH_AHEAD_OF_FBGEMM, _MIN_FBGEMM_MINOR = 5, 8
 
 BatchColumns = Mapping[str, Tensor | Ragged]
 
@@ -53,8 +57,8 @@ def to_merlin(columns: BatchColumns, schema: Schema) -> tuple[dict[str, Tensor],
 
 
 def to_torchrec(batch: StackableColumns) -> Any:
-    datasets = _library("torchrec.datasets.utils", "TorchRec")
-    jagged = _library("torchrec.sparse.jagged_tensor", "TorchRec")
+    datasets = _torchrec("datasets.utils")
+    jagged = _torchrec("sparse.jagged_tensor")
     targets = batch.schema.tagged(Tags.TARGET).names
     dense, keys = (
         [name for name in batch.schema.tagged(tag).names if name not in targets]
@@ -79,7 +83,7 @@ def torchrec_tables(schema: Schema, *, width: int = 16, pooling: str = "sum") ->
 
     Flat columns come first and then lists, as in the table of `hr.models.DLRM`. `pooling` is "sum" or "mean".
     """
-    configs = _library("torchrec.modules.embedding_configs", "TorchRec")
+    configs = _torchrec("modules.embedding_configs")
     if not isinstance(schema, Schema):
         raise HeadraceError(f"Tables need a Schema, not a {type(schema).__name__}. Pass dataset.schema.")
     if pooling not in ("sum", "mean"):
@@ -180,6 +184,29 @@ def _converted(columns: BatchColumns, convert: Callable[[Tensor], Any]) -> dict[
         else convert(column)
         for name, column in columns.items()
     }
+
+
+@cache
+def _torchrec(module: str) -> ModuleType:
+    """The one place that imports TorchRec.
+
+    Its FBGEMM does not pin the PyTorch that it was built for, and loading it beside another may crash.
+    """
+    fitting = int(torch.__version__.split(".")[1]) - _TORCH_AHEAD_OF_FBGEMM
+    minor = max(fitting, _MIN_FBGEMM_MINOR)
+    pair = f"PyTorch 2.{minor + _TORCH_AHEAD_OF_FBGEMM} with FBGEMM 1.{minor} and TorchRec 1.{minor}"
+    for found in (*distributions(name="fbgemm_gpu"), *distributions(name="fbgemm_gpu_cpu")):
+        # Nightly builds are numbered by their dates.
+        if found.version.startswith("1.") and not found.version.startswith(f"1.{fitting}."):
+            raise HeadraceError(
+                f"FBGEMM {found.version} was not built for PyTorch {torch.__version__}. Install {pair}."
+            )
+    try:
+        return import_module(f"torchrec.{module}")
+    except (ImportError, OSError) as error:
+        raise HeadraceError(
+            f"This conversion needs TorchRec, which cannot be imported ({error}). Install {pair}."
+        ) from error
 
 
 def _library(module: str, name: str) -> ModuleType:
