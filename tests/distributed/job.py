@@ -16,6 +16,7 @@ import headrace as hr
 from headrace import ops
 from headrace.distributed.ranks import on_every_rank
 from tests.distributed.exchanges import run_cases
+from tests.distributed.moving_table import ids_read
 from tests.distributed.shared_reading import read_together
 
 LEARNING_RATE, BATCH_SIZE, EPOCHS = 0.5, 100, 2
@@ -121,6 +122,7 @@ def main(folder, backend, ending):
 
     report["exchanges"] = run_cases(folder, this, failure_of)
     report["reading"] = read_together(folder, this, failure_of)
+    report["table"] = ids_read(folder, this)
 
     workflow = fitted(raw)
     features = workflow.transform(raw)

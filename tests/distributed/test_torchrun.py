@@ -152,6 +152,7 @@ def check_shared_reading(job):
         assert surveyed == sorted(set(surveyed))
         assert len(surveyed) > 20
     assert reports[-1]["alone"] == exchanges.ROWS
+    assert [report["table"] for report in job.reports] in ([[1]] * job.size, [None] * job.size)
     assert all("line 20002" in report["malformed"] for report in reports)
     early = events.filter(pc.field("time") < 1000)
     assert hr.Dataset(job.folder / "filtered", device="cpu").to_arrow().equals(early)

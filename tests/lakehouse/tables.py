@@ -96,9 +96,8 @@ class DeltaLog:
         for action in self.actions():
             if "add" in action:
                 live[action["add"]["path"]] = action["add"]
-            elif (gone := action.get("remove")) and gone["path"] in live:
-                if live[gone["path"]].get("deletionVector") == gone.get("deletionVector"):
-                    del live[gone["path"]]
+            elif "remove" in action:
+                live.pop(action["remove"]["path"], None)
         return list(live.values())
 
     def commit(self, *actions):

@@ -207,7 +207,7 @@ def test_two_versions_of_one_file_keep_their_own_rows(tmp_path):
 def test_a_damaged_deletion_vector_is_refused(tmp_path):
     log = write(tmp_path, 1, 2, 3, configuration=VECTORS)
     log.set_deleted(log.files()[0], [3], "i")
-    with pytest.raises(hr.HeadraceError, match="deletes rows that .* does not have"):
+    with pytest.raises(hr.HeadraceError, match=r"deletes rows that .* does not have"):
         hr.Dataset(tmp_path)
     log.set_deleted(log.files()[0], [1], "u")
     (file,) = tmp_path.glob("ab/*.bin")

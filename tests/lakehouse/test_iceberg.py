@@ -182,7 +182,9 @@ def test_filters_rule_out_partitions(catalog, monkeypatch):
     rows = rows.rename_columns({"time": "at"})
 
     opened, open_all = [], FooterReader.open_all
-    monkeypatch.setattr(FooterReader, "open_all", lambda *given: opened.append(len(given[1])) or open_all(*given))
+    monkeypatch.setattr(
+        FooterReader, "open_all", lambda *given: opened.append(len(given[1])) or open_all(*given)
+    )
 
     def files_read(*filters, **options):
         found = hr.Dataset(table, filters=list(filters), **options)

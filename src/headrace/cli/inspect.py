@@ -33,6 +33,8 @@ def inspect(
         for line in json.dumps(found, indent=1).split("\n"):
             say(line)
         return
+    if "version" in found:
+        say(f"{found['version']}.")
     say(f"{found['rows']:,} rows and {len(found['columns']):,} columns, in {format_size(found['bytes'])}.")
     headings = ["column", "type", "decoded by", "nulls", "distinct", "list lengths"]
     say_table(headings, [_row_of(column, found["rows"]) for column in found["columns"]], numbers_from=3)

@@ -15,7 +15,9 @@ class Preset(StrEnum):
 Data = Annotated[
     str,
     Argument(
-        metavar="DATA", help="A Parquet, CSV, TSV or JSON Lines file, a folder of them, or a quoted glob."
+        metavar="DATA",
+        help="A Parquet, CSV, TSV or JSON Lines file, a folder of them, a quoted glob, or a Delta or Iceberg "
+        "table, which may end in a version: events@v3 or events@2024-05-01.",
     ),
 ]
 Out = Annotated[str, Option(metavar="DIR", help="A new or empty folder. It appears only once it is whole.")]

@@ -39,7 +39,7 @@ class EmptyTableError(HeadraceError):
 
     def __init__(self, table: Snapshot) -> None:
         super().__init__(f"The table {table.root} has no rows.")
-        self.schema = table.schema
+        self.table = table
 
 
 class _TableFolder(NamedTuple):

@@ -91,7 +91,8 @@ def open_source(source: Any, options: ReadOptions) -> Opened:
     try:
         listed = list_files(entries, options.storage_options, options.version)
     except EmptyTableError as empty:
-        return _open_frame(empty.schema.empty_table(), replace(options, storage_options=None))
+        frame = _open_frame(empty.table.schema.empty_table(), replace(options, storage_options=None))
+        return frame._replace(table_version=empty.table.version)
     paths = [each.path if isinstance(each.path, RemotePath) else each.path.absolute() for each in listed]
     # Credentials change between runs, and say nothing about the data.
     options = replace(options, storage_options=None)

@@ -41,7 +41,10 @@ def identity_of(raw: LazyTable, request: Request, model: nn.Module, device: torc
             return {}
         workflow = plan_digest(request.inputs.plan, device, trust_names=True)
         digests = {"input": raw.lineage.digest(), "workflow": workflow}
-        return {name: digest and {"digest": digest} for name, digest in digests.items()}
+        facts: Fingerprint = {name: digest and {"digest": digest} for name, digest in digests.items()}
+        if facts["input"] and raw.table_version:
+            facts["input"]["version"] = raw.table_version
+        return facts
 
     own = _checksums(model)
     shares = on_every_rank(lambda: own)

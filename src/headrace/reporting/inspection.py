@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.dataset import Dataset, lazy_table_of
+from headrace.io.lakehouse.source import TableSource
 from headrace.io.source import ReadPath, SourceView
 from headrace.ops.counts import count_values, keys_of, merged
 from headrace.runtime.threads import spread_on
@@ -48,12 +49,14 @@ class _Tally:
 def inspected(dataset: Dataset) -> dict[str, Any]:
     """`dataset` reads files, without filters."""
     source: Any = lazy_table_of(dataset).source
-    while isinstance(source, SourceView):
+    while isinstance(source, SourceView) and not isinstance(source, TableSource):
         source = source.parent
-    rows_by_file = dict.fromkeys(source.files, 0)
-    for file, rows in zip(source.segment_files, source.segment_rows, strict=True):
+    # A table without rows may have no files.
+    rows_by_file = dict.fromkeys(getattr(source, "files", ()), 0)
+    for file, rows in zip(source.segment_files if rows_by_file else (), source.segment_rows, strict=True):
         rows_by_file[file] += rows
     return {
+        **({"version": version} if (version := lazy_table_of(dataset).table_version) else {}),
         "rows": dataset.num_rows,
         "bytes": sum(file.size for file in rows_by_file),
         "files": _spread(list(rows_by_file.values())),

@@ -37,8 +37,10 @@ _WORDS = {
     ("model", "name"): "the model",
     ("model", "arguments"): "the model's {}",
     ("stopping_metric",): "the metric to stop by",
+    ("train", "version"): "the version of the training table",
     ("train", "rows"): "the number of training rows",
     ("train", "digest"): "the training data",
+    ("valid", "version"): "the version of the validation table",
     ("valid", "rows"): "the number of validation rows",
     ("valid", "digest"): "the validation data",
     ("cardinalities",): "the number of ids of {!r}",
@@ -158,7 +160,9 @@ def _words_for(path: tuple[str, ...]) -> str:
 
 
 def _data_fingerprint(dataset: Dataset) -> Fingerprint:
-    return {"rows": dataset.num_rows, "digest": lazy_table_of(dataset).source.fingerprint()}
+    table = lazy_table_of(dataset)
+    version = {"version": table.table_version} if table.table_version else {}
+    return version | {"rows": dataset.num_rows, "digest": table.source.fingerprint()}
 
 
 def _digest(column: pa.ChunkedArray) -> int | float:
