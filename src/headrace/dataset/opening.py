@@ -106,7 +106,7 @@ def open_source(source: Any, options: ReadOptions) -> Opened:
     return Opened(opened, filters, paths, lineage, opened.hidden, version)
 
 
-def _not_ruled_out(listed: Sequence[Listed], options: ReadOptions) -> Sequence[Listed]:
+def _not_ruled_out(listed: list[Listed], options: ReadOptions) -> list[Listed]:
     """Without the files whose tables know that no row meets the filters. One is kept for the schema."""
     ruled_out: set[int] = set()
     for table, files in files_by_snapshot([each.table for each in listed]).items() if options.filters else ():

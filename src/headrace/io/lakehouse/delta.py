@@ -69,14 +69,14 @@ class DeltaSnapshot(Snapshot):
             paths = list(set(filter(None, places)))
             contents = dict(zip(paths, on_all_cores(lambda path: path.read_bytes(), paths), strict=True))
             return [
-                _deleted_rows(file.entry, place and contents[place])
+                _deleted_rows(file.entry, contents[place] if place else None)
                 for file, place in zip(files, places, strict=True)
             ]
 
     def _file_of(self, vector: Mapping[str, Any] | None) -> AnyPath | None:
         if vector is None or vector["storageType"] == "i":
             return None
-        text = vector["pathOrInlineDv"]
+        text: str = vector["pathOrInlineDv"]
         if vector["storageType"] == "p":
             return _path_of(unquote(text), self.root)
         name = uuid.UUID(bytes=_from_z85(text[-_UUID_LETTERS:]))
