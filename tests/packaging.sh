@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Install the last commit without extras, as a wheel and from a git URL, and run it from outside the checkout.
+# Install the last commit outside the checkout, as a wheel and from a git URL. Each installation must train,
+# evaluate, serve and answer a request.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd) work=$(mktemp -d)
 trap 'chmod -R u+w "$work"; rm -rf "$work"' EXIT
@@ -18,10 +19,15 @@ HOME=$work/home XDG_CACHE_HOME=$work/home "${confined[@]}" venv/bin/headrace dem
 test -z "$(find venv home -name '*.nbi')"
 chmod -R u+w venv
 
+# The wheel came without extras. The command that the error gives must install the missing one.
+message=$(venv/bin/headrace serve nothing 2>&1 || true)
+grep -F 'headrace[serve]' <<< "$message"
+eval "${message#*with: } --quiet"
+venv/bin/python source/examples/demo.py | tee answer
+grep -qF '"items":["garden-' answer
+
 pip uninstall --yes headrace
-pip install --constraint source/constraints.txt "git+file://$root"
-venv/bin/headrace demo
-printf 'a,y\nx,1\nz,0\n' > logs.csv
-message=$(venv/bin/headrace inspect logs.csv --scheduler tcp://127.0.0.1:1 2>&1 || true)
-grep -F 'headrace[dask]' <<< "$message"
+pip install --constraint source/constraints.txt "headrace[serve,report] @ git+file://$root"
+venv/bin/python source/examples/demo.py | tee answer
+grep -qF '"items":["garden-' answer
 echo "Both installations work."

@@ -11,7 +11,7 @@ from headrace.cli.display import say
 from headrace.cli.options import AllowImports, Data, Device, MemoryLimit, PresetOption, columns_option, listed
 from headrace.cli.text_flags import TextFlags, with_text_flags
 from headrace.distributed.world import is_later_rank
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, install_hint
 
 _log = logging.getLogger(__name__)
 
@@ -50,8 +50,9 @@ def evaluate(
             say(line)
     else:
         found.log()
-    note = "For an HTML report too, install the extra 'headrace[report]'."
-    if can_report():
+    if not can_report():
+        note = f"There is no HTML report. {install_hint('report')}"
+    else:
         folder = Path(run).expanduser()
         file = report or f"{folder if folder.name not in ('', '..') else folder.resolve()}-evaluation.html"
         try:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, install_hint
 from headrace.kernels.top_k import all_scores
 from headrace.models.top_k import NO_ITEM, top_k_of_scores
 
@@ -155,7 +155,7 @@ def _faiss() -> Any:
         faiss = import_module("faiss")
     except ImportError as error:
         raise HeadraceError(
-            "An approximate index (with_index, --index) needs FAISS: install the extra 'headrace[faiss]'."
+            f"An approximate index (with_index, --index) needs FAISS. {install_hint('faiss')}"
         ) from error
     faiss.omp_set_num_threads(torch.get_num_threads())
     return faiss

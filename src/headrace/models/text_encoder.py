@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, install_hint
 from headrace.runtime.forking import ForkSafeLock
 
 DEFAULT_TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -172,9 +172,7 @@ def _transformers() -> Any:
     try:
         return import_module("transformers")
     except ImportError as error:
-        raise HeadraceError(
-            "Encoding text needs transformers: install the extra 'headrace[transformers]'."
-        ) from error
+        raise HeadraceError(f"Encoding text needs transformers. {install_hint('transformers')}") from error
 
 
 @contextmanager

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import torch
 
 from headrace.distributed.ranks import on_first_rank
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, install_hint
 from headrace.inference.export import standalone
 from headrace.inference.export.graphs import TensorModel, copy_on_cpu, write_onnx, write_pt2
 from headrace.inference.export.steps import TABLES, ExportedSteps
@@ -68,7 +68,7 @@ def export(
     if format not in FORMATS:
         raise HeadraceError(f"The format (--format) cannot be {format!r}. Use 'onnx', 'pt2' or 'vectors'.")
     if format == "onnx" and not all(map(find_spec, ("onnxscript", "onnxruntime"))):
-        raise HeadraceError("The format 'onnx' needs the extra 'headrace[onnx]'. Install it.")
+        raise HeadraceError(f"The format 'onnx' needs ONNX Script and ONNX Runtime. {install_hint('onnx')}")
     if not isinstance(run, Recommender | str | os.PathLike):
         raise HeadraceError(f"export takes a Recommender or its folder, not a {type(run).__name__}.")
     on_first_rank(lambda: check_output(out, overwrite=overwrite, is_ours=_is_ours))

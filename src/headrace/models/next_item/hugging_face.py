@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, install_hint
 from headrace.models.next_item.config import NextItemConfig
 from headrace.models.next_item.transformer import check_heads_divide_width
 
@@ -36,7 +36,7 @@ class HuggingFaceBody(nn.Module):
             from transformers import AutoConfig, AutoModel
         except ImportError as error:
             raise HeadraceError(
-                "A Hugging Face body needs the transformers extra: pip install 'headrace[transformers]'."
+                f"A Hugging Face body needs transformers. {install_hint('transformers')}"
             ) from error
         settings = _settings(config) if isinstance(config.body, str) else dict(config.body or {})
         # These can name code to download, which a saved model must not be able to do.

@@ -12,7 +12,7 @@ from headrace import ops
 from headrace.dataset import Dataset
 from headrace.distributed.ranks import all_gather_int, on_first_rank
 from headrace.distributed.world import is_later_rank
-from headrace.errors import HeadraceError, unknown_column
+from headrace.errors import HeadraceError, install_hint, unknown_column
 from headrace.inference import Recommender
 from headrace.models.scoring import device_of, needs_every_rank, unwrapped
 from headrace.recipes.arguments import Columns, as_spelled, column_names, option
@@ -97,7 +97,7 @@ def evaluation_of(
 def check_report(file: Folder) -> None:
     """Refuse now what `write_report` could not do, and a name that is likely to be another kind of file's."""
     if not can_report():
-        raise HeadraceError(f"{option('report')} needs the extra 'headrace[report]'. Install it.")
+        raise HeadraceError(f"{option('report')} needs Jinja and Matplotlib. {install_hint('report')}")
     path = Path(file).expanduser()
     if path.suffix.lower() not in (".html", ".htm") or not path.parent.is_dir():
         raise HeadraceError(
