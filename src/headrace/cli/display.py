@@ -8,6 +8,7 @@ import time
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import cache
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
@@ -20,6 +21,7 @@ from headrace.runtime.progress import Advance, showing_progress
 
 _SECONDS_BETWEEN_LINES = 30
 _SECONDS_FOR_RANK_0_TO_FAIL = 10
+_GAP = 2
 
 # Column names and paths are the user's text, never markup.
 _results = Console(markup=False, emoji=False, highlight=False)
@@ -44,15 +46,33 @@ def say_table(
 ) -> None:
     if is_later_rank():
         return
-    table = Table(box=None, pad_edge=False)
-    for index, heading in enumerate(headings):
-        is_number = numbers_from is not None and index >= numbers_from
-        table.add_column(heading, justify="right" if is_number else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*map(_printable, row))
+    # A short row ends in empty cells.
+    cells = [[*map(_printable, row), *[Text()] * (len(headings) - len(row))] for row in rows]
+    console = _results if _results.is_terminal else _unfolded
+    widths = [
+        max(each.cell_len for each in column) for column in zip(map(Text, headings), *cells, strict=True)
+    ]
+    labels = len(headings) if numbers_from is None else numbers_from
+    for columns in _columns_that_fit(widths, labels, console.width):
+        table = Table(box=None, pad_edge=False)
+        for index in columns:
+            table.add_column(headings[index], justify="left" if index < labels else "right", overflow="fold")
+        for row in cells:
+            table.add_row(*(row[index] for index in columns))
+        say()
+        console.print(table)
     say()
-    (_results if _results.is_terminal else _unfolded).print(table)
-    say()
+
+
+def _columns_that_fit(widths: Sequence[int], labels: int, room: int) -> Iterator[list[int]]:
+    """The columns of each part of a table. A wide one is cut between its numbers, and repeats its labels."""
+    part = list(range(labels))
+    for index in range(labels, len(widths)):
+        if len(part) > labels and sum(widths[each] + _GAP for each in part) + widths[index] > room:
+            yield part
+            part = list(range(labels))
+        part.append(index)
+    yield part
 
 
 def _printable(text: str) -> Text:
@@ -138,6 +158,7 @@ class _Bars:
 
     @contextmanager
     def __call__(self, description: str, total_rows: int) -> Iterator[Advance]:
+        _announce_compiling()
         task = self._bars.add_task(description, total=total_rows)
         self._bars.start()
         try:
@@ -146,6 +167,27 @@ class _Bars:
             self._bars.remove_task(task)
             if not self._bars.tasks:
                 self._bars.stop()
+
+
+@cache
+def _announce_compiling() -> None:
+    """Say once why the bars stand still while Numba compiles. A cached kernel is no such event."""
+    from numba.core import event
+
+    class Announcer(event.Listener):  # type: ignore[misc]
+        has_spoken = False
+
+        def on_start(self, _: object) -> None:
+            if not self.has_spoken:
+                self.has_spoken = True
+                _status.print(
+                    "Compiling kernels. They are cached, so later runs start sooner.", soft_wrap=True
+                )
+
+        def on_end(self, _: object) -> None:
+            pass
+
+    event.register("numba:compile", Announcer())
 
 
 @contextmanager

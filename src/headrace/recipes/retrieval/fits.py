@@ -81,7 +81,9 @@ class TwoTowerFits:
 
         if splits.train is not splits.whole:
             more = math.ceil(_FINAL_SHARE * first.history[-1]["epoch"])
-            log_line(f"Training on all the events, held-out ones too, for {more} more epochs.")
+            log_line(
+                f"Training on all the events, held-out ones too, for {more} more epoch{'s' * (more > 1)}."
+            )
             # A checkpoint holds the model's arguments, so they must not depend on a close choice.
             recency, model.recency = model.recency, first_recency
             self._fit(model, "final", splits.whole, None, epochs=more)
