@@ -32,6 +32,7 @@ plugins:
             line_length: 90
             merge_init_into_class: true
             separate_signature: true
+            show_attribute_values: false
             show_bases: false
             show_if_no_docstring: true
             show_labels: false

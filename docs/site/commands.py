@@ -14,6 +14,7 @@ def on_page_markdown(markdown, page, **_):
     text_flags = {}
     for name, command in _commands(get_command(app)):
         records = {each: each.get_help_record(command.context_class(command)) for each in command.params}
+        records = {each: (flag.removesuffix(" <str>"), text) for each, (flag, text) in records.items()}
         for_text = dict(records.pop(each) for each in command.params if each.rich_help_panel)
         text_flags |= for_text
         parts = [_prose(command.help)]

@@ -1,4 +1,4 @@
-"""Give the site the files outside docs/ that its pages link to: the examples and CONTRIBUTING.md."""
+"""Fit the repository's pages to the site, and add the files outside docs/ that they link to."""
 
 import re
 from pathlib import Path
@@ -18,6 +18,11 @@ def on_files(files, config):
     examples = f"# Example scripts\n\nThese are the files in the repository's folder `examples/`.\n{scripts}"
     files.append(File.generated(config, "contributing.md", content=contributing))
     files.append(File.generated(config, "examples.md", content=examples))
+
+
+def on_page_content(html, **_):
+    """GitHub needs a backslash before a bar in a table, even in code, where MkDocs would show it."""
+    return re.sub(r"<td>.*</td>", lambda cell: cell[0].replace("\\|", "|"), html)
 
 
 def on_page_markdown(markdown, **_):
