@@ -4,6 +4,8 @@ import argparse
 from collections.abc import Collection
 from pathlib import Path
 
+from benchmarks.results import add_json_flag
+
 
 def data_parser(description: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
@@ -23,9 +25,13 @@ def timing_parser(description: str) -> argparse.ArgumentParser:
     parser = data_parser(description)
     parser.add_argument("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
     parser.add_argument("--runs", type=positive, default=3, help="warm runs after the first (default: 3)")
-    parser.add_argument("--peer-runs", type=positive, help="the same for the peers (default: --runs)")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    parser.add_argument("--peer-runs", type=int, help="the same for the peers, from 0 (default: --runs)")
+    add_json_flag(parser)
     return parser
+
+
+def warm_runs(arguments: argparse.Namespace, *, is_peer: bool) -> int:
+    return arguments.peer_runs if is_peer and arguments.peer_runs is not None else arguments.runs
 
 
 def add_names(parser: argparse.ArgumentParser, flag: str, known: Collection[str]) -> None:

@@ -9,8 +9,9 @@ from tempfile import TemporaryDirectory
 
 import pyarrow as pa
 
+from benchmarks.arguments import warm_runs
 from benchmarks.criteo_shaped import Logs
-from benchmarks.measure import Measurement, Runs, in_fresh_process
+from benchmarks.measure import Measurement, Runs, measure_process
 from benchmarks.outputs import bytes_in, read_output
 from benchmarks.report import HEADRACE, Report, Result, failure
 
@@ -34,12 +35,12 @@ def compare(
         if not find_spec(engine.partition("_")[0]):
             report.add(Result(logs.form, engine, note="skipped: not installed"))
             continue
-        count = arguments.runs if engine == HEADRACE else arguments.peer_runs or arguments.runs
+        count = warm_runs(arguments, is_peer=engine != HEADRACE)
         runs = Runs(count, _HOPELESS * (report.fastest_peer_seconds(logs.form) or math.inf))
         with TemporaryDirectory(prefix="output-", dir=arguments.data) as scratch:
             out = Path(scratch) / engine
             try:
-                timed, snappy_bytes = in_fresh_process(time_engine, engine, logs, out, arguments.device, runs)
+                timed, snappy_bytes = measure_process(time_engine, engine, logs, out, arguments.device, runs)
                 written, output = bytes_in(out), read_output(out)
             except Exception as error:
                 report.add(failure(logs.form, engine, error))

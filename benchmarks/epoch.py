@@ -15,11 +15,11 @@ from tempfile import TemporaryDirectory
 import pyarrow.parquet as pq
 import torch
 
-from benchmarks.arguments import add_names, timing_parser
+from benchmarks.arguments import add_names, timing_parser, warm_runs
 from benchmarks.checksum import Checksum, Stacked, checksum, stored_rows
 from benchmarks.criteo_shaped import CATEGORICAL, CONTINUOUS, LABEL, Logs, generate
 from benchmarks.machine import CORES
-from benchmarks.measure import Measurement, Runs, in_fresh_process, measure
+from benchmarks.measure import Measurement, Runs, in_fresh_process, measure, measure_process
 from benchmarks.outputs import parquet_files, read_output
 from benchmarks.pyarrow_loader import WINDOW_ROWS, shuffled_batches
 from benchmarks.report import HEADRACE, Report, Result, failure
@@ -80,11 +80,11 @@ def run_case(
     engine: str, case: Case, scratch: Path, stored: Checksum, arguments: argparse.Namespace
 ) -> Result:
     name = f"batch {case.batch_size}{' stacked' if case.stack else ''}"
-    runs = arguments.runs if engine == HEADRACE else arguments.peer_runs or arguments.runs
+    runs = warm_runs(arguments, is_peer=engine != HEADRACE)
     results = []
     for writer in [arguments.written_by] if engine == HEADRACE else ENGINES:
         try:
-            timed, seen = in_fresh_process(time_epoch, engine, scratch / writer, case, arguments.device, runs)
+            timed, seen = measure_process(time_epoch, engine, scratch / writer, case, arguments.device, runs)
         except Exception as error:
             return failure(name, engine, error)
         if fault := seen.fault(stored):
@@ -98,7 +98,7 @@ def main(argv: list[str] | None = None) -> int:
     add_names(parser, "--engines", ENGINES)
     parser.add_argument("--written-by", choices=ENGINES, default=HEADRACE, help="whose files Headrace loads")
     arguments = parser.parse_args(argv)
-    report = Report("epoch", arguments.rows, arguments.device, arguments.json)
+    report = Report("epoch", arguments)
     (logs,) = generate(arguments.data, arguments.rows, ["int32"])
     with TemporaryDirectory(prefix="output-", dir=arguments.data) as scratch:
         stored = in_fresh_process(store_rows, logs, Path(scratch), arguments.device)

@@ -28,7 +28,7 @@ def run_workload(
     parser = timing_parser(description)
     add_names(parser, "--engines", engines)
     arguments = parser.parse_args(argv)
-    report = Report(name, arguments.rows, arguments.device, arguments.json)
+    report = Report(name, arguments)
     logs, chosen = generate(arguments.data, arguments.rows), sorted(arguments.engines, key=engines.index)
     time_engine = partial(_time_engine, name, function)
     compare(chosen, logs, time_engine, lambda ours, theirs, _: differences(ours, theirs), arguments, report)

@@ -10,26 +10,31 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
 T = TypeVar("T")
 
+_first_run_ended: list[float] = []
+
 
 @dataclass(frozen=True)
 class Measurement:
-    """Peaks cover the whole process, imports included. The GPU's is what PyTorch reserved."""
+    """The times of some runs, and the peak memory of their process. The GPU's is what PyTorch reserved.
+
+    `process_seconds` is from the start of that process to its exit, less all that followed the first run.
+    """
 
     first_seconds: float
     warm_seconds: list[float]
     peak_host_bytes: int
     peak_gpu_bytes: int | None = None
-    gpu: str | None = None
+    process_seconds: float | None = None
 
     @property
     def seconds(self) -> float:
-        return statistics.median(self.warm_seconds)
+        return statistics.median(self.warm_seconds or [self.first_seconds])
 
 
 @dataclass(frozen=True)
@@ -53,16 +58,31 @@ def measure(
         if device != "cpu":
             _cuda().synchronize(device)
         seconds.append(time.perf_counter() - start)
+        if not _first_run_ended:
+            _first_run_ended.append(time.perf_counter())
         if len(seconds) == 2 and min(seconds) > runs.hopeless_seconds:
             break
-    gpu = () if device == "cpu" else (_cuda().max_memory_reserved(device), _cuda().get_device_name(device))
-    return Measurement(seconds[0], seconds[1:], peak_host_bytes(), *gpu)
+    on_gpu = None if device == "cpu" else _cuda().max_memory_reserved(device)
+    return Measurement(seconds[0], seconds[1:], peak_host_bytes(), on_gpu)
 
 
 def in_fresh_process(function: Callable[..., T], *arguments: object) -> T:
     """Keep one engine's thread pools, caches and memory from touching another's figures."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(function, *arguments).result()
+
+
+def measure_process(
+    function: Callable[..., tuple[Measurement, T]], *arguments: object
+) -> tuple[Measurement, T]:
+    """Call a function that measures, in a fresh process, and add the whole process's time for one run."""
+    start = time.perf_counter()
+    timed, more, after_first_run = in_fresh_process(_with_later_seconds, function, *arguments)
+    return replace(timed, process_seconds=time.perf_counter() - start - after_first_run), more
+
+
+def _with_later_seconds(function: Callable[..., tuple], *arguments: object) -> tuple:
+    return *function(*arguments), time.perf_counter() - _first_run_ended[0]
 
 
 def _cuda():

@@ -21,15 +21,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.arguments import add_names, timing_parser
+from benchmarks.arguments import add_names, timing_parser, warm_runs
 from benchmarks.criteo_shaped import CATEGORICAL, COLUMNS, CONTINUOUS, LABEL, Logs, logs_in
 from benchmarks.engines import with_pyarrow
-from benchmarks.measure import Measurement, Runs, in_fresh_process, measure
+from benchmarks.measure import Measurement, Runs, measure, measure_process
 from benchmarks.outputs import ATOL, RTOL, bytes_in, parquet_files, read_output
 from benchmarks.report import Report, Result
 
 
-def time_nvtabular(logs: Logs, scratch: Path, runs: int) -> Measurement:
+def time_nvtabular(logs: Logs, scratch: Path, runs: int) -> tuple[Measurement, None]:
     # It warns at length about the GPU libraries and frameworks that it does not find.
     warnings.simplefilter("ignore")
     import nvtabular as nvt
@@ -42,7 +42,7 @@ def time_nvtabular(logs: Logs, scratch: Path, runs: int) -> Measurement:
         ids = CATEGORICAL >> ops.Categorify(out_path=str(scratch / "vocabularies"), dtype=np.int32)
         nvt.Workflow(counts + ids + [LABEL]).fit(raw).transform(raw).to_parquet(str(scratch / "rows"))
 
-    return measure(preprocess, Runs(runs), reset=partial(shutil.rmtree, scratch, ignore_errors=True))
+    return measure(preprocess, Runs(runs), reset=partial(shutil.rmtree, scratch, ignore_errors=True)), None
 
 
 def unequal_columns(actual: pa.Table, expected: pa.Table) -> list[str]:
@@ -68,7 +68,7 @@ def main() -> int:
     arguments = parser.parse_args()
     if arguments.device != "cpu":
         parser.error("NVTabular is measured on the CPU only")
-    report = Report("preprocess", arguments.rows, "cpu", arguments.json)
+    report = Report("preprocess", arguments)
     for form in arguments.forms:
         # This environment's old pyarrow would write different files from those that the others read.
         logs = logs_in(arguments.data, arguments.rows, form)
@@ -76,7 +76,7 @@ def main() -> int:
             parser.error(f"first run: python -m benchmarks.criteo_shaped --rows {arguments.rows}")
         with TemporaryDirectory(prefix="output-", dir=arguments.data) as scratch:
             theirs, reference = Path(scratch) / "nvtabular", Path(scratch) / "pyarrow"
-            timed = in_fresh_process(time_nvtabular, logs, theirs, arguments.peer_runs or arguments.runs)
+            timed, _ = measure_process(time_nvtabular, logs, theirs, warm_runs(arguments, is_peer=True))
             with_pyarrow.preprocess(logs, reference)
             # Its files are numbered without padding, so a longer name comes later.
             files = sorted(parquet_files(theirs / "rows"), key=lambda file: (len(file), file))

@@ -46,7 +46,7 @@ def main(argv: list[str] | None = None) -> int:
     add_names(parser, "--forms", FORMS)
     add_names(parser, "--engines", ENGINES)
     arguments = parser.parse_args(argv)
-    report = Report("preprocess", arguments.rows, arguments.device, arguments.json)
+    report = Report("preprocess", arguments)
     for logs in generate(arguments.data, arguments.rows, arguments.forms):
         compare(
             sorted(arguments.engines, key=ENGINES.index),

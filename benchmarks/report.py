@@ -1,14 +1,33 @@
 """Print results as they arrive, keep them as JSON, and end with a table."""
 
-import json
+import argparse
 import traceback
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field
 
 from benchmarks.machine import describe_machine
 from benchmarks.measure import Measurement
+from benchmarks.results import write_result
 
 HEADRACE = "headrace"
+
+_DISPLAY_NAMES = {
+    HEADRACE: "Headrace",
+    "duckdb": "DuckDB",
+    "faiss": "FAISS's flat index",
+    "fastapi": "FastAPI",
+    "litserve": "LitServe",
+    "nvtabular": "NVTabular",
+    "plain": "Plain PyTorch",
+    "polars": "Polars",
+    "polars_streaming": "Polars, streaming",
+    "resident": "The model alone",
+    "torch": "PyTorch",
+    "tuned": "Tuned PyTorch",
+}
+
+
+def display_name(engine: str) -> str:
+    return _DISPLAY_NAMES.get(engine, engine)
 
 
 @dataclass(frozen=True)
@@ -27,16 +46,14 @@ class Result:
 @dataclass
 class Report:
     benchmark: str
-    rows: int
-    device: str
-    json_file: Path | None = None
+    arguments: argparse.Namespace
     results: list[Result] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.machine = describe_machine()
+        machine, self.rows = describe_machine(), self.arguments.rows
         print(
-            f"{self.benchmark}: {self.rows:,} rows from the page cache, device {self.device}, "
-            f"{self.machine['cores']} cores of {self.machine['cpu']}",
+            f"{self.benchmark}: {self.rows:,} rows from the page cache, device {self.arguments.device}, "
+            f"{machine['cores']} cores of {machine['cpu']}",
             flush=True,
         )
 
@@ -45,14 +62,11 @@ class Report:
         timed = result.measurement
         figures = f"{timed.seconds:.3f} s (first run {timed.first_seconds:.2f} s); " if timed else ""
         print(f"{result.case}, {result.engine}: {figures}{result.note}", flush=True)
-        # Saved every time, so that a run cut short keeps what it measured.
-        if self.json_file:
-            self.json_file.parent.mkdir(parents=True, exist_ok=True)
-            self.json_file.write_text(json.dumps(self._as_json(), indent=2) + "\n")
+        write_result(self.arguments, self.results)
 
     def finish(self) -> int:
         """Print the table and return the exit status."""
-        header = ["case", "engine", "median s", "first s", "M rows/s", "vs fastest peer"]
+        header = ["case", "engine", "median s", "first s", "process s", "M rows/s", "vs fastest peer"]
         lines = [[*header, "host MB", "GPU MB", "written MB", "note"], *map(self._cells, self.results)]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         print()
@@ -89,35 +103,19 @@ class Report:
     def _cells(self, result: Result) -> list[str]:
         timed, speedup = result.measurement, self.speedup(result)
         if not timed:
-            return [result.case, result.engine, *["-"] * 7, result.note]
+            return [result.case, result.engine, *["-"] * 8, result.note]
         sizes = (timed.peak_host_bytes, timed.peak_gpu_bytes, result.bytes_written)
         return [
             result.case,
             result.engine,
             f"{timed.seconds:.3f}",
             f"{timed.first_seconds:.2f}",
+            f"{timed.process_seconds:.2f}" if timed.process_seconds else "-",
             f"{self.rows / timed.seconds / 1e6:.2f}",
             f"{speedup:.2f}x" if speedup else "-",
             *(f"{size / 1e6:,.0f}" if size else "-" for size in sizes),
             result.note,
         ]
-
-    def _as_json(self) -> dict[str, object]:
-        return {
-            "benchmark": self.benchmark,
-            "rows": self.rows,
-            "device": self.device,
-            "machine": self.machine,
-            "results": [
-                {
-                    **asdict(result),
-                    "seconds": result.measurement.seconds if result.measurement else None,
-                    "speedup": self.speedup(result),
-                    "size_against_snappy": self.size_against_snappy(result),
-                }
-                for result in self.results
-            ],
-        }
 
 
 def failure(case: str, engine: str, error: Exception) -> Result:

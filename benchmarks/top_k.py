@@ -5,17 +5,14 @@ differ by more than float32's rounding explains.
 """
 
 import argparse
-import json
 import sys
-from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 
 import torch
 
 from benchmarks.arguments import add_names, positive
-from benchmarks.machine import describe_machine
 from benchmarks.measure import Runs, measure
+from benchmarks.results import add_json_flag, write_result
 from headrace.models.top_k import ItemIndex
 
 CHECKED_QUERIES = 256
@@ -65,7 +62,7 @@ def main() -> int:
         parser.add_argument(flag, type=positive, default=default, help="default: %(default)s")
     parser.add_argument("--queries", type=positive, help="default: 32,768 on a GPU and 1,024 on the CPU")
     parser.add_argument("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    add_json_flag(parser)
     add_names(parser, "--engines", ENGINES)
     arguments = parser.parse_args()
     device, count = arguments.device, arguments.queries or (1024 if arguments.device == "cpu" else 32_768)
@@ -73,23 +70,22 @@ def main() -> int:
     vectors, queries = (
         torch.randn(rows, arguments.width, device=device) for rows in (arguments.items, count)
     )
-    results = {}
+    arguments.queries, results = count, []
     for name in (name for name in arguments.engines if device == "cpu" or name != "faiss"):
         search = ENGINES[name](vectors, arguments.k)
         timed = measure(partial(search, queries), Runs(arguments.runs), device=device)
         one = measure(partial(search, queries[:1]), Runs(9), device=device)
         wrong = wrong_queries(search(queries)[:CHECKED_QUERIES], queries[:CHECKED_QUERIES], vectors)
-        results[name] = {"all": asdict(timed), "one": asdict(one), "wrong": wrong}
+        failed = name == "headrace" and wrong > 0
+        results.append({"engine": name, "all": timed, "one": one, "wrong": wrong, "failed": failed})
+        write_result(arguments, results)
         print(
             f"{name}: {count / timed.seconds:,.0f} queries/s; "
             f"one query {1000 * one.seconds:.2f} ms; {wrong} wrong",
             flush=True,
         )
         del search
-    if arguments.json:
-        work = {"items": arguments.items, "width": arguments.width, "k": arguments.k, "queries": count}
-        arguments.json.write_text(json.dumps({"machine": describe_machine(), **work, **results}, indent=1))
-    return int(results.get("headrace", {}).get("wrong", 0) > 0)
+    return int(any(each["failed"] for each in results))
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from benchmarks.arguments import add_names, positive
 from benchmarks.criteo_shaped import CATEGORICAL, CONTINUOUS, NULL_COUNT_RATE, NULL_KEY_RATE
 from benchmarks.machine import describe_machine
 from benchmarks.outputs import ATOL, RTOL
+from benchmarks.results import add_json_flag, write_result
 from headrace import ops
 
 TARGET_MS = 2.0
@@ -70,7 +71,8 @@ def main() -> int:
     parser.add_argument("--target-ms", type=float, default=TARGET_MS, help="default: %(default)s")
     add_names(parser, "--keys", ("integers", "text"))
     add_names(parser, "--frames", FRAMES)
-    arguments, random, failed = parser.parse_args(), np.random.default_rng(0), False
+    add_json_flag(parser)
+    arguments, random, failed, results = parser.parse_args(), np.random.default_rng(0), False, []
     print(f"transform: one row on {describe_machine()['cpu']}, target {arguments.target_ms} ms")
     print(f"{'values':>10}  {'keys':9}{'frame':16}{'median ms':>10}{'p99 ms':>8}{'CPU ms':>8}  note")
     for size in arguments.values:
@@ -84,6 +86,9 @@ def main() -> int:
                     *(milliseconds(partial(workflow.transform, each)) for each in frames), strict=True
                 )
                 is_right = equals_batch(workflow, rows, frames)
+                case = {"values": size, "keys": form, "frame": kind}
+                results.append(case | {"milliseconds": np.round(wall, 3), "failed": not is_right})
+                write_result(arguments, results)
                 is_fast = statistics.median(wall) < arguments.target_ms
                 note = "DIFFERS from the batch" if not is_right else "" if is_fast else "MISSES the target"
                 failed |= bool(note)

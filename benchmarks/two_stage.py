@@ -19,6 +19,7 @@ import pandas as pd
 import pyarrow as pa
 
 import headrace as hr
+from benchmarks.results import add_json_flag, write_result
 from benchmarks.retrieval.protocols import Protocol, later_ratings, measured
 
 _REQUESTS = 200
@@ -42,7 +43,7 @@ def run(protocol: Protocol, folder: Path, device: str, seed: int) -> dict[str, f
     protocol.train[["user", "item", "time"]].to_parquet(events, index=False)
     columns = ["--user", "user", "--item", "item", "--time", "time"]
     figures = {
-        "training, s": _seconds(
+        "training_seconds": _seconds(
             "train",
             "two-stage",
             events,
@@ -55,14 +56,16 @@ def run(protocol: Protocol, folder: Path, device: str, seed: int) -> dict[str, f
             "--out",
             model,
         ),
-        "predicting, s": _seconds("predict", model, events, "--top-k", 20, "--device", device, "--out", top),
+        "predicting_seconds": _seconds(
+            "predict", model, events, "--top-k", 20, "--device", device, "--out", top
+        ),
     }
     written = pd.read_parquet(top)
     lists = dict(zip(written["user"], map(list, written["items"]), strict=True))
     return figures | {
         "NDCG@10": measured(lists, protocol.test, 10)["ndcg"],
         "Recall@20": measured(lists, protocol.test, 20)["recall"],
-        "one request, ms": _milliseconds(hr.Recommender.load(model, device=device), protocol.train),
+        "request_seconds": _request_seconds(hr.Recommender.load(model, device=device), protocol.train),
     }
 
 
@@ -72,7 +75,7 @@ def _seconds(*arguments: object) -> float:
     return time.perf_counter() - start
 
 
-def _milliseconds(recommender: hr.Recommender, events: pd.DataFrame) -> float:
+def _request_seconds(recommender: hr.Recommender, events: pd.DataFrame) -> float:
     """The median time of `predict` for one user's whole history, as an Arrow table."""
     users, times = events.user.drop_duplicates().sample(frac=1, random_state=0)[:_REQUESTS], []
     for _, own in events[events.user.isin(users)].groupby("user"):
@@ -80,7 +83,7 @@ def _milliseconds(recommender: hr.Recommender, events: pd.DataFrame) -> float:
         start = time.perf_counter()
         recommender.predict(request)
         times.append(time.perf_counter() - start)
-    return 1000 * statistics.median(times)
+    return statistics.median(times)
 
 
 def main() -> None:
@@ -90,7 +93,8 @@ def main() -> None:
     parser.add_argument("--movielens", type=Path, help="The folder with ml-100k.inter.")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--seeds", type=int, default=1)
-    given, protocols = parser.parse_args(), {}
+    add_json_flag(parser)
+    given, protocols, results = parser.parse_args(), {}, []
     if given.complete_journey:
         protocols["Complete Journey"] = complete_journey(given.complete_journey, given.cut)
     if given.movielens:
@@ -101,6 +105,8 @@ def main() -> None:
         for seed in range(given.seeds):
             with tempfile.TemporaryDirectory() as folder:
                 figures = run(protocol, Path(folder), given.device, seed)
+            results.append({"data": name, "seed": seed, **figures})
+            write_result(given, results)
             shown = "; ".join(f"{figure} {value:.4g}" for figure, value in figures.items())
             print(f"{name}, seed {seed}: {shown}", flush=True)
 

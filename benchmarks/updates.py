@@ -22,6 +22,7 @@ from pathlib import Path
 import pandas as pd
 
 import headrace as hr
+from benchmarks.results import add_json_flag, write_result
 from benchmarks.retrieval.protocols import measured
 
 WAYS = ("update", "retrain", "leave")
@@ -94,6 +95,7 @@ def main() -> None:
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
     parser.add_argument("--households", type=int, default=1, help="Keep only one in so many.")
     parser.add_argument("--device", default="cpu")
+    add_json_flag(parser)
     given = parser.parse_args()
     events = pd.read_parquet(given.folder / "transactions.parquet", columns=list(_NAMES)).rename(
         columns=_NAMES
@@ -107,6 +109,9 @@ def main() -> None:
         results = weekly(events, moments, given, Path(folder))
         for moment, figures in zip(moments[1:], results, strict=True):
             weeks.append(figures)
+            write_result(
+                given, [{"week": at.date(), **own} for at, own in zip(moments[1:], weeks, strict=False)]
+            )
             print(_line(str(moment.date()), figures), flush=True)
     means = {
         way: {name: statistics.fmean(week[way][name] for week in weeks) for name in weeks[0][way]}

@@ -1,6 +1,7 @@
 """The benchmarks compare like with like, and their checks catch wrong answers. Nothing here is timed."""
 
-import json
+import argparse
+import re
 from importlib import import_module
 from pathlib import Path
 
@@ -9,13 +10,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from benchmarks import chart, comparison, criteo_shaped, epoch, preprocess
+from benchmarks import comparison, criteo_shaped, epoch, preprocess, publish, tables
 from benchmarks.checksum import checksum, stored_rows
 from benchmarks.criteo_shaped import FORMS, generate
 from benchmarks.engines import with_pyarrow
 from benchmarks.measure import Measurement
 from benchmarks.outputs import differences, parquet_files, read_output
 from benchmarks.report import Report, Result
+from benchmarks.results import ROOT, KeptResult
 
 ROWS = 2_500
 
@@ -107,19 +109,53 @@ def test_a_wrong_epoch_has_a_fault(preprocessed):
 
 
 def test_the_ratio_is_against_the_fastest_correct_peer():
-    report = Report("preprocess", ROWS, "cpu")
+    report = Report("preprocess", argparse.Namespace(rows=ROWS, device="cpu", json=None))
     for engine, seconds in {"headrace": 2.0, "pyarrow": 8.0, "polars": 6.0, "duckdb": 1.0}.items():
         report.add(Result("hex", engine, Measurement(99.0, [seconds], 1), failed=engine == "duckdb"))
     assert report.speedup(report.results[0]) == 3.0
     assert report.finish() == 1
 
 
-def test_a_run_skips_what_is_missing_and_can_be_charted(tmp_path, monkeypatch):
+def test_a_run_skips_what_is_missing_and_is_published(tmp_path, monkeypatch):
     monkeypatch.setattr(comparison, "find_spec", lambda engine: engine != "duckdb")
-    results = tmp_path / "results.json"
+    monkeypatch.setenv("HEADRACE_COMMIT", "abc1234")
+    page, file = tmp_path / "README.md", tmp_path / "benchmarks" / "results" / "preprocess-cpu.json"
+    page.write_text(
+        "<!-- preprocess-cpu: engines -->Replaced<!-- end --><!-- preprocess-cpu: chart --><!-- end -->"
+        "<!-- preprocess-gpu: engines -->Kept<!-- end -->"
+    )
+    assert list(publish.outdated(tmp_path)) == []
     flags = ["--rows=100", "--forms=int32", "--engines=pyarrow,duckdb", "--runs=1"]
-    assert preprocess.main([*flags, f"--data={tmp_path}", f"--json={results}"]) == 0
-    report = json.loads(results.read_text())
-    assert report["results"][1]["note"] == "skipped: not installed"
-    chart.draw([report], tmp_path / "chart.svg")
-    assert "pyarrow" in (tmp_path / "chart.svg").read_text()
+    assert preprocess.main([*flags, f"--data={tmp_path}", f"--json={file}"]) == 0
+    kept = KeptResult.read(file)
+    timed = kept.measurements()["int32"]["pyarrow"]
+    assert timed.process_seconds > timed.first_seconds
+    assert kept.results[1]["note"] == "skipped: not installed"
+    assert str(tmp_path) not in file.read_text()
+
+    for each, text in publish.outdated(tmp_path):
+        each.write_text(text)
+    assert [word in page.read_text() for word in ("Replaced", "Kept", kept.commit)] == [False, True, True]
+    assert "pyarrow" in (tmp_path / "preprocess-cpu.svg").read_text()
+    assert list(publish.outdated(tmp_path)) == []
+
+    file.write_text(file.read_text().replace(str(timed.process_seconds), "987.0"))
+    assert ["987 s" in text for _, text in publish.outdated(tmp_path)] == [True, True]
+    file.write_text(file.read_text().replace('"failed": false', '"failed": true'))
+    with pytest.raises(ValueError, match="failed or wrong run"):
+        list(publish.outdated(tmp_path))
+
+
+def test_the_manual_is_in_step_with_the_results():
+    assert [file.name for file, _ in publish.outdated(ROOT)] == [], "Run: python -m benchmarks.publish"
+
+
+def test_each_place_for_a_result_has_a_step_and_a_function():
+    for page in publish.pages(ROOT):
+        places = publish.PLACE.findall(page.read_text())
+        assert len(places) == page.read_text().count("<!-- end -->"), page
+        for _, name, function, *_ in places:
+            step, _, machine = name.rpartition("-")
+            script = (ROOT / "benchmarks" / f"on_{machine}.sh").read_text()
+            assert re.search(rf" {step}(\)| \|)", script), name
+            assert callable(getattr(tables, function))

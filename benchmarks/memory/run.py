@@ -9,7 +9,6 @@ Growth is a peak over the same peak at a tenth of the rows. `rolling` also fails
 """
 
 import argparse
-import json
 import math
 import os
 import shutil
@@ -31,10 +30,10 @@ import torch
 
 import headrace as hr
 from benchmarks.arguments import data_parser, positive
-from benchmarks.machine import describe_machine
 from benchmarks.measure import Runs, in_fresh_process, measure, peak_host_bytes
 from benchmarks.memory.cases import CASES
 from benchmarks.memory.events import ROW_BYTES, generate
+from benchmarks.results import add_json_flag, write_result
 from headrace.runtime.allocators import return_freed_memory
 
 SCALE, MAX_MEMORY, MAX_TIME = 10, 1.25, 12
@@ -119,7 +118,7 @@ def _arguments(argv: list[str] | None) -> argparse.Namespace:
     parser = data_parser(__doc__)
     parser.add_argument("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
     parser.add_argument("--budget", type=positive, help="in bytes (default: a tenth of the decoded data)")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    add_json_flag(parser)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), help="default: all")
     parser.add_argument("--runs", type=positive, default=3, help="of all the rows (default: 3)")
     parser.add_argument("--jobs", type=positive, default=1, help="cases at a time, on cores of their own")
@@ -149,7 +148,7 @@ def main(argv: list[str] | None = None) -> int:
                 wrong = [f"WRONG {column}" for column in wrong_columns(name, folders[-1], out)]
             except Exception:
                 print(f"{name:12}FAILED\n{traceback.format_exc()}", flush=True)
-                return {"failures": ["FAILED"]}
+                return {"failures": ["FAILED"], "failed": True}
             finally:
                 free_cores.put(own)
         failures = wrong + misses(found, budget, MAX_GROWTH.get(name, math.inf))
@@ -157,7 +156,7 @@ def main(argv: list[str] | None = None) -> int:
         peaks = f"{found.host_bytes / budget:13.2f}{found.gpu_bytes / budget:12.2f}"
         growth = "{:13.2f}{:12.2f}".format(*found.growth)
         print(f"{name:12}{times}{peaks}{growth}  {', '.join(failures) or 'ok'}", flush=True)
-        return {**asdict(found), "failures": failures}
+        return {**asdict(found), "failures": failures, "failed": bool(wrong)}
 
     print(f"memory: {rows:,} rows of {ROW_BYTES} bytes, budget {budget / 1e6:,.0f} MB, device {device}")
     print(f"{jobs} at a time, each on {len(cores) // jobs} cores")
@@ -167,9 +166,6 @@ def main(argv: list[str] | None = None) -> int:
     )
     with ThreadPoolExecutor(jobs) as pool:
         results = dict(zip(arguments.cases, pool.map(checked, arguments.cases), strict=True))
-    if arguments.json:
-        run = {"benchmark": "memory", "rows": rows, "device": device, "budget": budget, "jobs": jobs}
-        run["machine"] = describe_machine()
-        arguments.json.parent.mkdir(parents=True, exist_ok=True)
-        arguments.json.write_text(json.dumps(run | {"results": results}, indent=2) + "\n")
+    arguments.budget = budget
+    write_result(arguments, [{"case": name, **own} for name, own in results.items()])
     return int(any(result["failures"] for result in results.values()))

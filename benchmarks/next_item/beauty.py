@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from benchmarks.results import add_json_flag
+
 
 def parser(description: str) -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(
@@ -18,7 +20,7 @@ def parser(description: str) -> argparse.ArgumentParser:
     )
     made.add_argument("--users", type=int, help="use only the first users, for a quick try")
     made.add_argument("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
-    made.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    add_json_flag(made)
     return made
 
 

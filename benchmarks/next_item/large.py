@@ -13,6 +13,7 @@ import torch
 
 import headrace as hr
 from benchmarks.arguments import positive
+from benchmarks.results import add_json_flag, write_result
 from benchmarks.steps import WARM_UP_STEPS, rows_per_second
 from headrace.runtime.memory import budget_for
 from headrace.tasks.next_item import Amount, default_arguments
@@ -43,6 +44,7 @@ def main() -> int:
     parser.add_argument("--sessions", type=positive, default=1_000_000, help="default: %(default)s")
     parser.add_argument("--batch-size", type=positive, default=1024, help="default: %(default)s")
     parser.add_argument("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
+    add_json_flag(parser)
     arguments = parser.parse_args()
     if arguments.sessions <= 2 * WARM_UP_STEPS * arguments.batch_size:
         parser.error(f"--sessions must fill more than {2 * WARM_UP_STEPS} batches.")
@@ -62,6 +64,7 @@ def main() -> int:
     ours = trainer.evaluate(test)["ndcg@10"]
     popularity = trainer.evaluate(test, evaluation=hr.Evaluation(by_popularity=True))["ndcg@10"]
     print(f"NDCG@10 {ours:.4f}, and by popularity {popularity:.4f}")
+    write_result(arguments, [{"events_per_second": speed, "ndcg": ours, "ndcg_of_popularity": popularity}])
     return int(ours <= popularity or (device.type == "cuda" and speed < TARGET_ON_GPU))
 
 

@@ -20,6 +20,7 @@ import pyarrow.parquet as pq
 
 from benchmarks.arguments import add_names
 from benchmarks.next_item import beauty
+from benchmarks.results import write_result
 from headrace.cli.app import app
 from headrace.cli.display import showing_status
 
@@ -120,8 +121,7 @@ def main() -> int:
     parts = ["valid"] if arguments.validation_only else ["valid", "test"]
     for run in runs if arguments.validation_only else ():
         del run["test"], run["popularity"]["test"]
-    if arguments.json:
-        arguments.json.write_text(json.dumps(runs, indent=1))
+    write_result(arguments, runs)
     print(
         f"\n{'':<36}" + "".join(f"{f'{part} {metric}':>15}" for part in parts for metric in protocol.metrics)
     )

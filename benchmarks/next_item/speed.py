@@ -13,9 +13,9 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.arguments import positive
-from benchmarks.machine import describe_machine
 from benchmarks.next_item import beauty, in_headrace, sasrec
 from benchmarks.next_item.peers import Epochs, Work
+from benchmarks.results import write_result
 
 TARGET_ON_GPU = 3
 MAX_LENGTH, FIRST_ID = 50, 3
@@ -86,11 +86,8 @@ def main() -> int:
         ratios[name] = median / statistics.median(results[OURS].seconds[1:])
         figures = f"{own.seconds[0]:>10.3f}{median:>10.3f}{ratios[name]:>10.2f}{own.losses[-1]:>11.3f}"
         print(f"{name:<40}{figures}{own.parameters:>12,}", flush=True)
-    if arguments.json:
-        settings = {name: value for name, value in vars(work).items() if name != "sessions"}
-        engines_results = {name: asdict(own) for name, own in results.items()}
-        report = {"machine": describe_machine(), "work": settings, "results": engines_results}
-        arguments.json.write_text(json.dumps(report, indent=1))
+    arguments.width = work.width
+    write_result(arguments, [{"engine": name, **asdict(own)} for name, own in results.items()])
 
     if results[OURS].losses[-1] > (1 + LOSS_TOLERANCE) * results[FASTEST].losses[-1]:
         print("Our loss is the higher, so we may have done less work.")

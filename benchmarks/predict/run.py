@@ -24,6 +24,7 @@ import numpy as np
 
 from benchmarks.arguments import add_names, positive
 from benchmarks.machine import describe_machine
+from benchmarks.results import add_json_flag, write_result
 
 CASES = ("criteo", "beauty", "catalogue")
 WARM_UP, TURNS = 4, 10
@@ -106,11 +107,12 @@ def parsed() -> argparse.Namespace:
     data, models = os.environ.get("HEADRACE_TEST_DATA", "shared/data"), Path(__file__).parents[1] / "data"
     parser.add_argument("--data", type=Path, default=data, help="with criteo/ and amazon-beauty/")
     parser.add_argument("--models", type=Path, default=models, help="where the models are kept")
+    add_json_flag(parser)
     return parser.parse_args()
 
 
 def main() -> int:
-    arguments, passed = parsed(), True
+    arguments, records = parsed(), []
     arguments.models.mkdir(parents=True, exist_ok=True)
     print(f"predict on {arguments.device}, with {arguments.threads} of {describe_machine()['cpu']}'s threads")
     print(
@@ -145,8 +147,10 @@ def main() -> int:
                 expected, own = dict(results["arrow"]["answers"]), np.median(results["arrow"]["seconds"])
                 for way, result in results.items():
                     note, passes = compared(way, result["answers"], expected, arguments.recall)
-                    passed &= passes
+                    record = {"case": case, "size": size, "way": way, "note": note, "failed": not passes}
+                    records.append(record | {"seconds": np.round(result["seconds"], 6)})
+                    write_result(arguments, records)
                     median, slow = np.quantile(result["seconds"], [0.5, 0.99])
                     times = f"{1000 * median:10.2f}{1000 * slow:10.2f}{median / own:12.2f}"
                     print(f"{case:11}{size:5}  {way:10}{len(result['seconds']):6}{times}  {note}", flush=True)
-    return int(not passed)
+    return int(any(each["failed"] for each in records))

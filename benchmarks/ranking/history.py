@@ -20,6 +20,7 @@ import torch
 import headrace as hr
 from benchmarks.arguments import add_names
 from benchmarks.ranking import samples
+from benchmarks.results import add_json_flag, write_result
 from headrace import ops
 
 LENGTH = 50
@@ -60,7 +61,8 @@ def main() -> int:
     parser.add_argument("--model", choices=["DLRM", "DCN", "MMoE"], default="DLRM")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--device")
-    given, wins = parser.parse_args(), []
+    add_json_flag(parser)
+    given, wins, results = parser.parse_args(), [], []
     for name in given.problems:
         train, valid, test = encoded(PROBLEMS[name](given.data), given.device)
         aucs: dict[str, list[float]] = {"attention": [], "mean": []}
@@ -75,7 +77,9 @@ def main() -> int:
                 run = {"problem": name, "history": pooling, "seed": seed}
                 run["valid_auc"] = trainer.fit(train, valid=valid)["auc"]
                 own.append(trainer.evaluate(test)["auc"])
-                print(json.dumps(run | {"auc": own[-1], "seconds": time.perf_counter() - began}), flush=True)
+                results.append(run | {"auc": own[-1], "seconds": time.perf_counter() - began})
+                write_result(given, results)
+                print(json.dumps(results[-1]), flush=True)
         for pooling, own in aucs.items():
             spread = f"{min(own):.4f} to {max(own):.4f}"
             print(f"{name}, {pooling}: mean AUC {statistics.mean(own):.4f}, {spread}", flush=True)

@@ -23,6 +23,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, embedding_bag,
 import headrace as hr
 from benchmarks.arguments import positive
 from benchmarks.criteo_shaped import CATEGORICAL, CONTINUOUS, ID_SPACES, LABEL
+from benchmarks.results import add_json_flag, write_result
 from benchmarks.steps import WARM_UP_STEPS, rows_per_second
 
 TARGET_ON_GPU = 1.7e6
@@ -84,7 +85,7 @@ class PlainDCN(nn.Module):
         return batch.stack(CONTINUOUS).contiguous(), rows.flatten(), lengths.cumsum(0) - lengths
 
 
-def plain_rows_per_second(peer: PlainDCN, batches: list[hr.Batch]) -> float:
+def plain_rows_per_second(peer: PlainDCN, batches: list[hr.Batch]) -> list[float]:
     ready = [(peer.inputs(batch), batch[LABEL].float()) for batch in batches]
     optimizer, seconds = torch.optim.SGD(peer.parameters(), lr=0.01), []
     for _ in range(4):
@@ -97,7 +98,7 @@ def plain_rows_per_second(peer: PlainDCN, batches: list[hr.Batch]) -> float:
             optimizer.zero_grad()
         loss.item()
         seconds.append(time.perf_counter() - began)
-    return sum(batch.num_rows for batch in batches) / statistics.median(seconds[1:])
+    return [sum(batch.num_rows for batch in batches) / each for each in seconds[1:]]
 
 
 def main() -> int:
@@ -109,6 +110,7 @@ def main() -> int:
     parser.add_argument(
         "--device", type=torch.device, default="cpu", help="cpu (the default), cuda or cuda:N"
     )
+    add_json_flag(parser)
     arguments = parser.parse_args()
     if arguments.steps <= WARM_UP_STEPS:
         parser.error(f"--steps must be more than {WARM_UP_STEPS}.")
@@ -116,12 +118,12 @@ def main() -> int:
     with TemporaryDirectory() as folder:
         count = arguments.steps * arguments.batch_size
         train = written_rows(f"{folder}/rows", count, arguments.max_ids, arguments.device)
-        return compare(train, arguments.batch_size, arguments.runs)
+        return compare(train, arguments)
 
 
-def compare(train: hr.Dataset, size: int, runs: int) -> int:
-    device, speeds = train.device, []
-    for _ in range(runs):
+def compare(train: hr.Dataset, arguments: argparse.Namespace) -> int:
+    device, size, speeds = train.device, arguments.batch_size, []
+    for _ in range(arguments.runs):
         torch.manual_seed(0)
         model = hr.models.DCN(train.schema, **SHAPE, table_device=device)
         trainer = hr.Trainer(model, epochs=1, batch_size=size, learning_rate=3e-4, device=device)
@@ -136,10 +138,16 @@ def compare(train: hr.Dataset, size: int, runs: int) -> int:
         batches, peer = list(islice(loader, 8)), PlainDCN(model)
     with torch.no_grad():
         agrees = torch.allclose(model(batches[0]), peer(*peer.inputs(batches[0])), rtol=1e-3, atol=1e-3)
-    ours, theirs = statistics.median(speeds), plain_rows_per_second(peer, batches)
+    by_engine = {"headrace": speeds, "plain": plain_rows_per_second(peer, batches)}
+    failed = not agrees or not math.isfinite(loss)
+    write_result(
+        arguments,
+        [{"engine": name, "rows_per_second": own, "failed": failed} for name, own in by_engine.items()],
+    )
+    ours, theirs = map(statistics.median, by_engine.values())
     print(f"Headrace {ours / 1e6:.2f}M rows/s, plain PyTorch {theirs / 1e6:.2f}M: {ours / theirs:.1f}x")
     print("The logits agree." if agrees else "WRONG: the logits differ.")
-    return int(not agrees or not math.isfinite(loss) or (device.type == "cuda" and ours < TARGET_ON_GPU))
+    return int(failed or (device.type == "cuda" and ours < TARGET_ON_GPU))
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import json
 import statistics
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
 from itertools import combinations
@@ -24,6 +25,7 @@ from sklearn.model_selection import KFold
 
 from benchmarks.arguments import add_names
 from benchmarks.ranking import samples
+from benchmarks.results import add_json_flag, write_result
 from headrace.cli.app import app
 
 # Each label takes the setting, and the number of trees, with the lowest validation loss.
@@ -158,11 +160,8 @@ def with_rates(problem: Problem) -> Problem:
     return replace(problem, train=train, valid=held_out[0], test=held_out[1])
 
 
-def mean_aucs(
-    name: str, problem: Problem, engine: str, seeds: list[int], options: list[str]
-) -> dict[str, float]:
-    """Print each seed's test figures and its seconds for training and predicting."""
-    aucs: dict[str, list[float]] = {label: [] for label in problem.targets}
+def runs_of(name: str, problem: Problem, engine: str, seeds: list[int], options: list[str]) -> Iterator[dict]:
+    """For each seed and label, the test figures and the seconds for training and predicting."""
     for seed in seeds:
         began, worked = time.perf_counter(), time.process_time()
         with TemporaryDirectory() as folder:
@@ -174,11 +173,9 @@ def mean_aucs(
                 )
         run = {"problem": name, "engine": engine, "seed": seed, "seconds": time.perf_counter() - began}
         run["cpu_seconds"] = time.process_time() - worked
-        for label, own in aucs.items():
-            own.append(roc_auc_score(problem.test[label], scores[label]))
-            loss = log_loss(problem.test[label], scores[label])
-            print(json.dumps(run | {"label": label, "auc": own[-1], "logloss": loss}), flush=True)
-    return {label: statistics.mean(own) for label, own in aucs.items()}
+        for label in problem.targets:
+            pair = problem.test[label], scores[label]
+            yield run | {"label": label, "auc": roc_auc_score(*pair), "logloss": log_loss(*pair)}
 
 
 def main() -> int:
@@ -190,13 +187,21 @@ def main() -> int:
     add_names(parser, "--problems", PROBLEMS)
     add_names(parser, "--engines", ["headrace", "lightgbm", "lightgbm-rates"])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    given, falls_short = parser.parse_args(own), False
+    add_json_flag(parser)
+    given, falls_short, results = parser.parse_args(own), False, []
+    given.options = options
     for name in given.problems:
         problem = PROBLEMS[name](given.data)
         engines = [each for each in given.engines if problem.ids_only or each != "lightgbm-rates"]
-        means = {engine: mean_aucs(name, problem, engine, given.seeds, options) for engine in engines}
+        by_label = {label: {engine: [] for engine in engines} for label in problem.targets}
+        for engine in engines:
+            for run in runs_of(name, problem, engine, given.seeds, options):
+                by_label[run["label"]][engine].append(run["auc"])
+                results.append(run)
+                write_result(given, results)
+                print(json.dumps(run), flush=True)
         for label, target in problem.targets.items():
-            aucs = {engine: own[label] for engine, own in means.items()}
+            aucs = {engine: statistics.mean(own) for engine, own in by_label[label].items()}
             falls_short |= aucs.get("headrace", 1) < (target or aucs.get("lightgbm", 0))
             shown = ", ".join(f"{engine} {auc:.4f}" for engine, auc in aucs.items())
             print(f"{name}, {label}: mean AUC {shown}", flush=True)

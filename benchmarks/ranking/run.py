@@ -16,7 +16,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from benchmarks.arguments import add_names, positive, timing_parser
+from benchmarks.arguments import add_names, positive, timing_parser, warm_runs
 from benchmarks.criteo_shaped import generate
 from benchmarks.engines.with_headrace import preprocess
 from benchmarks.measure import Runs
@@ -39,9 +39,9 @@ def main(argv: list[str] | None = None) -> int:
         help="those of DLRM's paper for Criteo's Kaggle data (the default), or hr.models.DLRM's own",
     )
     arguments = parser.parse_args(argv)
-    report = Report(f"ranking, {arguments.layers} layers", arguments.rows, arguments.device, arguments.json)
+    report = Report(f"ranking, {arguments.layers} layers", arguments)
     (logs,) = generate(arguments.data, arguments.rows, ["int32"])
-    runs, peer_runs = Runs(arguments.runs), Runs(arguments.peer_runs or arguments.runs)
+    runs, peer_runs = Runs(arguments.runs), Runs(warm_runs(arguments, is_peer=True))
 
     with TemporaryDirectory(prefix="output-", dir=arguments.data) as scratch:
         features = Path(scratch) / "features"

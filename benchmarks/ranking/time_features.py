@@ -16,6 +16,7 @@ from sklearn.metrics import roc_auc_score
 import headrace as hr
 from benchmarks.arguments import add_names
 from benchmarks.ranking import samples
+from benchmarks.results import add_json_flag, write_result
 from headrace.recipes.ranking.later_rows import labelled_rows
 from headrace.recipes.ranking.negatives import EVENT
 from headrace.recipes.splits import Split
@@ -44,7 +45,8 @@ def main() -> None:
     add_names(parser, "--problems", PROBLEMS)
     parser.add_argument("--cut", type=float, default=0.9, help="the share of the events before the cut")
     parser.add_argument("--device")
-    given = parser.parse_args()
+    add_json_flag(parser)
+    given, results = parser.parse_args(), []
     for name in given.problems:
         read, arguments = PROBLEMS[name]
         events, label = read(given.data).reset_index(drop=True), arguments.get("label", EVENT)
@@ -66,6 +68,8 @@ def main() -> None:
             rows = labelled_rows(recommender, Split(later, name)).dataset.to_arrow()
             for key, scored in {"auc": rows, "auc_from_the_cut": rows.drop_columns(label)}.items():
                 run[key] = round(roc_auc_score(rows[label], recommender.predict(scored)["score"]), 4)
+            results.append(run)
+            write_result(given, results)
             print(json.dumps(run), flush=True)
 
 

@@ -6,7 +6,6 @@ The exit status is 1 if a mean falls short of its target. MovieLens-100k is in t
 
 import argparse
 import io
-import json
 import statistics
 import sys
 import time
@@ -17,6 +16,7 @@ from tempfile import TemporaryDirectory
 import pyarrow.parquet as pq
 
 from benchmarks.arguments import add_names
+from benchmarks.results import add_json_flag, write_result
 from benchmarks.retrieval import protocols
 from benchmarks.retrieval.protocols import Protocol
 from headrace.cli.app import app
@@ -83,22 +83,22 @@ def main() -> int:
     parser.add_argument("--seeds", default="0,1,2", help="default: %(default)s")
     parser.add_argument("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
     parser.add_argument("--verbose", action="store_true", help="show each epoch's validation")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    add_json_flag(parser)
     parser.add_argument("options", nargs="*", help="for the command, after --")
     arguments = parser.parse_args()
 
-    results, falls_short = {}, False
+    results, falls_short = [], False
     for name in arguments.protocols:
-        protocol, runs = PROTOCOLS[name](arguments), results.setdefault(name, [])
+        protocol, runs = PROTOCOLS[name](arguments), []
         for seed in map(int, arguments.seeds.split(",")):
             with TemporaryDirectory() as folder, showing_status() if arguments.verbose else nullcontext():
                 runs.append(run(protocol, Path(folder), seed, arguments.device, arguments.options))
             show(f"{name}, seed {seed}", runs[-1], protocol.k)
+            results.append({"protocol": name, "seed": seed, **runs[-1]})
+            write_result(arguments, results)
         means = {figure: statistics.fmean(each[figure] for each in runs) for figure in runs[0]}
         show(f"{name}, mean of {len(runs)} (to reach: {protocol.targets})", means, protocol.k)
         falls_short |= any(means[metric] < target for metric, target in protocol.targets.items())
-    if arguments.json:
-        arguments.json.write_text(json.dumps(results, indent=1))
     return int(falls_short)
 
 

@@ -6,7 +6,6 @@ epochs, with the defaults of `train retrieval`. Neither validates or fits baseli
 """
 
 import argparse
-import json
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,8 +14,9 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from benchmarks.machine import CORES, describe_machine
+from benchmarks.machine import CORES
 from benchmarks.measure import in_fresh_process
+from benchmarks.results import add_json_flag, write_result
 from benchmarks.retrieval import protocols
 
 K, MEASURED_USERS = 20, 4000
@@ -116,7 +116,7 @@ def main() -> None:
     )
     parser.add_argument("--gowalla", type=Path, default=protocols.GOWALLA, help="default: %(default)s")
     parser.add_argument("--most-epochs", type=int, default=6, help="default: %(default)s")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    add_json_flag(parser)
     arguments = parser.parse_args()
     als = [in_fresh_process(with_als, arguments.gowalla, factors) for factors in ALS]
     best = max(each.recall for points in als for each in points)
@@ -125,8 +125,10 @@ def main() -> None:
         for each in points:
             print(f"{engine}, {each.settings}: {each.seconds:.1f} s, Recall@{K} {each.recall:.4f}")
     print("", *comparisons(als, ours), sep="\n")
-    if arguments.json:
-        arguments.json.write_text(json.dumps({"machine": describe_machine(), "als": als, "headrace": ours}))
+    by_engine = [*(("als", points) for points in als), ("headrace", ours)]
+    write_result(
+        arguments, [{"engine": name, "points": [each._asdict() for each in own]} for name, own in by_engine]
+    )
 
 
 if __name__ == "__main__":

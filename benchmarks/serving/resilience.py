@@ -31,6 +31,7 @@ import torch
 
 import headrace as hr
 from benchmarks.arguments import add_names, positive
+from benchmarks.results import add_json_flag, write_result
 from benchmarks.serving.servers import Client, free_port, headrace_serve, running
 from benchmarks.serving.workloads import agrees
 from headrace.inference.storage import recommender_version
@@ -231,13 +232,15 @@ def main() -> int:
         "--rate", type=positive, default=100, help="its requests a second (default: %(default)s)"
     )
     add_names(parser, "--scenarios", SCENARIOS)
+    add_json_flag(parser)
     arguments, recommender, results = parser.parse_args(), train(), []
     for name in arguments.scenarios:
         with tempfile.TemporaryDirectory() as parent:
             recommender.save(folder := Path(parent, "model"))
-            results.append(SCENARIOS[name](recommender, folder, arguments))
+            results.append({"scenario": name, "failed": not SCENARIOS[name](recommender, folder, arguments)})
+            write_result(arguments, results)
             sys.stdout.flush()
-    return int(not all(results))
+    return int(any(each["failed"] for each in results))
 
 
 if __name__ == "__main__":

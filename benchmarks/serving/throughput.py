@@ -9,19 +9,21 @@ import argparse
 import os
 import sys
 import tempfile
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks.arguments import add_names, positive
 from benchmarks.machine import describe_machine
+from benchmarks.results import add_json_flag, write_result
 from benchmarks.serving.servers import Client, Load, free_port, headrace_serve, running, wrk
 from benchmarks.serving.workloads import Workload, agrees, workload_of, write_large_catalogue
 
 SERVERS = ("headrace", "fastapi", "litserve")
 
 
-def measure(name: str, model: Path, workload: Workload, arguments: argparse.Namespace) -> bool:
-    """Print a line for each number of connections, and return whether all went well."""
+def measure(name: str, model: Path, workload: Workload, arguments: argparse.Namespace) -> Iterator[dict]:
+    """Print a line, and give a result, for each number of connections."""
     port, (*cores, last) = free_port(), sorted(os.sched_getaffinity(0))
     env = {"PYTHONPATH": str(arguments.released)} if name == "fastapi" and arguments.released else {}
     with ExitStack() as stack:
@@ -55,8 +57,13 @@ def measure(name: str, model: Path, workload: Workload, arguments: argparse.Name
             note = "DIFFERS from predict" if not is_right else f"{failures:.0f} FAILED" if failures else ""
             figures = f"{median.per_second:12,.0f}{median.p50_ms:9.1f}{median.p99_ms:9.1f}"
             print(f"{name:10}{connections:12}{figures}  {note}", flush=True)
-            is_right &= not failures and median.per_second > 0
-    return is_right
+            failed = bool(note) or not median.per_second
+            yield {
+                "server": name,
+                "connections": connections,
+                "runs": [each._asdict() for each in runs],
+                "failed": failed,
+            }
 
 
 def main() -> int:
@@ -75,6 +82,7 @@ def main() -> int:
     parser.add_argument("--seconds", type=positive, default=5, help="of each run (default: 5)")
     parser.add_argument("--runs", type=positive, default=3, help="the median is given (default: 3)")
     add_names(parser, "--servers", SERVERS)
+    add_json_flag(parser)
     arguments = parser.parse_args()
     if (arguments.model is None) != (arguments.rows is None):
         parser.error("--model and --rows go together.")
@@ -85,8 +93,9 @@ def main() -> int:
         workload = workload_of(model, rows, arguments.device)
         print(f"{workload.route} on {arguments.device}; {describe_machine()['cpu']}")
         print(f"{'server':10}{'connections':>12}{'requests/s':>12}{'p50 ms':>9}{'p99 ms':>9}", flush=True)
-        results = [measure(name, model, workload, arguments) for name in arguments.servers]
-    return int(not all(results))
+        results = [each for name in arguments.servers for each in measure(name, model, workload, arguments)]
+    write_result(arguments, results)
+    return int(any(each["failed"] for each in results))
 
 
 if __name__ == "__main__":

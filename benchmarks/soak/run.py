@@ -1,6 +1,5 @@
 """Generate the input, run the job, check every row that it wrote, and judge its memory."""
 
-import json
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,8 +13,9 @@ import torch
 import headrace as hr
 from benchmarks import soak
 from benchmarks.arguments import data_parser, positive
-from benchmarks.machine import CORES, describe_machine
+from benchmarks.machine import CORES
 from benchmarks.measure import in_fresh_process
+from benchmarks.results import add_json_flag, write_result
 from benchmarks.soak.logs import COUNTS, HISTORY, ID_SPACES, Logs
 from benchmarks.soak.watching import MAX_GROWTH, by_tenth, growth, watching
 from headrace import ops
@@ -90,7 +90,7 @@ def main() -> int:
     parser.add_argument("--block-rows", type=positive, default=500_000, help="default: %(default)s")
     parser.add_argument("--device", default="cuda", help="cuda (the default), cuda:N or cpu")
     parser.add_argument("--memory-limit", help="default: a share of what is free")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    add_json_flag(parser)
     arguments = parser.parse_args()
     device = resolve_device(arguments.device)
     arguments.data.mkdir(parents=True, exist_ok=True)
@@ -106,7 +106,5 @@ def main() -> int:
         print(f"{share_done:4.0%}  {host / 1e6:13,.0f}  {reserved / 1e6:12,.0f}  {used / 1e6:22,.0f}")
     print("Growth:", ", ".join(f"{name} {share:+.2%}" for name, share in result["growth"].items()))
     print("\n".join(misses(result)) or "Every row is right, and memory is flat.")
-    if arguments.json:
-        name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
-        arguments.json.write_text(json.dumps(result | describe_machine() | {"device": name}, indent=1))
+    write_result(arguments, [result | {"failed": result["wrong_rows"] > 0}])
     return 1 if misses(result) else 0
