@@ -138,11 +138,17 @@ class Case:
         trainer = self.trainer(checkpoint_dir=folder, **settings)
         return self.fit(trainer, resume=True) | {"rows": trainer.timings.rows}
 
-    def gradients(self, model):
-        """Of this rank's share of the rows."""
+    def batch(self):
+        """This rank's share of the training rows."""
         with hr.Loader(self.features("train"), 2000) as loader:
             (batch,) = loader
-        (loss := model.train().losses(batch).sum()).backward()
+        return batch
+
+    def gradients(self, model, *, in_bfloat16=False):
+        model.train().zero_grad()
+        with torch.autocast(self.device.type, torch.bfloat16, in_bfloat16):
+            loss = model.losses(self.batch()).sum()
+        loss.backward()
         return loss.item(), {name: each.grad.cpu() for name, each in model.named_parameters()}
 
     def requests(self, recommender, rank):
@@ -277,6 +283,7 @@ def on_three_ranks(folder, this):
         if name in RECOMMENDING:
             report[name]["requests"] = case.requests(loaded, this.rank)
             report[name]["gradients"] = case.gradients(loaded.model)
+            report[name]["rounded loss"] = case.gradients(loaded.model, in_bfloat16=True)[0]
         if name in RESUMED:
             for part in ("train", "one row"):
                 loaded.predict_to_parquet(case.raw(part), folder / f"{name} of {part}")

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 import headrace as hr
 from headrace import ops
 from headrace.distributed.row_shards import RowShard
+from headrace.models.embedding_table import tables_of
 from headrace.recipes.ranking.synthetic import click_logs
 from headrace.recipes.retrieval.synthetic import shop
 from tests.distributed import sharded_job as job
@@ -103,7 +104,7 @@ def run(tmp_path_factory, device):
 def assert_same_fit(found, expected, parts=("history", "weights", "one row", "then")):
     """AdamW scales the rounding error of a gradient near 0 up to a part of its step."""
     for part in parts:
-        torch.testing.assert_close(found[part], expected[part], rtol=1e-4, atol=1e-4, equal_nan=True)
+        torch.testing.assert_close(found[part], expected[part], **CLOSE, equal_nan=True)
 
 
 def assert_same_predictions(found, expected):
@@ -134,6 +135,7 @@ def test_a_full_softmax_gives_each_rank_its_rows_of_the_gradient(run, name):
     with job.small_and_exact():
         loss, gradients = run.cases[name].gradients(run.plain(name).model)
     assert sum(report[name]["gradients"][0] for report in run.three) == pytest.approx(loss, rel=1e-5)
+    assert sum(report[name]["rounded loss"] for report in run.three) == pytest.approx(loss, rel=0.02)
     for rank, report in enumerate(run.three):
         for table in report[name]["shapes"]:
             found, whole = report[name]["gradients"][1][table], gradients[table]
@@ -157,6 +159,18 @@ def test_each_rank_holds_a_third_of_every_large_table(run):
 @pytest.mark.parametrize("name", job.RANDOM)
 def test_sampled_and_accumulated_steps_agree_with_replicated_tables(run, name):
     assert_same_fit(*run.two[0][name])
+
+
+@pytest.mark.parametrize("case", [*job.EXACT.values(), *job.RANDOM.values()], ids=[*job.EXACT, *job.RANDOM])
+def test_a_batch_without_rows_reaches_every_table_in_the_backward_pass(run, device, case):
+    """Else its rank would leave the others waiting for their rows' gradients."""
+    case = job.Case(run.folder, device, *case)
+    model = case.trainer().model.train()
+    with torch.autocast(device.type, torch.bfloat16, device.type == "cuda"):
+        outputs = model(case.batch().slice(0, 0))
+    outputs.sum().backward()
+    for name in tables_of(model):
+        assert not model.get_parameter(name).grad.to_dense().any()
 
 
 def test_the_search_agrees_with_a_plain_sort(run):

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, mse_loss, rms_norm
 
 from headrace.loader import Batch
-from headrace.models.layers import joined_and_aligned, working_dtype
+from headrace.models.layers import working_dtype
 from headrace.models.next_item.config import BinaryHead, NextItemConfig, NextItemHead
 from headrace.models.next_item.items import ItemVectors
-from headrace.models.next_item.log_sums import log_sums, over_blocks
+from headrace.models.next_item.log_sums import log_sums, over_blocks, with_last
 from headrace.models.next_item.packing import PackedSessions
 from headrace.models.next_item.repeats import RecentItems, RepeatBoost, recent_products
 from headrace.models.next_item.softmax import LEFT_OUT, Rivals, Sampler, Targets, cross_entropy
@@ -155,8 +155,8 @@ class ItemKeys:
             keys = self.keys(ids)
             rows, places = ((replaced >= ids[0]) & (replaced <= ids[-1])).nonzero().T
             sums = log_sums(
-                joined_and_aligned([queries, queries.new_ones(len(queries), 1)]),
-                joined_and_aligned([keys, log_weights[ids].unsqueeze(1)]),
+                with_last(queries, queries.new_ones(len(queries))),
+                with_last(keys, log_weights[ids]),
                 rows,
                 replaced[rows, places] - ids[0],
             )

@@ -45,6 +45,11 @@ def over_blocks(work: Callable[[Tensor, Tensor], Tensor], queries: Tensor, count
     return torch.stack(parts)
 
 
+def with_last(vectors: Tensor, numbers: Tensor) -> Tensor:
+    """Each vector, then zeros up to an aligned length, and last its number."""
+    return torch.cat([pad(vectors, (0, -(vectors.shape[1] + 1) % _ALIGNMENT)), numbers.unsqueeze(1)], dim=1)
+
+
 def log_sums(queries: Tensor, table: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     """For each query, the logsumexp of its logits with the table, but for the pairs of `rows` and `columns`.
 
