@@ -48,6 +48,6 @@ nav:
   - Data and features: [data.md, parquet.md, text.md, ops.md, temporal.md, loader.md]
   - Models: [ranking-features.md, next-item-model.md, baselines.md, training.md, evaluation.md]
   - Production: [inference.md, serving.md, export.md]
-  - Scale and speed: [scaling.md, dask.md, torchrec.md, performance.md]
+  - Scale and speed: [scaling.md, dask.md, sharding.md, torchrec.md, performance.md]
   - Reference: [cli.md, api.md, api-ops.md, api-models.md, api-compat.md, examples.md, formats.md]
   - Development: [architecture.md, contributing.md]
