@@ -141,6 +141,8 @@ def test_folders_that_only_sound_like_a_format_are_read(tmp_path):
     for value, folder in enumerate(["metadata", "schema", "base_20240101"]):
         write(tmp_path / folder / "a.parquet", value)
     assert xs(tmp_path) == [0, 1, 2]
+    (tmp_path / "2024-items.metadata.json").write_text('{"x": 3}\n')
+    assert xs(tmp_path / "2024-items.metadata.json") == [3]
 
 
 @pytest.mark.parametrize("remote", [False, True])

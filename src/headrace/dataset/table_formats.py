@@ -11,6 +11,7 @@ from headrace.errors import HeadraceError
 from headrace.io.lakehouse.delta import DELTA_LOG, read_delta, read_delta_table
 from headrace.io.lakehouse.iceberg import (
     METADATA_FILE,
+    is_metadata_file,
     read_iceberg,
     read_iceberg_metadata,
     read_iceberg_table,
@@ -51,7 +52,7 @@ def named_snapshot(given: Any, version: Version, storage_options: StorageOptions
         if version is not None:
             raise HeadraceError(f"{path} names a version, and so does version=. Give only one of them.")
         return _snapshot_of(path.parent / name, suffix)
-    if version is None and not METADATA_FILE.fullmatch(path.name):
+    if version is None and not is_metadata_file(path):
         return None
     if (table := _snapshot_of(path, version)) is None and version is not None:
         raise no_versions(path)
@@ -65,7 +66,7 @@ def no_versions(source: object) -> HeadraceError:
 
 
 def _snapshot_of(path: AnyPath, version: Version) -> Snapshot | None:
-    if METADATA_FILE.fullmatch(path.name) and path.is_file():
+    if is_metadata_file(path):
         return read_iceberg_metadata(path.resolve(), version)
     return snapshot_at(path.resolve(), None, version)
 

@@ -40,7 +40,7 @@ from headrace.runtime.threads import on_all_cores
 from headrace.table.casts import CAST_ERRORS
 from headrace.table.dtypes import is_text
 
-METADATA_FILE = re.compile(r"(?:(?P<hadoop>v)?(?P<number>[0-9]+)(?=[.-]))?.*\.metadata\.json(\.gz)?")
+METADATA_FILE = re.compile(r"(?P<number>v[0-9]+(?=\.)|[0-9]{5,}(?=-))?.*\.metadata\.json(\.gz)?")
 
 _POSITION_DELETES, _EQUALITY_DELETES = 1, 2
 _KNOWN_TRANSFORM = re.compile(r"identity|year|month|day|hour|(bucket|truncate)\[[0-9]+\]")
@@ -147,12 +147,13 @@ class IcebergSnapshot(Snapshot):
 
     def _refuse_equality_deletes(self, data: Iterable[_Entry]) -> None:
         """They apply to older files of their partition. After a compaction some linger that apply to none."""
-        newest: defaultdict[object, int] = defaultdict(int)
+        # By the text of the partition, since NaN equals nothing.
+        newest: defaultdict[str | None, int] = defaultdict(int)
         for each in self.deletes:
             if each.content == _EQUALITY_DELETES:
-                scope = None if self.specs[each.partition[0]].is_unpartitioned() else each.partition
+                scope = None if self.specs[each.partition[0]].is_unpartitioned() else repr(each.partition)
                 newest[scope] = max(newest[scope], each.sequence)
-        if any(each.sequence < max(newest[None], newest[each.partition]) for each in data):
+        if any(each.sequence < max(newest[None], newest[repr(each.partition)]) for each in data):
             raise unsupported(f"Iceberg table {self.root}", "equality deletes", _COMPACT)
 
     def _positions_in(self, delete: _Entry) -> Iterator[tuple[str, Rows]]:
@@ -172,6 +173,12 @@ class IcebergSnapshot(Snapshot):
         grouped = table.group_by("file_path", use_threads=False).aggregate([("pos", "list")])
         for location, rows in zip(grouped["file_path"].to_pylist(), grouped["pos_list"], strict=True):
             yield location, rows.values.to_numpy()
+
+
+def is_metadata_file(path: AnyPath) -> bool:
+    """A name such as items.metadata.json may also be that of JSON Lines."""
+    name = METADATA_FILE.fullmatch(path.name)
+    return bool(name and (name["number"] or path.parent.name == "metadata") and path.is_file())
 
 
 def read_iceberg(root: AnyPath, version: Version = None) -> Snapshot:
@@ -223,7 +230,7 @@ def _current_metadata(root: AnyPath) -> str:
     by_number = defaultdict(list)
     for entry in (root / "metadata").iterdir():
         if (name := METADATA_FILE.fullmatch(entry.name)) and name["number"]:
-            by_number[int(name["number"])].append(entry)
+            by_number[int(name["number"].lstrip("v"))].append(entry)
     newest, oldest = by_number[max(by_number, default=0)], by_number[min(by_number)]
     fix = "Give the table's current metadata file, or its Table from the catalog."
     # A table that was dropped and made again starts from 0 beside the files of the old one.
