@@ -47,7 +47,7 @@ def later_release(monkeypatch):
         kind.__name__ = kind.__qualname__ = name
 
 
-@pytest.mark.parametrize("sample", ["checkpoint_v1", "checkpoint_v2"])
+@pytest.mark.parametrize("sample", ["checkpoint_v1", "checkpoint_v2", "checkpoint_v3"])
 def test_a_checkpoint_resumes_in_a_later_release(tmp_path, later_release, sample):
     shutil.copytree(cases.SAMPLES / sample, tmp_path, dirs_exist_ok=True)
     later_release(gain=2)

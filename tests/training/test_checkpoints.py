@@ -1,13 +1,23 @@
+import copy
 import json
 import shutil
+import uuid
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import headrace as hr
 from headrace import ops
+from headrace.distributed.world import World
+from headrace.io.remote import as_path, files_below
+from headrace.training import checkpoint_blocks, checkpoints
+from headrace.training.checkpoint_blocks import SavedTensors, files_to_write, whole_shapes
+from headrace.training.checkpoints import Checkpoints, has_checkpoint
+from tests.dataset.test_urls import s3_options, store  # noqa: F401
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "checkpoint_v1"
 ROWS, BATCH_SIZE = 60, 10
@@ -26,6 +36,14 @@ def fit(folder, device, *, resume=False, rows=ROWS, width=2, **settings):
     trainer = hr.Trainer(model, checkpoint_dir=folder, **settings)
     trainer.fit(data, valid=data, resume=resume)
     return trainer
+
+
+def saved_group(folder, group):
+    """The whole tensors of one group, such as "weights", in the latest checkpoint."""
+    saved = Checkpoints(folder, None).latest().tensors([group])
+    tensors = {name: torch.empty(shape) for name, shape in saved.shapes.items()}
+    saved.copy_into(tensors, {}, World())
+    return {name.removeprefix(f"{group}/"): each for name, each in tensors.items()}
 
 
 def test_the_first_format_goes_on_from_inside_an_epoch(device, tmp_path):
@@ -62,7 +80,7 @@ def test_the_checkpoint_of_another_fit_is_neither_used_nor_replaced(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("weights.safetensors", "", "weights.safetensors is missing or damaged"),
+        ("rank-0-0.safetensors", "", "rank-0-0.safetensors is missing or damaged"),
         ("state.json", "{", "state.json is missing or damaged"),
         ("state.json", '{"format": 99}', "newer Headrace"),
     ],
@@ -80,11 +98,139 @@ def test_a_save_that_fails_leaves_the_one_before(tmp_path, monkeypatch):
     def full_disk(*_):
         raise OSError(28, "No space left on device")
 
-    with monkeypatch.context() as patch:
-        patch.setattr("headrace.training.checkpoints.save_file", full_disk)
+    with monkeypatch.context() as patched:
+        patched.setattr("headrace.training.checkpoints.save_file", full_disk)
         with pytest.raises(hr.HeadraceError, match="No space left"):
             fit(tmp_path, "cpu", resume=True, epochs=3)
+    assert len(list(tmp_path.iterdir())) == 1
     assert fit(tmp_path, "cpu", resume=True, epochs=3).timings.rows == ROWS
+
+
+@settings(max_examples=60)
+@given(
+    st.integers(0, 40),
+    st.integers(1, 6),
+    st.integers(1, 6),
+    st.booleans(),
+    st.booleans(),
+    st.integers(1, 200),
+)
+def test_any_ranks_read_what_any_others_wrote(rows, writers, readers, was_sharded, is_sharded, file_bytes):
+    whole = {"table": torch.randn(rows, 3), "dense": torch.randn(9, 2), "steps": torch.tensor(7)}
+
+    def held_by(world, sharded):
+        table = whole["table"][world.rank :: world.size] if sharded else whole["table"]
+        return whole | {"table": table}, {"table": rows} if sharded else {}
+
+    files, opened = {}, []
+    with patch.object(checkpoint_blocks, "MAX_FILE_BYTES", file_bytes):
+        for world in (World(rank, writers) for rank in range(writers)):
+            own = files_to_write(*held_by(world, was_sharded), world)
+            files |= {(world.rank, number): blocks for number, blocks in enumerate(own)}
+    sizes = [sum(block.values.nbytes for block in blocks) for blocks in files.values()]
+    assert sum(sizes) == sum(each.nbytes for each in whole.values())
+    assert max(sizes) <= max(file_bytes, 12)
+
+    def read(file):
+        opened.append(file)
+        return {block.name: block.values for block in files[file]}
+
+    layout = {file: {block.name: block.rows for block in blocks} for file, blocks in files.items()}
+    saved = SavedTensors(whole_shapes(whole, {}), layout, read)
+    for world in (World(rank, readers) for rank in range(readers)):
+        opened.clear()
+        expected, sharded_rows = held_by(world, is_sharded)
+        found = {name: torch.full_like(each, -9) for name, each in expected.items()}
+        saved.copy_into(found, sharded_rows, world)
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+        if was_sharded and is_sharded and writers == readers:
+            assert {file[0] for file in opened if "table" in layout[file]} <= {world.rank}
+
+
+def test_the_ranks_write_equal_shares_of_a_replicated_table(monkeypatch):
+    monkeypatch.setattr(checkpoint_blocks, "MAX_FILE_BYTES", 400)
+    shares = [files_to_write({"table": torch.zeros(1200)}, {}, World(rank, 4)) for rank in range(4)]
+    assert list(map(len, shares)) == [3] * 4
+
+
+def test_a_fit_saves_to_a_url_and_resumes_from_it(device, store):  # noqa: F811
+    at_url = {"folder": f"{store.url}/fit", "device": device, "storage_options": store.options}
+    fit(**at_url, epochs=1)
+    with pytest.raises(hr.HeadraceError, match="holds the checkpoint of an earlier fit"):
+        fit(**at_url)
+    resumed = fit(**at_url, resume=True)
+    assert resumed.timings.rows == ROWS
+    assert resumed.history == [pytest.approx(each, rel=1e-4) for each in fit(None, device).history]
+    assert sorted(store.names("fit")) == ["checkpoint-2/rank-0-0.safetensors", "checkpoint-2/state.json"]
+
+
+def test_a_store_that_cannot_be_written_is_found_before_the_first_step(s3_options, monkeypatch):  # noqa: F811
+    monkeypatch.setattr("headrace.training.loop.Loop.run", lambda loop: pytest.fail("it trained"))
+    with pytest.raises(hr.HeadraceError, match="checkpoints in s3://no-such-bucket/fit"):
+        fit("s3://no-such-bucket/fit", "cpu", storage_options=s3_options)
+
+
+@pytest.mark.parametrize("is_url", [False, True])
+def test_at_every_moment_of_a_save_there_is_one_whole_checkpoint_to_read(tmp_path, monkeypatch, is_url):
+    """After each change of a file, the folder is copied as a kill would leave it."""
+    root = as_path(f"memory://{uuid.uuid4().hex}" if is_url else tmp_path, None)
+    state, moments = {key: {} for key in ("fingerprint", "plan", "loader", "progress")}, []
+
+    def save(folder, value):
+        Checkpoints(folder, None).save(state, {"weights/w": torch.full([6], value)}, {})
+
+    def watch(owner, name):
+        change = getattr(owner, name)
+
+        def change_and_copy(*arguments, **keywords):
+            result = change(*arguments, **keywords)
+            moments.append({name: file.read_bytes() for name, file in files_below(root / "fit").items()})
+            return result
+
+        monkeypatch.setattr(owner, name, change_and_copy)
+
+    monkeypatch.setattr(checkpoint_blocks, "MAX_FILE_BYTES", 12)
+    monkeypatch.setattr(checkpoints, "_FILES_AT_ONCE", 1)
+    save(root / "fit", 1.0)
+    for name in (
+        ("write_bytes", "upload", "unlink", "unlink_entries") if is_url else ("write_bytes", "unlink")
+    ):
+        watch(type(root), name)
+    watch(checkpoints, "write_tensors")
+    watch(Path, "rename")
+    save(root / "fit", 2.0)
+    monkeypatch.undo()
+
+    found = []
+    for number, files in enumerate(moments):
+        for name, content in files.items():
+            (file := root / str(number) / name).parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(content)
+        assert has_checkpoint(root / str(number))
+        (value,) = saved_group(root / str(number), "weights")["w"].unique().tolist()
+        found.append(value)
+        save(root / str(number), 3.0)
+        assert len(files_below(root / str(number))) == 2
+    assert found == sorted(found)
+    assert min(found.count(1), found.count(2)) >= 2
+
+
+def test_a_kill_in_the_first_save_leaves_no_checkpoint(tmp_path):
+    fit(tmp_path, "cpu")
+    (next(tmp_path.iterdir()) / "unfinished").touch()
+    assert not has_checkpoint(tmp_path)
+    assert fit(tmp_path, "cpu").timings.rows == 2 * ROWS
+
+
+def test_the_model_is_not_changed_by_a_checkpoint_that_lacks_a_file(tmp_path):
+    shutil.copytree(SAMPLE.with_name("checkpoint_v3"), tmp_path, dirs_exist_ok=True)
+    (last := max(tmp_path.glob("*/*.safetensors"))).unlink()
+    data = features("cpu")
+    model = hr.models.DLRM(data.schema, width=2, bottom_layers=[2], top_layers=[2])
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(hr.HeadraceError, match=f"{last.name} is missing or damaged"):
+        hr.Trainer(model, device="cpu", checkpoint_dir=tmp_path).fit(data, valid=data, resume=True)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
 def test_tensorboard_gets_every_check_and_the_schedule(tmp_path):
@@ -99,6 +245,6 @@ def test_tensorboard_gets_every_check_and_the_schedule(tmp_path):
 
 def test_clipping_scales_the_gradient_to_its_norm(tmp_path):
     fit(tmp_path, "cpu", epochs=1, batch_size=ROWS, optimization=hr.Optimization(clip_norm=0.001))
-    moments = load_file(next(tmp_path.glob("*/adamw.safetensors")))
+    moments = saved_group(tmp_path, "adamw")
     means = torch.cat([each.flatten() for name, each in moments.items() if name.startswith("mean/")])
     assert means.norm() == pytest.approx(0.1 * 0.001, rel=1e-4)

@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
-from safetensors.torch import load_file
 
 import headrace as hr
 from headrace import ops
 from headrace.models.scoring import check_finite_weights
 from tests.models.next_item.sessions import item_table, schema_of
+from tests.training.test_checkpoints import saved_group
 
 ROWS = 64
 
@@ -73,8 +73,7 @@ def test_the_last_good_checkpoint_is_not_replaced(clicks, device, tmp_path):
     trainer = hr.Trainer(model, batch_size=8, device=device, checkpoint_dir=tmp_path, checkpoint_steps=1)
     with pytest.raises(hr.HeadraceError, match="by step 3"):
         trainer.fit(clicks)
-    (file,) = tmp_path.glob("checkpoint-*/weights.safetensors")
-    assert all(weight.isfinite().all() for weight in load_file(file).values())
+    assert all(weight.isfinite().all() for weight in saved_group(tmp_path, "weights").values())
 
 
 def test_missing_item_features_are_not_taken_for_divergence():

@@ -5,17 +5,18 @@ Under NCCL none of them makes the host wait for the GPU. Gloo is given copies on
 
 import struct
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from headrace.distributed.ranks import all_gather_int, all_to_all_bytes
 from headrace.errors import HeadraceError
 
-_BUCKET_BYTES = 32 << 20
 _PURPOSE_AND_COUNT = struct.Struct("<Iq")
 
 
@@ -40,12 +41,38 @@ def all_reduce(tensor: Tensor) -> Tensor:
     return sent.to(tensor.device)
 
 
-def all_reduce_in_place(tensors: Sequence[Tensor]) -> None:
-    """Small tensors travel together, because a collective costs much more than their bytes do."""
-    for bucket in _buckets(tensors):
-        flat = bucket[0].flatten() if len(bucket) == 1 else torch.cat([each.flatten() for each in bucket])
-        parts = all_reduce(flat).split([each.numel() for each in bucket])
-        torch._foreach_copy_(bucket, [part.view_as(each) for part, each in zip(parts, bucket, strict=True)])
+def start_all_reduce(tensor: Tensor) -> Callable[[], None]:
+    """Begin to sum a contiguous tensor over the ranks, in place. Call the result before using it."""
+    sent = _sendable(tensor)
+    work: Any = dist.all_reduce(sent, async_op=True)
+
+    def wait() -> None:
+        work.wait()
+        tensor.copy_(sent)  # Nothing is copied if they are the same.
+
+    return wait
+
+
+def start_all_gather(tensor: Tensor) -> Callable[[], Tensor]:
+    """Begin to stack the ranks' tensors, which have one shape. The result gives the stack."""
+    sent = _sendable(tensor)
+    stack = sent.new_empty(group_size(), *sent.shape)
+    # PyTorch 2.13 renamed it.
+    gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+    work: Any = gather(stack.flatten(0, 1), sent, async_op=True)
+
+    def wait() -> Tensor:
+        work.wait()
+        return stack.to(tensor.device)
+
+    return wait
+
+
+def all_gather_ints(numbers: ArrayLike) -> NDArray[np.int64]:
+    """The ranks' arrays, which have one shape, stacked. They go from host to host, in one round."""
+    own = np.asarray(numbers, np.int64)
+    received = all_to_all_bytes([own.tobytes()] * group_size(), [own.nbytes] * group_size())
+    return np.frombuffer(b"".join(received), np.int64).reshape(-1, *own.shape)
 
 
 def all_gather(*tensors: Tensor) -> list[list[Tensor]]:
@@ -107,19 +134,6 @@ class _AllToAll(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return all_to_all(gradient, *context.counts), None, None
-
-
-def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    bucket: list[Tensor] = []
-    room = _BUCKET_BYTES
-    for tensor in tensors:
-        if bucket and (tensor.nbytes > room or tensor.dtype != bucket[0].dtype):
-            yield bucket
-            bucket, room = [], _BUCKET_BYTES
-        bucket.append(tensor)
-        room -= tensor.nbytes
-    if bucket:
-        yield bucket
 
 
 def _gathered(tensor: Tensor, lengths: list[int]) -> list[Tensor]:

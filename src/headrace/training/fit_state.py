@@ -6,19 +6,20 @@ from dataclasses import asdict, dataclass, field, replace
 from torch import Tensor
 
 from headrace.distributed.ranks import on_every_rank
+from headrace.distributed.world import current_world
 from headrace.io.commit.records import check_type
 from headrace.io.fingerprint import Fingerprint, to_json
 from headrace.loader import Loader
 from headrace.metrics import Metrics
 from headrace.tasks.hyperparameters import Choices, Hyperparameters
+from headrace.training.checkpoint_blocks import SavedTensors, whole_shapes
 from headrace.training.checkpoints import Checkpoint, Checkpoints
 from headrace.training.early_stopping import copy_into, room_for
 from headrace.training.identity import another_fit, check_shapes
 from headrace.training.parallel.parallelism import Parallelism
 from headrace.training.step import TrainStep
 
-# The groups of tensors that may be sharded among the ranks.
-_SHARDED_GROUPS = ("weights", "tables", "adamw", "average", "best")
+_SHARDED_WITH_THEIR_TABLE = ("weights", "best", "average", "tables", "adamw/mean", "adamw/square")
 
 
 @dataclass
@@ -61,29 +62,34 @@ class FitState:
             "loader": self.loader.state_dict(),
             "progress": asdict(self.progress),
         }
-        groups = self._groups()
-        checkpoints.save(
-            state, groups | {name: self.parallelism.whole(groups[name]) for name in _sharded(groups)}
-        )
+        checkpoints.save(state, self._tensors(), self._sharded_rows())
 
     def load(self, checkpoint: Checkpoint, *, validated: bool) -> None:
         """The model is changed only once all of the checkpoint is known to suit it."""
-        saved: dict[str, dict[str, Tensor]] = {}
+        world, sharded_rows = current_world(), self._sharded_rows()
+        saved: SavedTensors
 
-        def read() -> None:
+        def check() -> None:
+            nonlocal saved
             with checkpoint.reading_state():
                 self.progress = _saved_progress(checkpoint, validated)
                 self.loader.load_state_dict(checkpoint.state["loader"])
             if validated and self.progress.history:
                 self.best_weights = room_for(self.parallelism.weights())
-            for name, live in self._groups().items():
-                whole = checkpoint.tensors(name)
-                saved[name] = self.parallelism.own_part(whole) if name in _SHARDED_GROUPS else whole
-                check_shapes(checkpoint, saved[name], live)
+            saved = checkpoint.tensors(self._groups())
+            check_shapes(checkpoint, saved.shapes, whole_shapes(self._tensors(), sharded_rows))
+            saved.verify(world)
 
-        on_every_rank(read)
-        for name, live in self._groups().items():
-            copy_into(live, saved[name])
+        on_every_rank(check)
+        on_every_rank(lambda: saved.copy_into(self._tensors(), sharded_rows, world))
+
+    def _tensors(self) -> dict[str, Tensor]:
+        groups = self._groups()
+        return {f"{group}/{name}": each for group in groups for name, each in groups[group].items()}
+
+    def _sharded_rows(self) -> dict[str, int]:
+        tables = self.parallelism.sharded_rows().items()
+        return {f"{prefix}/{name}": rows for name, rows in tables for prefix in _SHARDED_WITH_THEIR_TABLE}
 
     def _groups(self) -> dict[str, dict[str, Tensor]]:
         groups = {
@@ -139,10 +145,6 @@ def _saved_progress(checkpoint: Checkpoint, validated: bool) -> Progress:
     if validated and any(metric not in metrics for metrics in progress.history):
         raise ValueError(f"an entry of its history lacks {metric!r}")
     return progress
-
-
-def _sharded(groups: dict[str, dict[str, Tensor]]) -> list[str]:
-    return [name for name in _SHARDED_GROUPS if name in groups]
 
 
 def _added(totals: Sequence[float], more: Sequence[float]) -> list[float]:

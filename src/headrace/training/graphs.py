@@ -7,12 +7,15 @@ spare, and a few graphs with slots of different sizes cover a loader's batches.
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 import torch
 
 from headrace.loader import Batch
 from headrace.loader.slot import BatchSlot, list_sizes
 from headrace.runtime.cuda_graphs import capture
+
+Result = TypeVar("Result")
 
 _SLACK = 1.1
 _MAX_WASTE = 1.3
@@ -21,37 +24,42 @@ _MAX_GRAPHS = 12
 _STEPS_BEFORE_CAPTURE = 2
 
 
+def has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 @dataclass(frozen=True)
-class _Recording:
+class _Recording(Generic[Result]):
     graph: torch.cuda.CUDAGraph
     slot: BatchSlot
+    result: Result
 
 
-class GraphedStep:
+class GraphedStep(Generic[Result]):
     """A training step that is captured as a CUDA graph and replayed, for the batches of one loader.
 
-    `step` must never wait for the device, change nothing on the host, and leave its results in tensors
-    that were there before it.
+    `step` must never wait for the device, and change nothing on the host. What is to last goes into tensors
+    that were there before it. Those that it returns hold their values only until the next call.
     """
 
-    def __init__(self, step: Callable[[Batch], None], device: torch.device) -> None:
+    def __init__(self, step: Callable[[Batch], Result], device: torch.device) -> None:
         self._step, self._device = step, device
-        self._recordings: list[_Recording] = []
+        self._recordings: list[_Recording[Result]] = []
         self._unrecorded_steps: Counter[int] = Counter()
         self._sizes_seen: set[tuple[int, ...]] = set()
 
-    def __call__(self, batch: Batch) -> None:
+    def __call__(self, batch: Batch) -> Result:
         recording = self._recording_for(batch)
         if recording is None:
             self._unrecorded_steps[batch.num_rows] += 1
             if not self._recordings:
                 self._sizes_seen.add(tuple(list_sizes(batch)))
-            self._step(batch)
-        else:
-            recording.slot.fill(batch)
-            recording.graph.replay()
+            return self._step(batch)
+        recording.slot.fill(batch)
+        recording.graph.replay()
+        return recording.result
 
-    def _recording_for(self, batch: Batch) -> _Recording | None:
+    def _recording_for(self, batch: Batch) -> _Recording[Result] | None:
         sizes = list_sizes(batch)
         fitting = [
             each
@@ -70,8 +78,25 @@ class GraphedStep:
         self._recordings.append(self._record(BatchSlot(batch, 1.0 if is_constant else _SLACK)))
         return self._recordings[-1]
 
-    def _record(self, slot: BatchSlot) -> _Recording:
+    def _record(self, slot: BatchSlot) -> _Recording[Result]:
         # No graph needs what another left behind, so all can work in the same memory.
         sibling = self._recordings[0].graph if self._recordings else None
-        graph, _ = capture(lambda: self._step(slot.batch), self._device, sibling)
-        return _Recording(graph, slot)
+        graph, result = capture(lambda: self._step(slot.batch), self._device, sibling)
+        return _Recording(graph, slot, result)
+
+
+class GraphedCall:
+    """Likewise, work that takes no batch and gives no result, and so needs only one graph."""
+
+    def __init__(self, work: Callable[[], None], device: torch.device) -> None:
+        self._work, self._device, self._calls = work, device, 0
+        self._graph: torch.cuda.CUDAGraph | None = None
+
+    def __call__(self) -> None:
+        if self._calls == _STEPS_BEFORE_CAPTURE:
+            self._graph, _ = capture(self._work, self._device, None)
+        self._calls += 1
+        if self._graph is None:
+            self._work()
+        else:
+            self._graph.replay()

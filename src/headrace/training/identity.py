@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from torch import Tensor, nn
+from torch import nn
 
 from headrace.dataset import Dataset, lazy_table_of
 from headrace.errors import HeadraceError
@@ -27,6 +27,7 @@ from headrace.models.features import declared_features
 from headrace.models.scoring import unwrapped
 from headrace.tasks.family import Task
 from headrace.tasks.registry import family_of, family_saved_as
+from headrace.training.checkpoint_blocks import Shapes
 from headrace.training.checkpoints import Checkpoint
 
 _log = logging.getLogger(__name__)
@@ -110,12 +111,11 @@ def _seems_renamed(checkpoint: Checkpoint, identity: Fingerprint) -> bool:
     return CODE in now and CODE not in then and family_saved_as(str(then.get("name"))) is None
 
 
-def check_shapes(checkpoint: Checkpoint, saved: Mapping[str, Tensor], live: Mapping[str, Tensor]) -> None:
-    for name in {**saved, **live}:
-        then, now = (
-            f"of shape {list(each[name].shape)}" if name in each else "absent" for each in (saved, live)
-        )
+def check_shapes(checkpoint: Checkpoint, saved: Shapes, live: Shapes) -> None:
+    for key in live | saved:
+        then, now = (f"of shape {each[key]}" if key in each else "absent" for each in (saved, live))
         if then != now:
+            name = key.partition("/")[2]
             raise another_fit(checkpoint, f"the tensor {name!r} was {then}, and is now {now}")
 
 

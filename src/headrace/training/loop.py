@@ -21,7 +21,6 @@ from headrace.tasks.hyperparameters import validation_steps
 from headrace.training.batches import EvaluationBatches, TrainingBatches
 from headrace.training.early_stopping import best_validation, copy_into
 from headrace.training.fit_state import FitState
-from headrace.training.graphs import GraphedStep
 from headrace.training.logs import LogValidation
 from headrace.training.randomness import seed_of
 
@@ -102,8 +101,7 @@ class Loop:
     timings: Timings = field(default_factory=Timings)
 
     def __post_init__(self) -> None:
-        step = self.state.step
-        self._step: Callable[..., None] = GraphedStep(step, step.device) if step.is_capturable else step
+        self._step = self.state.step.graphed()
         self._rank, self._saved_steps = current_world().rank, self.state.progress.steps
         self._last_batch: Batch | None = None
 
@@ -197,8 +195,9 @@ class Loop:
         """Wait for the steps so far, and give their mean loss since the last validation."""
         done = self.state.progress
         count_writes(self.state.parallelism.model)
-        # Batch norm keeps statistics of each rank's own rows.
-        broadcast(self.state.parallelism.model.buffers())
+        # Batch norm keeps statistics of each rank's own rows. Writes through `data` are not counted, or the
+        # model would drop what it has derived from its buffers, which a CUDA graph may still read.
+        broadcast(buffer.data for buffer in self.state.parallelism.model.buffers())
         done.add(*self.state.step.take_totals())
         loss = done.mean_loss(self.task.head_weights)
         self._refuse_unless_finite(loss)

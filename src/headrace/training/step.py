@@ -5,28 +5,29 @@ The backward pass gets it times the first head's count, which is the scale that 
 divides that out again.
 """
 
-from itertools import compress
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import get_total_norm
 
-from headrace.distributed.collectives import all_reduce, all_reduce_in_place, is_alone
+from headrace.distributed.collectives import all_reduce
 from headrace.loader import Batch
 from headrace.models.layers import has_hooks
 from headrace.models.scoring import needs_every_rank
 from headrace.tasks.family import Task
 from headrace.tasks.hyperparameters import Hyperparameters
 from headrace.tasks.registry import family_of
+from headrace.training.graphs import GraphedStep, has_graphs
 from headrace.training.optimisers import AdamW, WeightAverage, ema_update_rate
 from headrace.training.parallel.parallelism import Parallelism
 
 
 class TrainStep:
-    """One optimiser step: the forward and backward passes, the all-reduce of gradients, and the update.
+    """One optimiser step in a single process: the forward and backward passes, and the update.
 
-    Make it inside `parallelism.fitting`. In a single process a call never waits for the device, and all that
-    lasts from one call to the next is in tensors that exist from the start and stay where they are.
+    Make it inside `parallelism.fitting`. A call never waits for the device, and all that lasts from one call
+    to the next is in tensors that exist from the start and stay where they are.
     """
 
     def __init__(
@@ -35,12 +36,10 @@ class TrainStep:
         self._task, self._parallelism, self._hyperparameters = task, parallelism, hyperparameters
         self.device = device
         self._dense = parallelism.dense_parameters()
-        self._sharded = [name for name in parallelism.sharded_rows() if name in self._dense]
-        self._replicated = {name: each for name, each in self._dense.items() if name not in self._sharded}
         self._in_bfloat16 = _has_bfloat16(device)
         self._runs_empty_batches = needs_every_rank(parallelism.model)
-        is_plain = device.type == "cuda" and is_alone() and hyperparameters.accumulation == 1
-        self.is_capturable = is_plain and _is_capturable(parallelism.model)
+        is_plain = has_graphs(device) and hyperparameters.accumulation == 1
+        self._is_capturable = is_plain and _is_capturable(parallelism.model)
 
         self._head_weights = torch.tensor(task.head_weights, dtype=torch.float32, device=device)
         self._losses = torch.zeros_like(self._head_weights, dtype=torch.float64)
@@ -70,22 +69,14 @@ class TrainStep:
 
     def __call__(self, *batches: Batch) -> None:
         """There are several batches only if gradients are accumulated."""
-        first, *others = map(self._task.target_counts, batches)
-        counts = all_reduce(sum(others, first))
+        divisor, shares = self._divisor_and_shares(counts := self._target_counts(batches))
         self._counts += counts
-        counts = counts.clamp(min=1)
-        divisor = counts[0]
-        shares = self._head_weights * (divisor / counts)
-        for batch in batches:
-            if batch.num_rows or self._runs_empty_batches:
-                self._add_gradients(batch, shares)
+        self._update_dense(self._dense_gradients(batches, shares), divisor)
+        self._parallelism.step_tables(self._parallelism.take_table_gradients())
 
-        gradients = self._take_dense_gradients()
-        if (clip_norm := self._hyperparameters.clip_norm) and gradients:
-            divisor = divisor.maximum(self._norm_of(gradients) / clip_norm)
-        self.adamw.step(gradients, divisor)
-        self._parallelism.step_tables()
-        self.average.update()
+    def graphed(self) -> Callable[..., None]:
+        """A function that does the same, with CUDA graphs where the model and the device allow them."""
+        return GraphedStep(self, self.device) if self._is_capturable else self
 
     def take_totals(self) -> tuple[list[float], list[float]]:
         """Each head's summed loss and targets on all ranks since the last call. It waits for the device."""
@@ -93,6 +84,27 @@ class TrainStep:
         self._losses.zero_()
         self._counts.zero_()
         return losses, counts
+
+    def _target_counts(self, batches: Sequence[Batch]) -> Tensor:
+        first, *others = map(self._task.target_counts, batches)
+        return sum(others, first)
+
+    def _divisor_and_shares(self, counts: Tensor) -> tuple[Tensor, Tensor]:
+        """What AdamW divides the gradients by, and each head's factor in the backward pass."""
+        counts = counts.clamp(min=1)
+        return counts[0], self._head_weights * (counts[0] / counts)
+
+    def _dense_gradients(self, batches: Sequence[Batch], shares: Tensor) -> dict[str, Tensor]:
+        """The forward and backward passes. A parameter that they do not use has no gradient."""
+        for batch in batches:
+            if batch.num_rows or self._runs_empty_batches:
+                self._add_gradients(batch, shares)
+        gradients = {}
+        for name, weight in self._dense.items():
+            if (gradient := weight.grad) is not None:
+                gradients[name] = gradient.to_dense() if gradient.is_sparse else gradient
+                weight.grad = None
+        return gradients
 
     @torch.enable_grad()
     def _add_gradients(self, batch: Batch, shares: Tensor) -> None:
@@ -102,44 +114,14 @@ class TrainStep:
         losses.backward(shares)
         self._losses += losses.detach()
 
-    def _take_dense_gradients(self) -> dict[str, Tensor]:
-        """Summed over the ranks. A parameter that no rank used has none, so AdamW does not decay it."""
-        gradients = {}
-        for name, weight in self._dense.items():
-            if (gradient := weight.grad) is not None:
-                gradients[name] = gradient.to_dense() if gradient.is_sparse else gradient
-                weight.grad = None
-        if is_alone() or not self._replicated:
-            return gradients
-        sharded = {name: gradients.pop(name) for name in self._sharded if name in gradients}
-        return self._all_reduce(gradients) | sharded
+    def _update_dense(self, gradients: Mapping[str, Tensor], divisor: Tensor) -> None:
+        if (clip_norm := self._hyperparameters.clip_norm) and gradients:
+            divisor = divisor.maximum(self._norm_of(gradients) / clip_norm)
+        self.adamw.step(gradients, divisor)
+        self.average.update()
 
-    def _norm_of(self, gradients: dict[str, Tensor]) -> Tensor:
-        norm = get_total_norm([each for name, each in gradients.items() if name in self._replicated]).float()
-        if shards := [gradients[name] for name in self._sharded if name in gradients]:
-            norm = (norm.square() + all_reduce(get_total_norm(shards).float().square())).sqrt()
-        return norm
-
-    def _all_reduce(self, own: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The number of ranks that used each parameter travels with the gradients, in no further collective.
-
-        Only a rank that left a parameter unused has to wait for the device, to read those numbers.
-        """
-        gradients = {
-            name: own[name] if name in own else torch.zeros_like(each)
-            for name, each in self._replicated.items()
-        }
-        last = next(reversed(gradients.values()))
-        uses_all = len(own) == len(gradients)
-        users = (
-            last.new_ones(len(gradients))
-            if uses_all
-            else last.new_tensor([name in own for name in gradients])
-        )
-        all_reduce_in_place([*gradients.values(), users])
-        if uses_all:
-            return gradients
-        return dict(compress(gradients.items(), users.tolist()))
+    def _norm_of(self, gradients: Mapping[str, Tensor]) -> Tensor:
+        return get_total_norm(gradients.values()).float()
 
 
 def _is_capturable(model: nn.Module) -> bool:

@@ -6,16 +6,17 @@ import os
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from headrace.dataset import Dataset, lazy_table_of
+from headrace.distributed.collectives import is_alone
 from headrace.distributed.ranks import check_same_on_every_rank, on_every_rank
 from headrace.distributed.world import current_world
 from headrace.errors import HeadraceError, whole_number
+from headrace.io.remote import Location, StorageOptions
 from headrace.metrics import Metrics
 from headrace.metrics.top_k import Evaluation
 from headrace.models.embedding_table import shards_of
@@ -33,6 +34,7 @@ from headrace.training.fit_state import FitState, resumed_hyperparameters
 from headrace.training.identity import check_identity, identity_of
 from headrace.training.logs import reporting, summary_writer
 from headrace.training.loop import CheckpointSchedule, Loop, Timings
+from headrace.training.parallel.distributed_step import DistributedStep
 from headrace.training.parallel.parallelism import Parallelism
 from headrace.training.parallel.replicated import Replicated
 from headrace.training.parallel.sharding import Sharded, shard
@@ -59,8 +61,9 @@ class Trainer:
         evaluation: How a next-item model is measured.
         seed: For the order of rows and for dropout. The model's first weights are the caller's.
         device: By default this rank's GPU if there is one, else the CPU.
-        checkpoint_dir: Where to keep the latest checkpoint. All ranks must see the same folder.
+        checkpoint_dir: The folder or URL at which to keep the latest checkpoint. All ranks must see it.
         checkpoint_steps: Save after every so many steps. By default, as often as costs little time.
+        storage_options: For fsspec, if `checkpoint_dir` is a URL.
         log_dir: Where to write logs for TensorBoard.
         shard_tables: Divide the rows of the model's embedding tables among the ranks.
 
@@ -86,8 +89,9 @@ class Trainer:
         evaluation: object = None,
         seed: int = 0,
         device: DeviceLike = None,
-        checkpoint_dir: str | os.PathLike[str] | None = None,
+        checkpoint_dir: Location | None = None,
         checkpoint_steps: int | None = None,
+        storage_options: StorageOptions = None,
         log_dir: str | os.PathLike[str] | None = None,
         shard_tables: bool = False,
     ) -> None:
@@ -107,7 +111,8 @@ class Trainer:
             if checkpoint_dir is None:
                 raise HeadraceError("checkpoint_steps needs a folder to save to. Give checkpoint_dir too.")
         self.checkpoint_dir, self._checkpoint_steps, self._log_dir = checkpoint_dir, checkpoint_steps, log_dir
-        self._own_folders: set[Path] = set()
+        self._storage_options = storage_options
+        self._own_folders: set[str] = set()
         if log_dir is not None:
             summary_writer()
 
@@ -140,7 +145,8 @@ class Trainer:
                 **self._choices.given(),
             )
             task = self._task(self.evaluation)
-            checkpoints = None if self.checkpoint_dir is None else Checkpoints(self.checkpoint_dir)
+            folder = self.checkpoint_dir
+            checkpoints = None if folder is None else Checkpoints(folder, self._storage_options)
             checkpoint = self._checkpoint_to_resume(checkpoints, resume)
             train = self._examples(task, train, "the training data")
             valid = None if valid is None else self._examples(task, valid, "the validation data")
@@ -217,7 +223,8 @@ class Trainer:
                 f"{type(self.model).__name__} has no parameter to train. Unfreeze at least one."
             )
 
-        step = TrainStep(task, self._parallelism, hyperparameters, self.device)
+        step_class = TrainStep if is_alone() else DistributedStep
+        step = step_class(task, self._parallelism, hyperparameters, self.device)
         state = FitState(hyperparameters, self._parallelism, step, batches.loader)
         if checkpoint is None:
             self._prepare(task, train)
@@ -229,7 +236,7 @@ class Trainer:
         if checkpoints is not None:
             if checkpoint is None:
                 checkpoints.clear()
-            self._own_folders.add(checkpoints.folder)
+            self._own_folders.add(str(checkpoints.folder))
             save = partial(state.save, checkpoints, identity)
         stack.enter_context(seeded(seed_of(self._seed, rank, steps), self.device))
         report = stack.enter_context(reporting(task, self._log_dir, steps))
@@ -246,7 +253,7 @@ class Trainer:
                 raise HeadraceError("resume=True needs a checkpoint. Give the Trainer its checkpoint_dir.")
             return None
         latest = checkpoints.latest()
-        if latest is not None and not (resume or checkpoints.folder in self._own_folders):
+        if latest is not None and not (resume or str(checkpoints.folder) in self._own_folders):
             raise HeadraceError(
                 f"{checkpoints.folder} holds the checkpoint of an earlier fit. Go on from it with "
                 "resume=True, choose another checkpoint_dir, or remove it."

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from torch import Tensor, nn
 
+from headrace.kernels.adagrad import RowGradients
 from headrace.tasks.hyperparameters import Hyperparameters
 
 
@@ -36,8 +37,11 @@ class Parallelism(Protocol):
 
     def set_table_rate(self, rate: float) -> None: ...
 
-    def step_tables(self) -> None:
-        """Apply and drop the tables' gradients."""
+    def take_table_gradients(self) -> dict[str, RowGradients]:
+        """What this rank's backward passes have found for each table, which is left without a gradient."""
+
+    def step_tables(self, gradients: Mapping[str, RowGradients]) -> None:
+        """Apply the gradients, which must be those of all ranks."""
 
     def broadcast_weights(self) -> None:
         """Give all ranks rank 0's values of the weights and buffers of which each has a copy."""
@@ -47,9 +51,3 @@ class Parallelism(Protocol):
 
     def table_state(self) -> dict[str, Tensor]:
         """Likewise, the live tensors of the tables' optimiser."""
-
-    def whole(self, parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """On rank 0, all ranks' `weights` or `table_state`, or copies, in a form that names no rank."""
-
-    def own_part(self, whole: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """This rank's part of what `whole` gave at any world size. Every rank has all of it, on the host."""

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from headrace.distributed.collectives import all_gather, broadcast, is_alone
+from headrace.distributed.collectives import broadcast
 from headrace.kernels.adagrad import RowGradients, sum_of_gradients
 from headrace.models.embeddings import FusedEmbedding
 from headrace.models.next_item.encoders import IdVectors
@@ -65,13 +65,15 @@ class Replicated:
         if self._tables:
             self._rate.fill_(rate)
 
-    def step_tables(self) -> None:
-        sharded = self.sharded_rows()
-        for name, (table, optimizer) in self._tables.items():
-            gradients = _take_gradient(table, self._row_gradients[table])
-            if not (is_alone() or name in sharded):
-                gradients = RowGradients(*_all_reduce_rows(*gradients.expanded(table.dtype)))
-            optimizer.step(gradients)
+    def take_table_gradients(self) -> dict[str, RowGradients]:
+        return {
+            name: _take_gradient(table, self._row_gradients[table])
+            for name, (table, _) in self._tables.items()
+        }
+
+    def step_tables(self, gradients: Mapping[str, RowGradients]) -> None:
+        for name, (_, optimizer) in self._tables.items():
+            optimizer.step(gradients[name])
 
     def broadcast_weights(self) -> None:
         sharded = self.sharded_rows()
@@ -82,12 +84,6 @@ class Replicated:
 
     def table_state(self) -> dict[str, Tensor]:
         return {name: optimizer.squares for name, (_, optimizer) in self._tables.items()}
-
-    def whole(self, parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return dict(parts)
-
-    def own_part(self, whole: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return dict(whole)
 
     def _trained(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
@@ -104,20 +100,3 @@ def _take_gradient(table: nn.Parameter, reported: list[RowGradients]) -> RowGrad
     if not parts:
         return RowGradients(table.new_empty(0, dtype=torch.int64), table.new_empty(0, table.shape[1]))
     return sum_of_gradients(parts)
-
-
-def _all_reduce_rows(rows: Tensor, gradient_rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row once. NCCL takes no sparse tensors, so ids and rows travel as dense ones.
-
-    A GPU adds what falls on one row in no fixed order. No rank sends a row twice, and the ranks' parts are
-    added one after another, so all get the same bits and the replicas cannot drift apart.
-    """
-    return _sums_by_row(*all_gather(*_sums_by_row([rows], [gradient_rows])))
-
-
-def _sums_by_row(rows: list[Tensor], gradient_rows: list[Tensor]) -> tuple[Tensor, Tensor]:
-    distinct, slots = torch.cat(rows).unique(return_inverse=True)
-    sums = gradient_rows[0].new_zeros(len(distinct), gradient_rows[0].shape[1])
-    for some_slots, part in zip(slots.split([len(part) for part in rows]), gradient_rows, strict=True):
-        sums.index_add_(0, some_slots, part)
-    return distinct, sums

@@ -48,22 +48,6 @@ class Sharded(Replicated):
     def sharded_rows(self) -> dict[str, int]:
         return {name: table.shard.rows for name, table in self._sharded.items() if table.shard}
 
-    def whole(self, parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        shards = shards_of(self.model)
-        return {
-            name: _joined_rows(part, own) if part.dim() and (own := shards.get(name.split("/")[-1])) else part
-            for name, part in parts.items()
-        }
-
-    def own_part(self, whole: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        shards = shards_of(self.model)
-        return {
-            name: all[own.rank :: own.ranks]
-            if all.dim() and (own := shards.get(name.split("/")[-1]))
-            else all
-            for name, all in whole.items()
-        }
-
 
 def shard(model: nn.Module, device: torch.device, *, are_alike: bool = False) -> None:
     """Divide the model's tables among the ranks, and move all of it to `device`. Every rank calls it.
