@@ -69,6 +69,22 @@ class ShareOfParity(ops.FittedTensorOp):
         return statistics["counts"][values % 2] / statistics["counts"].sum()
 
 
+def sum_and_sign(frame):
+    return {"sum": frame["x"] + frame["time"], "x": frame["x"] > 2}
+
+
+def rank_within_key(frame):
+    return frame.sort_values("time", kind="stable").groupby("key", dropna=False).cumcount().to_frame("rank")
+
+
+def named_size(sizes):
+    return sizes.map({7: "small", 9: "large"})
+
+
+def day_of(texts):
+    return texts.str.strip().astype("datetime64[s]") if len(texts) else texts
+
+
 def mix(bits):
     bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 % 2**64
     bits = (bits ^ bits >> 27) * 0x94D049BB133111EB % 2**64

@@ -44,6 +44,43 @@ def tagged(op, **facts):
 TUPLES = {"a": ["y", "x", None, "y", None, "x"], "b": [1.0, 2.0, 2.0, 1.0, NAN, None]}
 
 TABLE_CASES = {
+    "function of a frame": Case(
+        ["x"]
+        >> ops.AddTags(["kept"])
+        >> ops.FrameOp(own_code.sum_and_sign, {"sum": "int8", "x": bool}, "time"),
+        {"x": [1, 5], "time": [10, None]},
+        {"x": [False, True], "sum": [11, None]},
+        schema={"sum": {"dtype": pa.int8()}, "x": {"tags": {"kept"}}},
+    ),
+    "function of all the rows of a key": Case(
+        ["time"] >> ops.GroupedFrameOp(own_code.rank_within_key, {"rank": "int32"}, by="key"),
+        SCATTERED,
+        {"rank": [1, 0, 0, 0, 1, 2]},
+    ),
+    "functions whose type depends on the values": Case(
+        (["size"] >> ops.Clip(max_value=9) >> own_code.named_size >> ops.Categorify())
+        + (["day"] >> ops.LambdaOp(own_code.day_of) >> own_code.year_of >> ops.Clip(2000)),
+        {"size": [7, 50, 9, 8], "day": ["2024-05-01", "1999-01-02", None, "2025-01-01"]},
+        {"size": [4, 3, 3, 1], "day": [2024, 2000, None, 2025]},
+    ),
+    "a key beside its join comes once, with all its tags": Case(
+        (["item"] >> ops.AddTags(["a"]))
+        + (["item"] >> ops.JoinExternal(PRICES[:2], "item") >> ops.AddTags(["b"]))
+        - "tags",
+        ORDERS,
+        {"item": [8, 5, 7, None], "price": [2.5, None, 1.5, None]},
+        schema={"item": {"tags": {"a", "b"}}},
+    ),
+    "lists of lists": Case(
+        ["key", "tags"] >> ops.Groupby("key", sort_cols="time") >> ops.Rename({"tags_list": "all"}),
+        SCATTERED | {"tags": [["p", None], [], ["q"], None, ["r"], ["s"]]},
+        {"key": ["a", "b", None], "all": [[[], ["r"]], [None, ["p", None], ["s"]], [["q"]]]},
+    ),
+    "a slice of lists of lists": Case(
+        ops.ListSlice(-2),
+        {"x": [[[1], [], [2, 3]], None, [None]]},
+        {"x": [[[], [2, 3]], None, [None]]},
+    ),
     "rolling": Case(
         ["x"] >> ops.Rolling("key", "time", windows=[2], aggs=["count", "mean"], keep_all=True),
         SCATTERED,

@@ -29,6 +29,7 @@ def test_the_sample_with_every_op_still_opens(device):
     assert result == {name: approximately(values) for name, values in saved["output"].items()}
     held = {type(node.op).__name__ for node in in_order(workflow._fitted.graph) if isinstance(node, Apply)}
     added_since = {"QuantileBins", "AsVector", "Rolling", "History", "SinceLast", "JoinAsOf"}
+    added_since |= {"FrameOp", "GroupedFrameOp"}
     assert set(ops.__all__) - held == {"TensorOp", "FittedTensorOp", "get_embedding_sizes", *added_since}
 
 

@@ -161,6 +161,9 @@ def test_mistakes_are_named(logs):
         hr.Workflow(["usr"] >> ops.Categorify()).fit(raw)
     with pytest.raises(hr.HeadraceError, match="Two branches of the workflow both give a column 'item'"):
         hr.Workflow(graph() + ["item"]).fit(raw)  # noqa: RUF005
+    lists = pa.table({"x": [[1, 2]]})
+    with pytest.raises(hr.HeadraceError, match="Two branches of the workflow both give a column 'x'"):
+        hr.Workflow((["x"] >> ops.ListSlice(1)) + "x").fit(lists)
     with pytest.raises(hr.HeadraceError, match=r"hr\.Dataset\(path\)"):
         unfitted.fit(str(logs))
 

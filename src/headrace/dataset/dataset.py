@@ -279,8 +279,13 @@ def with_hidden(dataset: Dataset) -> Dataset:
 def dataset_of(table: LazyTable, like: Dataset | None = None) -> Dataset:
     """The user's handle on a LazyTable. It keeps the class and the user's own attributes of `like`."""
     dataset = Dataset.__new__(Dataset) if like is None else copy.copy(like)
-    dataset._table, dataset._with_hidden = table, None
+    rebind(dataset, table)
     return dataset
+
+
+def rebind(dataset: Dataset, table: LazyTable) -> None:
+    """Make the handle stand for another table, for a subclass whose interface changes it in place."""
+    dataset._table, dataset._with_hidden = table, None
 
 
 def open_output(written: LazyTable, path: str | os.PathLike[str], options: StorageOptions) -> Dataset:

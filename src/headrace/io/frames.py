@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, install_hint
 from headrace.io.casting import cast_column, common_schema
 from headrace.io.source import ReadPath, Source, Span
 from headrace.runtime.threads import on_all_cores
@@ -171,7 +171,7 @@ def arrow_to_pandas(table: pa.Table) -> Any:
     try:
         import pandas
     except ImportError as error:
-        raise HeadraceError("This needs pandas: install the extra 'headrace[pandas]'.") from error
+        raise HeadraceError(f"This needs pandas. {install_hint('pandas')}") from error
     frame = table.to_pandas()
     for name, column in zip(table.column_names, table.columns, strict=True):
         if pa.types.is_integer(column.type) and column.null_count:

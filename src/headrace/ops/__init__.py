@@ -6,6 +6,7 @@ from headrace.ops.custom import FittedTensorOp, TensorOp
 from headrace.ops.embedding_sizes import get_embedding_sizes
 from headrace.ops.fill import FillMedian, FillMissing
 from headrace.ops.filters import Dropna, Filter
+from headrace.ops.frame_ops import FrameOp, GroupedFrameOp
 from headrace.ops.functions import Derive, LambdaOp
 from headrace.ops.groupby import Groupby
 from headrace.ops.join_external import JoinExternal
@@ -51,7 +52,9 @@ __all__ = [
     "FillMissing",
     "Filter",
     "FittedTensorOp",
+    "FrameOp",
     "Groupby",
+    "GroupedFrameOp",
     "HashBucket",
     "HashedCross",
     "History",

@@ -11,7 +11,8 @@ from headrace.ops.base import Op
 from headrace.ops.conversion import refuse_wrapping, zero_where_missing
 from headrace.ops.non_finite import warn_of_non_finite
 from headrace.schema import ColumnSchema, Tags
-from headrace.table import Column, Lists, Numbers
+from headrace.table import Column, Lists, Numbers, Opaque
+from headrace.table.arrow import to_arrow
 from headrace.table.dtypes import is_numeric, is_opaque, storage_dtype
 from headrace.table.groups import Groups
 from headrace.table.numbers import number_schema, quantities_of
@@ -25,6 +26,9 @@ AGGREGATIONS = SELECTING + _COUNTING + _ARITHMETIC
 
 def aggregate_schema(column: ColumnSchema, aggregation: str, name: str) -> ColumnSchema:
     _check_type(column, aggregation)
+    if aggregation == "list" and column.is_list:
+        # No op or model reads the inner lists, so their tags and lengths would only mislead.
+        return ColumnSchema(name, pa.list_(pa.list_(column.value_dtype)), frozenset({Tags.LIST}))
     if aggregation == "list":
         return replace(column, name=name, dtype=pa.list_(column.dtype)).with_tags(Tags.LIST)
     if aggregation in SELECTING:
@@ -42,7 +46,7 @@ def sum_type(dtype: pa.DataType) -> pa.DataType:
 def _check_type(column: ColumnSchema, aggregation: str) -> None:
     if aggregation in _ARITHMETIC:
         suits, needs = is_numeric(number_schema(column).dtype), "numbers"
-    elif aggregation == "count":
+    elif aggregation in ("count", "list"):
         suits, needs = not is_opaque(column.dtype), "numbers, text, times or lists"
     else:
         is_flat = not column.is_list and not is_opaque(column.dtype)
@@ -56,6 +60,8 @@ def _check_type(column: ColumnSchema, aggregation: str) -> None:
 
 def aggregate(groups: Groups, arranged: Column, aggregation: str, name: str) -> Column:
     """Any aggregation but the first and last row, from a column in the order of the groups."""
+    if aggregation == "list" and isinstance(arranged, Lists):
+        return Opaque(pa.LargeListArray.from_arrays(groups.offsets.cpu().numpy(), to_arrow(arranged)))
     if aggregation == "list":
         return Lists(groups.offsets, arranged)
     if aggregation in ("min", "max"):

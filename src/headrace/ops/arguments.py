@@ -59,6 +59,12 @@ def float_type(argument: str, given: object) -> pa.DataType:
     return dtype
 
 
+def dtypes_in(argument: str, given: object) -> dict[str, pa.DataType]:
+    if not isinstance(given, Mapping) or not given or not all(isinstance(name, str) for name in given):
+        raise HeadraceError(f"{argument} must be a dict of types by column, not {given!r}.")
+    return {name: as_dtype(each, f"{argument}[{name!r}]") for name, each in given.items()}
+
+
 def properties_in(argument: str, given: object) -> dict[str, Any]:
     try:
         properties = json.loads(json.dumps(given or {}))

@@ -1,5 +1,6 @@
 """Merlin's rule of thumb for the embedding dimension of a categorical column."""
 
+import math
 from typing import Any
 
 from headrace.errors import HeadraceError
@@ -28,9 +29,13 @@ def get_embedding_sizes(source: Any) -> Sizes | tuple[Sizes, Sizes]:
     return (others, ragged) if ragged else others
 
 
+def embedding_size(cardinality: int) -> int:
+    return min(512, max(16, round(1.6 * math.pow(cardinality, 0.56))))
+
+
 def _size(column: ColumnSchema) -> tuple[int, int]:
     if column.cardinality is None:
         raise HeadraceError(
             f"The categorical column {column.name!r} has no cardinality. Use Categorify on it."
         )
-    return column.cardinality, min(512, max(16, round(1.6 * column.cardinality**0.56)))
+    return column.cardinality, embedding_size(column.cardinality)

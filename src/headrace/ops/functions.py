@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from headrace.errors import HeadraceError
 from headrace.io.frames import arrow_to_pandas
-from headrace.ops.arguments import columns_in, names_in, properties_in
+from headrace.ops.arguments import columns_in, dtypes_in, names_in, properties_in
 from headrace.ops.base import JointOp, Unit
 from headrace.ops.calculation import calculate, result_type
 from headrace.ops.expressions import Expression
@@ -81,7 +81,8 @@ class LambdaOp(RunsUserCode):
             own: there is a warning if its result is found to depend on the chunk.
         dependency: More columns for that frame.
         label: A name for the op.
-        dtype: The type of the result. By default, the one that `f` gives on made-up rows.
+        dtype: The type of the result, or a dict of them by column. By default, the one that `f` gives on
+            made-up rows, or on a sample of the fit's rows if those results do not fit it.
         tags, properties: Added to the result.
 
     >>> from headrace import Workflow
@@ -104,13 +105,16 @@ class LambdaOp(RunsUserCode):
                 "An expression goes in ops.Derive."
             )
         self._settle("dependency", columns_in("LambdaOp's dependency", self.dependency))
-        self._settle("dtype", None if self.dtype is None else as_dtype(self.dtype, "LambdaOp's dtype"))
+        if isinstance(self.dtype, Mapping):
+            self._settle("dtype", dtypes_in("LambdaOp's dtype", self.dtype))
+        elif self.dtype is not None:
+            self._settle("dtype", as_dtype(self.dtype, "LambdaOp's dtype"))
         self._settle("tags", names_in("LambdaOp's tags", self.tags))
         self._settle("properties", properties_in("LambdaOp's properties", self.properties))
 
     def units(self, groups: Sequence[Unit]) -> list[Unit]:
         units = super().units(groups)
-        return [tuple(dict.fromkeys(name for (name,) in units))] if self._takes_frame else units
+        return [tuple(dict.fromkeys(name for (name,) in units))] if self.takes_frame else units
 
     def also_reads(self) -> Node | Unit:
         assert isinstance(self.dependency, Node | tuple)
@@ -145,11 +149,27 @@ class LambdaOp(RunsUserCode):
             return any(is_bytes(one.type) and one != two for one, two in zip(first, second, strict=True))
         return False
 
+    def types_on(
+        self, rows: pa.Table, names: Sequence[str], *, only_misfits: bool = False
+    ) -> dict[str, pa.DataType]:
+        """The types of the results for some columns of real rows, where those show one.
+
+        `only_misfits` leaves out the results that fit the type which the op would give them anyway.
+        """
+        frame, inputs, found = arrow_to_pandas(rows), Schema.from_arrow(rows.schema), {}
+        for name in names:
+            with suppress(Exception), warnings.catch_warnings(action="ignore"):
+                array = self._call(frame, name)
+                fits = self._cast(array, name, self._result_type(inputs[name], inputs)) is not None
+                if not (fits and only_misfits) and (dtype := known_type(array)) is not None:
+                    found[name] = dtype
+        return found
+
     def _computed(self, inputs: Table) -> dict[str, Column]:
         frame, outputs = as_pandas(inputs), {}
         for column in vars(self)["_outputs"]:
             array = self._call(frame, column.name) if inputs.num_rows else pa.array([], column.dtype)
-            if (cast := self._cast(array, column.dtype)) is None:
+            if (cast := self._cast(array, column.name, column.dtype)) is None:
                 raise HeadraceError(
                     f"LambdaOp's function gave {array.type} for {column.name!r}, which does not fit the "
                     f"type {column.dtype}. Give the right one with LambdaOp(f, dtype=...)."
@@ -158,45 +178,35 @@ class LambdaOp(RunsUserCode):
         return outputs
 
     @property
-    def _takes_frame(self) -> bool:
+    def takes_frame(self) -> bool:
         return _required_arguments(self.f) == 2
 
     def _call(self, frame: Any, name: str) -> pa.Array:
-        result = self.f(frame[name].copy(), frame.copy()) if self._takes_frame else self.f(frame[name].copy())
-        if isinstance(result, type(frame[name])):
-            result = result.sort_index()
-        try:
-            array = pa.array(result, from_pandas=True)
-        except (pa.ArrowException, TypeError, OverflowError) as error:
-            raise HeadraceError(
-                f"LambdaOp's function gave no column for {name!r}: {error}. Return a Series of one type."
-            ) from error
-        if len(array) != len(frame):
-            raise HeadraceError(
-                f"LambdaOp's function gave {len(array)} values for {len(frame)} rows of column {name!r}. "
-                "Return one for each row, and drop rows with ops.Filter."
-            )
-        return array
+        result = self.f(frame[name].copy(), frame.copy()) if self.takes_frame else self.f(frame[name].copy())
+        return column_of_result(result, len(frame), "LambdaOp's function", name)
 
-    def _cast(self, array: pa.Array, dtype: pa.DataType) -> pa.Array | None:
+    def _given_type(self, name: str) -> pa.DataType | None:
+        return self.dtype.get(name) if isinstance(self.dtype, dict) else self.dtype
+
+    def _cast(self, array: pa.Array, name: str, dtype: pa.DataType) -> pa.Array | None:
         """The array in `dtype`, or None. An inferred type may not change the kind, as text to numbers."""
         found, wanted = (_column_of(each).value_dtype for each in (array.type, dtype))
         alike = all(is_kind(found) == is_kind(wanted) for is_kind in (is_bytes, is_time, pa.types.is_boolean))
+        may_cast = alike or self._given_type(name) is not None or found == pa.null()
         try:
-            return array.cast(dtype) if alike or self.dtype is not None or found == pa.null() else None
+            return array.cast(dtype) if may_cast else None
         except pa.ArrowException:
             return None
 
     def _result_type(self, column: ColumnSchema, inputs: Schema) -> pa.DataType:
-        if self.dtype is not None:
-            return self.dtype
+        if (given := self._given_type(column.name)) is not None:
+            return given
         sample = pa.table({each.name: _made_up(each.dtype) for each in inputs})
         # The function may well reject made-up values. If it is at fault, the real rows will show that.
         for rows in (sample, sample[:0]):
             with suppress(Exception), warnings.catch_warnings(action="ignore"):
-                result = _column_of(self._call(arrow_to_pandas(rows), column.name).type)
-                if not pa.types.is_null(result.value_dtype):
-                    return result.dtype
+                if (dtype := known_type(self._call(arrow_to_pandas(rows), column.name))) is not None:
+                    return dtype
         return column.dtype
 
 
@@ -205,6 +215,30 @@ op_for.register(Callable, LambdaOp)  # type: ignore[call-overload]
 
 def as_pandas(table: Table) -> Any:
     return arrow_to_pandas(table.to_arrow())
+
+
+def column_of_result(result: Any, rows: int, culprit: str, name: str) -> pa.Array:
+    """What a user's function gave for a frame of so many rows, in the order of that frame's index."""
+    if hasattr(result, "sort_index"):
+        result = result.sort_index()
+    try:
+        array = pa.array(result, from_pandas=True)
+    except (pa.ArrowException, TypeError, OverflowError) as error:
+        raise HeadraceError(
+            f"{culprit} gave no column for {name!r}: {error}. Return a Series of one type."
+        ) from error
+    if len(array) != rows:
+        raise HeadraceError(
+            f"{culprit} gave {len(array)} values for {rows} rows of column {name!r}. "
+            "Return one for each row, and drop rows with ops.Filter."
+        )
+    return array
+
+
+def known_type(array: pa.Array) -> pa.DataType | None:
+    """The type of a column that holds the array, or None if it has only untyped nulls."""
+    column = _column_of(array.type)
+    return None if pa.types.is_null(column.value_dtype) else column.dtype
 
 
 def _column_of(dtype: pa.DataType) -> ColumnSchema:

@@ -25,7 +25,7 @@ from headrace.ops.mixins.ids import ReadsIds
 from headrace.ops.text_times import warn_if_misordered
 from headrace.runtime.threads import spread_on
 from headrace.schema import Schema
-from headrace.table import Column, Numbers, Table
+from headrace.table import Column, Numbers, Opaque, Table
 from headrace.table.concat import concat
 from headrace.table.groups import Groups
 from headrace.table.numbers import quantities_of
@@ -104,7 +104,9 @@ class Groupby(KeyedOp, ReadsIds):
         outputs = self._of_large_key(inputs) if isinstance(inputs, KeyInParts) else self._of_keys(inputs)
         dtypes = dict(zip(self.binding.columns, self.binding.dtypes, strict=True))
         for name, column, how in self._outputs():
-            if name in outputs:
+            if how == "list" and isinstance(nested := outputs.get(name), Opaque):
+                outputs[name] = Opaque(nested.array.cast(pa.list_(pa.list_(dtypes[column]))))
+            elif name in outputs:
                 warn_of_overflow(self, name, how, dtypes[column], outputs[name])
         return outputs
 

@@ -3,6 +3,7 @@
 from dataclasses import KW_ONLY, dataclass, replace
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
@@ -12,9 +13,9 @@ from headrace.ops.arguments import integer, one_of, plain_number
 from headrace.ops.base import Unit
 from headrace.ops.conversion import as_stored, exact_in
 from headrace.ops.mixins.numbers import ReadsNumbers
-from headrace.schema import ColumnSchema, Schema, Tags
-from headrace.table import Column, Flat, Lists, Numbers, Table
-from headrace.table.arrow import flat_from_arrow
+from headrace.schema import ColumnSchema, Schema, Tags, is_list_type
+from headrace.table import Column, Flat, Lists, Numbers, Opaque, Table
+from headrace.table.arrow import flat_from_arrow, to_arrow
 from headrace.table.casts import cast_or_null
 from headrace.table.concat import concat
 from headrace.table.dtypes import is_bytes, is_fixed_bytes, is_spark_vector, is_time, is_uuid, storage_dtype
@@ -50,7 +51,7 @@ class ListSlice(ReadsNumbers):
         one_of("ListSlice's pad_side", self.pad_side, ("left", "right"))
         if not isinstance(self.pad_value, str):
             self._settle("pad_value", plain_number("ListSlice's pad_value", self.pad_value))
-        if self.pad and self._width is None:
+        if self.pad and self.width is None:
             raise HeadraceError(
                 f"ListSlice({self.start}, {self.end}) has no length to pad to. Give it a limit."
             )
@@ -60,7 +61,8 @@ class ListSlice(ReadsNumbers):
 
     def describe(self, inputs: Schema, state: None) -> Schema:
         (column,) = inputs
-        self._require_readable(column)
+        if self.pad or not is_list_type(column.value_dtype):
+            self._require_readable(column)
         if not column.is_list:
             raise HeadraceError(
                 f"ListSlice needs lists, but column {column.name!r} is {column.dtype}. Use Groupby first."
@@ -68,28 +70,41 @@ class ListSlice(ReadsNumbers):
         properties = {name: value for name, value in column.properties.items() if name != "value_count"}
         if self.pad:
             self._check_pad_value(column)
-            properties["value_count"] = {"min": self._width, "max": self._width}
+            properties["value_count"] = {"min": self.width, "max": self.width}
         return Schema(
             [replace(column, dtype=pa.list_(column.value_dtype), properties=properties).with_tags(Tags.LIST)]
         )
 
     def apply(self, inputs: Table, state: None) -> dict[str, Column]:
         ((name, lists),) = inputs.columns.items()
+        if isinstance(lists, Opaque):
+            return {name: self._of_nested(lists.array)}
         assert isinstance(lists, Lists)
+        sliced = self._sliced(lists)
+        return {name: self._padded(name, sliced, sliced.offsets.diff()) if self.pad else sliced}
+
+    def _of_nested(self, array: pa.Array) -> Opaque:
+        """Lists of lists stay in Arrow, on the host."""
+        lengths = torch.tensor(pc.list_value_length(array).fill_null(0).to_numpy(), dtype=torch.int64)
+        sliced = self._sliced(Lists(offsets_from_lengths(lengths), Opaque(array.flatten())))
+        inner = to_arrow(sliced.elements)
+        return Opaque(pa.ListArray.from_arrays(sliced.offsets.int().numpy(), inner, mask=array.is_null()))
+
+    def _sliced(self, lists: Lists) -> Lists:
         lengths, (start, end) = lists.offsets.diff(), self._bounds
         first = _place(start, lengths)
         kept = ((lengths if end is None else _place(end, lengths)) - first).clamp_(min=0)
         offsets = offsets_from_lengths(kept)
         positions = range_positions(first.add_(lists.offsets[:-1]), offsets, int(offsets[-1]))
-        sliced = Lists(offsets, lists.elements.take(positions), lists.valid)
-        return {name: self._padded(name, sliced, kept) if self.pad else sliced}
+        return Lists(offsets, lists.elements.take(positions), lists.valid)
 
     @property
     def _bounds(self) -> tuple[int, int | None]:
         return (0, self.start) if self.end is None and self.start > 0 else (self.start, self.end)
 
     @property
-    def _width(self) -> int | None:
+    def width(self) -> int | None:
+        """The most elements that the slice can hold, if there is a limit."""
         start, end = self._bounds
         if start < 0:
             return max(0, -start if end is None else end - start if end < 0 else min(-start, end))
@@ -111,13 +126,12 @@ class ListSlice(ReadsNumbers):
             )
 
     def _padded(self, name: str, lists: Lists, lengths: Tensor) -> Lists:
-        widths = torch.full_like(lengths, self._width or 0)
+        widths = torch.full_like(lengths, self.width or 0)
         offsets = offsets_from_lengths(widths if lists.valid is None else widths.mul_(lists.valid))
         size, count = int(offsets[-1]), len(lists.elements)
         if size > _MAX_ELEMENTS:
             raise HeadraceError(
-                f"Padding column {name!r} to {self._width} gives a chunk over 2^31 values. "
-                "Lower memory_limit."
+                f"Padding column {name!r} to {self.width} gives a chunk over 2^31 values. Lower memory_limit."
             )
         starts = offsets[1:] - lengths if self.pad_side == "left" else offsets[:-1]
         # Every place reads the padding, which follows the elements, until an element claims it.

@@ -43,7 +43,7 @@ def fit_states(
     states = dict(fixed)
     while True:
         plan = Plan(graph, inputs, states, on_fitted_rows=True, pending=earlier)
-        if not (ready := _ready(plan)):
+        if not (ready := ready_steps(plan)):
             return states, plan
         if isinstance(ready[0].op, TemporalOp):
             states |= stages.fit_pasts(ready, plan.values, earlier)
@@ -54,7 +54,7 @@ def fit_states(
         states |= _finished_together(dict(zip(ready, fitted, strict=True)))
 
 
-def _ready(plan: Plan) -> list[Step]:
+def ready_steps(plan: Plan) -> list[Step]:
     """Steps with the same rows that can be fitted now."""
     unfitted = [step for step in plan.steps if step.needs_fit]
     blocked = {

@@ -9,6 +9,11 @@ from headrace.ops.graph import Apply, Node, Select, in_order
 
 def rewritten(graph: Node, change: Callable[[Node], Node]) -> Node:
     """The graph with `change(node)` in place of each node, whose parents have been changed already."""
+    return rewritten_nodes(graph, lambda node, original: change(node))[graph]
+
+
+def rewritten_nodes(graph: Node, change: Callable[[Node, Node], Node]) -> dict[Node, Node]:
+    """What takes the place of each node in the `rewritten` graph. `change` also gets the node as it was."""
     made: dict[Node, Node] = {}
 
     def relinked(holder: Any) -> Any:
@@ -24,8 +29,8 @@ def rewritten(graph: Node, change: Callable[[Node], Node]) -> Node:
         return replace(holder, **links)
 
     for node in in_order(graph):
-        made[node] = change(relinked(node))
-    return made[graph]
+        made[node] = change(relinked(node), node)
+    return made
 
 
 def reading_from(source: Node, graph: Node) -> Node:

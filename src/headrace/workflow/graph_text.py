@@ -17,7 +17,7 @@ def workflow_text(graph: Node, inputs: Schema | None, states: Mapping[StateKey, 
     labels = {node: f"#{place}" for place, node in enumerate(nodes)}
     lines = [f"Workflow ({'not fitted' if inputs is None else 'fitted'})"]
     for place, node in enumerate(nodes):
-        lines.append(f"  {labels[node]} = {_node_text(node, labels)}")
+        lines.append(f"  {labels[node]} = {node_text(node, labels)}")
         if isinstance(node, Apply) and isinstance(node.op, StatefulOp):
             fitted = [(unit, state) for (at, unit), state in states.items() if at == place]
             lines += [f"         {', '.join(unit)}: {_state_text(node.op, state)}" for unit, state in fitted]
@@ -57,7 +57,7 @@ def _argument_text(value: Any, labels: Mapping[Node, str]) -> str:
     return str(value) if isinstance(value, pa.DataType) else repr(value)
 
 
-def _node_text(node: Node, labels: Mapping[Node, str]) -> str:
+def node_text(node: Node, labels: Mapping[Node, str]) -> str:
     parents = [labels[parent] for parent in node.parents]
     if isinstance(node, Select):
         choices = (f"tag {each.tag!r}" if isinstance(each, Tagged) else repr(each) for each in node.choices)

@@ -13,6 +13,7 @@ from types import MappingProxyType
 from typing import Any
 
 from headrace.errors import HeadraceError, unknown_column
+from headrace.ops import AddMetadata, ListSlice, ReduceDtypeSize
 from headrace.ops.base import (
     ROW_NUMBER,
     AddsColumns,
@@ -72,6 +73,15 @@ class Value:
         return earlier.origin if earlier else self
 
     @property
+    def original(self) -> Value:
+        """The earliest column that it equals in every row, whatever its name and tags."""
+        step = self.step
+        if step is None or step.op.changes_rows or isinstance(step.op, ListSlice | ReduceDtypeSize):
+            return self
+        earlier = step.origin_of(self)
+        return earlier.original if earlier else self
+
+    @property
     def slot(self) -> str:
         """Its name in a chunk. It is unique, although two columns of the graph may share a name."""
         return self.name if self.step is None else f"\0{self.step.key[0]} {self.name}"
@@ -110,14 +120,14 @@ class Step:
 Group = tuple[Value, ...]
 
 
-class Plan:
-    """The steps that compute a graph's `outputs` from the columns `inputs`, given the `states` so far."""
+class Resolution:
+    """The columns at each node of a graph that reads the columns `inputs`, given the `states` so far."""
 
     def __init__(
         self,
         graph: Node,
         inputs: Schema,
-        states: Mapping[StateKey, Any],
+        states: States = NO_STATES,
         *,
         on_fitted_rows: bool = False,
         pending: Collection[StateKey] = (),
@@ -136,41 +146,25 @@ class Plan:
         self._selected: set[Value] = set()
         for place, node in enumerate(in_order(graph)):
             self._groups[node] = self._resolve(place, node)
-        self.outputs = _by_name(self._groups[graph])
-        if not self.outputs:
-            raise HeadraceError(
-                "The workflow has no output columns. Check the names and tags that it selects."
-            )
-        self.output_schema = Schema(value.schema for value in self.outputs.values())
-        self.values = values_behind(self.outputs.values())
-        self.steps = list(dict.fromkeys(value.step for value in self.values if value.step))
-        self.has_stages = any(step.ends_stage for step in self.steps)
         self.selected_inputs = Schema(
             value.schema for (value,) in self._groups[None] if value in self._selected
         )
 
-    def needs(self, names: Sequence[str]) -> list[str]:
-        """The input columns behind some outputs."""
-        return [value.name for value in values_behind(self.outputs[name] for name in names) if not value.step]
+    def __contains__(self, node: Node) -> bool:
+        return node in self._groups
 
-    @cached_property
-    def id_inputs(self) -> frozenset[str]:
-        """The input columns that are ids or keys, and so must arrive in their fitted types.
+    def groups_at(self, node: Node) -> list[Group]:
+        return self._groups[node]
 
-        They reach an op that looks up, groups or hashes, or a categorical output. The others are quantities.
-        """
-        ids = [(value, False) for value in self.outputs.values() if Tags.CATEGORICAL in value.schema.tags]
-        for step in self.steps:
-            if isinstance(op := step.op, ReadsIds):
-                names = op.id_columns()
-                ids += [(value, op.hashes_stored_bits) for value in step.inputs if value.name in names]
-        return frozenset(name for value, is_hashed in ids for name in _id_inputs_behind(value, is_hashed))
+    def values_at(self, node: Node) -> list[Value]:
+        """The node's columns. Two of a Join may share a name, which is an error only once they are used."""
+        return list(dict.fromkeys(value for group in self._groups[node] for value in group))
 
     def _resolve(self, place: int, node: Node) -> list[Group]:
         if isinstance(node, Select):
             return self._select(node.parent, node.choices)
         if isinstance(node, Join):
-            return list(dict.fromkeys(group for branch in node.branches for group in self._groups[branch]))
+            return self._join(place, node)
         if isinstance(node, Drop):
             dropped = _by_name(self._groups[node.dropped])
             groups = (
@@ -180,6 +174,23 @@ class Plan:
             return [group for group in groups if group]
         assert isinstance(node, Apply)
         return self._apply(place, node)
+
+    def _join(self, place: int, node: Join) -> list[Group]:
+        """A column that several branches give unchanged comes once, with the tags and properties of all."""
+        groups = [group for branch in node.branches for group in self._groups[branch]]
+        copies: dict[tuple[str, Value], list[Value]] = {}
+        for value in dict.fromkeys(value for group in groups for value in group):
+            copies.setdefault((value.name, value.original), []).append(value)
+        merged: dict[Value, Value] = {}
+        for (name, _), (*earlier, last) in copies.items():
+            if earlier:
+                tags = sorted({tag for each in earlier for tag in each.schema.tags})
+                properties = {k: v for each in (*earlier, last) for k, v in each.schema.properties.items()}
+                binding = Binding((name,), (last.schema.value_dtype,))
+                op = bound(AddMetadata(tags, properties), binding, Producer())
+                (one,) = _outputs(Step((place, (name,)), op, (last,), None, node.rows_from))
+                merged |= dict.fromkeys([*earlier, last], one)
+        return list(dict.fromkeys(tuple(merged.get(value, value) for value in group) for group in groups))
 
     def _select(self, parent: Node | None, choices: Iterable[Choice], purpose: str = "") -> list[Group]:
         where = ("the data" if parent is None else "that part of the workflow") + purpose
@@ -245,6 +256,39 @@ class Plan:
         ]
         grouped = {value for group in kept for value in group}
         return kept + [(value,) for value in made if value not in grouped]
+
+
+class Plan(Resolution):
+    """The steps that compute a graph's `outputs`."""
+
+    def __init__(self, graph: Node, inputs: Schema, states: Mapping[StateKey, Any], **options: Any) -> None:
+        super().__init__(graph, inputs, states, **options)
+        self.outputs = _by_name(self._groups[graph])
+        if not self.outputs:
+            raise HeadraceError(
+                "The workflow has no output columns. Check the names and tags that it selects."
+            )
+        self.output_schema = Schema(value.schema for value in self.outputs.values())
+        self.values = values_behind(self.outputs.values())
+        self.steps = list(dict.fromkeys(value.step for value in self.values if value.step))
+        self.has_stages = any(step.ends_stage for step in self.steps)
+
+    def needs(self, names: Sequence[str]) -> list[str]:
+        """The input columns behind some outputs."""
+        return [value.name for value in values_behind(self.outputs[name] for name in names) if not value.step]
+
+    @cached_property
+    def id_inputs(self) -> frozenset[str]:
+        """The input columns that are ids or keys, and so must arrive in their fitted types.
+
+        They reach an op that looks up, groups or hashes, or a categorical output. The others are quantities.
+        """
+        ids = [(value, False) for value in self.outputs.values() if Tags.CATEGORICAL in value.schema.tags]
+        for step in self.steps:
+            if isinstance(op := step.op, ReadsIds):
+                names = op.id_columns()
+                ids += [(value, op.hashes_stored_bits) for value in step.inputs if value.name in names]
+        return frozenset(name for value, is_hashed in ids for name in _id_inputs_behind(value, is_hashed))
 
 
 def _as_numbers(place: int, node: Apply[Op], values: Iterable[Value]) -> dict[Value, Value]:

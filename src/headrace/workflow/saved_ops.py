@@ -68,6 +68,9 @@ class OpWriter:
             return {"expression": value.to_json()}
         if isinstance(value, dict) and any(isinstance(each, Expression) for each in value.values()):
             return {"expressions": {name: each.to_json() for name, each in value.items()}}
+        if isinstance(value, dict) and any(isinstance(each, pa.DataType) for each in value.values()):
+            self.format = 3
+            return {"dtypes": {name: dtype_to_json(each) for name, each in value.items()}}
         if isinstance(value, pa.DataType) and not _has_name(value):
             self.format = 3
             return {"dtype": dtype_to_json(value)}
@@ -119,6 +122,7 @@ class OpReader:
             "expression": Expression.from_json,
             "expressions": lambda named: {name: Expression.from_json(each) for name, each in named.items()},
             "dtype": dtype_from_json,
+            "dtypes": lambda named: {name: dtype_from_json(each) for name, each in named.items()},
             "import": self._imported,
             "function": self._function,
         }

@@ -6,7 +6,7 @@ Nothing is pickled. `saved_ops` turns ops into JSON. Tables come back in exactly
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypedDict
@@ -81,11 +81,21 @@ class _SavedWorkflow(TypedDict):
     states: list[_State]
 
 
-def save_workflow(path: str | os.PathLike[str], workflow: FittedGraph, overwrite: bool) -> None:
-    """One rank may call it, or all. So there is no collective: a rank that finds its work done stops."""
+def save_workflow(
+    path: str | os.PathLike[str],
+    workflow: FittedGraph,
+    overwrite: bool,
+    *,
+    add_categories: Callable[[Path], None] = lambda folder: None,
+) -> None:
+    """One rank may call it, or all. So there is no collective: a rank that finds its work done stops.
+
+    `add_categories` may add NVTabular's folder of vocabularies, which loading does not read.
+    """
     has_peers = current_world().size > 1
     with FolderCommitter(path, overwrite=overwrite or has_peers, is_ours=_is_ours) as committer:
         checksum = write_workflow(committer.staging, workflow)
+        add_categories(committer.staging)
         if not (has_peers and _holds(Path(path).expanduser(), checksum)):
             check_output(path, overwrite=overwrite, is_ours=_is_ours)
             committer.commit()
@@ -214,6 +224,8 @@ def _holds(folder: Path, checksum: str) -> bool:
 
 
 def _is_ours(entry: Path) -> bool:
+    if entry.name == "categories" and entry.is_dir() and (entry.parent / RECORD).is_file():
+        return all(file.name.startswith("unique.") for file in entry.iterdir())
     return bool(_OUR_FILES.fullmatch(entry.name))
 
 

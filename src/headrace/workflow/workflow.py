@@ -29,6 +29,7 @@ from headrace.workflow.graph_text import workflow_text
 from headrace.workflow.input_types import types_after_partial_fit
 from headrace.workflow.merlin_import import import_states
 from headrace.workflow.plan import IMPORTED, Plan, StateKey
+from headrace.workflow.sample import with_real_types
 from headrace.workflow.saved_functions import Captured
 from headrace.workflow.stages import Stages
 from headrace.workflow.storage import load_workflow, save_workflow
@@ -75,7 +76,7 @@ class Workflow:
         Counts carry over, and other statistics become those of one fit on all the data. Where that cannot
         hold it is refused, and a call that fails changes nothing. Under torchrun every rank must call it.
         """
-        table = self._fitted.as_fitted(lazy_table_of(_as_dataset(data)))
+        table = self._fitted.as_fitted(lazy_table_of(as_dataset(data)))
         inputs = self._fitted.inputs_for(table.schema)
         before = Plan(self._fitted.graph, inputs, self._fitted.states)
         earlier, table = states_to_extend(before), table.noting(partial(plan_facts, before.fitted_steps))
@@ -170,12 +171,13 @@ class Workflow:
         return workflow
 
     def _fit(self, data: Any) -> tuple[Stages, Plan]:
-        table = lazy_table_of(_as_dataset(data))
+        table = lazy_table_of(as_dataset(data))
         imported = {key: state for key, state in self._fitted.states.items() if key[0] == IMPORTED}
         stages, captured = Stages(table), Captured.by(self._fitted.graph)
-        states, plan = fit_states(self._fitted.graph, table.schema, stages, imported, {})
+        graph = with_real_types(self._fitted.graph, table)
+        states, plan = fit_states(graph, table.schema, stages, imported, {})
         self._fitted = FittedGraph(
-            self._fitted.graph, plan.selected_inputs, states, table.text and table.text.settings, captured
+            graph, plan.selected_inputs, states, table.text and table.text.settings, captured
         )
         return stages, plan
 
@@ -190,6 +192,11 @@ def fitted_graph_of(workflow: Workflow) -> FittedGraph:
     return workflow._fitted
 
 
+def rebind(workflow: Workflow, fitted: FittedGraph) -> None:
+    """Give the workflow another graph and statistics, for a subclass whose interface changes it in place."""
+    workflow._fitted = fitted
+
+
 def with_states(fitted: FittedGraph, states: Mapping[StateKey, Any]) -> Workflow:
     """A new workflow of this graph, with these statistics in place of its own."""
     workflow = Workflow(fitted.graph)
@@ -199,7 +206,7 @@ def with_states(fitted: FittedGraph, states: Mapping[StateKey, Any]) -> Workflow
     return workflow
 
 
-def _as_dataset(data: object) -> Dataset:
+def as_dataset(data: object) -> Dataset:
     return with_hidden(data if isinstance(data, Dataset) else Dataset(_checked_frame(data)))
 
 

@@ -39,6 +39,9 @@ class Destination:
                     f"{folder} already exists and holds this dataset's own input. Choose another folder."
                 )
 
+    def part_name(self, number: int, count: int) -> str:
+        return f"part-{number:0{max(5, len(str(count)))}}.parquet"
+
     @contextmanager
     def write_errors(self) -> Iterator[None]:
         try:

@@ -89,8 +89,7 @@ class OutputCommitter(Committer):
         self._each(publish, range(len(parts)))
 
     def _place_of(self, parts: Sequence[PartFile], number: int) -> AnyPath:
-        digits = max(5, len(str(len(parts))))
-        return self._folder / parts[number].folder / f"part-{number:0{digits}}.parquet"
+        return self._folder / parts[number].folder / self._destination.part_name(number, len(parts))
 
     def _take_over_staging(self) -> None:
         file = self.staging.folder / _RECORD

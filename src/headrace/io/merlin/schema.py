@@ -1,4 +1,4 @@
-"""Tags, cardinalities and list lengths from the TensorFlow Metadata files of a Merlin output folder."""
+"""Tags, cardinalities and list lengths in the TensorFlow Metadata files of a Merlin output folder."""
 
 import ast
 import json
@@ -18,6 +18,10 @@ Message = dict[str, list[Any]]
 """Every value of each field: a message, or the text of a scalar."""
 
 _TOKEN = re.compile(r"""#.*|"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|[{}<>\[\]]|[^\s{}<>\[\]:,;#]+""")
+_WIDTH = (
+    "extra_metadata { [type.googleapis.com/google.protobuf.Struct] "
+    '{ fields { key: "dtype_item_size" value { number_value: %d } } } }'
+)
 _CLOSERS = {"{": "}", "<": ">"}
 
 
@@ -46,6 +50,33 @@ def described_by(file: Path | None, schema: Schema) -> Schema:
             f"{file} cannot be read as Merlin's schema ({error!r}). "
             "Restore it, or remove it to read the data without tags."
         ) from error
+
+
+def as_proto_text(schema: Schema) -> str:
+    """The `schema.pbtxt` that describes these columns."""
+
+    def quoted(text: str) -> str:
+        return json.dumps(text, ensure_ascii=False)
+
+    def feature(column: ColumnSchema) -> str:
+        dtype = column.value_dtype
+        lines = [f"name: {quoted(column.name)}"]
+        if is_number := pa.types.is_floating(dtype) or pa.types.is_integer(dtype):
+            lines.append(f"type: {'FLOAT' if pa.types.is_floating(dtype) else 'INT'}")
+        if column.cardinality is not None:
+            highest = column.cardinality - 1
+            lines.append(f"int_domain {{ name: {quoted(column.name)} max: {highest} is_categorical: true }}")
+        if column.is_list:
+            lengths = column.properties.get("value_count") or dict.fromkeys(
+                ("min", "max"), column.fixed_length
+            )
+            lines.append(f"value_count {{ min: {lengths.get('min') or 0} max: {lengths.get('max') or 0} }}")
+        notes = [f"tag: {quoted(tag)}" for tag in sorted(column.tags)]
+        notes += [_WIDTH % dtype.bit_width] if is_number else []
+        lines.append(f"annotation {{ {' '.join(notes)} }}")
+        return "feature {\n" + "".join(f"  {line}\n" for line in lines) + "}\n"
+
+    return "".join(map(feature, schema))
 
 
 def _described(column: ColumnSchema, feature: dict[str, Any]) -> ColumnSchema:
