@@ -141,7 +141,7 @@ def warn_if_not_in_order_of_time(splits: Splits) -> None:
     ]
     if not names:
         return
-    past, future = (part.select(names).head(_SAMPLE_ROWS) for part in (train, test))
+    past, future = (part.select(names).slice(0, _SAMPLE_ROWS).to_arrow() for part in (train, test))
     if all((pc.mean(pc.less(future[name], pc.max(past[name]))).as_py() or 0) > 0.5 for name in names):
         _warn(
             f"By {names[0]!r}, some training rows are later than the test rows, so the metrics may be better "

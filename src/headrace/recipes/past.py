@@ -67,7 +67,7 @@ def on_disk(rows: Dataset) -> pa.Table:
 
 
 def max_examples(encoded: Dataset) -> int:
-    head = encoded.head(_ROWS_TO_MEASURE)
+    head = encoded.slice(0, _ROWS_TO_MEASURE).to_arrow()
     return max(1, min(_MAX_EXAMPLES, _MAX_EXAMPLE_BYTES * len(head) // max(1, head.nbytes)))
 
 

@@ -126,7 +126,9 @@ class Reader:
         for label in labels:
             if is_text(opened.dataset.schema[label].dtype):
                 with suppress(pa.ArrowInvalid):
-                    booleans_of(opened.dataset.select([label]).head(_LABEL_ROWS)[label].drop_null()[:1])
+                    booleans_of(
+                        opened.dataset.select([label]).slice(0, _LABEL_ROWS).to_arrow()[label].drop_null()[:1]
+                    )
                     words[label] = pa.bool_()
         return replace(opened, dataset=self._open(data, words)) if words else opened
 

@@ -53,7 +53,7 @@ def identity_of(
     model: nn.Module, task: Task, train: Dataset, valid: Dataset | None, seed: int
 ) -> Fingerprint:
     # The digest of a dataset is of its files, and says nothing of the workflow that they pass through.
-    sample = train.head(_SAMPLE_ROWS)
+    sample = train.slice(0, _SAMPLE_ROWS).to_arrow()
     return {
         "model": model_fingerprint(model, family_of(model).known_arguments(model)),
         "seed": seed,

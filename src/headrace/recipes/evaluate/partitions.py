@@ -43,7 +43,7 @@ def keys_of(table: pa.Table, name: str, dtype: pa.DataType) -> pa.Array:
 def rows_at_once(rows: Dataset) -> int:
     """How many of them can be worked on in the host's memory."""
     budget = max(_MIN_BYTES, min(_MAX_BYTES, budget_for(rows.device, rows.memory_limit).smallest // 2))
-    sample = rows.head(_SAMPLED_ROWS)
+    sample = rows.slice(0, _SAMPLED_ROWS).to_arrow()
     return max(1, int(budget / (_COPIES * sample.nbytes / max(1, len(sample)) + _EXTRA_ROW_BYTES)))
 
 

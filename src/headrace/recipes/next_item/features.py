@@ -59,7 +59,7 @@ def fit_features(
     """Fit on the events of the raw `training` sessions, once the values of all `inputs` are known to do."""
     seen = training.events()
     side = [*columns.features, *columns.context]
-    sample = seen.select([columns.item, *side]).head(SAMPLE_ROWS)
+    sample = seen.select([columns.item, *side]).slice(0, SAMPLE_ROWS).to_arrow()
     roles = assign_roles(inputs[0].dataset.schema.select(side), columns.roles, sample)
     for column in roles:
         if column.role == Role.IGNORE:

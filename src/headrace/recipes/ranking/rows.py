@@ -176,7 +176,7 @@ def _with_readable_past(
     schema = raw.dataset.schema
     changed = {name: pa.float64() for name in (time, *targets) if is_decimal(schema[name].dtype)}
     if is_text(schema[time].dtype):
-        first = raw.dataset.select([time]).head(SAMPLE_ROWS)[time].drop_null()[:1].to_pylist()
+        first = raw.dataset.select([time]).slice(0, SAMPLE_ROWS).to_arrow()[time].drop_null()[:1].to_pylist()
         changed[time] = pa.timestamp("us", "UTC" if first and _ZONE.search(first[0]) else None)
     if not changed:
         return reader, raw

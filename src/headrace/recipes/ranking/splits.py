@@ -38,7 +38,11 @@ class TimeRange(NamedTuple):
 
 def split_without_times(data: Split, held_out: Mapping[str, Split], user: str | None, seed: int) -> Splits:
     """From the end, unless the rows are grouped by user: the end would then hold only strangers."""
-    if user is not None and len(held_out) < 2 and _is_grouped(data.dataset.select([user]).head(SAMPLE_ROWS)):
+    if (
+        user is not None
+        and len(held_out) < 2
+        and _is_grouped(data.dataset.select([user]).slice(0, SAMPLE_ROWS).to_arrow())
+    ):
         log_line(f"The rows are grouped by {user!r}, so random ones are held out.")
         data = replace(data, dataset=dataset_of(lazy_table_of(data.dataset).shuffle(seed)))
     return split_in_order(data, **held_out)

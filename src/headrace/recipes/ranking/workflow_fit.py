@@ -75,7 +75,7 @@ def encode_rows(rows: RankingRows, budget: int, *, as_version_1: bool, with_past
     """Check everything that could fail later, then fit the default workflow on the training rows."""
     columns, train = rows.columns, rows.splits.train.dataset
     keys, given = columns.keys, columns.given
-    sample = train.select(columns.in_use(train.schema).names).head(SAMPLE_ROWS)
+    sample = train.select(columns.in_use(train.schema).names).slice(0, SAMPLE_ROWS).to_arrow()
     own = with_vectors(assign_roles(train.schema, given, sample), given, sample)
     for part in (rows.splits.valid, rows.splits.test):
         for column in own:

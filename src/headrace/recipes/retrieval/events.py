@@ -117,7 +117,8 @@ class UserEventColumns:
         if wrong.num_rows:
             raise HeadraceError(
                 f"{option('weight')} names {weight!r}, but {wrong.num_rows:,} of its values in {origin} are "
-                f"negative or infinite, such as {wrong.head(1)[weight][0]}. Leave those events out."
+                f"negative or infinite, such as {wrong.slice(0, 1).to_arrow()[weight][0]}. "
+                "Leave those events out."
             )
         counted = _where(events, col(weight).is_null() | (value > 0))
         if counted.num_rows == 0:

@@ -212,7 +212,9 @@ def _with_numbers(reader: Reader, raw: Split, data: Data, columns: TwoStageColum
     if not is_text(raw.dataset.schema[columns.time].dtype):
         return raw
     check_times(raw, columns.time)
-    first = str(columns.complete_events(raw).select([columns.time]).head(1)[columns.time][0].as_py())
+    first = str(
+        columns.complete_events(raw).select([columns.time]).slice(0, 1).to_arrow()[columns.time][0].as_py()
+    )
     if (written := re.fullmatch(ISO_TIME, first)) and written["dash"] != "-":
         raise HeadraceError(
             f"{option('time')} names {columns.time!r}, whose {first!r:.60} in {raw.origin} cannot be read "
