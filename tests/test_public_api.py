@@ -19,7 +19,8 @@ LINES = [line.split() for line in LISTING.read_text().splitlines()]
 
 
 def found_at(path):
-    import_module("headrace.compat.merlin")
+    for package in ("merlin", "nvtabular"):
+        import_module(f"headrace.compat.{package}")
     return reduce(getattr, path.split("."), hr)
 
 
@@ -47,7 +48,9 @@ def test_every_listed_command_takes_its_listed_flags():
         assert {word for word in words if word.startswith("-")} <= flags, words
 
 
-@pytest.mark.parametrize("module", ["", "ops.", "models.", "compat.merlin."])
+@pytest.mark.parametrize(
+    "module", ["", "ops.", "models.", "compat.merlin.", "compat.nvtabular.", "compat.nvtabular.ops."]
+)
 def test_every_export_is_listed(module):
     exported = {module + name for name in (found_at(module[:-1]) if module else hr).__all__}
     assert exported - {line[0] for line in LINES} == set()

@@ -5,20 +5,23 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import Any, Self
 
 from torch import Tensor
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from headrace import loader
-from headrace.dataset import Dataset
+from headrace.compat.merlin.schema import listed
+from headrace.compat.names import complete
+from headrace.dataset import Dataset, dataset_of, lazy_table_of
 from headrace.errors import HeadraceError, whole_number
 from headrace.loader import Batch, Ragged
 from headrace.runtime.device import DeviceLike
-from headrace.schema import Schema
+from headrace.schema import Schema, Tags
 
-__all__ = ["Loader"]
+__all__ = ["DLDataLoader", "Loader", "TorchAsyncItr"]
 
 Pair = tuple[dict[str, Tensor], Any]
 
@@ -142,6 +145,30 @@ class Loader(IterableDataset[Pair]):
         return pair
 
 
+class TorchAsyncItr(Loader):
+    """NVTabular's older name for the Loader, which also tags the columns `cats`, `conts` and `labels`."""
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        cats: Sequence[str] | None = None,
+        conts: Sequence[str] | None = None,
+        labels: Sequence[str] | None = None,
+        batch_size: int = 1,
+        shuffle: bool = False,
+        **arguments: Any,
+    ) -> None:
+        table = lazy_table_of(dataset)
+        columns = {column.name: column for column in table.schema}
+        for names, tag in ((cats, Tags.CATEGORICAL), (conts, Tags.CONTINUOUS), (labels, Tags.TARGET)):
+            columns |= {name: table.schema[name].with_tags(tag) for name in listed(names)}
+        tagged = dataset_of(replace(table, schema=Schema(columns.values())), like=dataset)
+        super().__init__(tagged, batch_size, shuffle, **arguments)
+
+
+DLDataLoader = DataLoader
+
+
 def _pairs(batches: loader.Loader, epochs: range, lengths: dict[str, int]) -> Iterator[Pair]:
     # It is no method, so that dropping the loader ends its pass without waiting for the collector.
     for epoch in epochs:
@@ -167,3 +194,6 @@ def _dense(name: str, column: Ragged, length: int) -> Tensor:
 def _plain(seed: Any) -> Any:
     """A seed that was agreed between ranks often comes as a tensor or an array."""
     return seed.item() if hasattr(seed, "item") else seed
+
+
+complete(__name__)
