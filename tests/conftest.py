@@ -15,6 +15,9 @@ settings.register_profile(
 )
 settings.load_profile("headrace")
 
+# Importing, compiling and tracing make many objects that live on, and that each collection would visit.
+gc.set_threshold(20_000)
+
 PUBLIC_DATA = Path(
     os.environ.get("HEADRACE_TEST_DATA", Path(__file__).parents[2] / "shared" / "data")
 ).resolve()
@@ -98,16 +101,18 @@ def pytest_xdist_make_scheduler(config, log):
     return ByFileOrFolder(config, log) if config.option.dist == "loadfile" else None
 
 
-def pytest_collection_finish():
-    # Each full collection would otherwise walk through the libraries' million objects.
-    gc.freeze()
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         if os.environ.get("HEADRACE_REQUIRE_GPU"):
             pytest.fail("HEADRACE_REQUIRE_GPU is set, but there is no GPU")
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _frozen_libraries():
+    """Each full collection would otherwise walk through the million objects that have been imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])

@@ -80,6 +80,7 @@ def _serve(listener):
     import select
     from importlib import import_module
 
+    gc.set_threshold(20_000)  # As in conftest.py.
     for name in _LIBRARIES:
         import_module(name)
     # Numba does this before it loads its first kernel.
