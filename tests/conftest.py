@@ -9,6 +9,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from tests.forkserver import forked_python
+from tests.object_stores import memory, s3, s3_options, s3_server, store  # noqa: F401
 
 settings.register_profile(
     "headrace", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -49,6 +50,7 @@ SLOW_FILES = [
     "ops/test_against_pandas.py",
     "recipes/*",
     "runtime/test_forking.py",
+    "stores/*",
     "serving/*",
     "test_*benchmark*.py",
     "test_docs.py",

@@ -1,9 +1,5 @@
 import io
-import os
-import uuid
-from typing import Any, NamedTuple
 
-import fsspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,45 +12,6 @@ from headrace.io.fingerprint import UNKNOWN
 from headrace.io.remote import as_path
 from headrace.io.sinks import sink_at
 from tests.tables import KERNEL_TYPES, assert_same, random_table
-
-
-class Store(NamedTuple):
-    url: str
-    options: dict
-    system: Any
-
-    def names(self, folder):
-        self.system.invalidate_cache()
-        return [name.split(f"/{folder}/")[1] for name in self.system.find(f"{self.url}/{folder}")]
-
-    def read(self, name):
-        return pq.read_table(io.BytesIO(self.system.cat_file(f"{self.url}/{name}")))
-
-
-@pytest.fixture(scope="module")
-def s3_options():
-    pytest.importorskip("s3fs")
-    server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    with pytest.MonkeyPatch.context() as patched:
-        patched.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        patched.setenv("no_proxy", "127.0.0.1")
-        for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):
-            patched.setenv(name, os.devnull)
-        server.start()
-        endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-        # A request that lacked the options would still stay on this machine.
-        patched.setenv("AWS_ENDPOINT_URL", endpoint)
-        yield {"key": "dummy", "secret": "dummy", "endpoint_url": endpoint}
-        server.stop()
-
-
-@pytest.fixture(params=["memory", "s3"])
-def store(request):
-    options = request.getfixturevalue("s3_options") if request.param == "s3" else {}
-    system, url = fsspec.filesystem(request.param, **options), f"{request.param}://{uuid.uuid4().hex}"
-    system.mkdir(url)
-    yield Store(url, options, system)
-    system.rm(url, recursive=True)
 
 
 def test_parquet_is_written_read_and_replaced(device, store):

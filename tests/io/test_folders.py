@@ -242,13 +242,6 @@ def test_a_forked_child_leaves_the_save_to_its_parent(out, monkeypatch):
     assert versions_in(out) == {"new"}
 
 
-def test_a_url_is_refused_without_its_signature():
-    for use in (committer, lambda path: read_whole(path, versions_in)):
-        with pytest.raises(hr.HeadraceError, match="is a URL") as refusal:
-            use("memory://models/out?signature=secret")
-        assert "secret" not in str(refusal.value)
-
-
 def test_a_path_at_which_no_folder_could_be_is_refused(tmp_path):
     (tmp_path / "loop").symlink_to("loop")
     for path in (tmp_path / "loop", tmp_path / ("x" * 300)):

@@ -36,6 +36,7 @@ def evaluate(
 ) -> None:
     """Measure a trained model on later data, beside baselines and slice by slice."""
     from headrace.inference import Recommender
+    from headrace.io.remote import as_path
     from headrace.recipes.evaluate.recipe import check_report, evaluation_of, write_report
     from headrace.reporting.report import can_report
 
@@ -53,7 +54,8 @@ def evaluate(
     if not can_report():
         note = f"There is no HTML report. {install_hint('report')}"
     else:
-        folder = Path(run).expanduser()
+        # The report of a model on a store goes to the working directory.
+        folder = place if isinstance(place := as_path(run, None), Path) else Path(place.name)
         file = report or f"{folder if folder.name not in ('', '..') else folder.resolve()}-evaluation.html"
         try:
             write_report(found, file)

@@ -26,6 +26,7 @@ from headrace.io.commit.records import (
     reading,
     record_bytes,
 )
+from headrace.io.remote import AnyPath
 from headrace.models.features import MAX_MAGNITUDE
 from headrace.models.text_encoder import EncoderSettings, TextEncoder
 from headrace.runtime.device import CPU
@@ -242,7 +243,7 @@ class _Record(TypedDict):
     encoder: _SavedEncoder | None
 
 
-def is_catalogue(folder: Path) -> bool:
+def is_catalogue(folder: AnyPath) -> bool:
     return (folder / _RECORD).is_file() or (folder / _ROWS).is_file()
 
 

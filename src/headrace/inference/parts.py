@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import pyarrow as pa
 
 from headrace.io.commit.records import file_checksum, reading
+from headrace.io.remote import AnyPath
 from headrace.workflow import Workflow, fitted_graph_of
 from headrace.workflow.storage import workflow_checksum, write_workflow
 
@@ -53,7 +54,7 @@ def read_part(
         return json.loads(path.read_bytes())
 
 
-def is_parts_folder(folder: Path) -> bool:
+def is_parts_folder(folder: AnyPath) -> bool:
     return folder.is_dir() and all(each.suffix in (_JSON, _ARROW, _WORKFLOW) for each in folder.iterdir())
 
 

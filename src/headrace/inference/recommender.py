@@ -34,7 +34,7 @@ from headrace.inference.planning import Planner
 from headrace.inference.provenance import RunRecord
 from headrace.inference.request import PredictOptions, Request
 from headrace.inference.storage import load_recommender, save_recommender
-from headrace.io.remote import StorageOptions
+from headrace.io.remote import Location, StorageOptions, located
 from headrace.io.small_frames import like_small
 from headrace.models.embedding_table import check_is_whole
 from headrace.models.features import check_supplies, declared_features
@@ -297,30 +297,35 @@ class Recommender:
 
     def save(
         self,
-        folder: str | os.PathLike[str],
+        folder: Location,
         *,
         overwrite: bool = False,
         metrics: Mapping[str, Any] | None = None,
+        storage_options: StorageOptions = None,
     ) -> None:
-        """Write a folder, which appears only when whole. `metrics`, or else its own, go in metrics.json."""
-        save_with_report(self, folder, overwrite=overwrite, metrics=metrics)
+        """Write a folder, which appears only when whole. `metrics`, or else its own, go in metrics.json.
+
+        `folder` may be an fsspec URL, and `storage_options` are then what its file system needs.
+        """
+        save_with_report(self, located(folder, storage_options), overwrite=overwrite, metrics=metrics)
 
     @classmethod
     def load(
         cls,
-        folder: str | os.PathLike[str],
+        folder: Location,
         *,
         device: DeviceLike = None,
         allow_imports: bool = False,
         shard_tables: bool = False,
         memory_limit: int | str | None = None,
+        storage_options: StorageOptions = None,
     ) -> Recommender:
         """`device` is by default this rank's GPU if there is one, else the CPU.
 
-        `allow_imports` and `memory_limit` are those of `Workflow.load`.
+        `allow_imports`, `memory_limit` and `storage_options` are those of `Workflow.load`.
         `shard_tables` divides the model's embedding tables among the ranks, all of which must then call it.
         """
-        place = resolve_device(device)
+        place, folder = resolve_device(device), located(folder, storage_options)
         saved = load_recommender(
             folder, allow_imports, memory_limit, shard_on=place if shard_tables else None
         )
@@ -401,7 +406,7 @@ class Recommender:
 
 def save_with_report(
     recommender: Recommender,
-    folder: str | os.PathLike[str],
+    folder: Location,
     *,
     overwrite: bool,
     metrics: Mapping[str, Any] | None = None,

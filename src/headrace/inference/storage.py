@@ -8,7 +8,6 @@ import hashlib
 import json
 import logging
 import math
-import os
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -25,10 +24,10 @@ from headrace.inference.catalogue import Catalogue, is_catalogue, read_catalogue
 from headrace.inference.parts import PARTS, SavedPart, is_parts_folder, read_part, write_parts
 from headrace.inference.provenance import RunRecord
 from headrace.io.commit.folders import (
-    FolderCommitter,
     check_output,
     check_writable,
-    current_folder,
+    folder_committer,
+    read_in_place,
     read_whole,
 )
 from headrace.io.commit.records import (
@@ -42,6 +41,8 @@ from headrace.io.commit.records import (
     record_bytes,
     verify_file,
 )
+from headrace.io.files import InputFile
+from headrace.io.remote import AnyPath, Location, as_path
 from headrace.models.features import check_supplies
 from headrace.models.scoring import check_finite_weights, unwrapped
 from headrace.runtime.device import CPU
@@ -61,9 +62,8 @@ REPORT = "report.html"
 
 _CONFIG, _WEIGHTS, _METRICS, _WORKFLOW = "config.json", "weights.safetensors", "metrics.json", "workflow"
 _CATALOGUE, _RUN = "catalogue", "run.toml"
+_LOADED = (_CONFIG, _WEIGHTS, _METRICS, _WORKFLOW, _CATALOGUE, PARTS)
 _FIX = "Restore it, or save the recommender again."
-
-Folder = str | os.PathLike[str]
 
 
 class SavedRecommender(NamedTuple):
@@ -85,20 +85,19 @@ class _Config(TypedDict):
     parts: list[str]
 
 
-def check_destination(path: Folder, *, overwrite: bool) -> None:
+def check_destination(path: Location, *, overwrite: bool) -> None:
     """Refuse now what `save_recommender` would refuse after the training."""
     check_output(path, overwrite=overwrite, is_ours=_is_ours)
     check_writable(path)
 
 
-def workflow_folder(path: Folder) -> Folder:
+def workflow_folder(path: Location) -> Location:
     """The workflow inside `path` if that is a saved recommender, else `path` itself."""
-    folder = Path(path).expanduser()
-    return folder / _WORKFLOW if _is_recommender(current_folder(folder)) else path
+    return as_path(path, None) / _WORKFLOW if read_in_place(path, _is_recommender) else path
 
 
 def save_recommender(
-    path: Folder,
+    path: Location,
     workflow: Workflow,
     model: nn.Module,
     metrics: Mapping[str, Any] | None,
@@ -122,7 +121,7 @@ def save_recommender(
     weights = joined(module, module.state_dict())
 
     def write() -> None:
-        with FolderCommitter(path, overwrite=overwrite, is_ours=_is_ours) as committer:
+        with folder_committer(path, overwrite=overwrite, is_ours=_is_ours) as committer:
             folder = committer.staging
             (folder / _WORKFLOW).mkdir()
             checksums = {_WORKFLOW: write_workflow(folder / _WORKFLOW, fitted)}
@@ -148,7 +147,11 @@ def save_recommender(
 
 
 def load_recommender(
-    path: Folder, allow_imports: bool, memory_limit: int | str | None, *, shard_on: torch.device | None = None
+    path: Location,
+    allow_imports: bool,
+    memory_limit: int | str | None,
+    *,
+    shard_on: torch.device | None = None,
 ) -> SavedRecommender:
     """One whole version of the folder, with the model on the CPU.
 
@@ -156,19 +159,19 @@ def load_recommender(
     """
     is_divided = shard_on is not None and current_world().size > 1
     read = partial(_read, allow_imports=allow_imports, memory_limit=memory_limit, is_divided=is_divided)
-    saved = read_whole(path, read)
+    saved = read_whole(path, read, _LOADED.__contains__)
     if shard_on is not None:
         init(device=shard_on)
         check_same_on_every_rank(f"versions of {path}", lambda: saved.version)
         shard(saved.model, shard_on, are_alike=True)
     if is_divided:  # Only now does each rank have its own rows in memory.
-        on_every_rank(lambda: _check_finite(saved.model, Path(path)))
+        on_every_rank(lambda: _check_finite(saved.model, as_path(path, None)))
     return saved
 
 
-def recommender_version(path: Folder) -> str:
+def recommender_version(path: Location) -> str:
     """An id that changes when the folder gets another model or workflow. It reads only `config.json`."""
-    return read_whole(path, lambda folder: _version(folder, _read_config(folder)))
+    return read_in_place(path, lambda folder: _version(folder, _read_config(folder)))
 
 
 def _read(
@@ -211,7 +214,7 @@ def _read(
     return SavedRecommender(workflow, model, metrics, _version(folder, config), catalogue, provenance, parts)
 
 
-def _read_config(folder: Path) -> dict[str, Any]:
+def _read_config(folder: AnyPath) -> dict[str, Any]:
     if not (file := folder / _CONFIG).is_file():
         cause = f"it has no {_CONFIG}" if folder.exists() else "it does not exist"
         raise HeadraceError(
@@ -234,24 +237,24 @@ def _read_metrics(file: Path) -> dict[str, Any] | None:
     return metrics if isinstance(metrics, dict) else None
 
 
-def _version(folder: Path, config: Mapping[str, Any]) -> str:
+def _version(folder: AnyPath, config: Mapping[str, Any]) -> str:
     if checksum := checksum_of(config):
         return checksum
     with reading(folder / _WEIGHTS, _FIX):
-        status = (folder / _WEIGHTS).stat()
-    return hashlib.sha256(json.dumps([config, status.st_size, status.st_mtime_ns]).encode()).hexdigest()[:16]
+        weights = InputFile.at(folder / _WEIGHTS)
+    return hashlib.sha256(json.dumps([config, weights.size, weights.version]).encode()).hexdigest()[:16]
 
 
-def _check_finite(model: nn.Module, folder: Path) -> None:
+def _check_finite(model: nn.Module, folder: AnyPath) -> None:
     with reading(folder / _WEIGHTS, _FIX):
         check_finite_weights(model)
 
 
-def _is_recommender(folder: Path) -> bool:
+def _is_recommender(folder: AnyPath) -> bool:
     return (folder / _CONFIG).is_file() and (folder / _WEIGHTS).is_file() and (folder / _WORKFLOW).is_dir()
 
 
-def _is_ours(entry: Path) -> bool:
+def _is_ours(entry: AnyPath) -> bool:
     # The names alone are too common to prove anything.
     is_named = entry.name in (_CONFIG, _WEIGHTS, _METRICS, _WORKFLOW, _RUN, REPORT)
     is_folder = {_CATALOGUE: is_catalogue, PARTS: is_parts_folder}.get(entry.name)

@@ -4,47 +4,28 @@ from __future__ import annotations
 
 import glob
 import os
-import re
 import shutil
-import traceback
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import reduce
+from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from headrace.errors import HeadraceError
+from headrace.io.redaction import WEB, hiding, secrets_in
+from headrace.io.redaction import redacted as redacted
 from headrace.runtime.threads import on_all_cores
 
 # What the file systems call the part of a file's description that changes with its bytes. Only the tags
 # are spelt in a listing as they are when one file is asked about.
 _TAGS = ("ETag", "etag", "generation")
 _VERSIONS = (*_TAGS, "mtime", "LastModified", "last_modified", "created")
-_URL = re.compile(r"(?<![\w+])(?P<scheme>[A-Za-z][\w+]*)://(?P<rest>[^\s\"<>]+?)(?=[.,:;')]*(?:[\s\"<>]|$))")
-_WEB = ("http", "https")
 _STORES = ("s3", "s3a", "gs", "gcs", "abfs", "abfss", "az")
-_SECRET_OPTION = re.compile(r"key|secret|token|passw|credential|connection_string|auth|cookie", re.IGNORECASE)
-_MIN_SECRET_LENGTH = 6
+_MAX_S3_COPY_BYTES = 5 * 10**9
 
 Entry = Mapping[str, Any]
-
-
-def redacted(text: object) -> str:
-    """A path, URL or message with the password and the query of each URL hidden, to be shown or saved.
-
-    >>> redacted("https://me:secret@host/day.parquet?X-Amz-Signature=abc")
-    'https://***@host/day.parquet?***'
-    """
-
-    def hide(url: re.Match[str]) -> str:
-        # Elsewhere a question mark may be a wildcard, and a name before an @ is a user or a container.
-        is_web = url["scheme"].lower() in _WEB
-        rest = re.sub(r"\?.+" if is_web else r"\?[\w.-]+=.*", "?***", url["rest"])
-        return f"{url['scheme']}://" + re.sub(r"^[^/]*@" if is_web else r"^[^/:]*:[^/]*@", "***@", rest)
-
-    return _URL.sub(hide, str(text))
 
 
 def unredacted(path: AnyPath) -> str:
@@ -126,16 +107,13 @@ class RemotePath:
     def parent(self) -> RemotePath:
         return self._at(self._path.rpartition("/")[0])
 
-    def with_name(self, name: str) -> RemotePath:
-        return self.parent / name
-
     def snapshot(self) -> RemotePath:
         """This path, for one look at the store: it and the paths made from it ask each thing only once."""
         return RemotePath(self.system, self.key, self.seen or _Seen())
 
     def list_tree(self) -> None:
         """Let a snapshot learn of all the folders below in one request, where the file system can."""
-        if self.seen is not None and str(self).partition("://")[0] in _STORES:
+        if self.seen is not None and self._protocol in _STORES:
             entries = self.seen.folders.get(self.key, {})
             unseen = (key not in self.seen.folders for key in entries if entries[key]["type"] == "directory")
             if not entries or any(unseen):
@@ -151,6 +129,11 @@ class RemotePath:
         return self._kind() is not None
 
     def is_dir(self) -> bool:
+        if self._protocol == "s3" and "/" in self.key:
+            try:
+                (self.seen or _Seen()).entry(self.key)
+            except KeyError:
+                return bool(self._ask("isdir"))  # One request, where asking what is there takes two.
         return self._kind() == "directory"
 
     def is_file(self) -> bool:
@@ -180,6 +163,14 @@ class RemotePath:
     def matches(self) -> list[RemotePath]:
         """What this path finds as a glob."""
         seen = self.seen or _Seen()
+        depth = next((depth for depth, part in enumerate(self.parts) if glob.has_magic(part)), 0)
+        if depth and self._protocol in _STORES and "**" not in self.key:
+            # The library would list each folder again for every pattern, and the snapshot does so once.
+            paths = [RemotePath(self.system, "/".join(self.parts[:depth]), seen)]
+            for part in self.parts[depth:]:
+                listings = on_all_cores(lambda path: list(path.iterdir()) if path.is_dir() else [], paths)
+                paths = [path for paths in listings for path in paths if fnmatchcase(path.name, part)]
+            return paths
         found = {key.rstrip("/"): entry for key, entry in self._ask("glob", detail=True).items()}
         seen.entries |= found
         return [RemotePath(self.system, key, seen) for key in found]
@@ -206,8 +197,14 @@ class RemotePath:
     def download(self, file: Path) -> None:
         self._ask("get_file", str(file))
 
-    def copy_to(self, target: RemotePath) -> None:
-        self._change("cp_file", self.key, target.key)
+    def copy_to(self, target: RemotePath, size: int | None = None) -> None:
+        """With the `size`, S3 is spared the request by which s3fs finds out whether one request will do."""
+        if self._protocol == "s3" and size is not None and size <= _MAX_S3_COPY_BYTES:
+            (bucket, key), (to_bucket, to_key) = (each.key.split("/", 1) for each in (self, target))
+            source = {"Bucket": bucket, "Key": key}
+            self._change("call_s3", "copy_object", Bucket=to_bucket, Key=to_key, CopySource=source)
+        else:
+            self._change("cp_file", self.key, target.key)
 
     def unlink(self, missing_ok: bool = False) -> None:
         with suppress(*[FileNotFoundError] * missing_ok):
@@ -234,7 +231,11 @@ class RemotePath:
     @property
     def _path(self) -> str:
         """The key without a web address's query, which may hold slashes and dots."""
-        return self.key.partition("?")[0] if self.key.partition("://")[0] in _WEB else self.key
+        return self.key.partition("?")[0] if self.key.partition("://")[0] in WEB else self.key
+
+    @property
+    def _protocol(self) -> str:
+        return unredacted(self).partition("://")[0]
 
     @property
     def _has_folders(self) -> bool:
@@ -281,7 +282,7 @@ def as_path(given: Location, storage_options: StorageOptions) -> AnyPath:
     if not isinstance(storage_options, Mapping | None):
         raise HeadraceError(f"storage_options must be a dict, not {type(storage_options).__name__}.")
     if isinstance(given, RemotePath):
-        return given
+        return RemotePath(given.system, given.key)
     if "://" not in (text := os.fspath(given)):
         return Path(text).expanduser()
     from fsspec.core import url_to_fs
@@ -292,7 +293,7 @@ def as_path(given: Location, storage_options: StorageOptions) -> AnyPath:
     if text.partition("://")[0] in _STORES:
         options["use_listings_cache"] = False
     try:
-        with _hiding(_secrets_in(text, options)):
+        with hiding(secrets_in(text, options)):
             system, key = url_to_fs(text, **options)
     except Exception as error:
         raise HeadraceError(
@@ -347,7 +348,7 @@ def files_below(folder: AnyPath) -> dict[str, AnyPath]:
     """The files at any depth, by their names from `folder` on."""
     if isinstance(folder := snapshot(folder), RemotePath):
         folder.list_tree()
-    found = {}
+    found: dict[str, AnyPath] = {}
     for entry in entries_of(folder):
         if entry.is_dir():
             found |= {f"{entry.name}/{name}": file for name, file in files_below(entry).items()}
@@ -400,49 +401,7 @@ def as_os_errors(path: RemotePath) -> Iterator[None]:
 
 
 def without_secrets(path: AnyPath) -> AbstractContextManager[None]:
-    """Replace an error that quotes a secret of any URL, or of this path's options, itself or in a cause."""
+    """A context for calls of the path's file system, whose errors then quote none of its credentials."""
     if isinstance(path, Path):
-        return _hiding(())
-    return _hiding(_secrets_in(unredacted(path), path.system.storage_options))
-
-
-@contextmanager
-def _hiding(secrets: Iterable[str]) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        known = sorted({each for each in secrets if len(each) >= _MIN_SECRET_LENGTH}, key=len, reverse=True)
-
-        def hidden(text: str) -> str:
-            return reduce(lambda text, secret: text.replace(secret, "***"), known, redacted(text))
-
-        if all(hidden(text) == text for text in _texts_of(error)):
-            raise
-        kinds = (FileNotFoundError, FileExistsError, PermissionError)
-        clean = next((kind for kind in kinds if isinstance(error, kind)), OSError)(hidden(str(error)))
-        try:
-            raise clean from None
-        finally:
-            clean.__context__ = None  # Error trackers follow it even when a traceback would not.
-
-
-def _texts_of(error: BaseException) -> Iterator[str]:
-    """What an error and all those behind it say."""
-    errors: list[BaseException] = [error]
-    for each in errors:
-        yield from (*traceback.format_exception_only(each), repr(each))
-        errors += [other for other in (each.__cause__, each.__context__) if other and other not in errors]
-
-
-def _secrets_in(url: str, options: object, is_secret: bool = False) -> Iterator[str]:
-    """The password of a URL and the credentials among its options, which an error may quote alone."""
-    yield from re.findall(r"://[^/:]*:([^/]*)@", url)
-    if isinstance(options, Mapping):
-        for name, value in options.items():
-            yield from _secrets_in("", value, is_secret or bool(_SECRET_OPTION.search(str(name))))
-    elif isinstance(options, list | tuple):
-        for value in options:
-            yield from _secrets_in("", value, is_secret)
-    elif isinstance(options, str):
-        # A connection string has several values, and a line break would be quoted as an escape.
-        yield from re.split(r"[;\s]", options) if is_secret else _secrets_in(options, None)
+        return hiding(())
+    return hiding(secrets_in(unredacted(path), path.system.storage_options))

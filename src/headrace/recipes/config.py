@@ -15,14 +15,14 @@ import numpy as np
 
 from headrace.errors import HeadraceError, repeated_name
 from headrace.inference.provenance import RECIPE_KEY, UNSAVED_KEY, RunRecord
-from headrace.io.remote import redacted
+from headrace.io.remote import Location, as_path, located, redacted
 from headrace.io.text.options import TextOptions
 from headrace.recipes.arguments import column_names, option, paths_in
 from headrace.schema import as_dtype
 
 INPUTS = ("data", "valid", "test", "items", "users")
-# These say where a run goes, so a repeat needs its own.
-_NOT_RECORDED = ("out", "resume", "overwrite", "log_dir", "scheduler")
+# These say where a run goes and with what credentials, so a repeat needs its own.
+_NOT_RECORDED = ("out", "resume", "overwrite", "log_dir", "scheduler", "storage_options")
 # The recipes check their counts and columns themselves.
 _CHECKED_TYPES: dict[object, tuple[tuple[type, ...], str]] = {
     bool: ((bool,), "true or false, without quotes"),
@@ -34,14 +34,15 @@ _CHECKED_TYPES: dict[object, tuple[tuple[type, ...], str]] = {
 }
 
 
-def read_config(file: str | os.PathLike[str]) -> dict[str, Any]:
+def read_config(file: Location) -> dict[str, Any]:
     """The file's keys, with the hyphens of flags as underscores."""
+    file = located(file)
     try:
-        content = tomllib.loads(Path(file).expanduser().read_text("utf-8-sig"))
+        content = tomllib.loads(as_path(file, None).read_text("utf-8-sig"))
     except OSError as error:
         raise HeadraceError(
-            f"{option('config')} names {redacted(file)}, which cannot be read: {error.strerror}. "
-            "Give a local TOML file, such as the run.toml of an earlier run."
+            f"{option('config')} names {file}, which cannot be read: {error.strerror or error}. "
+            "Give a TOML file, such as the run.toml of an earlier run."
         ) from error
     except ValueError as error:
         raise HeadraceError(
@@ -54,7 +55,7 @@ def read_config(file: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def with_config(
-    file: str | os.PathLike[str], recipe: str, signature: inspect.Signature, given: Mapping[str, Any]
+    file: Location, recipe: str, signature: inspect.Signature, given: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The arguments in the file, with the `given` ones laid over them."""
     content = read_config(file)

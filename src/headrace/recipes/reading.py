@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import pyarrow as pa
@@ -19,7 +19,7 @@ from headrace.io.casting import booleans_of, cast_column
 from headrace.io.files import InputFile
 from headrace.io.frames import is_frame
 from headrace.io.parquet.spec import MAGIC
-from headrace.io.remote import redacted
+from headrace.io.remote import StorageOptions, redacted
 from headrace.io.text.csv.titles import title_lines
 from headrace.io.text.options import TextOptions
 from headrace.io.text.settings import VERSION_1_SETTINGS
@@ -53,7 +53,8 @@ class Reader:
     A Dataset keeps its own device, memory limit and client, apart from those that are given here.
     """
 
-    text_options: Mapping[str, Any]
+    text_options: Mapping[str, Any] = field(repr=False)
+    """Also `dtypes` and `storage_options`."""
     preset: str | None = None
     device: DeviceLike = None
     memory_limit: int | str | None = None
@@ -67,7 +68,7 @@ class Reader:
 
     def __post_init__(self) -> None:
         check_choice("preset", self.preset, (None, "criteo"))
-        known = ["dtypes", *(field.name for field in fields(TextOptions))]
+        known = ["dtypes", "storage_options", *(each.name for each in fields(TextOptions))]
         if unknown := [name for name in self.text_options if name not in known]:
             raise HeadraceError(f"There is no argument {unknown[0]!r}. Check its spelling.")
         if self.text_options.get("names") is not None and self.preset is not None:
@@ -173,9 +174,10 @@ class Reader:
         if isinstance(data, Dataset):
             return _cast(self._placed(self._with_named_index(data)), dtypes)
         paths = paths_in(data)
-        text = _without_dtypes(self.text_options) if paths else {}
+        text = _for_text(self.text_options) if paths else {}
+        options = self.text_options.get("storage_options")
         if self.preset is not None and paths:
-            text["names"], ids = _criteo_layout(paths, text.get("encoding"))
+            text["names"], ids = _criteo_layout(paths, text.get("encoding"), options)
             dtypes = {**dict.fromkeys(ids, pa.string()), **dtypes}
         dataset = dataset_like(
             self.remembered,
@@ -184,6 +186,7 @@ class Reader:
             device=self.device,
             memory_limit=self.memory_limit,
             client=self.client,
+            storage_options=options if paths else None,
             **text,
         )
         return self._with_named_index(dataset)
@@ -230,12 +233,12 @@ def reader_for(
         remembered = VERSION_1_SETTINGS if as_version_1 else None
         reader = Reader(text_options, preset, device, memory_limit, client, named, remembered)
         if not any(map(paths_in, inputs)):
-            TextOptions(**_without_dtypes(text_options)).refuse_for("a frame or a Dataset")
+            TextOptions(**_for_text(text_options)).refuse_for("a frame or a Dataset")
         yield reader
 
 
-def _without_dtypes(options: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if name != "dtypes"}
+def _for_text(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in ("dtypes", "storage_options")}
 
 
 def _name_of(argument: str) -> str:
@@ -293,9 +296,11 @@ def _are_number_and_time(*dtypes: pa.DataType) -> bool:
     return any(map(is_time, dtypes)) and any(is_numeric(each) or is_decimal(each) for each in dtypes)
 
 
-def _criteo_layout(paths: list[str], encoding: str | None) -> tuple[list[str] | None, list[str]]:
+def _criteo_layout(
+    paths: list[str], encoding: str | None, options: StorageOptions
+) -> tuple[list[str] | None, list[str]]:
     """The names to give the columns, if the files have none, and the columns to read as text."""
-    file = InputFile.at(list_files(paths, None)[0].path)
+    file = InputFile.at(list_files(paths, options)[0].path)
     if file.read(0, len(MAGIC)).tobytes() == MAGIC:
         return None, []
     head = first_text(file, encoding)

@@ -3,13 +3,12 @@
 import inspect
 import json
 import os
-import shutil
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache, wraps
 from numbers import Number
-from pathlib import Path
 from typing import Any, ParamSpec, Self, TypeVar
 
 import torch
@@ -18,19 +17,22 @@ from torch import nn
 from headrace.dataset import Dataset
 from headrace.distributed.ranks import check_same_on_every_rank, on_every_rank, on_first_rank
 from headrace.distributed.world import current_world, is_later_rank
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, install_hint
 from headrace.inference import Recommender
 from headrace.inference.catalogue import Catalogue
 from headrace.inference.parts import SavedPart
 from headrace.inference.provenance import RunRecord
 from headrace.inference.recommender import save_with_report
 from headrace.inference.storage import REPORT, check_destination
-from headrace.io.commit.folders import check_writable
+from headrace.io.commit.committer import write_errors
+from headrace.io.commit.folders import beside, check_writable
+from headrace.io.remote import AnyPath, Location, as_path, located, redacted, remove_tree
 from headrace.recipes.arguments import option
 from headrace.recipes.config import INPUTS, provenance_of, with_config
 from headrace.recipes.drift import PROFILE, profile_of
 from headrace.reporting.report import Report, can_report
 from headrace.reporting.results import log_line
+from headrace.training.checkpoints import has_checkpoint
 from headrace.training.loop import Timings
 from headrace.workflow import Workflow
 
@@ -39,7 +41,7 @@ Result = TypeVar("Result")
 Folder = str | os.PathLike[str]
 
 _VERSION = 2
-_MAY_DIFFER_AMONG_RANKS = ("device", "memory_limit", "log_dir")
+_MAY_DIFFER_AMONG_RANKS = ("device", "memory_limit", "log_dir", "storage_options")
 
 _called: ContextVar[RunRecord | None] = ContextVar("called", default=None)
 
@@ -64,9 +66,13 @@ def training_recipe(recipe: Callable[Arguments, Result]) -> Callable[Arguments, 
             else:
                 given = signature.bind_partial(*by_place, **by_name).arguments
                 given |= given.pop("text_options", {})
-                bound = signature.bind(**with_config(config, command, signature, given))
+                bound = signature.bind(
+                    **with_config(located(config, given.get("storage_options")), command, signature, given)
+                )
             bound.apply_defaults()
             text = bound.arguments.pop("text_options")
+            if (out := bound.arguments["out"]) is not None:
+                bound.arguments["out"] = located(out, text.get("storage_options"))
             return bound.arguments | {name: each for name, each in text.items() if each is not None}
 
         def facts() -> dict[str, object]:
@@ -97,7 +103,7 @@ def _comparable(value: object) -> object:
     if isinstance(value, list | tuple):
         names = list(map(_comparable, value))
         return names[0] if len(names) == 1 else names or None
-    return value if value is None or isinstance(value, Number) else str(value)
+    return value if value is None or isinstance(value, Number) else redacted(value)
 
 
 class TrainingRun:
@@ -108,17 +114,17 @@ class TrainingRun:
     A recipe sets `training_rows` to the raw rows that it learns from.
     """
 
-    def __init__(self, out: Folder | None, *, overwrite: bool, resume: bool) -> None:
+    def __init__(self, out: Location | None, *, overwrite: bool, resume: bool) -> None:
         self._out, self._overwrite, self.resume = out, overwrite, resume
         self.provenance = _called.get()
         self.parts: dict[str, SavedPart] = {}
         self.training_rows: Dataset | None = None
-        self.checkpoint_dir: Path | None = None
+        self.checkpoint_dir: AnyPath | None = None
         if out is not None:
             on_first_rank(lambda: check_destination(out, overwrite=overwrite))
             target = check_writable(out)
             # The name says whose it is, so it can be removed without asking.
-            self.checkpoint_dir = target.with_name(f"{target.name}.headrace-checkpoints")
+            self.checkpoint_dir = beside(target, f"{target.name}.headrace-checkpoints")
             on_first_rank(self._start)
         elif resume:
             raise HeadraceError(f"{option('resume')} needs the {option('out')} of the run to go on with.")
@@ -129,8 +135,9 @@ class TrainingRun:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if not self._has_checkpoint():
-            self._remove_checkpoints()
+        with suppress(HeadraceError):  # A store that has failed the run may fail this too.
+            if not self._has_checkpoint():
+                self._remove_checkpoints()
 
     def resolve(self, **arguments: object) -> None:
         """Record what these arguments turned out to mean, such as columns as the data spells them."""
@@ -151,11 +158,12 @@ class TrainingRun:
             is_resumed = self._has_checkpoint()
             if not (file.exists() and is_resumed):
                 file.parent.mkdir(parents=True, exist_ok=True)
-                file.write_text(json.dumps(if_unrecorded if is_resumed and if_unrecorded else least))
+                first = if_unrecorded if is_resumed and if_unrecorded else least
+                file.write_bytes(json.dumps(first).encode())
 
         try:
             on_first_rank(write)
-            return int(on_every_rank(lambda: json.loads(file.read_text()))[0])
+            return int(on_every_rank(lambda: json.loads(file.read_bytes()))[0])
         except (OSError, ValueError) as error:
             raise HeadraceError(
                 f"Could not use {file} ({error}). {option('out')} must be on a disk with room, which all "
@@ -194,9 +202,9 @@ class TrainingRun:
         save_with_report(recommender, self._out, overwrite=self._overwrite, report=page)
         on_first_rank(self._remove_checkpoints)
         if page:
-            log_line(f"Saved to {self._out}, with a report in {Path(self._out, REPORT)}.")
+            log_line(f"Saved to {self._out}, with a report in {as_path(self._out, None) / REPORT}.")
         else:
-            log_line(f"Saved to {self._out}. For a {REPORT} too, install the extra 'headrace[report]'.")
+            log_line(f"Saved to {self._out}. There is no {REPORT}. {install_hint('report')}")
         return recommender
 
     def _start(self) -> None:
@@ -210,11 +218,13 @@ class TrainingRun:
         self._remove_checkpoints()
 
     def _has_checkpoint(self) -> bool:
-        return self.checkpoint_dir is not None and any(self.checkpoint_dir.rglob("checkpoint-*"))
+        with write_errors(self._out):
+            return self.checkpoint_dir is not None and has_checkpoint(self.checkpoint_dir)
 
     def _remove_checkpoints(self) -> None:
         if self.checkpoint_dir is not None:
-            shutil.rmtree(self.checkpoint_dir, ignore_errors=True)
+            with suppress(OSError):
+                remove_tree(self.checkpoint_dir)
 
 
 def place_of_training(device: torch.device) -> str:

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 from headrace.errors import HeadraceError
 from headrace.inference import Recommender
 from headrace.inference.storage import recommender_version
-from headrace.io.commit.folders import read_whole
+from headrace.io.commit.folders import read_in_place
+from headrace.io.remote import AnyPath, RemotePath, files_below
 from headrace.recipes.reading import Reader
 from headrace.serving.batcher import RequestBatcher
 from headrace.serving.errors import UnavailableError
@@ -27,7 +28,7 @@ from headrace.serving.state import open_store
 
 _log = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.2
+_POLL_SECONDS, _STORE_POLL_SECONDS = 0.2, 2.0
 _MAX_COLLECTIONS = 40
 
 
@@ -84,7 +85,9 @@ class Service:
         except UnavailableError:
             return  # The folder is not at fault, so it is tried again.
         except Exception as error:
-            self._failed_files = files
+            # A request to a store that failed may succeed next time, although no file has changed.
+            is_outage = isinstance(self.settings.path, RemotePath) and isinstance(error.__cause__, OSError)
+            self._failed_files = None if files and is_outage else files
             self.metrics.reloads.labels("failed").inc()
             is_expected = isinstance(error, HeadraceError)
             _log.error("Model %s stays in use. %s", self.model.id, error, exc_info=not is_expected)
@@ -99,18 +102,19 @@ class Service:
             gc.collect()
 
     def _watch(self) -> None:
-        while not self._is_closed.wait(_POLL_SECONDS):
+        is_local = isinstance(self.settings.path, Path)
+        while not self._is_closed.wait(_POLL_SECONDS if is_local else _STORE_POLL_SECONDS):
             self.reload_if_changed()
 
     def _load(self) -> LiveModel:
         settings = self.settings
 
-        def read(folder: Path) -> tuple[str, Recommender]:
+        def read(folder: AnyPath) -> tuple[str, Recommender]:
             loaded = Recommender.load(folder, device=settings.device, allow_imports=settings.allow_imports)
             return recommender_version(folder), loaded
 
         # The folder may be replaced meanwhile, and replies must name the model that made them.
-        version, recommender = read_whole(settings.path.resolve(), read)
+        version, recommender = read_in_place(settings.path.resolve(), read)
         history = None
         if settings.history is not None:
             reader = Reader({}, device="cpu", named=recommender.workflow.input_schema.names)
@@ -137,10 +141,13 @@ class Service:
         return answers
 
 
-def _listing(folder: Path, history: str | None) -> list[tuple[str, int, int]]:
-    found = []
+def _listing(folder: AnyPath, history: str | None) -> list[tuple[str, int, int | str]]:
+    found: list[tuple[str, int, int | str]] = []
     with suppress(OSError):
         for path in (folder, *map(Path, glob(str(Path(history).expanduser())) if history else ())):  # noqa: PTH207
-            for file in path.rglob("*") if path.is_dir() else [path] * path.exists():
-                found.append((str(file), file.stat().st_size, file.stat().st_ctime_ns))
+            for file in files_below(path).values() if path.is_dir() else [path] * path.exists():
+                if isinstance(file, RemotePath):
+                    found.append((str(file), *file.size_and_version(as_listed=True)))
+                else:
+                    found.append((str(file), file.stat().st_size, file.stat().st_ctime_ns))
     return found

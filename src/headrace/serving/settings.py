@@ -4,8 +4,12 @@ import ipaddress
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from headrace.errors import HeadraceError
+
+if TYPE_CHECKING:
+    from headrace.io.remote import AnyPath
 
 API_KEY_VARIABLE = "HEADRACE_API_KEY"
 
@@ -14,12 +18,12 @@ API_KEY_VARIABLE = "HEADRACE_API_KEY"
 class ServerSettings:
     """The arguments of `headrace serve`, which every worker process gets. Unsafe ones are refused."""
 
-    folder: str
+    folder: str = field(repr=False)
     host: str = "127.0.0.1"
     port: int = 8000
     workers: int = 1
     device: str | None = None
-    history: str | None = None
+    history: str | None = field(default=None, repr=False)
     state: str | None = field(default=None, repr=False)
     state_size: str = "2GB"
     index_recall: float | None = None
@@ -42,9 +46,12 @@ class ServerSettings:
             raise HeadraceError(f"The model's name, {self.model_name!r}, is no part of a URL. Give a --name.")
 
     @property
-    def path(self) -> Path:
+    def path(self) -> "AnyPath":
         """Links are not followed, since a deployment may point one at each new model."""
-        return Path(os.path.normpath(Path(self.folder).expanduser().absolute()))
+        from headrace.io.remote import as_path  # It imports PyTorch, which `--help` does without.
+
+        path = as_path(self.folder, None)
+        return Path(os.path.normpath(path.absolute())) if isinstance(path, Path) else path
 
     @property
     def model_name(self) -> str:
@@ -52,7 +59,8 @@ class ServerSettings:
 
     @property
     def state_location(self) -> str:
-        return self.state or f"{self.path}.state"
+        """By default beside the model or, if that is on a store, in the working directory."""
+        return self.state or f"{self.path if isinstance(self.path, Path) else self.path.name}.state"
 
 
 def is_loopback(host: str) -> bool:

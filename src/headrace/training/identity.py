@@ -23,6 +23,7 @@ from headrace.io.fingerprint import (
     field_defaults,
     with_defaults,
 )
+from headrace.io.source import sampling_every_file
 from headrace.models.features import declared_features
 from headrace.models.scoring import unwrapped
 from headrace.tasks.family import Task
@@ -83,6 +84,11 @@ def check_identity(
 ) -> None:
     """Files that the first release typed otherwise are the same data, if the model's columns are the same."""
     found = changes(checkpoint.state["fingerprint"], identity)
+    for name, rows in (("train", train), ("valid", valid)):
+        if rows is not None and any(each.path == (name, "digest") for each in found):
+            with sampling_every_file():
+                identity = identity | {name: _data_fingerprint(rows)}
+            found = changes(checkpoint.state["fingerprint"], identity)
     texts: dict[tuple[str, ...], Any] = {
         (name, "digest"): lazy_table_of(rows).text
         for name, rows in (("train", train), ("valid", valid))

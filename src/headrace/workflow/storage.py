@@ -4,7 +4,6 @@ Nothing is pickled. `saved_ops` turns ops into JSON. Tables come back in exactly
 """
 
 import json
-import os
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -19,7 +18,7 @@ from headrace.errors import HeadraceError
 from headrace.execution.large_table import LargeTable
 from headrace.execution.spill import Spilled, spill_table
 from headrace.execution.stores import Provenance
-from headrace.io.commit.folders import FolderCommitter, check_output, read_whole
+from headrace.io.commit.folders import check_output, folder_committer, read_whole
 from headrace.io.commit.records import (
     SavedColumn,
     check_type,
@@ -30,6 +29,7 @@ from headrace.io.commit.records import (
     record_bytes,
     verify_file,
 )
+from headrace.io.remote import AnyPath, Location
 from headrace.io.text.settings import VERSION_1_SETTINGS, TextSettings
 from headrace.ops import Categorify
 from headrace.ops.base import StatefulOp
@@ -82,7 +82,7 @@ class _SavedWorkflow(TypedDict):
 
 
 def save_workflow(
-    path: str | os.PathLike[str],
+    path: Location,
     workflow: FittedGraph,
     overwrite: bool,
     *,
@@ -93,10 +93,10 @@ def save_workflow(
     `add_categories` may add NVTabular's folder of vocabularies, which loading does not read.
     """
     has_peers = current_world().size > 1
-    with FolderCommitter(path, overwrite=overwrite or has_peers, is_ours=_is_ours) as committer:
+    with folder_committer(path, overwrite=overwrite or has_peers, is_ours=_is_ours) as committer:
         checksum = write_workflow(committer.staging, workflow)
         add_categories(committer.staging)
-        if not (has_peers and _holds(Path(path).expanduser(), checksum)):
+        if not (has_peers and read_whole(path, partial(_holds, checksum=checksum), _is_wanted)):
             check_output(path, overwrite=overwrite, is_ours=_is_ours)
             committer.commit()
 
@@ -134,8 +134,10 @@ def workflow_checksum(folder: Path) -> str | None:
     return checksum_of(_read_record(folder))
 
 
-def load_workflow(path: str | os.PathLike[str], allow_imports: bool, memory_limit: int | None) -> FittedGraph:
-    return read_whole(path, partial(_read, allow_imports=allow_imports, memory_limit=memory_limit))
+def load_workflow(path: Location, allow_imports: bool, memory_limit: int | None) -> FittedGraph:
+    return read_whole(
+        path, partial(_read, allow_imports=allow_imports, memory_limit=memory_limit), _is_wanted
+    )
 
 
 def _read(folder: Path, allow_imports: bool, memory_limit: int | None) -> FittedGraph:
@@ -223,7 +225,11 @@ def _holds(folder: Path, checksum: str) -> bool:
     return True
 
 
-def _is_ours(entry: Path) -> bool:
+def _is_wanted(name: str) -> bool:
+    return name == "workflow.pkl" or bool(_OUR_FILES.fullmatch(name))
+
+
+def _is_ours(entry: AnyPath) -> bool:
     if entry.name == "categories" and entry.is_dir() and (entry.parent / RECORD).is_file():
         return all(file.name.startswith("unique.") for file in entry.iterdir())
     return bool(_OUR_FILES.fullmatch(entry.name))

@@ -16,6 +16,7 @@ from headrace.dataset import Dataset, dataset_of, lazy_table_of
 from headrace.dataset.dataset import with_hidden
 from headrace.errors import HeadraceError, unknown_column
 from headrace.io.frames import arrow_to_pandas, frame_like, frame_to_arrow, is_frame
+from headrace.io.remote import Location, StorageOptions, located
 from headrace.io.small_frames import arrays_of, frame_of
 from headrace.ops import Categorify
 from headrace.ops.graph import Columns, as_node
@@ -137,24 +138,30 @@ class Workflow:
         values = step.op.decode(step.state, array.astype(np.int64).reshape(-1))
         return np.fromiter(values, object, len(values)).reshape(array.shape)
 
-    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write a folder of JSON and Parquet, which appears only when whole. Any ranks may call it."""
-        save_workflow(path, self._fitted, overwrite)
+    def save(
+        self, path: Location, *, overwrite: bool = False, storage_options: StorageOptions = None
+    ) -> None:
+        """Write a folder of JSON and Parquet, which appears only when whole. Any ranks may call it.
+
+        `path` may be an fsspec URL, and `storage_options` are then what its file system needs.
+        """
+        save_workflow(located(path, storage_options), self._fitted, overwrite)
 
     @classmethod
     def load(
         cls,
-        path: str | os.PathLike[str],
+        path: Location,
         *,
         allow_imports: bool = False,
         memory_limit: int | str | None = None,
+        storage_options: StorageOptions = None,
     ) -> Workflow:
         """`allow_imports` lets it use the workflow's own functions and ops. That runs their code.
 
         Statistics that are too large for `memory_limit`, by default a share of what is free, stay on disk.
         """
         limit = None if memory_limit is None else parse_size("memory_limit", memory_limit)
-        fitted = load_workflow(path, allow_imports, limit)
+        fitted = load_workflow(located(path, storage_options), allow_imports, limit)
         workflow = cls(fitted.graph)
         workflow._fitted = fitted
         return workflow

@@ -22,7 +22,8 @@ from headrace.inference.export.verification import sample_rows, verify
 from headrace.inference.incomplete_events import unfiltered_columns
 from headrace.inference.inputs import InputPipeline
 from headrace.inference.recommender import Recommender, items_of
-from headrace.io.commit.folders import FolderCommitter, check_output
+from headrace.io.commit.folders import check_output, folder_committer
+from headrace.io.remote import AnyPath, Location, StorageOptions, located
 from headrace.models.scoring import check_finite_weights, needs_every_rank, unwrapped
 from headrace.tasks.registry import family_of
 from headrace.workflow import fitted_graph_of
@@ -45,16 +46,15 @@ _ENTRIES = {
     "__pycache__",
 }
 
-Folder = str | os.PathLike[str]
-
 
 def export(
-    run: Folder | Recommender,
+    run: Location | Recommender,
     *,
     format: str,
-    out: Folder,
+    out: Location,
     overwrite: bool = False,
     allow_imports: bool = False,
+    storage_options: StorageOptions = None,
 ) -> None:
     """Write a model in a form that runs without Headrace. What cannot be exported is refused by name.
 
@@ -64,6 +64,7 @@ def export(
         out: The folder, which appears only once it has predicted as `run` does.
         overwrite: Replace an earlier export.
         allow_imports: As for `Recommender.load`.
+        storage_options: For `run` and `out`, where they are URLs.
     """
     if format not in FORMATS:
         raise HeadraceError(f"The format (--format) cannot be {format!r}. Use 'onnx', 'pt2' or 'vectors'.")
@@ -71,9 +72,12 @@ def export(
         raise HeadraceError(f"The format 'onnx' needs ONNX Script and ONNX Runtime. {install_hint('onnx')}")
     if not isinstance(run, Recommender | str | os.PathLike):
         raise HeadraceError(f"export takes a Recommender or its folder, not a {type(run).__name__}.")
+    out = located(out, storage_options)
     on_first_rank(lambda: check_output(out, overwrite=overwrite, is_ours=_is_ours))
     if not isinstance(run, Recommender):
-        run = Recommender.load(run, device="cpu", allow_imports=allow_imports)
+        run = Recommender.load(
+            run, device="cpu", allow_imports=allow_imports, storage_options=storage_options
+        )
     _check_model(unwrapped(run.model), format)
     recommender = Recommender(run.workflow, copy_on_cpu(unwrapped(run.model)))
     on_first_rank(lambda: _write(recommender, format, out, overwrite))
@@ -95,7 +99,7 @@ def _check_model(model: Any, format: str) -> None:
     check_finite_weights(model)
 
 
-def _write(recommender: Recommender, format: str, out: Folder, overwrite: bool) -> None:
+def _write(recommender: Recommender, format: str, out: Location, overwrite: bool) -> None:
     model: Any = recommender.model
     description: dict[str, Any] = {"format": standalone.FORMAT_VERSION, "model": type(model).__name__}
     tables = {}
@@ -113,7 +117,7 @@ def _write(recommender: Recommender, format: str, out: Folder, overwrite: bool) 
                 "input": graph.inputs[model.schema.names.index(model.item)]["name"],
                 "exclude_seen": model.exclude_seen,
             }
-    with FolderCommitter(out, overwrite=overwrite, is_ours=_is_ours) as committer:
+    with folder_committer(out, overwrite=overwrite, is_ours=_is_ours) as committer:
         folder = committer.staging
         (folder / _DESCRIPTION).write_text(json.dumps(description, indent=1) + "\n", "utf-8")
         for name, table in tables.items():
@@ -165,5 +169,5 @@ def _preparation(recommender: Recommender, graph: TensorModel) -> tuple[Exported
     }
 
 
-def _is_ours(entry: Path) -> bool:
+def _is_ours(entry: AnyPath) -> bool:
     return entry.name in _ENTRIES and (entry.parent / _DESCRIPTION).is_file()

@@ -2,8 +2,8 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -92,3 +92,38 @@ class Committer(ABC):
                 f"Another process took over {self._folder} while this one was stalled. "
                 "Let it finish, or choose another folder."
             )
+
+
+class StagedCommitter(Committer):
+    """The committer of a workflow, a model or an export: fill the local folder `staging`, and `commit`.
+
+    Errors name the folder as `shown`. A second writer of the same folder waits for the first.
+    """
+
+    staging: Path
+
+    def __init__(self, folder: AnyPath, shown: object) -> None:
+        super().__init__(folder)
+        self._shown = shown
+
+    @abstractmethod
+    def commit(self) -> None:
+        """Put the staged files in the place of the folder's own."""
+
+    def __enter__(self) -> Self:
+        with write_errors(self._shown):
+            return super().__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__(*exception)
+        if isinstance(error := exception[1], OSError):
+            with write_errors(self._shown):
+                raise error
+
+
+@contextmanager
+def write_errors(folder: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise HeadraceError(f"Could not write {folder}: {error.strerror or error}.") from error

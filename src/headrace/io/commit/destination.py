@@ -34,7 +34,7 @@ class Destination:
         self._ours: set[InputFile] = set()
         with self.write_errors():
             inside = f"{self.folder}/"
-            if folder.is_dir() and any(str(file.resolve()).startswith(inside) for file in inputs):
+            if inputs and folder.is_dir() and any(str(file.resolve()).startswith(inside) for file in inputs):
                 raise HeadraceError(
                     f"{folder} already exists and holds this dataset's own input. Choose another folder."
                 )
@@ -56,8 +56,10 @@ class Destination:
         """Refuse now what the write would refuse, before any slow work."""
         with self.write_errors():
             self.replaced()
-            has_job = (self.folder / STAGING / JOB_RECORD).exists()
-        if has_job and not (self.overwrite or self.resume):
+            is_in_the_way = (
+                not (self.overwrite or self.resume) and (self.folder / STAGING / JOB_RECORD).exists()
+            )
+        if is_in_the_way:
             raise HeadraceError(
                 f"{self.folder} holds predictions that are unfinished. Unless their job is still running, go "
                 "on with it with resume=True (--resume), or discard them with overwrite=True (--overwrite)."

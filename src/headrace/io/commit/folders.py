@@ -1,4 +1,4 @@
-"""Local folders that are replaced in one step, and read as one version.
+"""Folders that are replaced in one step, and read as one version. `store_folders` has those behind a URL.
 
     model/                      the current version
     .model.headrace-lock        held by the one writer
@@ -29,16 +29,25 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from headrace.errors import HeadraceError
-from headrace.io.commit.committer import Committer
+from headrace.io.commit.committer import StagedCommitter
 from headrace.io.commit.lock import POLL_SECONDS, Lease, Lock, wait_for_lock
-from headrace.io.remote import AnyPath, redacted
+from headrace.io.commit.store_folders import (
+    HIDDEN,
+    StoreFolderCommitter,
+    check_store_writable,
+    downloaded,
+    read_one_version,
+    version_in,
+)
+from headrace.io.remote import AnyPath, Location, RemotePath, located, snapshot
 
 Result = TypeVar("Result")
-IsOurs = Callable[[Path], bool]
+IsOurs = Callable[[AnyPath], bool]
 """Says whether an entry of an existing folder is one that this kind of output holds."""
 
 _log = logging.getLogger(__name__)
@@ -48,16 +57,13 @@ _OPTIMISTIC_READS = 2
 _MAX_WAIT_FOR_READERS = 60.0
 
 
-class FolderCommitter(Committer):
-    """Writes a folder: fill `staging`, and `commit` puts it in the place of `path`.
-
-    A second writer of the same path waits for the first.
-    """
+class FolderCommitter(StagedCommitter):
+    """Writes a local folder, which is staged beside `path`."""
 
     def __init__(self, path: str | os.PathLike[str], *, overwrite: bool, is_ours: IsOurs) -> None:
         self._path, self._overwrite, self._is_ours = path, overwrite, is_ours
         self._target = _local(path)
-        super().__init__(self._target)
+        super().__init__(self._target, path)
 
     def commit(self) -> None:
         """When it returns, the new version would outlast a loss of power."""
@@ -73,29 +79,18 @@ class FolderCommitter(Committer):
         self._sweep()
         self._is_committed = True
 
-    def __exit__(self, *exception: object) -> None:
-        super().__exit__(*exception)
-        if isinstance(error := exception[1], OSError):
-            raise self._write_error(error) from error
-
     def _acquire(self) -> Lock | Lease:
-        try:
-            self._check()
-            parents = self._target.parents
-            self._changed_parents = parents[: 1 + sum(not parent.exists() for parent in parents)]
-            self._target.parent.mkdir(parents=True, exist_ok=True)
-            return wait_for_lock(self._target.with_name(f".{self._target.name}.headrace-lock"), self._target)
-        except OSError as error:
-            raise self._write_error(error) from error
+        self._check()
+        parents = self._target.parents
+        self._changed_parents = parents[: 1 + sum(not parent.exists() for parent in parents)]
+        self._target.parent.mkdir(parents=True, exist_ok=True)
+        return wait_for_lock(self._target.with_name(f".{self._target.name}.headrace-lock"), self._target)
 
     def _begin(self) -> None:
-        try:
-            self._sweep()
-            self._check()
-            self.staging = _hidden_beside(self._target, "unfinished")
-            self.staging.mkdir()
-        except OSError as error:
-            raise self._write_error(error) from error
+        self._sweep()
+        self._check()
+        self.staging = _hidden_beside(self._target, "unfinished")
+        self.staging.mkdir()
 
     def _abort(self) -> None:
         if self._holds_lock():
@@ -121,20 +116,35 @@ class FolderCommitter(Committer):
     def _check(self) -> None:
         check_output(self._path, overwrite=self._overwrite, is_ours=self._is_ours)
 
-    def _write_error(self, error: OSError) -> HeadraceError:
-        return HeadraceError(f"Could not write {self._path}: {error.strerror or error}.")
+
+def folder_committer(path: Location, *, overwrite: bool, is_ours: IsOurs) -> StagedCommitter:
+    if isinstance(path := located(path), RemotePath):
+        return StoreFolderCommitter(path, partial(check_output, path, overwrite=overwrite, is_ours=is_ours))
+    return FolderCommitter(path, overwrite=overwrite, is_ours=is_ours)
 
 
-def read_whole(path: str | os.PathLike[str], read: Callable[[Path], Result]) -> Result:
+def read_whole(
+    path: Location, read: Callable[[Path], Result], is_wanted: Callable[[str], object] = bool
+) -> Result:
     """What `read` makes of one version of the folder. It is called again if a save overlapped it.
 
     Nothing is written, so the folder may be read-only. `read` must deal with a folder that does not exist.
+    Behind a URL it gets a local copy of the entries whose names are wanted.
     """
+    if isinstance(path := located(path), RemotePath):
+        with downloaded(path, is_wanted) as copy:
+            return read(copy)
     _local(path)
     folder, result = _read_consistently(wanted := Path(path).expanduser(), read)
     if folder != wanted:
         _log.warning("A save into %s has not finished, so the version before it was read: %s", path, folder)
     return result
+
+
+def read_in_place(path: Location, read: Callable[[AnyPath], Result]) -> Result:
+    """`read_whole` without a local copy, for a reader that needs little of the folder."""
+    path = located(path)
+    return read_one_version(path, read) if isinstance(path, RemotePath) else read_whole(path, read)
 
 
 def _read_consistently(path: Path, read: Callable[[Path], Result]) -> tuple[Path, Result]:
@@ -150,7 +160,7 @@ def _read_consistently(path: Path, read: Callable[[Path], Result]) -> tuple[Path
                     _lock_until_exit(stack, descriptor, fcntl.LOCK_SH)
             before = folder_stamp(folder)
             try:
-                result = read(folder)
+                result = read(version_in(folder))  # It may be a copy or a mount of one on a store.
             except Exception:
                 if folder_stamp(folder) == before and current_folder(path) == folder:
                     raise
@@ -180,34 +190,50 @@ def folder_stamp(folder: Path) -> tuple[int, int, int] | None:
     return status.st_dev, status.st_ino, status.st_ctime_ns
 
 
-def check_output(path: str | os.PathLike[str], *, overwrite: bool, is_ours: IsOurs) -> Path:
-    """Refuse a path that writing would harm, and return it resolved."""
+def check_output(path: Location, *, overwrite: bool, is_ours: IsOurs) -> None:
+    """Refuse a path that writing would harm."""
 
-    def check(folder: Path) -> None:
-        if not folder.exists():
+    def check(folder: AnyPath) -> None:
+        if not (folder := snapshot(folder)).exists():
             return
         if not folder.is_dir():
             raise HeadraceError(f"{path} is a file. Give the name of a new folder.")
         if folder == Path.cwd():
             raise HeadraceError(f"{path} is the working directory. Give the name of a new folder.")
-        entries = sorted(folder.iterdir())
+        entries = sorted((entry for entry in folder.iterdir() if entry.name != HIDDEN), key=str)
         if entries and not overwrite:
             raise already_exists(path)
-        if foreign := [entry for entry in entries if not is_ours(entry)]:
-            raise holds_foreign_file(path if folder == target else folder, foreign[0].name)
+        if foreign := next((entry for entry in entries if not is_ours(entry)), None):
+            raise holds_foreign_file(path if folder == target else folder, foreign.name)
 
-    target = _local(path)
-    _read_consistently(target, check)
-    return target
+    if isinstance(target := resolved(path := located(path)), RemotePath):
+        read_one_version(target, check)
+    else:
+        _read_consistently(target, check)
 
 
-def check_writable(path: str | os.PathLike[str]) -> Path:
+def check_writable(path: Location) -> AnyPath:
     """Refuse a folder that could not be made or written in, and return it resolved."""
-    target = _local(path)
+    if isinstance(target := resolved(path), RemotePath):
+        check_store_writable(target)
+        return target
     nearest = next(folder for folder in (target, *target.parents) if folder.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
         raise HeadraceError(f"Cannot write {path}: {nearest} is not a writable folder. Choose another place.")
     return target
+
+
+def resolved(path: Location) -> AnyPath:
+    """The one name that a folder has, however it was spelt."""
+    return path if isinstance(path := located(path), RemotePath) else _local(path)
+
+
+def beside(folder: AnyPath, name: str) -> AnyPath:
+    """The place for something that goes with a folder and outlasts its replacement.
+
+    On a store that is inside it, since the right to write may end at the folder, which may be a bucket.
+    """
+    return folder.with_name(name) if isinstance(folder, Path) else folder / HIDDEN / name
 
 
 def already_exists(path: object) -> HeadraceError:
@@ -286,8 +312,6 @@ def _exchange(first: Path, second: Path) -> bool:
 
 def _local(path: str | os.PathLike[str]) -> Path:
     """The resolved path. It refuses one at which no folder could be."""
-    if "://" in str(path):
-        raise HeadraceError(f"{redacted(str(path))} is a URL. Give a folder on a mounted file system.")
     target = Path(os.path.realpath(Path(path).expanduser()))
     try:
         target.stat()

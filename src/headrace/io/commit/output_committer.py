@@ -61,7 +61,7 @@ class OutputCommitter(Committer):
 
     def _acquire(self) -> Lock | Lease:
         self._destination.check()
-        self._is_new_folder = not self._folder.exists()
+        self._is_new_folder = not self._folder.is_dir()
         self.staging.folder.mkdir(parents=True, exist_ok=True)
         return lock_folder(self.staging.folder / _LOCK, self._folder)
 
@@ -82,7 +82,8 @@ class OutputCommitter(Committer):
             (self._folder / parts[number].folder).mkdir(parents=True, exist_ok=True)
             staged, place = self.staging.folder / parts[number].name, self._place_of(parts, number)
             if isinstance(staged, RemotePath) and isinstance(place, RemotePath):
-                staged.copy_to(place)  # The originals go when the staging folder is cleared, in batches.
+                # The originals go when the staging folder is cleared, in batches.
+                staged.copy_to(place, parts[number].size)
             else:
                 move(staged, place)
 
@@ -160,6 +161,9 @@ class OutputCommitter(Committer):
                 self._folder.rmdir()
 
     def _mark(self) -> None:
+        if isinstance(self._folder, RemotePath):
+            (self._folder / MARKER).write_bytes(_MARKER_TEXT)
+            return
         # Half a marker, from a full disk, would cost the old output for nothing.
         (self.staging.folder / "_marker").write_bytes(_MARKER_TEXT)
         move(self.staging.folder / "_marker", self._folder / MARKER)

@@ -5,11 +5,11 @@ import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from pathlib import Path
 from typing import NamedTuple
 
 from headrace.dataset import Dataset
 from headrace.errors import HeadraceError, unknown_column
+from headrace.io.remote import as_path
 from headrace.metrics import Metrics
 from headrace.metrics.top_k import Evaluation
 from headrace.recipes.next_item.sessions import MIN_TO_HOLD_OUT, Sessions
@@ -126,7 +126,7 @@ def fit_and_evaluate(
     results, folder = WindowResults([], []), trainer.checkpoint_dir
     try:
         for number, (past, future) in enumerate(pairs, start=1):
-            trainer.checkpoint_dir = folder and Path(folder, f"window-{number}")
+            trainer.checkpoint_dir = folder and as_path(folder, None) / f"window-{number}"
             trainer.fit(past, resume=resume)
             results.windows.append(trainer.evaluate(future))
             results.popularity.append(popularity_baseline(trainer, future))

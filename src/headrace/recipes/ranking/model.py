@@ -5,13 +5,13 @@ import sys
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from operator import attrgetter
-from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 from headrace.dataset import Dataset
 from headrace.distributed.ranks import on_every_rank
 from headrace.distributed.world import current_world
 from headrace.errors import HeadraceError
+from headrace.io.remote import Location, as_path
 from headrace.metrics import Metrics
 from headrace.models import DCN, DLRM, MMoE
 from headrace.models.ranking.base import RankingModel
@@ -183,9 +183,9 @@ def _loss_in(metrics: Metrics) -> float:
     return metrics["loss" if "loss" in metrics else "logloss"]
 
 
-def _folder_of_trial(folder: Folder | None, number: int) -> Folder | None:
+def _folder_of_trial(folder: Location | None, number: int) -> Any:
     """Each keeps its own checkpoint, so a resumed search does not repeat the trials that it finished."""
-    return folder if folder is None or number == 1 else Path(folder, f"trial-{number}")
+    return folder if folder is None or number == 1 else as_path(folder, None) / f"trial-{number}"
 
 
 def _model_for(model: str, targets: Targets) -> tuple[Any, dict[str, Any]]:

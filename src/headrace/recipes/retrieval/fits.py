@@ -125,7 +125,7 @@ class TwoTowerFits:
             table_learning_rate=rate and rate * TABLE_LEARNING_RATE / LEARNING_RATE,
             seed=self.seed,
             device=histories.rows.device,
-            checkpoint_dir=self.run.checkpoint_dir and Path(self.run.checkpoint_dir, name),
+            checkpoint_dir=self.run.checkpoint_dir and self.run.checkpoint_dir / name,
             **own,
         )
         if histories.columns.time is not None:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import chain
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -16,14 +15,15 @@ from headrace.distributed.ranks import check_same_on_every_rank, on_every_rank, 
 from headrace.errors import HeadraceError
 from headrace.inference import Recommender
 from headrace.inference.storage import check_destination, recommender_version
-from headrace.io.commit.folders import check_writable
+from headrace.io.commit.committer import write_errors
+from headrace.io.commit.folders import beside, check_writable, resolved
 from headrace.io.commit.lock import wait_for_lock
+from headrace.io.remote import AnyPath, Location, located
 from headrace.models.embedding_table import shards_of
 from headrace.recipes.arguments import check_counts, option
 from headrace.recipes.ledger import Ledger
 from headrace.recipes.past import EVENTS, LEDGER, MAX_EVENTS
 from headrace.recipes.reading import Data, Reader, reader_for
-from headrace.recipes.run import Folder
 from headrace.recipes.splits import Split
 from headrace.recipes.update.histories import Grouping, check_continues, usable_events
 from headrace.recipes.update.next_item import updated_next_item
@@ -146,10 +146,10 @@ def updated(
 
 
 def update_folder(
-    folder: Folder,
+    folder: Location,
     data: Data,
     *,
-    out: Folder,
+    out: Location,
     overwrite: bool = False,
     allow_imports: bool = False,
     device: DeviceLike = None,
@@ -158,8 +158,9 @@ def update_folder(
     **options: Any,
 ) -> None:
     """`headrace update`. `out` may be `folder`, and a second update into it waits and then builds on this."""
+    folder, out = located(folder), located(out)
     target, place = check_writable(out), resolve_device(device)
-    overwrite = overwrite or Path(folder).expanduser().resolve() == target
+    overwrite = overwrite or resolved(folder) == target
     on_every_rank(lambda: recommender_version(folder))
     with _one_at_a_time(target):
         on_first_rank(lambda: check_destination(out, overwrite=overwrite))
@@ -169,30 +170,28 @@ def update_folder(
         result = updated(
             old, data, device=place, shard_tables=shard_tables, memory_limit=memory_limit, **options
         )
-        if Path(folder).expanduser().resolve() == target:
+        if resolved(folder) == target:
             on_every_rank(lambda: _check_unchanged(folder, version))
         result.save(out, overwrite=overwrite)
     log_line(f"Saved to {out}.")
 
 
 @contextmanager
-def _one_at_a_time(target: Path) -> Iterator[None]:
+def _one_at_a_time(target: AnyPath) -> Iterator[None]:
     """The committer's own lock covers only the writing, and this must also cover the reading before it."""
     with ExitStack() as stack:
 
         def lock() -> None:
-            try:
-                target.parent.mkdir(parents=True, exist_ok=True)
-                held = wait_for_lock(target.with_name(f".{target.name}.headrace-update"), target)
-            except OSError as error:
-                raise HeadraceError(f"Could not write {target}: {error.strerror or error}.") from error
-            stack.callback(held.release)
+            file = beside(target, f".{target.name}.headrace-update")
+            with write_errors(target):
+                file.parent.mkdir(parents=True, exist_ok=True)
+                stack.callback(wait_for_lock(file, target).release)
 
         on_first_rank(lock)
         yield
 
 
-def _check_unchanged(folder: Folder, version: str) -> None:
+def _check_unchanged(folder: Location, version: str) -> None:
     if recommender_version(folder) != version:
         raise HeadraceError(
             f"Another model was saved to {folder} during this update, and is left there. Update it instead."

@@ -20,7 +20,7 @@ def open_store(settings: ServerSettings) -> StateStore:
     if is_url:
         raise HeadraceError(f"--state takes a folder or a redis:// or rediss:// URL, and not {scheme}://.")
     folder = Path(location).expanduser()
-    if folder.resolve().is_relative_to(settings.path.resolve()):
+    if isinstance(model := settings.path, Path) and folder.resolve().is_relative_to(model.resolve()):
         raise HeadraceError(
             f"--state {location} is inside the model's folder, which each new model replaces. Name a folder "
             "outside it."
