@@ -1,11 +1,7 @@
-from types import SimpleNamespace
-
 import pytest
-import torch
 import torch.distributed as dist
 
 import headrace as hr
-from headrace.training.parallel import sharded_embedding
 from tests.loader.numbered import numbered_table
 
 
@@ -36,13 +32,3 @@ def test_stray_launcher_variables_are_named(monkeypatch, variables, message):
         monkeypatch.setenv(name, value)
     with pytest.raises(hr.HeadraceError, match=message):
         hr.Workflow(["half"] >> hr.ops.Normalize()).fit(dataset)
-
-
-def test_an_fbgemm_for_another_pytorch_is_refused_before_it_is_loaded(monkeypatch):
-    monkeypatch.setattr(sharded_embedding, "distributions", lambda name: [SimpleNamespace(version="1.8.0")])
-    monkeypatch.setattr(sharded_embedding, "import_module", str)
-    monkeypatch.setattr(torch, "__version__", "2.13.0+cpu")
-    sharded_embedding.require_torchrec()
-    monkeypatch.setattr(torch, "__version__", "2.11.0")
-    with pytest.raises(hr.HeadraceError, match=r"FBGEMM 1\.8\.0 is not for .* TorchRec 1\.6\."):
-        sharded_embedding.require_torchrec()

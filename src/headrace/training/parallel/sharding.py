@@ -41,12 +41,8 @@ class Sharded(Replicated):
     A lookup's backward pass brings a row's gradients from all ranks to the one that holds it.
     """
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
-        super().__init__(model, device)
-        self._sharded = {name: table for name, table in tables_of(model).items() if table.shard}
-
     def sharded_rows(self) -> dict[str, int]:
-        return {name: table.shard.rows for name, table in self._sharded.items() if table.shard}
+        return {name: each.rows for name, each in shards_of(self.model).items()}
 
 
 def shard(model: nn.Module, device: torch.device, *, are_alike: bool = False) -> None:
