@@ -1,4 +1,4 @@
-"""Passes that only look at the rows, which the ranks of a test job divide: surveying text, and counting."""
+"""Passes that only look at the rows, which the ranks of a test job divide: surveys, counts and fits."""
 
 import json
 from contextlib import ExitStack
@@ -9,10 +9,23 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 import headrace as hr
+from headrace import ops
 from headrace.dataset.recounted import ChangedRows
-from headrace.execution import rank_exchange
+from headrace.execution import rank_aggregation, rank_exchange
 from headrace.io.text import json_blocks, json_lines, opening
 from headrace.io.text.csv import survey
+from headrace.workflow import fitting
+
+# Under the last rank's budget, its own statistics spill; or only those of all ranks together are too large.
+FIT_BUDGETS = {"by ranges": None, "spilled": "2MB", "in rounds": "8MB"}
+
+
+def fitted_features(folder, **options):
+    ids = ["user", "item", ["user", "time"], ["item", "time"]] >> ops.Categorify(encode_type="combo")
+    means = ["item", ["user", "item"]] >> ops.TargetEncoding("time", kfold=1)
+    medians = ["user"] >> ops.FillMedian() >> ops.Normalize() >> ops.Rename(name="scaled")
+    raw = hr.Dataset(folder / "events.parquet", **options)
+    return hr.Workflow(ids + means + medians).fit(raw).transform(raw).to_arrow()
 
 
 def write_text(folder):
@@ -57,4 +70,18 @@ def read_together(folder, this, failure_of):
         seen.clear()
         hr.Dataset(folder / "events.parquet", filters=[("time", "<", 1000)]).to_parquet(folder / "filtered")
         report["counted"] = sum(seen)
+        for name, limit in FIT_BUDGETS.items():
+            seen.clear()
+            with (
+                mock.patch.object(rank_aggregation, "MIN_DIVIDED_ROWS", 1),
+                spy(fitting._Fit, "summarise", lambda aggregation, chunk: chunk.num_rows),
+                mock.patch.object(
+                    rank_aggregation, "range_bounds", wraps=rank_aggregation.range_bounds
+                ) as bounds,
+            ):
+                features = fitted_features(
+                    folder, memory_limit=limit if this.rank == this.world_size - 1 else None
+                )
+            pq.write_table(features, folder / f"{name}-{this.rank}.parquet")
+            report[name] = {"summarised": sum(seen), "divided": bounds.call_count}
     return report

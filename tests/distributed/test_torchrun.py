@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 import torch
+from pandas.testing import assert_frame_equal
 
 import headrace as hr
 from tests.distributed import exchanges, shared_reading
@@ -157,6 +158,13 @@ def check_shared_reading(job):
     early = events.filter(pc.field("time") < 1000)
     assert hr.Dataset(job.folder / "filtered", device="cpu").to_arrow().equals(early)
     assert [report["counted"] for report in reports] == [exchanges.ROWS // job.size] * job.size
+
+    alone = shared_reading.fitted_features(job.folder, device="cpu").to_pandas()
+    for rank, report in enumerate(reports):
+        for name in shared_reading.FIT_BUDGETS:
+            assert_frame_equal(pq.read_table(job.folder / f"{name}-{rank}.parquet").to_pandas(), alone)
+            assert report[name]["summarised"] == 2 * exchanges.ROWS // job.size
+            assert bool(report[name]["divided"]) == (name == "by ranges" and job.size > 1)
 
 
 def check_ending(job):

@@ -9,8 +9,6 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Generic
 
-import pyarrow as pa
-
 from headrace.distributed.lockstep import offers_for, step
 from headrace.distributed.ranks import on_every_rank
 from headrace.distributed.world import World
@@ -20,9 +18,8 @@ from headrace.execution.exchange import Exchange
 from headrace.execution.executor import Item, Job, Result, Scan, Subject
 from headrace.execution.local import LocalExecutor
 from headrace.execution.passes import SourceColumns, WorkerContext
-from headrace.execution.summary_buffer import SummaryBuffer
+from headrace.execution.rank_aggregation import aggregated_between_ranks
 from headrace.io.source import Source
-from headrace.runtime.threads import ThreadPool
 from headrace.table import Table
 
 
@@ -51,25 +48,8 @@ class RankExecutor(LocalExecutor):
         return shared or super().exchange(exchange, columns)
 
     def aggregate(self, aggregation: Aggregation, columns: SourceColumns) -> list[Any]:
-        def own_summaries() -> dict[int, pa.Table] | None:
-            scan = columns.start_pass(self.context(), self.world.share_of(len(columns.rows)), keep=True)
-            with SummaryBuffer(aggregation, self.device, scan.budget) as own:
-                own.add_pass(scan, until_spilled=True)
-                return None if own.spilled else own.to_arrow()
-
         columns.check_same_on_every_rank()
-        by_rank = [summaries for summaries in on_every_rank(own_summaries) if summaries is not None]
-        if len(by_rank) < self.world.size:
-            # Summaries that spill are too large to send, so each rank makes all of them.
-            del by_rank
-            return super().aggregate(aggregation, columns)
-        with SummaryBuffer(aggregation, self.device, self.context().budget) as buffer:
-            with ThreadPool(self.device) as pool:
-                for summaries in by_rank:
-                    tables = [summaries.pop(number) for number in range(len(aggregation.combiners))]
-                    uploaded = pool.map(lambda rows: Table.from_arrow(rows, pool.device), tables, len(tables))
-                    buffer.add(pool, list(uploaded))
-            return buffer.finished()
+        return aggregated_between_ranks(aggregation, columns, self.context(), self.world)
 
 
 @dataclass(frozen=True)

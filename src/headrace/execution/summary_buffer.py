@@ -27,7 +27,7 @@ _MAX_UNMERGED_BYTES = 4 << 30
 # Summaries double before they are merged, and merging takes several times their size.
 _SHARE_FOR_MERGED = 1 / 16
 # Finishing takes up to eight times a summary's size, and its index then keeps about twice.
-_SHARE_FOR_STATES = 1 / 8
+SHARE_FOR_STATES = 1 / 8
 _NEGLIGIBLE_BYTES = 1 << 18
 # What a summary costs beyond its values, so that millions of tiny ones do not pile up.
 _OVERHEAD_BYTES = 4096
@@ -69,14 +69,12 @@ class SummaryBuffer:
         if self._held > max(room, 2 * self._merged):
             self._merge(pool, self._largest)
 
-    def add_pass(self, scan: Pass, *, until_spilled: bool = False) -> None:
+    def add_pass(self, scan: Pass) -> None:
         """Summarise the rows of `scan`, which it closes."""
         summarise, names = self._aggregation.summarise, self._aggregation.names
         with scan:
             for summaries in scan.map("Fitting", lambda table, _: summarise(table), names):
                 self.add(scan.pool, summaries)
-                if until_spilled and self.spilled:
-                    break
             if not scan.rows:
                 empty = scan.schema.select(names).empty_table()
                 (found,) = scan.pool.map(
@@ -90,6 +88,12 @@ class SummaryBuffer:
             for number, large in self._settle(pool)[0].items():
                 self.parts[number] = [large.loaded()]
             return self._for_each(pool, lambda _, summary: summary.to_arrow())
+
+    def settled(self) -> dict[int, pa.Table | LargeTable]:
+        """As `to_arrow`, but a summary that does not fit stays on disk."""
+        with ThreadPool(self._device) as pool:
+            large, _ = self._settle(pool)
+            return {**large, **self._for_each(pool, lambda _, summary: summary.to_arrow())}
 
     def finished(self) -> list[Any]:
         """Each statistic's result."""
@@ -120,7 +124,7 @@ class SummaryBuffer:
             return {}, 0
         self._merge(pool, lambda: [number for number in self.spilled if self.parts[number]])
         large = {number: self._merged_on_disk(pool, number) for number in self.spilled}
-        room = max(int(self._budget.device * _SHARE_FOR_STATES), _NEGLIGIBLE_BYTES) - self._merged
+        room = max(int(self._budget.device * SHARE_FOR_STATES), _NEGLIGIBLE_BYTES) - self._merged
         for number in sorted(large, key=lambda number: large[number].nbytes):
             if large[number].nbytes <= room:
                 room -= large[number].nbytes
