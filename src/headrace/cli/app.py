@@ -1,6 +1,7 @@
 """The entry point: the commands by name, and how a mistake ends one."""
 
 import copy
+import gc
 import os
 from collections import defaultdict
 from typing import Annotated, Any
@@ -26,6 +27,7 @@ from headrace.errors import HeadraceError
 from headrace.recipes.arguments import naming_flags
 from headrace.version import __version__
 
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 _USER_MISTAKE = 2
 
 
@@ -98,6 +100,8 @@ def _headrace(
 def main() -> None:
     # PyTorch's idle threads spin by default, which makes training several times slower on shared cores.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    # Imports and compiling make so many objects that, by default, collecting takes a fifth of the start.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         with showing_status():
             app(prog_name="headrace")
