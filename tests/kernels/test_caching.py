@@ -48,7 +48,7 @@ from headrace.kernels.cpu.primitives import compiled
 def helper():
     return 1 * INNER
 """
-NUMBAS_OWN_CACHE = "dispatcher._cache = KernelCache(function)", "dispatcher.enable_caching()"
+NUMBAS_OWN_CACHE = "dispatcher._cache = KernelCache(function)", "dispatcher.enable_caching(); raise OSError"
 
 
 class Installation:

@@ -23,6 +23,7 @@ from headrace.io.lakehouse.snapshot import Version
 from headrace.io.lakehouse.source import TableSource, files_by_snapshot, versions_of
 from headrace.io.parquet import ParquetSource
 from headrace.io.parquet.footer import FooterReader
+from headrace.io.parquet.precompile import precompile
 from headrace.io.parquet.spec import ENCRYPTED_MAGIC, MAGIC
 from headrace.io.remote import AnyPath, RemotePath, StorageOptions, redacted, unredacted
 from headrace.io.source import Source, frame_indexes
@@ -153,6 +154,7 @@ def _open_files(
         other = next(file for file in files if file not in parquet)
         raise HeadraceError(f"{parquet[0]} is Parquet but {other} is not. Pick one kind with a glob.")
     options.text.refuse_for(f"the Parquet file {files[0]}")
+    precompile(options.executor.driver_device)
     if any(places := [each.table for each in listed]):
         return TableSource(files, places, options.dtypes)
     return ParquetSource(files, options.dtypes)

@@ -4,12 +4,13 @@ Numba keys its cache on a kernel's own file, although it compiles the kernel's h
 pip leaves the cache behind on an upgrade, so a release that changed only a helper would run the old code.
 """
 
+import fcntl
 import hashlib
 import inspect
 import pickle
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -17,6 +18,8 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from numba.core.caching import FunctionCache, IndexDataCacheFile
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.runtime import rtsys
 
 
 class KernelCache(FunctionCache):  # type: ignore[misc]
@@ -29,24 +32,49 @@ class KernelCache(FunctionCache):  # type: ignore[misc]
         super().__init__(function)
         # Read at import: by the first call, an upgrade may have replaced the files under a running process.
         self._sources = _folder_digest() + _module_digest(function.__module__)
-        self._digest = ""
+        self._digest, self._kernel = "", self._impl.filename_base.rpartition("-")[0]
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Around a compilation, so that other processes wait for its result and do not repeat it.
+
+        A kernel is locked before those that it calls, so no two processes can wait for each other.
+        """
+        with global_compiler_lock, ExitStack() as held:
+            with suppress(OSError):  # Without a lock, each process compiles for itself.
+                lock = held.enter_context(Path(self.cache_path, f"{self._kernel}.lock").open("a"))
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        # Numba loads before it compiles or saves. Only by then are all the kernel's globals defined.
+        self._name_files()
+        # Numba's own method first imports its whole compiler and SciPy, which machine code does not need.
+        rtsys.initialize(context)
+        return self._load_overload(signature, context)
+
+    def is_empty(self) -> bool:
+        self._name_files()
+        return not Path(self._cache_file._index_path).exists()
+
+    def _name_files(self) -> None:
+        """Not at import, when some of the kernel's globals are yet to be defined."""
         if not self._digest:
             parts = [self._sources, *_compiled_in(self._py_func, set())]
             self._digest = hashlib.sha256(b"".join(parts)).hexdigest()[:16]
             name = f"{self._impl.filename_base}.{self._digest}"
             self._cache_file = IndexDataCacheFile(self.cache_path, name, self._digest)
-        return super().load_overload(signature, context)
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         with suppress(OSError):  # A full disk costs the next process a compilation, and nothing else.
             super().save_overload(signature, compiled)
-            kernel = self._impl.filename_base.rpartition("-")[0]
-            for file in Path(self.cache_path).glob(f"{kernel}-*.nb[ic]"):
+            for file in Path(self.cache_path).glob(f"{self._kernel}-*.nb[ic]"):
                 if self._digest not in file.name:
                     file.unlink()
+
+
+def is_uncached(kernel: Any) -> bool:
+    """Whether a kernel has a cache on disk, with nothing in it yet."""
+    return isinstance(own := getattr(kernel, "_cache", None), KernelCache) and own.is_empty()
 
 
 def _compiled_in(function: Any, seen: set[Any]) -> Iterator[bytes]:

@@ -27,6 +27,7 @@ def compiled(function: Function) -> Function:
     dispatcher = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
     with suppress(RuntimeError, OSError):  # No folder can be written to, or there is no source to key on.
         dispatcher._cache = KernelCache(function)
+        dispatcher.compile = dispatcher._cache.locked()(dispatcher.compile)
     if resolve := getattr(dispatcher, "get_call_template", None):
         # Numba would compile a helper afresh for each constant that it is called with.
         dispatcher.get_call_template = lambda args, named: resolve([*map(types.unliteral, args)], named)

@@ -45,7 +45,9 @@ def radix_order(values: Array, items: Array, spare: Array) -> Array:
     Bits that all values share are skipped.
     """
     count = len(values)
-    lowest, varying = values.min() if count else 0, 0
+    lowest, varying = values[0] if count else 0, 0
+    for value in values:  # Loading Numba's `ndarray.min` imports SciPy.
+        lowest = value if value < lowest else lowest
     for row in range(count):
         items[row] = row
         varying |= values[row] - lowest
