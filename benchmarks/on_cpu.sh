@@ -15,6 +15,8 @@ step() {
         preprocess) benchmark preprocess --data "$DATA" --forms int32,hex ;;
         rolling) benchmark rolling --data "$DATA" ;;
         epoch) benchmark epoch --data "$DATA" --runs 7 ;;
+        start-up) benchmark start_up --data "$DATA" ;;
+        ranks) benchmark ranks --workloads groupby --ranks 1,4 --rows 20000000 --data "$DATA" ;;
         top-k) benchmark top_k ;;
         one-row) benchmark transform_row --frames arrow,pandas ;;
 
@@ -30,5 +32,5 @@ step() {
     esac
 }
 
-[ $# -gt 0 ] || set -- prepare preprocess rolling epoch top-k one-row
+[ $# -gt 0 ] || set -- prepare preprocess start-up ranks rolling epoch top-k one-row
 run_steps "$@"

@@ -35,6 +35,8 @@ step() {
         serving) benchmark serving.throughput --device cuda --servers headrace --workers 3 --connections 64 128 --seconds 2 ;;
         soak) benchmark soak --data "$DATA" ;;
         memory) benchmark memory --device cuda --data "$DATA" --runs 1 --jobs 6 ;;
+        start-up) benchmark start_up --device cuda --rows 32000000 --data "$DATA" ;;
+        ranks) benchmark ranks --workloads preprocess,sessions --rows 64000000 --runs 1 --file-size 32MB --data "$DATA" ;;
         cluster) benchmark cluster --cases scaling,mixed --rows 16000000 --data "$DATA" ;;
 
         # These measure quality, so they can share the GPU.
@@ -55,6 +57,6 @@ step() {
     esac
 }
 
-[ $# -gt 0 ] || set -- prepare preprocess sessions rolling ranking epoch top-k mlperf large-catalogue next-item predict \
-    quality serving soak memory cluster
+[ $# -gt 0 ] || set -- prepare preprocess start-up sessions rolling ranking epoch top-k mlperf large-catalogue next-item predict \
+    quality serving soak memory ranks cluster
 run_steps "$@"
