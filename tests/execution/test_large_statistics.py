@@ -109,6 +109,32 @@ def test_a_fit_that_spills_equals_one_in_memory(device, tmp_path, spill_root, ki
         )
 
 
+def test_medians_and_profiles_of_more_distinct_values_than_fit(device, tmp_path, spill_root):
+    def check(workflow, rows):
+        frame, nothing = rows.to_pandas(), pa.table({name: pa.nulls(1, rows[name].type) for name in names})
+        filled = workflow.transform(nothing).to_pylist()[0]
+        ids = sorted(rows["id"].drop_null().to_pylist())
+        assert filled["id_filled"] == (ids[(len(ids) - 1) // 2] + ids[len(ids) // 2]) // 2
+        assert filled["y_filled"] == pytest.approx(frame["y"].median(), rel=1e-12)
+        assert filled["none_filled"] is None
+        for name, sizes in [("y", frame["y"]), ("text", frame["text"].str.len())]:
+            expected = sizes.agg(["min", "max", "mean", "std"]).to_dict()
+            expected |= {"null_share": sizes.isna().mean(), "cardinality": frame[name].nunique()}
+            assert workflow.output_schema[name].properties["stats"] == pytest.approx(expected)
+
+    first, then = (rows.append_column("none", pa.nulls(len(rows), pa.int8())) for rows in (LOGS, LATER))
+    names, medians = ["id", "y", "none", "text"], ["id", "y", "none"] >> ops.FillMedian()
+    graph = (medians >> ops.Rename(postfix="_filled")) + (["y", "text", "none"] >> ops.DataStats())
+    workflow = hr.Workflow(graph).fit(limited(first, device))
+    assert len(list(spill_root.iterdir())) == 4
+    check(workflow, first)
+    check(pickle.loads(pickle.dumps(workflow)), first)
+    workflow.save(tmp_path / "workflow")
+    loaded = hr.Workflow.load(tmp_path / "workflow", memory_limit="3MB")
+    check(loaded, first)
+    check(loaded.partial_fit(limited(then, device)), pa.concat_tables([first, then]))
+
+
 def test_summaries_that_spill_but_merge_to_little_come_back_to_memory(device, monkeypatch, spill_root):
     table, sizes, merge = pa.table({"id": np.arange(200_000) % 20_000}), [], ops.Categorify.merge
 

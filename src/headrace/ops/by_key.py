@@ -12,8 +12,7 @@ from headrace.execution.large_table import LargeTable
 from headrace.ops.base import Unit
 from headrace.ops.mixins.ids import ReadsIds
 from headrace.ops.mixins.numbers import ReadsNumbers
-from headrace.ops.mixins.partial_fit import ExtendableOnDisk, SpillSpace
-from headrace.ops.summaries import Summary, SummaryOp, table_of
+from headrace.ops.summaries import SpillableSummaryOp, StoredSummary, Summary, table_of
 from headrace.schema import ColumnSchema, Schema
 from headrace.table import Column, Table
 from headrace.table.dtypes import is_numeric
@@ -26,26 +25,17 @@ _COPIES_OF_FETCHED = 64
 _MIN_ROWS = 1024
 
 
-class LargeSummary(Summary):
+class LargeSummary(StoredSummary):
     """Statistics by key that stay in spill files. Each chunk fetches those of its own keys."""
 
     def __init__(self, stored: LargeTable, keys: Unit, findings: dict[str, Any]) -> None:
-        super().__init__(stored.slice(0, 0).to_arrow(), findings)
-        self._stored, self._dtypes = stored, [stored.schema[name].dtype for name in keys]
+        super().__init__(stored, findings)
+        self._dtypes = [stored.schema[name].dtype for name in keys]
         self._index = stored.index(
             lambda table: key_words([table[name] for name in keys], self._dtypes), stored.schema.names
         )
         affordable = stored.budget.smallest * len(stored) // (_COPIES_OF_FETCHED * stored.nbytes)
         self.rows_at_once = max(_MIN_ROWS, affordable)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Summary, (self.all_rows(),)
-
-    def by_reference(self) -> tuple[Any, ...]:
-        return object.__new__, (LargeSummary,), vars(self)
-
-    def all_rows(self) -> pa.Table:
-        return self._stored.to_arrow()
 
     def near(self, keys: Sequence[Column]) -> Summary:
         """A summary that has all that this one has of these keys."""
@@ -53,7 +43,7 @@ class LargeSummary(Summary):
         return Summary(rows.select(self.rows.column_names), self.findings)
 
 
-class ByKeyOp(SummaryOp, ExtendableOnDisk[Summary], ReadsIds, ReadsNumbers):
+class ByKeyOp(SpillableSummaryOp, ReadsIds, ReadsNumbers):
     """An op that fits statistics for each key, and joins them back to the rows.
 
     Each column is a key, and a nested list is one key of several columns. Null is a key too. The summary
@@ -64,32 +54,12 @@ class ByKeyOp(SummaryOp, ExtendableOnDisk[Summary], ReadsIds, ReadsNumbers):
     def joined(self, inputs: Table, state: Summary) -> dict[str, Column]:
         """`apply`, for a summary that is in memory."""
 
-    @abstractmethod
-    def conclude_large(self, summary: LargeTable) -> dict[str, Any]:
-        """What `conclude` would give."""
-
     def summary_keys(self, summary: Table) -> Unit:
         return _key_names_in(summary)
 
     def finish_large(self, summary: LargeTable, inputs: Schema, room: int) -> Summary:
         keys = self.summary_keys(summary.slice(0, 0).loaded())
         return LargeSummary(summary, keys, self.conclude_large(summary))
-
-    def load_large(self, saved: LargeTable, described: pa.Schema, room: int) -> Summary:
-        return self.finish_large(saved, Schema(), room)
-
-    def is_on_disk(self, state: Summary) -> bool:
-        return isinstance(state, LargeSummary)
-
-    def extend_large(self, state: Summary, summary: pa.Table, inputs: Schema, space: SpillSpace) -> Summary:
-        tables = [state.all_rows(), summary]
-        with self._mixing_types(inputs):
-            types = pa.unify_schemas([each.schema for each in tables], promote_options="permissive")
-            both = LargeTable.of(
-                type(self).__name__, tables, space.device, space.budget, lambda rows, _: rows.cast(types)
-            )
-        keys = self.summary_keys(both.slice(0, 0).loaded())
-        return self.finish_large(both.merged(keys, self.merge), inputs, space.room)
 
     def apply(self, inputs: Table, state: Summary) -> dict[str, Column]:
         if not isinstance(state, LargeSummary):

@@ -1,14 +1,17 @@
 """Ops that fill in nulls and NaN."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import torch
 
 from headrace.errors import HeadraceError
+from headrace.execution.large_table import LargeTable
 from headrace.ops.arguments import plain_number
 from headrace.ops.conversion import as_stored, exact_in
 from headrace.ops.mixins.fusion import Fusable
@@ -115,11 +118,32 @@ class FillMedian(CountingOp, KeepsIds, ReadsNumbers):
         ends = known.tensor("count").cumsum(0)
         middles = torch.searchsorted(ends, torch.stack([ends[-1] - 1, ends[-1]]) // 2, right=True)
         rows = torch.cat([middles, middles.new_tensor([0, known.num_rows - 1])])
-        lower, upper, lowest, highest = to_arrow(known["value"].take(rows)).to_pylist()
-        # A half would turn the column into floats, which cannot hold its larger integers.
-        if isinstance(lower, int) and ((lower + upper) % 2 == 0 or max(-lowest, highest) > 2**53):
-            return {"median": (lower + upper) // 2}
-        return {"median": lower / 2 + upper / 2}
+        return {"median": _median(*to_arrow(known["value"].take(rows)).to_pylist())}
+
+    def conclude_large(self, summary: LargeTable) -> dict[str, Any]:
+        def size(part: Table) -> tuple[int, int]:
+            known = self._without_nulls(part)
+            return known.num_rows, int(known.tensor("count").sum())
+
+        # The distinct values, and the counted ones, before each part and after the last.
+        rows, counted = np.cumsum([(0, 0), *summary.each_part(size, summary.schema.names)], axis=0).T.tolist()
+        if not rows[-1]:
+            return {"median": None}
+
+        def row_of(rank: int) -> int:
+            part = bisect_right(counted, rank) - 1
+            counts = summary.slice(rows[part], rows[part + 1]).to_arrow()["count"].to_numpy()
+            return int(rows[part] + counts.cumsum().searchsorted(rank - counted[part], "right"))
+
+        places = np.array([row_of((counted[-1] - 1) // 2), row_of(counted[-1] // 2), 0, rows[-1] - 1])
+        return {"median": _median(*summary.take(places)["value"].to_pylist())}
+
+
+def _median(lower: float, upper: float, lowest: float, highest: float) -> float:
+    # A half would turn the column into floats, which cannot hold its larger integers.
+    if isinstance(lower, int) and ((lower + upper) % 2 == 0 or max(-lowest, highest) > 2**53):
+        return (lower + upper) // 2
+    return lower / 2 + upper / 2
 
 
 def _filled_schema(column: ColumnSchema, with_flag: bool) -> Schema:

@@ -1,13 +1,16 @@
 """Ops that record facts about columns in `schema[name].properties`, and leave the values alone."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
+from headrace.execution.large_table import LargeTable
 from headrace.ops.conversion import numbers_of
 from headrace.ops.summaries import CountingOp, RangeOp, Summary, table_of
 from headrace.schema import Schema
@@ -56,19 +59,41 @@ class DataStats(CountingOp):
         return inputs.columns
 
     def conclude(self, summary: Table) -> dict[str, Any]:
-        known = self._without_nulls(summary)
-        rows, counts = int(summary.tensor("count").sum()), known.tensor("count")
-        count, sizes = int(counts.sum()), _sizes(known["value"])
+        return self._stats(lambda work: [work(summary)])
+
+    def conclude_large(self, summary: LargeTable) -> dict[str, Any]:
+        return self._stats(lambda work: summary.each_part(work, summary.schema.names))
+
+    def _stats(self, each_part: Callable[[Callable[[Table], Any]], list[Any]]) -> dict[str, Any]:
+        """`each_part` gives a function's results for the parts of the summary."""
+
+        def totals(part: Table) -> dict[str, Any]:
+            known = self._without_nulls(part)
+            counts, sizes = known.tensor("count"), _sizes(known["value"])
+            found: dict[str, Any] = {"rows": int(part.tensor("count").sum()), "count": int(counts.sum())}
+            found |= {"distinct": known.num_rows, "sum": float((sizes.as_float64() * counts).sum())}
+            return found | (pc.min_max(to_arrow(sizes)).as_py() if known.num_rows else {})
+
+        def squares(mean: float, part: Table) -> float:
+            known = self._without_nulls(part)
+            return float(
+                ((_sizes(known["value"]).as_float64() - mean).square() * known.tensor("count")).sum()
+            )
+
+        parts = each_part(totals)
+        rows, count, distinct, total = (
+            sum(part[name] for part in parts) for name in ("rows", "count", "distinct", "sum")
+        )
         found: dict[str, Any] = dict.fromkeys(("min", "max", "mean", "std"))
         if count:
-            values = sizes.as_float64()
-            ends = pc.min_max(to_arrow(sizes)).as_py()
-            mean = float((values * counts).sum() / count)
-            squares = float(((values - mean).square() * counts).sum())
-            found |= ends | {"mean": mean, "std": math.sqrt(squares / (count - 1)) if count > 1 else None}
+            found["min"] = min(part["min"] for part in parts if part["count"])
+            found["max"] = max(part["max"] for part in parts if part["count"])
+            found["mean"] = total / count
+        if count > 1:
+            found["std"] = math.sqrt(sum(each_part(partial(squares, total / count))) / (count - 1))
         # Schemas are compared, and NaN would differ from itself.
         found = {name: None if value != value else value for name, value in found.items()}
-        return found | {"null_share": (rows - count) / (rows or 1), "cardinality": known.num_rows}
+        return found | {"null_share": (rows - count) / (rows or 1), "cardinality": distinct}
 
 
 def _sizes(values: Column) -> Numbers:

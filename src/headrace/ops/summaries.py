@@ -10,8 +10,10 @@ import torch
 
 from headrace.errors import HeadraceError
 from headrace.execution.dask.tasks import SentOnce
+from headrace.execution.large_table import LargeTable
+from headrace.ops.base import Unit
 from headrace.ops.conversion import both
-from headrace.ops.mixins.partial_fit import Extendable
+from headrace.ops.mixins.partial_fit import Extendable, ExtendableOnDisk, SpillSpace
 from headrace.runtime.device import CPU
 from headrace.runtime.prepared import Prepared
 from headrace.schema import Schema
@@ -42,6 +44,23 @@ class Summary(SentOnce):
     def prepared(self, device: torch.device, build: Callable[[Table], Built]) -> Built:
         """`build(summary)`, made once for each device."""
         return self._prepared.get(build.__name__, device, lambda: build(self.on(device)))
+
+
+class StoredSummary(Summary):
+    """A summary that stays in spill files. Its `rows` are empty, and give only the types of the columns."""
+
+    def __init__(self, stored: LargeTable, findings: dict[str, Any]) -> None:
+        super().__init__(stored.slice(0, 0).to_arrow(), findings)
+        self._stored = stored
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Summary, (self.all_rows(),)
+
+    def by_reference(self) -> tuple[Any, ...]:
+        return object.__new__, (type(self),), vars(self)
+
+    def all_rows(self) -> pa.Table:
+        return self._stored.to_arrow()
 
 
 class SummaryOp(Extendable[Summary]):
@@ -80,7 +99,34 @@ class SummaryOp(Extendable[Summary]):
             ) from error
 
 
-class CountingOp(SummaryOp):
+class SpillableSummaryOp(SummaryOp, ExtendableOnDisk[Summary]):
+    """A SummaryOp whose summary is in ascending order of key, and need not fit in memory."""
+
+    @abstractmethod
+    def conclude_large(self, summary: LargeTable) -> dict[str, Any]:
+        """What `conclude` would give."""
+
+    def finish_large(self, summary: LargeTable, inputs: Schema, room: int) -> Summary:
+        return StoredSummary(summary, self.conclude_large(summary))
+
+    def load_large(self, saved: LargeTable, described: pa.Schema, room: int) -> Summary:
+        return self.finish_large(saved, Schema(), room)
+
+    def is_on_disk(self, state: Summary) -> bool:
+        return isinstance(state, StoredSummary)
+
+    def extend_large(self, state: Summary, summary: pa.Table, inputs: Schema, space: SpillSpace) -> Summary:
+        tables = [state.all_rows(), summary]
+        with self._mixing_types(inputs):
+            types = pa.unify_schemas([each.schema for each in tables], promote_options="permissive")
+            both = LargeTable.of(
+                type(self).__name__, tables, space.device, space.budget, lambda rows, _: rows.cast(types)
+            )
+        keys = self.summary_keys(both.slice(0, 0).loaded())
+        return self.finish_large(both.merged(keys, self.merge), inputs, space.room)
+
+
+class CountingOp(SpillableSummaryOp):
     """An op whose summary is each "value" with its "count", in ascending order, with the nulls last."""
 
     def summarise(self, inputs: Table) -> Table:
@@ -96,6 +142,9 @@ class CountingOp(SummaryOp):
         used = counts.nonzero().view(-1)
         values = groups.first(summaries["value"]).take(used)
         return table_of({"value": values, "count": Numbers(pa.int64(), counts.index_select(0, used))})
+
+    def summary_keys(self, summary: Table) -> Unit:
+        return ("value",)
 
     def _without_nulls(self, summary: Table) -> Table:
         present = present_rows(summary["value"])

@@ -14,8 +14,8 @@ import pyarrow as pa
 from headrace.dataset import Dataset, lazy_table_of
 from headrace.dataset.dataset import with_hidden
 from headrace.ops import Categorify
+from headrace.ops.by_key import ByKeyOp
 from headrace.ops.mixins.partial_fit import Extendable
-from headrace.ops.mixins.spilling import Spillable
 from headrace.ops.temporal import TemporalOp
 from headrace.schema import Schema
 from headrace.workflow.facts import plan_facts
@@ -70,11 +70,7 @@ def with_new_ids(workflow: Workflow, rows: Dataset) -> Workflow:
 
 
 def _with_new_statistics(workflow: Workflow, rows: Dataset) -> Workflow:
-    steps = [
-        step
-        for step in _fitted_steps(workflow)
-        if isinstance(step.op, Spillable | TemporalOp) and not isinstance(step.op, Categorify)
-    ]
+    steps = [step for step in _fitted_steps(workflow) if isinstance(step.op, ByKeyOp | TemporalOp)]
     return _extended(workflow, rows, steps)
 
 
