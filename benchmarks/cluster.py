@@ -1,178 +1,307 @@
-"""Time Preprocess on Dask workers, and compare each output with that of one process.
+"""Time Preprocess and Sessions on Dask workers, and check that the outputs are equal.
 
-unlike   a 900 MB and a 4 GB worker. From 26 million rows on, the decoded data is larger than either.
-scaling  1, 2, 4 and 8 CPU workers.
-mixed    two workers with unlike budgets on one GPU, and a CPU worker.
+scaling  1, 2, 4 and 8 CPU workers, each on cores of its own. The first output is the reference. From 64
+         million rows on, with cores for all, it fails if 8 workers are not 4 times as fast as one.
+unlike   Preprocess on a 900 MB and a 4 GB worker. From 26 million rows on, the data is larger than either.
+mixed    Preprocess on two workers with unlike budgets on one GPU, and a CPU worker.
+
+To save time, clusters that the cores have room for run side by side. They then share the memory's bandwidth,
+which slows the small ones and so flatters the speed-up. --in-turn gives each the machine to itself.
 """
 
 import argparse
-import json
+import multiprocessing
 import os
 import shutil
+import socket
+import struct
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
-import pyarrow as pa
+import psutil
 import torch
 from distributed import Client
 
 import headrace as hr
+from benchmarks import criteo_shaped
 from benchmarks.arguments import add_names, data_parser, positive
-from benchmarks.criteo_shaped import CATEGORICAL, CONTINUOUS, LABEL, generate
-from benchmarks.machine import describe_machine
+from benchmarks.criteo_shaped import CATEGORICAL, CONTINUOUS, LABEL
+from benchmarks.machine import CORES
 from benchmarks.measure import peak_host_bytes
 from benchmarks.outputs import differences, read_output
+from benchmarks.results import add_json_flag, write_result
+from benchmarks.sessions import events
+from benchmarks.sessions.with_headrace import sessions_workflow
 from headrace import ops
 from headrace.execution.dask.cluster import WorkerSpec, start_workers, visible_gpus
 
-CASES = ("unlike", "scaling", "mixed")
+CASES, WORKLOADS = ("scaling", "unlike", "mixed"), ("preprocess", "sessions")
+MIN_SPEED_UP, MIN_JUDGED_ROWS = 4, 64_000_000
 GPU_BYTES = (8 * 10**9, 32 * 10**9)
 # A worker must hold the vocabularies to take part in the write, and the small one has little room.
 UNLIKE_MAX_SIZE = 200_000
-WARM_UP_ROWS_PER_WORKER = 150_000
+WARM_UP_ROWS_PER_WORKER = 100_000
 
 
-@dataclass(frozen=True)
+@dataclass
 class Run:
-    """`workers` has each one's tasks and peak memory since it started."""
+    """One workload on one cluster. The client's process also holds the scheduler."""
 
     case: str
-    where: str
+    workload: str
+    workers: int
     fit_seconds: float
     write_seconds: float
-    faults: list[str]
-    workers: list[str]
+    workers_user_seconds: float
+    workers_system_seconds: float
+    client_cpu_seconds: float
+    client_bytes: int
+    peaks: list[str]
+    faults: list[str] = field(default_factory=list)
 
-    def line(self, rows: int) -> str:
-        seconds = self.fit_seconds + self.write_seconds
-        cells = [self.case, self.where, *(f"{each:.2f}" for each in (self.fit_seconds, self.write_seconds))]
-        cells += [
-            f"{seconds:.2f}",
-            f"{rows / seconds / 1e6:.2f}",
-            "; ".join(self.faults) or ("equal" if self.workers else ""),
-        ]
-        return f"| {' | '.join(cells)} |"
+    @property
+    def seconds(self) -> float:
+        return self.fit_seconds + self.write_seconds
+
+    @property
+    def name(self) -> str:
+        return f"{self.case}-{self.workload}-{self.workers}"
+
+    def line(self) -> str:
+        times = self.fit_seconds, self.write_seconds, self.seconds
+        cpu_times = self.workers_user_seconds, self.workers_system_seconds, self.client_cpu_seconds
+        cells = [self.name, *(f"{each:.2f}" for each in (*times, *cpu_times))]
+        return f"| {' | '.join(cells)} | {self.client_bytes / 1e6:,.0f} |"
 
 
-class Bench:
-    def __init__(self, arguments: argparse.Namespace, folder: Path) -> None:
-        self.arguments, self._folder = arguments, folder
-        self._files = generate(arguments.data, arguments.rows, [arguments.form])[0].files
-        self._references: dict[int, pa.Table] = {}
+@dataclass
+class Cluster:
+    """Workers to start, and their workloads. Without `specs`, the client's own process does the work."""
 
-    def alone(self, case: str, max_size: int = 0) -> Iterator[Run]:
-        """The output to compare with, from this process's cores. It is made once."""
-        if max_size not in self._references:
-            out = self._folder / "alone"
-            self.warm_up(None, 1)
-            yield Run(case, "one process, CPU", *self._preprocess(self._open(None), out, max_size), [], [])
-            self._references[max_size] = read_output(out)
-            shutil.rmtree(out)
+    case: str
+    specs: list[WorkerSpec]
+    workloads: Sequence[str]
+    max_size: int = 0
 
-    def on(self, client: Client, case: str, where: str, max_size: int = 0) -> Run:
-        out, before = self._folder / "workers", client.run(os.getpid)
-        seconds = self._preprocess(self._open(client), out, max_size)
-        faults = differences(read_output(out), self._references[max_size], ordered=True)
-        faults += [] if client.run(os.getpid) == before else ["a worker was restarted"]
-        shutil.rmtree(out)
-        return Run(case, where, *seconds, faults, sorted(client.run(_usage).values()))
+    @property
+    def cores(self) -> int:
+        return sum(spec.threads for spec in self.specs) if self.case == "scaling" else CORES
 
-    def warm_up(self, client: Client | None, workers: int) -> None:
-        """Every worker loads its kernels, as it does once in its life."""
-        rows = self._open(client).slice(0, WARM_UP_ROWS_PER_WORKER * workers)
-        _workflow(0).fit(rows).transform(rows).to_parquet(self._folder / "warm", output_files=workers)
-        shutil.rmtree(self._folder / "warm")
 
-    def _open(self, client: Client | None) -> hr.Dataset:
-        return hr.Dataset(self._files, client=client, device=None if client else "cpu")
+_client: Client | None = None
+"""Each cluster has a process of its own, and this is its client."""
 
-    def _preprocess(self, raw: hr.Dataset, out: Path, max_size: int) -> tuple[float, float]:
-        start = time.perf_counter()
-        workflow = _workflow(max_size).fit(raw)
+
+def start(cluster: Cluster, first_core: int) -> None:
+    global _client
+    _client = start_workers(cluster.specs) if cluster.specs else None
+    if cluster.case == "scaling":
+        _client.run(_pin, first_core)
+    elif cluster.case == "mixed" and _client:
+        _client.run(_limit_gpu)
+
+
+def stop() -> None:
+    if _client:
+        _client.close()
+
+
+def warm_up(cluster: Cluster, files: dict[str, list[str]], folder: Path) -> None:
+    """Every worker loads its kernels, as it does once in its life."""
+    workers = max(1, len(cluster.specs))
+    for workload in cluster.workloads:
+        raw = _open(files[workload])
+        raw = raw.slice(0, min(raw.num_rows, WARM_UP_ROWS_PER_WORKER * workers))
+        with tempfile.TemporaryDirectory(dir=folder) as out:
+            _workflow(workload, 0).fit(raw).transform(raw).to_parquet(out, output_files=workers)
+
+
+def timed(cluster: Cluster, files: dict[str, list[str]], folder: Path, file_size: str) -> list[Run]:
+    def of_workers(function) -> list:
+        return list(_client.run(function).values()) if _client else []
+
+    def used() -> tuple[float, float, float, int]:
+        times = of_workers(lambda: os.times()[:2])
+        user, system = (sum(each[kind] for each in times) for kind in (0, 1))
+        return user, system, time.process_time(), socket_bytes()
+
+    runs = []
+    for workload in cluster.workloads:
+        pids, before, began = set(of_workers(os.getpid)), used(), time.perf_counter()
+        raw = _open(files[workload])
+        workflow = _workflow(workload, cluster.max_size).fit(raw)
         fitted = time.perf_counter()
-        workflow.transform(raw).to_parquet(out, file_size=self.arguments.file_size)
-        return fitted - start, time.perf_counter() - fitted
+        workflow.transform(raw).to_parquet(out := folder / str(os.getpid()), file_size=file_size)
+        seconds = fitted - began, time.perf_counter() - fitted
+        costs = [after - each for after, each in zip(used(), before, strict=True)]
+        runs.append(Run(cluster.case, workload, len(cluster.specs), *seconds, *costs, of_workers(_peaks)))
+        runs[-1].faults += [] if set(of_workers(os.getpid)) == pids else ["a worker was restarted"]
+        out.rename(folder / runs[-1].name)
+    return runs
 
 
-def unlike(bench: Bench) -> Iterator[Run]:
-    yield from bench.alone("unlike", UNLIKE_MAX_SIZE)
-    with start_workers([WorkerSpec(1, "900MB"), WorkerSpec(1, "4GB")]) as client:
-        bench.warm_up(client, 2)
-        yield bench.on(client, "unlike", "900 MB and 4 GB workers", UNLIKE_MAX_SIZE)
+def socket_bytes() -> int:
+    """Sent and received on this process's open connections, as Linux counts them."""
+    total = 0
+    for connection in psutil.Process().net_connections("tcp"):
+        with (
+            suppress(OSError, struct.error),
+            socket.fromfd(connection.fd, socket.AF_INET, socket.SOCK_STREAM) as twin,
+        ):
+            # tcpi_bytes_acked and tcpi_bytes_received of tcp_info.
+            total += sum(struct.unpack_from("QQ", twin.getsockopt(socket.SOL_TCP, socket.TCP_INFO, 136), 120))
+    return total
 
 
-def scaling(bench: Bench) -> Iterator[Run]:
-    """The workers start once, and the cluster then shrinks."""
-    yield from bench.alone("scaling")
-    counts, threads = sorted(map(int, bench.arguments.workers), reverse=True), bench.arguments.threads
-    with start_workers([WorkerSpec(threads, "12GB")] * counts[0]) as client:
-        bench.warm_up(client, counts[0])
-        for count in counts:
-            client.cluster.scale(count)
-            while len(client.nthreads()) > count:
-                time.sleep(0.05)
-            yield bench.on(client, "scaling", f"{count} x {threads} threads")
+def _open(files: list[str]) -> hr.Dataset:
+    return hr.Dataset(files, client=_client, device=None if _client else "cpu")
 
 
-def mixed(bench: Bench) -> Iterator[Run]:
-    yield from bench.alone("mixed")
-    on_gpu, on_cpu = WorkerSpec(4, "32GB", visible_gpus()[:1]), WorkerSpec(bench.arguments.threads, "12GB")
-    with start_workers([on_gpu, on_gpu, on_cpu]) as client:
-        client.run(_limit_gpu)
-        bench.warm_up(client, 3)
-        # The first run also fills the GPUs' memory pools.
-        for run in ("first", "second"):
-            yield bench.on(client, "mixed", f"8 GB and 32 GB of a GPU, and a CPU worker; {run} run")
-
-
-def _workflow(max_size: int) -> hr.Workflow:
+def _workflow(workload: str, max_size: int) -> hr.Workflow:
+    if workload == "sessions":
+        return sessions_workflow()
     counts = CONTINUOUS >> ops.FillMissing() >> ops.Clip(min_value=0) >> ops.LogOp() >> ops.Normalize()
     return hr.Workflow([LABEL] + counts + (CATEGORICAL >> ops.Categorify(max_size=max_size)))
 
 
+def _pin(first_core: int, dask_worker) -> None:
+    """Where there are too few cores, workers share them."""
+    cores, threads = sorted(os.sched_getaffinity(0)), dask_worker.state.nthreads
+    own = {cores[(first_core + dask_worker.name * threads + each) % len(cores)] for each in range(threads)}
+    for thread in psutil.Process().threads():
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(thread.id, own)
+
+
 def _limit_gpu(dask_worker) -> None:
-    if torch.cuda.is_available():
+    if dask_worker.name < len(GPU_BYTES):
         share = GPU_BYTES[dask_worker.name] / torch.cuda.mem_get_info(0)[1]
         torch.cuda.set_per_process_memory_fraction(min(1.0, share), 0)
 
 
-def _usage(dask_worker) -> str:
+def _peaks(dask_worker) -> str:
     peaks = f"{peak_host_bytes() / 1e6:,.0f} of {dask_worker.memory_manager.memory_limit / 1e6:,.0f} MB"
     if torch.cuda.is_initialized():
         peaks += f", and {torch.cuda.max_memory_reserved() / 1e6:,.0f} MB on the GPU"
     return f"worker {dask_worker.name}: {dask_worker.state.executed_count} tasks, peak {peaks}"
 
 
+def clusters_of(arguments: argparse.Namespace) -> Iterator[Cluster]:
+    """The first of each case gives its reference."""
+    on_cpu = WorkerSpec(arguments.threads, "12GB")
+    for count in sorted(map(int, arguments.workers), reverse=True) if "scaling" in arguments.cases else ():
+        # One worker takes longest, so its workloads may run side by side.
+        is_divided = count == 1 and not arguments.in_turn and 2 * arguments.threads <= CORES
+        for workloads in [[each] for each in arguments.workloads] if is_divided else [arguments.workloads]:
+            yield Cluster("scaling", [on_cpu] * count, workloads)
+    if "unlike" in arguments.cases:
+        for specs in ([], [WorkerSpec(1, "900MB"), WorkerSpec(1, "4GB")]):
+            yield Cluster("unlike", specs, ["preprocess"], UNLIKE_MAX_SIZE)
+    if "mixed" in arguments.cases:
+        for specs in ([], [WorkerSpec(4, "32GB", visible_gpus()[:1])] * 2 + [on_cpu]):
+            yield Cluster("mixed", specs, ["preprocess"])
+
+
+def turns_of(clusters: Sequence[Cluster], cores: int) -> list[list[tuple[Cluster, int]]]:
+    """The clusters that run at the same time, each with its first core."""
+    turns, used = [], cores
+    for cluster in clusters:
+        if used + cluster.cores > cores:
+            turns.append([])
+            used = 0
+        turns[-1].append((cluster, used))
+        used += cluster.cores
+    return turns
+
+
+def run_all(arguments: argparse.Namespace, folder: Path) -> Iterator[Run]:
+    turns = turns_of(list(clusters_of(arguments)), 0 if arguments.in_turn else CORES)
+    with ExitStack() as cleanup:
+        clients, started = [], []
+        # All the workers import PyTorch while the data is generated.
+        for turn in turns:
+            clients.append([])
+            for cluster, first_core in turn:
+                client = cleanup.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+                cleanup.callback(client.submit, stop)
+                started.append(client.submit(start, cluster, first_core))
+                clients[-1].append((client, cluster))
+        files = {"preprocess": partial(_criteo, arguments.form), "sessions": events.generate}
+        used = {workload for turn in turns for cluster, _ in turn for workload in cluster.workloads}
+        files = {workload: files[workload](arguments.data, arguments.rows).files for workload in used}
+        started += [client.submit(warm_up, each, files, folder) for turn in clients for client, each in turn]
+        for future in started:
+            future.result()
+        for turn in clients:
+            futures = [
+                client.submit(timed, each, files, folder, arguments.file_size) for client, each in turn
+            ]
+            for future in futures:
+                yield from future.result()
+
+
+def _criteo(form: str, data: Path, rows: int) -> criteo_shaped.Logs:
+    return criteo_shaped.generate(data, rows, [form])[0]
+
+
+def check(runs: Sequence[Run], folder: Path, is_judged: bool) -> None:
+    """Add the faults of runs of one workload in one case."""
+    expected = read_output(folder / runs[0].name) if len(runs) > 1 else None
+    for run in runs[1:]:
+        actual = read_output(folder / run.name)
+        if run.workload == "preprocess":
+            run.faults += differences(actual, expected, ordered=True)
+        elif not actual.equals(expected):
+            run.faults.append("other rows")
+        print(f"{run.name}: {'; '.join(run.faults) or 'equal to ' + runs[0].name}", flush=True)
+        shutil.rmtree(folder / run.name)
+    by_count = {run.workers: run for run in runs if run.case == "scaling"}
+    if 1 in by_count and 8 in by_count:
+        speed_up = by_count[1].seconds / by_count[8].seconds
+        print(f"{runs[0].workload}: 8 workers are {speed_up:.2f} times as fast as one.")
+        by_count[8].faults += [f"under {MIN_SPEED_UP}x"] * (is_judged and speed_up < MIN_SPEED_UP)
+
+
 def main(argv: list[str] | None = None) -> int:
     parser = data_parser(__doc__)
     add_names(parser, "--cases", CASES)
+    add_names(parser, "--workloads", WORKLOADS)
     add_names(parser, "--workers", ("1", "2", "4", "8"))
+    parser.add_argument("--in-turn", action="store_true", help="run one cluster at a time")
     parser.add_argument("--threads", type=positive, default=2, help="of a CPU worker (default: 2)")
     parser.add_argument("--form", choices=("int32", "hex"), default="int32", help="default: int32")
-    parser.add_argument("--file-size", default="64MB", help="a file is one task (default: 64MB)")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    parser.add_argument("--file-size", default="32MB", help="a file is one task (default: %(default)s)")
+    add_json_flag(parser)
     arguments = parser.parse_args(argv)
     if "mixed" in arguments.cases and not visible_gpus():
         parser.error("the case mixed needs a GPU; choose others with --cases")
     arguments.data.mkdir(parents=True, exist_ok=True)
     runs: list[Run] = []
+
+    def save() -> None:
+        write_result(arguments, [vars(run) | {"failed": bool(run.faults)} for run in runs])
+
     with tempfile.TemporaryDirectory(dir=arguments.data) as folder:
-        bench = Bench(arguments, Path(folder))
-        print(f"{arguments.rows:,} rows\n\n| Case | On | Fit, s | Write, s | Both, s | M rows/s | Output |")
-        print("|---|---|--:|--:|--:|--:|---|")
-        for case in arguments.cases:
-            for run in {"unlike": unlike, "scaling": scaling, "mixed": mixed}[case](bench):
-                runs.append(run)
-                print(run.line(arguments.rows), flush=True)
-                if arguments.json:
-                    saved = {"rows": arguments.rows, "runs": list(map(asdict, runs))}
-                    arguments.json.write_text(json.dumps(saved | describe_machine(), indent=1))
-    for run in (run for run in runs if run.workers and run.case != "scaling"):
-        print(f"\n{run.where}:", *run.workers, sep="\n  ")
+        print("| Run | Fit, s | Write, s | Both, s | Workers' user, s | System, s | Client, s | Client, MB |")
+        print("|---|--:|--:|--:|--:|--:|--:|--:|", flush=True)
+        for run in run_all(arguments, Path(folder)):
+            runs.append(run)
+            print(run.line(), flush=True)
+            save()
+        is_judged = arguments.rows >= MIN_JUDGED_ROWS and 8 * arguments.threads <= CORES
+        for kind in dict.fromkeys((run.case, run.workload) for run in runs):
+            check([run for run in runs if (run.case, run.workload) == kind], Path(folder), is_judged)
+            save()
+    for run in runs:
+        if run.faults or (run.peaks and run.case != "scaling"):
+            print(f"\n{run.name}:", *run.faults, *sorted(run.peaks), sep="\n  ")
     return int(any(run.faults for run in runs))
 
 

@@ -8,10 +8,14 @@ from benchmarks.sessions import ENCODED, KEPT_EVENTS, LISTED
 from headrace import ops
 
 
-def sessions(logs: Logs, out: Path, *, device: str = "cpu") -> None:
+def sessions_workflow() -> hr.Workflow:
     events = (ENCODED >> ops.Categorify()) + "session" + "time"
     aggs = dict.fromkeys(LISTED, "list") | {"item": ["list", "count"]}
     grouped = events >> ops.Groupby("session", sort_cols="time", aggs=aggs)
     latest = grouped[[f"{name}_list" for name in LISTED]] >> ops.ListSlice(-KEPT_EVENTS)
+    return hr.Workflow(grouped["session", "item_count"] + latest)
+
+
+def sessions(logs: Logs, out: Path, *, device: str = "cpu") -> None:
     raw = hr.Dataset(logs.files, device=device)
-    hr.Workflow(grouped["session", "item_count"] + latest).fit(raw).transform(raw).to_parquet(out)
+    sessions_workflow().fit(raw).transform(raw).to_parquet(out)

@@ -12,6 +12,7 @@ import pytest
 import headrace as hr
 from headrace import ops
 from headrace.dataset import lazy_table_of
+from headrace.execution.dask import aggregate
 from tests.cluster.comparing import assert_equal, features
 
 pytestmark = pytest.mark.timeout(120)
@@ -32,14 +33,29 @@ def test_fit_transform_and_write(client, logs, events, tmp_path):
     assert workflow.decode("item", range(3, 3 + len(ranked))).tolist() == [value for _, value in ranked]
 
 
-def test_a_tall_tree_of_summaries(client, logs):
-    """A small budget makes some twenty tasks, and so several waves and levels."""
-
+def test_summaries_merge_by_ranges_in_several_waves(client, logs, monkeypatch):
     def fitted(dataset):
-        workflow = hr.Workflow((["user"] >> ops.Categorify()) + (["price"] >> ops.Normalize()))
-        return workflow.fit(dataset).transform(hr.Dataset(logs)).to_arrow()
+        # The rows are in order, so a later wave has keys beyond all the bounds of the first.
+        ids = (["row", "item"] >> ops.Categorify()) + (
+            [["user", "click"]] >> ops.Categorify(encode_type="combo")
+        )
+        prices = ["price"] >> ops.FillMedian()
+        rates = (["user"] >> ops.TargetEncoding("click")) + (["click"] >> ops.Normalize())
+        return hr.Workflow(ids + prices + rates).fit(dataset).transform(hr.Dataset(logs)).to_arrow()
 
-    assert_equal(fitted(hr.Dataset(logs, client=client, memory_limit="800kB")), fitted(hr.Dataset(logs)))
+    def merge(self):
+        merge_all(self)
+        waves.append([{part.statistic for part in each.sizes} for each in self._remote])
+        assert max(each.nbytes for each in self._remote) < 1.3 * min(each.nbytes for each in self._remote)
+
+    waves, merge_all = [], aggregate._Summaries._merge
+    monkeypatch.setattr(aggregate._Summaries, "_merge", merge)
+    monkeypatch.setattr(aggregate, "_MIN_GROUP_BYTES", 1)
+    monkeypatch.setattr(aggregate, "_TASKS_PER_WAVE", 1)
+    monkeypatch.setattr("headrace.execution.dask.tasks._BYTES_PER_TASK", 1)
+    assert_equal(fitted(hr.Dataset(logs, client=client)), fitted(hr.Dataset(logs)))
+    assert len(waves) > 1
+    assert all(len(first & second) >= 2 for first, second in waves)
 
 
 def test_partial_fit(client, logs):
@@ -118,6 +134,7 @@ def test_statistics_that_fit_no_worker_stay_on_disk(client, logs, tmp_path, monk
     def workflow():
         ids = ["row", "user"] >> ops.Categorify()
         rare = ["price"] >> ops.Categorify(freq_threshold=2) >> ops.Rename(name="rare")
+        rare += ["price"] >> ops.FillMedian()
         return hr.Workflow(ids + rare + ([["user", "item"]] >> ops.JoinGroupby("click", ["count", "sum"])))
 
     monkeypatch.setenv("TMPDIR", str(tmp_path))

@@ -4,12 +4,11 @@ import gc
 import multiprocessing
 import os
 import signal
-import socket
-import struct
 import sys
 import threading
 import time
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -20,11 +19,11 @@ import torch
 from distributed import get_worker
 
 import headrace as hr
+from benchmarks.cluster import socket_bytes
 from headrace import ops
 from headrace.dataset import lazy_table_of
-from headrace.execution.dask import cluster
+from headrace.execution.dask import worker as on_worker
 from headrace.execution.dask.tasks import WorkerTask
-from headrace.execution.dask.worker import own_device
 from headrace.runtime.threads import core_count
 from tests.cluster.comparing import assert_equal, features
 
@@ -51,8 +50,11 @@ def dying_once(mark):
 def test_each_worker_finds_its_own_budget(client, logs):
     limits = client.run(lambda dask_worker: dask_worker.memory_manager.memory_limit)
     large, small = workers_of(client, path=logs)
-    assert 0 < small.budget.host < 0.7 * limits[small.name]
-    assert small.budget.host + 10**9 < large.budget.host < 0.7 * limits[large.name]
+    resident = client.run(lambda: psutil.Process().memory_info().rss)
+    # Work may exceed its budget by a quarter, and Dask pauses a worker at 80%.
+    for each in (large, small):
+        assert 0 < 1.25 * each.budget.host < 0.8 * limits[each.name] - resident[each.name] / 2
+    assert small.budget.host + 10**9 < large.budget.host
     between = small.budget.host + 10**6
     capped = workers_of(client, path=logs, memory_limit=between)
     assert [worker.budget.host for worker in capped] == [between, small.budget.host]
@@ -99,51 +101,61 @@ def test_what_fits_nowhere_is_refused(client, logs):
     small = hr.Dataset(logs, client=client, memory_limit="2MB")
     workflow = hr.Workflow(["row"] >> ops.Categorify())
     with pytest.raises(hr.HeadraceError, match=r"would take about .* largest budget of any worker is 2\.0MB"):
-        hr.Workflow(["price"] >> ops.FillMedian()).fit(small)
+        hr.Workflow(["price"] >> ops.QuantileBins(9)).fit(small)
     with pytest.raises(hr.HeadraceError, match="The fitted statistics would take"):
         workflow.fit(hr.Dataset(logs)).transform(small).to_arrow()
 
 
-def test_a_vocabulary_reaches_each_worker_once(client, logs, tmp_path):
-    def count_arrivals(dask_worker):
-        add = dask_worker.handlers["plugin-add"]
-        dask_worker.arrivals = []
+def cached(client):
+    """For each worker, the bytes of each item that it holds for the others, and the labels of all it has."""
 
-        async def counting(plugin, name):
-            dask_worker.arrivals.append(len(plugin))
-            return await add(plugin=plugin, name=name)
+    def look(dask_worker):
+        cache = dask_worker.plugins[name]
+        return [sum(map(len, each)) for each in cache.held.values()], {*cache.held, *cache.opened}
 
-        dask_worker.handlers["plugin-add"] = counting
+    name = f"headrace-{client.id}"
+    return client.run(look)
 
-    def parcels():
-        found = client.run(lambda dask_worker: [name for name in dask_worker.plugins if "headrace" in name])
-        return max(map(len, found.values()))
 
-    raw, vocabulary_bytes = hr.Dataset(logs, client=client), 240_000 * 16
-    workflow = hr.Workflow(["row"] >> ops.Categorify()).fit(raw)
-    client.run(count_arrivals)
-    sent_before = bytes_on_client_sockets()
+@pytest.mark.parametrize("fitted_on", ["workers", "client"])
+def test_a_vocabulary_passes_the_client_once_and_the_scheduler_never(client, logs, tmp_path, fitted_on):
+    def count_fetches(dask_worker):
+        serve = dask_worker.plugins[cache]._served
+        dask_worker.fetched = []
+
+        def counting(labels):
+            dask_worker.fetched += labels
+            return serve(labels)
+
+        dask_worker.handlers[cache] = counting
+
+    raw, vocabulary_bytes, cache = hr.Dataset(logs, client=client), 240_000 * 16, f"headrace-{client.id}"
+    raw.head()
+    client.run(count_fetches)
+    before = socket_bytes()
+    workflow = hr.Workflow(["row"] >> ops.Categorify()).fit(
+        raw if fitted_on == "workers" else hr.Dataset(logs)
+    )
     for name in ("first", "second"):
         workflow.transform(raw).to_parquet(tmp_path / name, output_files=8)
-    for arrivals in client.run(lambda dask_worker: dask_worker.arrivals).values():
-        assert vocabulary_bytes < sum(arrivals) < 1.1 * vocabulary_bytes
-    # Once to the scheduler, which is in this process, and from there once to each worker.
-    assert bytes_on_client_sockets() - sent_before < 4.5 * vocabulary_bytes
-    held = parcels()
+        assert pq.read_table(tmp_path / name)["row"].to_pylist() == list(range(3, 240_003))
+    # The scheduler is in this process, so what passed it would count at least twice.
+    assert vocabulary_bytes < socket_bytes() - before < 1.5 * vocabulary_bytes
+    fetched = [each for own in client.run(lambda dask_worker: dask_worker.fetched).values() for each in own]
+    assert len(fetched) == len(set(fetched)) > 0
+    assert [size // vocabulary_bytes for sizes, _ in cached(client).values() for size in sizes] == [1]
     del workflow
     gc.collect()
     raw.head()
-    assert parcels() < held
+    assert [labels for _, labels in cached(client).values()] == [set(), set()]
 
 
-def bytes_on_client_sockets():
-    """Sent and received by this process, which also holds the scheduler, as the system counts them."""
-    total = 0
-    for connection in psutil.Process().net_connections("tcp"):
-        with socket.fromfd(connection.fd, socket.AF_INET, socket.SOCK_STREAM) as twin:
-            # tcpi_bytes_acked and tcpi_bytes_received of Linux's tcp_info.
-            total += sum(struct.unpack_from("QQ", twin.getsockopt(socket.SOL_TCP, socket.TCP_INFO, 136), 120))
-    return total
+def test_statistics_make_room_for_those_of_another_workflow(client, logs):
+    raw = hr.Dataset(logs, client=client, memory_limit="30MB")
+    workflows = [hr.Workflow(["row"] >> ops.Categorify()).fit(hr.Dataset(logs)) for _ in range(2)]
+    for workflow in [*workflows, workflows[0]]:
+        assert workflow.transform(raw).head(2)["row"].to_pylist() == [3, 4]
+        assert len(set.union(*(labels for _, labels in cached(client).values()))) == 1
 
 
 def test_no_data_passes_through_the_client(client, tmp_path, monkeypatch):
@@ -153,13 +165,13 @@ def test_no_data_passes_through_the_client(client, tmp_path, monkeypatch):
     )
     pq.write_table(table, tmp_path / "raw.parquet", row_group_size=100_000)
     monkeypatch.setattr("headrace.execution.passes.Pass.__init__", None)
-    raw, before = hr.Dataset(tmp_path / "raw.parquet", client=client), bytes_on_client_sockets()
+    raw, before = hr.Dataset(tmp_path / "raw.parquet", client=client), socket_bytes()
     graph = (["key"] >> ops.Categorify()) + (["x", "y"] >> ops.Normalize())
     written = hr.Workflow(graph).fit_transform(raw).to_parquet(tmp_path / "out", shuffle=True)
     assert written.num_rows == rows
-    assert bytes_on_client_sockets() - before < table.nbytes / 20
+    assert socket_bytes() - before < table.nbytes / 20
     raw.to_arrow()
-    assert bytes_on_client_sockets() - before > table.nbytes
+    assert socket_bytes() - before > table.nbytes
 
 
 def test_an_error_on_a_worker_reaches_the_caller_as_itself(client, events, tmp_path):
@@ -217,12 +229,17 @@ def test_a_killed_worker_loses_and_doubles_no_row(client, logs, tmp_path, during
     client.wait_for_workers(2, timeout=60)
 
 
+def test_statistics_that_a_worker_has_lost_are_sent_again(client, logs):
+    raw = hr.Dataset(logs, client=client)
+    workflow = hr.Workflow(["row"] >> ops.Categorify()).fit(raw)
+    client.run(lambda name, dask_worker: dask_worker.plugins[name].held.clear(), f"headrace-{client.id}")
+    assert workflow.transform(raw).to_arrow()["row"].to_pylist() == list(range(3, 240_003))
+
+
 def test_a_worker_without_room_for_any_work_is_named(client, logs):
     def set_kernel_bytes(nbytes):
-        from headrace.execution.dask import worker
-
-        before, worker._KERNEL_BYTES = worker._KERNEL_BYTES, nbytes
-        worker._own_share.cache_clear()
+        before, on_worker._KERNEL_BYTES = on_worker._KERNEL_BYTES, nbytes
+        on_worker._own_share.cache_clear()
         return before
 
     address = workers_of(client, logs)[0].name
@@ -249,15 +266,6 @@ def test_local_cluster_listens_on_loopback_and_stops_with_its_client(logs, monke
     assert os.environ["OMP_NUM_THREADS"] == "2"
     with pytest.raises(hr.HeadraceError, match="client is closed"):
         features().fit(dataset)
-
-
-def test_statistics_travel_in_blocks(client, logs, monkeypatch):
-    monkeypatch.setattr("headrace.execution.dask.broadcast._BLOCK_BYTES", 50_000)
-    workflow = features().fit(hr.Dataset(logs))
-    actual, expected = (
-        workflow.transform(hr.Dataset(logs, client=each)).to_arrow() for each in (client, None)
-    )
-    assert_equal(actual, expected)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -289,16 +297,40 @@ def test_a_warning_on_a_worker_reaches_the_client(client, logs):
     assert {each.category for each in caught if "Mind this." in str(each.message)} == {UserWarning}
 
 
-def test_each_worker_is_told_the_index_of_its_gpu(monkeypatch):
+def test_each_worker_of_a_local_cluster_binds_and_measures_its_own_gpu(monkeypatch):
     def environments_of(workers, **_):
         raise LookupError([each["options"]["env"] for each in workers.values()])
 
-    monkeypatch.setattr(cluster, "visible_gpus", lambda: ["5", "2"])
+    # CUDA has been asked already, as by the main script, so the workers all see both GPUs.
+    bound, free = [], [10**9, 3 * 10**9]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,2")
+    for name, answer in {
+        "is_available": lambda: True,
+        "device_count": lambda: 2,
+        "set_device": bound.append,
+        "mem_get_info": lambda device: (free[device.index],) * 2,
+        "memory_reserved": lambda device: 0,
+        "memory_allocated": lambda device: 0,
+        "get_per_process_memory_fraction": lambda index: 1.0,
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, answer)
+    cupy = SimpleNamespace(Device=lambda index: SimpleNamespace(use=lambda: bound.append(index)))
+    monkeypatch.setattr("headrace.runtime.device.cupy", lambda: SimpleNamespace(cuda=cupy))
     monkeypatch.setattr("distributed.SpecCluster", environments_of)
+    state, manager = SimpleNamespace(nthreads=1), SimpleNamespace(memory_limit=None)
+    monkeypatch.setattr(
+        on_worker, "get_worker", lambda: SimpleNamespace(address="", state=state, memory_manager=manager)
+    )
+    monkeypatch.setattr(on_worker, "share_cores", lambda sharers: None)
+    monkeypatch.setattr(on_worker, "_own_share", on_worker._own_share.__wrapped__)
     with pytest.raises(LookupError) as stopped:
         hr.local_cluster()
     for index, environment in enumerate(stopped.value.args[0]):
         ((name, value),) = environment.items()
         monkeypatch.setenv(name, value)
-        assert list(map(own_device, [None, "cuda", "cpu"])) == [f"cuda:{index}", f"cuda:{index}", "cpu"]
+        for asked in (None, "cuda"):
+            context = on_worker._context(asked, None)
+            assert bound[-2:] == [context.device, index] == [torch.device("cuda", index), index]
+            assert context.budget.device == int(0.6 * free[index])
+        assert on_worker._context("cpu", None).device.type == "cpu"
     assert index == 1

@@ -25,7 +25,7 @@ Result = TypeVar("Result")
 _SHARE_FOR_UNMERGED = 0.1
 _MAX_UNMERGED_BYTES = 4 << 30
 # Summaries double before they are merged, and merging takes several times their size.
-_SHARE_FOR_MERGED = 1 / 16
+SHARE_FOR_MERGED = 1 / 16
 # Finishing takes up to eight times a summary's size, and its index then keeps about twice.
 SHARE_FOR_STATES = 1 / 8
 _NEGLIGIBLE_BYTES = 1 << 18
@@ -161,7 +161,7 @@ class SummaryBuffer:
         """The statistics whose summaries must go for the others to fit."""
         sizes = {number: size for number, size in self._sizes().items() if self._keys(number)}
         staying = sorted(sizes, key=sizes.__getitem__)
-        room = max(self._budget.device * _SHARE_FOR_MERGED, _NEGLIGIBLE_BYTES)
+        room = max(self._budget.device * SHARE_FOR_MERGED, _NEGLIGIBLE_BYTES)
         totals = accumulate(sizes[number] for number in staying)
         return [number for number, total in zip(staying, totals, strict=True) if total > room]
 

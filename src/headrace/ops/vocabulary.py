@@ -103,6 +103,10 @@ class Vocabulary(SentOnce):
             return None
         return _with_parts, (self.entries.to_arrow(), self.layout, self.waiting)
 
+    def prepare(self, device: torch.device) -> None:
+        if len(self.dtypes) == 1 and len(self):
+            self.index(device)
+
     @property
     def is_in_memory(self) -> bool:
         return not isinstance(self.waiting, LargeTable)

@@ -1,214 +1,224 @@
-"""An aggregation on Dask. Summaries stay on the workers and merge in trees, and only results come back.
+"""An aggregation on Dask. Summaries go from worker to worker, and only results come back.
 
-The statistics are divided into groups with about equal summaries. Each group has its own tree, so that large
-vocabularies are merged and sorted side by side. Summaries that outgrow the largest worker go to spill files
-in the client's folder, which one worker then merges as a single process would.
+After each wave of rows, the summaries are divided into groups of about equal size: a large statistic has a
+range of its keys in every group, and a small one is whole in one. The groups merge side by side. Summaries
+that outgrow the largest worker go to spill files in the client's folder, which one worker then merges as a
+single process would.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import cached_property, partial
-from itertools import chain
-from operator import attrgetter
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from headrace.execution.aggregation import Aggregation
 from headrace.execution.dask.jobs import DaskJob
+from headrace.execution.dask.summary_tasks import COPIES, SAMPLED_KEYS, Part, SummaryNote, SummaryTasks
 from headrace.execution.dask.tasks import RemoteResult, RowSplitter, WorkerTask
-from headrace.execution.large_table import LargeTable
+from headrace.execution.dask.worker import Held
+from headrace.execution.executor import Item
+from headrace.execution.key_ranges import key_sample
 from headrace.execution.passes import SourceColumns, WorkerContext
-from headrace.execution.spill import SpillBlock, Spilled, discard, spill_table
+from headrace.execution.spill import SpillBlock, Spilled, discard
 from headrace.execution.stores import Provenance
-from headrace.execution.summary_buffer import SummaryBuffer
-from headrace.runtime.device import CPU
+from headrace.execution.summary_buffer import SHARE_FOR_MERGED
 from headrace.runtime.progress import progress
 from headrace.runtime.scratch import Scratch
-from headrace.runtime.threads import ThreadPool
 from headrace.schema import Schema
-from headrace.table import Table
 
-Summaries = dict[int, pa.Table]
-"""By the number of the statistic."""
-
-# Summaries are merged after every wave of tasks, so that they do not pile up.
-_WAVE_PER_WORKER = 8
+# A worker's wave ends after so many tasks, or once their summaries take this share of its budget.
+_TASKS_PER_WAVE, _SHARE_FOR_WAVE = 16, 1 / 8
+# The least that a summary takes for a row with a new key.
+_BYTES_PER_KEY = 16
+# A task that splits or merges leaves the rest to the summaries that its worker holds.
+_SHARE_FOR_TASK = 0.5
 # A worker applies statistics of up to a third of its budget.
 _SHARE_FOR_STATES = 0.3
+# Less takes longer to send to another worker than to merge.
+_MIN_GROUP_BYTES = 32 << 20
+_WHOLE_PER_GROUP = 4
 
 
-Sizes = dict[int, int]
-"""Bytes, by the number of the statistic."""
+class _Remote(NamedTuple):
+    """Summaries on one worker, with the bytes of each."""
 
-_COPIES = 5
-"""Summaries exist as received, end to end, hashed and merged."""
+    result: RemoteResult
+    sizes: Mapping[Part, int]
 
-_FAN_IN = 8
-
-
-class _Branch(NamedTuple):
-    """The summaries of one group of statistics over some rows."""
-
-    summaries: RemoteResult
-    sizes: Sizes
+    @classmethod
+    def of(cls, result: RemoteResult) -> "_Remote":
+        return cls(result, result.note.sizes)
 
     @property
     def nbytes(self) -> int:
         return sum(self.sizes.values())
 
 
-def _total_sizes(sizes: Iterable[Sizes]) -> Sizes:
-    totals = Counter[int]()
-    for each in sizes:
-        totals.update(each)
-    return totals
+class _Waves(RowSplitter):
+    """Splits rows into tasks whose summaries stay on the workers, and stops before those pile up."""
 
+    stays = True
 
-def _held_bytes(trees: Iterable[Sequence[_Branch]]) -> Counter[str]:
-    """By the worker's address."""
-    held = Counter[str]()
-    for branch in chain.from_iterable(trees):
-        held[branch.summaries.address] += branch.nbytes
-    return held
+    def __init__(self, columns: SourceColumns, workers: int, keyed_statistics: int) -> None:
+        super().__init__(columns, columns.rows, workers)
+        self._guess, self._measured = max(self._row_bytes, _BYTES_PER_KEY * keyed_statistics), 0
+        self._notes: dict[str, list[SummaryNote]] = defaultdict(list)
 
+    def next_wave(self) -> None:
+        self._notes.clear()
 
-def _statistic_groups(
-    sizes: Sequence[Sizes], growth: float, workers: Sequence[WorkerContext]
-) -> list[tuple[int, ...]]:
-    """One for each worker, or more if a group might outgrow the smallest. The largest come first."""
-    totals = _total_sizes(sizes)
-    fitting = int(sum(totals.values()) * growth * _COPIES / workers[-1].budget.smallest) + 1
-    found: list[list[int]] = [[] for _ in range(max(len(workers), min(len(totals), fitting)))]
-    for number in sorted(totals, key=totals.__getitem__, reverse=True):
-        min(found, key=lambda group: sum(totals[member] for member in group)).append(number)
-    return [tuple(group) for group in found if group]
+    def cut(self, worker: WorkerContext, speed: float) -> range:
+        sizes = [sum(note.sizes.values()) for note in self._notes[worker.name]]
+        is_full = len(sizes) >= _TASKS_PER_WAVE or sum(sizes) > worker.budget.smallest * _SHARE_FOR_WAVE
+        return range(0) if is_full else super().cut(worker, speed)
 
+    def note(self, rows: int, result: RemoteResult) -> None:
+        self._notes[result.address].append(result.note)
+        self._measured = max(self._measured, sum(result.note.sizes.values()) // rows + 1)
 
-def _take_merge_batches(tree: list[_Branch], room: int) -> list[list[_Branch]]:
-    """Remove the smallest branches in batches to merge, until one task can take all, or no two fit `room`."""
-    tree.sort(key=attrgetter("nbytes"))
-    batches: list[list[_Branch]] = []
-    while len(tree) + len(batches) > _FAN_IN or needs(tree) > room:
-        counts = range(min(_FAN_IN, len(tree)), 1, -1)
-        if not (count := next((count for count in counts if needs(tree[:count]) <= room), 0)):
-            break
-        batches.append(tree[:count])
-        del tree[:count]
-    return batches
-
-
-def needs(branches: Sequence[_Branch]) -> int:
-    return _COPIES * sum(branch.nbytes for branch in branches)
+    def _affordable_rows(self, worker: WorkerContext) -> int:
+        # A task with larger summaries would spill them, and read them back.
+        by_summary = int(worker.budget.smallest * SHARE_FOR_MERGED) // (self._measured or self._guess)
+        return min(by_summary, super()._affordable_rows(worker))
 
 
 def aggregate_on_workers(
     start_job: Callable[[str, Any], DaskJob], aggregation: Aggregation, columns: SourceColumns
 ) -> list[Any]:
-    with start_job("Fitting", _AggregationTasks(aggregation, columns)) as job, ExitStack() as cleanup:
-        forest = _MergeTrees(job, aggregation, cleanup)
-        forest.grow(columns)
-        results = forest.finished()
+    with start_job("Fitting", SummaryTasks(aggregation, columns)) as job, ExitStack() as cleanup:
+        summaries = _Summaries(job, aggregation, cleanup)
+        summaries.add_rows(columns)
+        results = summaries.finished()
     return [results[number] for number in range(len(aggregation.combiners))]
 
 
-class _MergeTrees:
-    """The client's account of the summaries."""
+class _Summaries:
+    """The client's account of the summaries on the workers."""
 
     def __init__(self, job: DaskJob, aggregation: Aggregation, cleanup: ExitStack) -> None:
         self._job, self._combiners, self._cleanup = job, aggregation.combiners, cleanup
-        self._trees: dict[tuple[int, ...], list[_Branch]] = {}
+        self._remote: list[_Remote] = []
         self._blocks: dict[int, list[SpillBlock]] = defaultdict(list)
         self._schemas: dict[int, Schema] = {}
 
-    def grow(self, columns: SourceColumns) -> None:
-        job, rows = self._job, range(columns.source.num_rows)
-        splitter = RowSplitter(columns, rows, len(job.workers()))
-        with progress("Fitting", len(rows)) as advance:
-            while splitter.left or not self._trees:
-                workers = job.workers()
-                found = job.over_next_rows(
-                    splitter, advance, _AggregationTasks.summarise, leave=_WAVE_PER_WORKER * len(workers)
-                )
-                leaves = self._branches(
-                    found or job.run([WorkerTask(_AggregationTasks.summarise, (rows,), stays=True)])
-                )
-                if not self._trees:
-                    growth = max(1, len(rows)) / max(1, len(rows) - len(splitter.left))
-                    self._trees = {
-                        group: []
-                        for group in _statistic_groups([leaf.sizes for leaf in leaves], growth, workers)
-                    }
-                for group, tree in self._trees.items():
-                    tree += [
-                        _Branch(
-                            job.beside(leaf.summaries, partial(_picked, group)), _picked(group, leaf.sizes)
-                        )
-                        for leaf in leaves
-                    ]
-                del found, leaves
-                self._merge_while_tall()
+    def add_rows(self, columns: SourceColumns) -> None:
+        job = self._job
+        waves = _Waves(columns, len(job.workers()), sum(each.can_spill for each in self._combiners))
+        if not columns.rows:
+            (nothing,) = job.run([WorkerTask(SummaryTasks.summarise, (columns.rows,), stays=True)])
+            self._remote.append(_Remote.of(nothing))
+            self._merge()
+        with progress("Fitting", len(columns.rows)) as advance:
+            while waves.left:
+                waves.next_wave()
+                self._remote += map(_Remote.of, job.over_next_rows(waves, advance, SummaryTasks.summarise))
+                self._merge()
+                self._spill_largest()
 
     def finished(self) -> dict[int, Any]:
-        room, trees = int(self._job.workers()[0].budget.host * _SHARE_FOR_STATES), self._trees.values()
-        sizes = _total_sizes(branch.sizes for tree in trees for branch in tree)
-        self._spill({*self._blocks, *self._largest(sizes, room)})
-        room -= sum(size for number, size in sizes.items() if number not in self._blocks)
+        job, workers, sizes = self._job, self._job.workers(), _totals(self._remote)
+        room = int(workers[0].budget.host * _SHARE_FOR_STATES) - sum(sizes.values())
         tasks = [
             WorkerTask(
-                _AggregationTasks.finish_large, (number, self._spilled(number), room // len(self._blocks))
+                SummaryTasks.finish_large,
+                (number, job.new_label(), self._spilled(number), room // len(self._blocks)),
             )
             for number in self._blocks
         ]
-        tasks += [_task(_AggregationTasks.finish, tree, set(self._blocks)) for tree in trees]
-        found = self._job.run(tasks, _held_bytes(trees))
-        states = {number: state for some in found for number, state in some.items()}
+        held, groups = _held_bytes(self._remote), _balanced(sizes, _group_count(sizes, workers))
+        for own in self._regrouped(lambda part: groups[part.statistic]).values():
+            labels = {number: job.new_label() for number in _totals(own)}
+            tasks.append(_task(SummaryTasks.finish, own, labels))
+        results = {number: result for some in job.run(tasks, held) for number, result in some.items()}
         discard(block for blocks in self._blocks.values() for block in blocks)
-        return states
+        return {
+            number: job.adopted(each) if isinstance(each, Held) else each for number, each in results.items()
+        }
 
-    def _merge_while_tall(self) -> None:
-        room, trees = self._job.workers()[0].budget.smallest, self._trees.values()
-        while True:
-            held = _held_bytes(trees)
-            if merges := [(tree, batch) for tree in trees for batch in _take_merge_batches(tree, room)]:
-                merged = self._job.run(
-                    (_task(_AggregationTasks.merge, batch, stays=True) for _, batch in merges), held
-                )
-                for (tree, _), branch in zip(merges, self._branches(merged), strict=True):
-                    tree.append(branch)
-                continue
-            sizes = (_total_sizes(branch.sizes for branch in tree) for tree in trees)
-            if not (large := {number for each in sizes for number in self._largest(each, room // _COPIES)}):
-                return
-            self._spill(large)
+    def _merge(self) -> None:
+        """Afterwards each key of each statistic is in one place, and its ranges ascend."""
+        sizes, workers = _totals(self._remote), self._job.workers()
+        if is_split := (count := _group_count(sizes, workers)) > 1:
+            self._split(sizes, count, workers)
+        held, groups = _held_bytes(self._remote), self._regrouped(lambda part: part.group if is_split else 0)
+        while groups:
+            # A group that is too large for one task takes several rounds.
+            batches = {
+                group: _batches(groups.pop(group), workers[0].budget.smallest, fewest=2)
+                for group in list(groups)
+            }
+            counts = {group: len(own) for group, own in batches.items()}
+            tasks = (
+                _task(SummaryTasks.merge, batch, group, stays=True)
+                for group in counts
+                for batch in batches.pop(group)
+            )
+            merged = _popped(self._job.run(tasks, held))
+            groups = {
+                group: [_Remote.of(next(merged)) for _ in range(count)] for group, count in counts.items()
+            }
+            self._remote += [groups.pop(group)[0] for group, count in counts.items() if count == 1]
 
-    def _largest(self, sizes: Sizes, room: int) -> list[int]:
-        """The statistics whose summaries must go, and can, for the others to fit."""
-        excess, chosen = sum(sizes.values()) - room, []
-        for number in sorted(sizes, key=sizes.__getitem__, reverse=True):
-            if excess > 0 and sizes[number] and self._combiners[number].can_spill:
-                chosen.append(number)
+    def _split(self, sizes: Mapping[int, int], count: int, workers: Sequence[WorkerContext]) -> None:
+        """Each worker cuts the summaries that it holds into the parts of `count` groups."""
+        least = sum(sizes.values()) // (count * _WHOLE_PER_GROUP)
+        samples = {number: self._samples(number) for number, size in sizes.items() if size > least}
+        samples = {number: each for number, each in samples.items() if each}
+        bounds = self._job.run([WorkerTask(SummaryTasks.bounds, (samples, count))])[0] if samples else {}
+        groups = _balanced({number: size for number, size in sizes.items() if number not in bounds}, count)
+        by_worker, rooms = defaultdict(list), {each.name: each.budget.smallest for each in workers}
+        while self._remote:
+            by_worker[self._remote[-1].result.address].append(self._remote.pop())
+        tasks = (
+            _task(SummaryTasks.split, batch, bounds, groups, stays=True)._replace(needs=0, at=address)
+            for address in list(by_worker)
+            for batch in _batches(by_worker.pop(address), rooms.get(address, 0) * _SHARE_FOR_TASK, fewest=1)
+        )
+        self._remote += map(_Remote.of, self._job.run(tasks))
+
+    def _samples(self, number: int) -> list[pa.Table]:
+        """Samples of a statistic's keys, in which each summary weighs as much as its rows."""
+        notes = [each.result.note for each in self._remote]
+        found = [note.samples[number] for note in notes if number in note.samples]
+        most = max((rows for _, rows in found), default=0)
+        return [key_sample(keys, keys.column_names, SAMPLED_KEYS * rows // most + 1) for keys, rows in found]
+
+    def _regrouped(self, group_of: Callable[[Part], int | None]) -> dict[int, list[_Remote]]:
+        """Take all the summaries, and give those of each group, largest first. The group None is dropped."""
+        groups = defaultdict(list)
+        for each in _popped(self._remote):
+            sizes: dict[int, dict[Part, int]] = defaultdict(dict)
+            for part, size in each.sizes.items():
+                if (group := group_of(part)) is not None:
+                    sizes[group][part] = size
+            is_whole = list(sizes.values()) == [each.sizes]
+            results = [each.result] if is_whole else self._job.pick(each.result, list(sizes.values()))
+            for group, result in zip(sizes, results, strict=True):
+                groups[group].append(_Remote(result._replace(note=each.result.note), sizes[group]))
+        return dict(sorted(groups.items(), key=lambda each: -_needs(each[1])))
+
+    def _spill_largest(self) -> None:
+        """Spill the statistics that must go for the others to fit, and any that have gone before."""
+        sizes, budget = _totals(self._remote), self._job.workers()[0].budget
+        chosen = set(self._blocks)
+        excess = sum(sizes[number] for number in sizes.keys() - chosen) - budget.host * _SHARE_FOR_STATES
+        for number in sorted(sizes.keys() - chosen, key=sizes.__getitem__, reverse=True):
+            is_too_large = excess > 0 or sizes[number] * COPIES > budget.smallest
+            if is_too_large and sizes[number] and self._combiners[number].can_spill:
+                chosen.add(number)
                 excess -= sizes[number]
-        return chosen
-
-    def _spill(self, numbers: Collection[int]) -> None:
-        workers = [
-            (tree, at, own)
-            for tree in self._trees.values()
-            for at, branch in enumerate(tree)
-            if (own := [number for number in numbers if branch.sizes.get(number)])
-        ]
-        tasks = [
-            WorkerTask(_AggregationTasks.spill, (own, self._scratch), [tree[at].summaries])
-            for tree, at, own in workers
-        ]
-        for (tree, at, own), written in zip(workers, self._job.run(tasks), strict=True):
-            emptied = self._job.beside(tree[at].summaries, partial(_emptied, own))
-            tree[at] = _Branch(emptied, tree[at].sizes | dict.fromkeys(own, 0))
+        if not chosen:
+            return
+        for written in self._job.run(
+            _task(SummaryTasks.spill, [each], chosen, self._scratch)._replace(needs=0, at=each.result.address)
+            for each in self._remote
+        ):
             for number, (self._schemas[number], blocks) in written.items():
                 self._blocks[number] += blocks
+        self._remote = self._regrouped(lambda part: None if part.statistic in chosen else 0).get(0, [])
 
     @cached_property
     def _scratch(self) -> Scratch:
@@ -219,84 +229,59 @@ class _MergeTrees:
     def _spilled(self, number: int) -> Spilled:
         return Spilled(self._schemas[number], Provenance(), self._blocks[number], self._scratch)
 
-    def _branches(self, results: Sequence[RemoteResult]) -> list[_Branch]:
-        return list(
-            map(_Branch, results, self._job.fetch([self._job.beside(each, _sizes) for each in results]))
-        )
+
+def _totals(summaries: Iterable[_Remote]) -> Counter[int]:
+    """The bytes of each statistic."""
+    totals = Counter[int]()
+    for each in summaries:
+        for part, size in each.sizes.items():
+            totals[part.statistic] += size
+    return totals
 
 
-def _task(work: Any, branches: Sequence[_Branch], *arguments: Any, stays: bool = False) -> WorkerTask:
-    return WorkerTask(
-        work, arguments, [branch.summaries for branch in branches], needs(branches), stays=stays
-    )
+def _held_bytes(summaries: Iterable[_Remote]) -> Counter[str]:
+    """By the worker's address."""
+    held = Counter[str]()
+    for each in summaries:
+        held[each.result.address] += each.nbytes
+    return held
 
 
-def _sizes(summaries: Summaries) -> Sizes:
-    return {number: summary.nbytes if len(summary) else 0 for number, summary in summaries.items()}
+def _group_count(sizes: Mapping[int, int], workers: Sequence[WorkerContext]) -> int:
+    """One for each worker that it is worth sending to, or more if a group would outgrow the largest."""
+    total = sum(sizes.values())
+    fitting = int(total * COPIES / (workers[0].budget.smallest * _SHARE_FOR_TASK))
+    return 1 + max(fitting, min(len(workers) - 1, total // _MIN_GROUP_BYTES))
 
 
-def _picked(group: Sequence[int], by_step: dict[int, Any]) -> dict[int, Any]:
-    return {number: by_step[number] for number in group}
+def _balanced(sizes: Mapping[int, int], count: int) -> dict[int, int]:
+    """A group for each statistic. The largest go first, each to the group that is smallest so far."""
+    loads, groups = [0] * count, {}
+    for number in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        groups[number] = loads.index(min(loads))
+        loads[groups[number]] += sizes[number]
+    return groups
 
 
-def _emptied(numbers: Sequence[int], summaries: Summaries) -> Summaries:
-    return summaries | {number: summaries[number].schema.empty_table() for number in numbers}
+def _batches(summaries: Sequence[_Remote], room: float, *, fewest: int) -> list[list[_Remote]]:
+    """Each has the `fewest` summaries, if so many are left, and any more that one task can take in `room`."""
+    batches: list[list[_Remote]] = [[]]
+    for each in sorted(summaries, key=lambda each: each.nbytes):
+        if len(batches[-1]) >= fewest and _needs([*batches[-1], each]) > room:
+            batches.append([])
+        batches[-1].append(each)
+    return batches
 
 
-@dataclass(frozen=True)
-class _AggregationTasks:
-    """The subject of an aggregation's job, whose methods are the tasks."""
+def _needs(summaries: Collection[_Remote]) -> int:
+    return COPIES * sum(each.nbytes for each in summaries)
 
-    aggregation: Aggregation
-    columns: SourceColumns
 
-    def summarise(self, worker: WorkerContext, rows: range) -> Summaries:
-        with SummaryBuffer(self.aggregation, worker.device, worker.budget) as buffer:
-            buffer.add_pass(self.columns.start_pass(worker, rows))
-            return buffer.to_arrow()
+def _task(work: Any, inputs: Sequence[_Remote], *arguments: Any, stays: bool = False) -> WorkerTask:
+    return WorkerTask(work, arguments, [each.result for each in inputs], _needs(inputs), stays=stays)
 
-    def merge(self, worker: WorkerContext, *branches: Summaries) -> Summaries:
-        return self._merged(worker, branches[0].keys(), branches, lambda _, summary: summary.to_arrow())
 
-    def finish(self, worker: WorkerContext, spilled: set[int], *branches: Summaries) -> dict[int, Any]:
-        return self._merged(
-            worker,
-            branches[0].keys() - spilled,
-            branches,
-            lambda number, summary: self.aggregation.combiners[number].finish(summary),
-        )
-
-    def spill(
-        self, worker: WorkerContext, numbers: Sequence[int], scratch: Scratch, branch: Summaries
-    ) -> dict[int, tuple[Schema, list[SpillBlock]]]:
-        scratch.check_visible("Statistics that fit no worker are merged", worker.name)
-        schemas = {number: Schema.from_arrow(branch[number].schema) for number in numbers}
-        return {
-            number: (schema, spill_table(scratch, schema, Table.from_arrow(branch[number], CPU)))
-            for number, schema in schemas.items()
-        }
-
-    def finish_large(self, worker: WorkerContext, number: int, store: Spilled, room: int) -> dict[int, Any]:
-        combiner = self.aggregation.combiners[number]
-        own = Spilled(store.schema, Provenance(), store.blocks, Scratch(store.scratch))
-        parts = LargeTable(combiner.label, own, range(own.num_rows), worker.device, worker.budget)
-        summary = parts.merged(combiner.keys(parts.slice(0, 0).loaded()), combiner.merge)
-        if summary.nbytes <= min(room, worker.budget.smallest // (2 * _COPIES)):
-            with ThreadPool(worker.device) as pool:
-                return dict(pool.map(lambda table: (number, combiner.finish(table)), [summary.loaded()], 1))
-        state = combiner.finish_large(summary, min(room, worker.budget.smallest // _COPIES))
-        del summary
-        for folder in parts.folders:
-            folder.hand_over()
-        return {number: state}
-
-    def _merged(
-        self, worker: WorkerContext, statistics: Collection[int], branches: Sequence[Summaries], then: Any
-    ) -> dict[int, Any]:
-        def run(number: int) -> Any:
-            parts = [Table.from_arrow(branch[number], worker.device) for branch in branches]
-            return then(number, self.aggregation.combiners[number].merge(Table.concat(parts)))
-
-        numbers = sorted(statistics, key=lambda number: -branches[0][number].nbytes)
-        with ThreadPool(worker.device) as pool:
-            return dict(zip(numbers, pool.map(run, numbers, len(numbers)), strict=True))
+def _popped(items: list[Item]) -> Iterator[Item]:
+    """Empty the list. A worker frees a summary only once the client has no handle on it."""
+    while items:
+        yield items.pop(0)

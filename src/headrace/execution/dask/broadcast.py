@@ -1,194 +1,171 @@
-"""Broadcasts: sending what tasks share to each worker once.
+"""The client's side of the workers' caches: what they hold, and sending what they lack to one of them."""
 
-A broadcast travels as worker plugins, which Dask also hands to workers that join later. Scattered data would
-not do: Dask drops the copies that no running task needs, and sends them again for the next.
-"""
-
-import io
 import pickle
 import threading
 import uuid
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
-import cloudpickle
-import pyarrow as pa
-from distributed import Client, Scheduler, SchedulerPlugin, WorkerPlugin, get_worker
+from distributed import Client, Scheduler, SchedulerPlugin
 
 from headrace.errors import HeadraceError
-from headrace.execution.dask.tasks import SentOnce
+from headrace.execution.dask.cache import WorkerCache, forget, hold_scattered
+from headrace.execution.dask.packing import Frames, Label, packed, size_of
 
 _PREFIX = "headrace-"
 _ATTEMPTS = 3
-_SMALL_TABLE_BYTES = 1 << 16
-# Dask copies a message several times, which is slow for a long one and fails beyond 2 GB.
-_BLOCK_BYTES = 8 << 20
-
-Label = str
-"""A broadcast's name, a slash, and an item's number."""
-
-
-class _HeldBytes(WorkerPlugin):
-    """A stretch of one large item's bytes."""
-
-    def __init__(self, data: bytes) -> None:
-        self.data = data
-
-
-class Broadcast(WorkerPlugin):
-    """Pickled items, or for large ones the names of their blocks.
-
-    Each is unpickled on first use and then kept, with any index that it builds.
-    """
-
-    def __init__(self, items: list[bytes | list[str]]) -> None:
-        self._sealed, self._opened = dict(enumerate(items)), dict[int, Any]()
-
-    def item(self, number: int, plugins: Mapping[str, Any]) -> Any:
-        if number not in self._opened:
-            sealed = self._sealed[number]
-            blocks = [_HeldBytes(sealed)] if isinstance(sealed, bytes) else [plugins[name] for name in sealed]
-            self._opened[number] = _Unpickler(io.BytesIO(b"".join(block.data for block in blocks))).load()
-            del self._sealed[number]
-            for block in blocks:
-                block.data = b""
-        return self._opened[number]
 
 
 class _Cleanup(SchedulerPlugin):
-    """Removes the broadcasts of a client that has gone, however it ended."""
+    """Removes the caches of a client that has gone, however it ended."""
 
     name, idempotent = "headrace-janitor", True
 
     def remove_client(self, scheduler: Scheduler, client: str) -> None:
-        for name in scheduler.worker_plugins:
-            if name.startswith(f"{_PREFIX}{client}-"):
-                scheduler.loop.add_callback(_withdraw, scheduler, name)
+        scheduler.task_metadata.pop(name := _PREFIX + client, None)
+        if name in scheduler.worker_plugins:
+            scheduler.loop.add_callback(_unregister, scheduler, name)
 
 
-async def _withdraw(scheduler: Scheduler, name: str) -> None:
+async def _unregister(scheduler: Scheduler, name: str) -> None:
     with suppress(OSError, ValueError):  # The whole cluster may be closing.
         await scheduler.unregister_worker_plugin(None, name)
 
 
-def unpacked(label: Label) -> Any:
-    """In a worker, the item that was sent under this label."""
-    name, _, number = label.rpartition("/")
-    plugins: Mapping[str, Any] = get_worker().plugins
-    return plugins[name].item(int(number), plugins)
+@dataclass(frozen=True, eq=False)
+class Subject:
+    """What a job's tasks are about. Its `frames` only name its `statistics`."""
 
-
-def packed(item: object) -> bytes:
-    """Its pickle, in which statistics that are on disk stay there."""
-    _ReferringPickler(file := io.BytesIO()).dump(item)
-    return file.getvalue()
-
-
-class _ReferringPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, item: object) -> Any:
-        return (isinstance(item, SentOnce) and item.by_reference()) or super().reducer_override(item)
-
-
-class _Unpickler(pickle.Unpickler):
-    def persistent_load(self, label: Label) -> Any:
-        return unpacked(label)
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, label_of: Callable[[Any], Label]) -> None:
-        super().__init__(file)
-        self._label_of = label_of
-
-    def persistent_id(self, item: object) -> Label | None:
-        is_large = isinstance(item, pa.Table) and item.nbytes > _SMALL_TABLE_BYTES
-        return self._label_of(item) if is_large or isinstance(item, SentOnce) else None
-
-
-class _Sent(NamedTuple):
-    item: weakref.ref[Any]
     label: Label
-    nbytes: int
+    frames: Frames
+    statistics: dict[Label, Any]
+
+    @property
+    def labels(self) -> list[Label]:
+        return [*self.statistics, self.label]
+
+
+@dataclass
+class _Entry:
+    """An item that may be in the caches for as long as it lives in the client."""
+
+    item: weakref.ref[Any]
+    nbytes: int = 0
+    holder: str | None = None
 
 
 class Broadcaster:
-    """Sends one client's broadcasts. Statistics stay on the workers for as long as the client has them."""
+    """Shares one client's subjects and statistics. Each worker gets each of them once."""
 
     def __init__(self, client: Client) -> None:
-        self._sent: dict[int, _Sent] = {}
-        self._plugins: dict[str, list[str]] = {}
-        self._of_statistics: set[str] = set()
-        self._sending = threading.Lock()
+        self._name, self._lock = _PREFIX + client.id, threading.Lock()
+        self._entries: dict[Label, _Entry] = {}
+        self._subjects: set[Subject] = set()
         client.register_plugin(_Cleanup())
+        for _ in range(_ATTEMPTS - 1):
+            with suppress(OSError):  # A worker died on the way, and the others may not have it yet.
+                client.register_plugin(WorkerCache(self._name))
+                return
+        client.register_plugin(WorkerCache(self._name))
 
-    def send(self, client: Client, subject: object, check_room: Callable[[int], None]) -> Label:
-        """Send `subject` and its statistics, unless `check_room` refuses the size of those."""
-        with self._sending:
-            self._withdraw_unused(client)
-            name, items, used = _new_name(client), list[bytes](), dict[int, _Sent]()
+    def add(self, subject: object) -> tuple[Subject, int]:
+        """The subject, ready to `send` until it is withdrawn, and the size of its statistics."""
+        statistics: dict[Label, Any] = {}
 
-            def label_of(item: Any) -> Label:
-                if id(item) in self._sent:
-                    used[id(item)] = self._sent[id(item)]
-                elif id(item) not in used:
-                    items.append(packed(item))
-                    used[id(item)] = _Sent(weakref.ref(item), f"{name}/{len(items) - 1}", len(items[-1]))
-                return used[id(item)].label
+        def label_of(item: Any) -> Label:
+            if id(item) not in labels:
+                labels[id(item)] = self._new_label(item, size_of(packed(item)))
+            statistics[labels[id(item)]] = item
+            return labels[id(item)]
 
-            pickled = io.BytesIO()
+        with self._lock:
+            alive = {label: entry.item() for label, entry in self._entries.items()}
+            labels = {id(item): label for label, item in alive.items() if item is not None}
             try:
-                _Pickler(pickled, label_of).dump(subject)
+                frames = packed(subject, label_of)
             except (pickle.PicklingError, TypeError) as error:
                 raise HeadraceError(
                     f"The work cannot be sent to the workers: {error}. "
                     "Give your own functions and ops only what can be pickled, or leave out `client`."
                 ) from error
-            check_room(sum(sent.nbytes for sent in used.values()))
-            if items:
-                self._of_statistics.add(name)
-                self._broadcast(client, name, items)
-                self._sent |= used
-            self._broadcast(client, own := _new_name(client), [pickled.getvalue()])
-        return f"{own}/0"
+            added = Subject(f"{self._name}/{uuid.uuid4().hex}", frames, statistics)
+            self._entries[added.label] = _Entry(weakref.ref(added))
+            self._subjects.add(added)
+            return added, sum(self._entries[label].nbytes for label in statistics)
 
-    def withdraw(self, client: Client, label: Label) -> None:
-        """Remove the whole broadcast that holds an item."""
-        for plugin in self._plugins.pop(label.rpartition("/")[0]):
-            with suppress(OSError, ValueError, KeyError):  # A worker is dying, or never got it.
-                client.unregister_worker_plugin(plugin)
+    def send(self, client: Client, addresses: Sequence[str], room: int) -> None:
+        """Give these workers what the subjects need. Other statistics stay only if all are within `room`."""
+        with self._lock:
+            needed, entries = self._needed(), self._entries
+            unused = [label for label, entry in entries.items() if entry.item() is None]
+            if sum(entry.nbytes for entry in entries.values() if entry.item() is not None) > room:
+                unused = [label for label in entries if label not in needed and not self._is_reserved(label)]
+            self._forget(client, unused)
+            self._supply(client, addresses)
 
-    def _broadcast(self, client: Client, name: str, items: list[bytes]) -> None:
-        plugins = self._plugins[name] = [name]
-        contents: list[bytes | list[str]] = []
-        room = _BLOCK_BYTES
-        for item in items:
-            if len(item) <= room:
-                contents.append(item)
-                room -= len(item)
-                continue
-            first = len(plugins)
-            for start in range(0, len(item), _BLOCK_BYTES):
-                plugins.append(f"{name}.{len(plugins)}")
-                _register(client, plugins[-1], _HeldBytes(item[start : start + _BLOCK_BYTES]))
-            contents.append(plugins[first:])
-        _register(client, name, Broadcast(contents))
+    def resend_lost(self, client: Client, addresses: Sequence[str]) -> None:
+        """Send again what a worker has looked for in vain."""
+        with self._lock:
+            directory = client.get_metadata([self._name], {})
+            if lost := [label for label in self._needed() if label in directory and not directory[label]]:
+                for label in lost:
+                    self._entries[label].holder = None
+                self._supply(client, addresses)
 
-    def _withdraw_unused(self, client: Client) -> None:
-        self._sent = {key: sent for key, sent in self._sent.items() if sent.item() is not None}
-        in_use = {sent.label.rpartition("/")[0] for sent in self._sent.values()}
-        for name in self._of_statistics - in_use:
-            self.withdraw(client, f"{name}/0")
-        self._of_statistics = in_use
+    def reserve(self, subject: Subject) -> Label:
+        """A label under which a task may hold its result. That goes with the job, unless it is adopted."""
+        with self._lock:
+            return self._new_label(subject, 0)
 
+    def adopt(self, label: Label, item: object, nbytes: int, holder: str) -> None:
+        """Note that `item` is the client's copy of what a worker holds under a reserved label."""
+        with self._lock:
+            self._entries[label] = _Entry(weakref.ref(item), nbytes, holder)
 
-def _new_name(client: Client) -> str:
-    return f"{_PREFIX}{client.id}-{uuid.uuid4().hex}"
+    def withdraw(self, client: Client, subject: Subject) -> None:
+        with self._lock:
+            self._subjects.remove(subject)
+            own = [label for label, entry in self._entries.items() if entry.item() is subject]
+            if client.status == "running" and self._entries[subject.label].holder:
+                with suppress(OSError):  # The scheduler has gone, and the caller learns that elsewhere.
+                    self._forget(client, own)
+                    self._publish(client)
 
+    def _new_label(self, item: object, nbytes: int) -> Label:
+        self._entries[label := f"{self._name}/{uuid.uuid4().hex}"] = _Entry(weakref.ref(item), nbytes)
+        return label
 
-def _register(client: Client, name: str, plugin: WorkerPlugin) -> None:
-    for _ in range(_ATTEMPTS - 1):
-        with suppress(OSError):  # A worker died on the way, and the others may not have it yet.
-            client.register_plugin(plugin, name=name)
-            return
-    client.register_plugin(plugin, name=name)
+    def _is_reserved(self, label: Label) -> bool:
+        return isinstance(self._entries[label].item(), Subject)
+
+    def _needed(self) -> dict[Label, None]:
+        return {label: None for subject in self._subjects for label in subject.labels}
+
+    def _supply(self, client: Client, addresses: Sequence[str]) -> None:
+        lacking = [label for label in self._needed() if not self._entries[label].holder]
+        lacking.sort(key=lambda label: -self._entries[label].nbytes)
+        for first, address in enumerate(addresses[: len(lacking)]):
+            items = {label: self._entries[label].item() for label in lacking[first :: len(addresses)]}
+            frames = {
+                label: item.frames if isinstance(item, Subject) else packed(item)
+                for label, item in items.items()
+            }
+            # If the worker has just died, the others will find that it holds nothing.
+            with suppress(OSError, ValueError, KeyError):
+                (scattered,) = client.scatter([frames], workers=[address], hash=False)
+                client.run(hold_scattered, self._name, scattered.key, workers=[address])
+            for label in items:
+                self._entries[label].holder = address
+        self._publish(client)
+
+    def _publish(self, client: Client) -> None:
+        client.set_metadata([self._name], {label: self._entries[label].holder for label in self._needed()})
+
+    def _forget(self, client: Client, labels: Collection[Label]) -> None:
+        for label in labels:
+            del self._entries[label]
+        if labels:
+            client.run(forget, self._name, labels, on_error="ignore")

@@ -70,8 +70,15 @@ def start_workers(specs: Sequence[WorkerSpec]) -> Client:
         own = {"nthreads": spec.threads, "memory_limit": spec.memory, "env": environment}
         return {"cls": library.Nanny, "options": private | own | {"silence_logs": logging.CRITICAL}}
 
-    # Dask would otherwise set OMP_NUM_THREADS=1 in this process too, and slow the workers' allocator.
-    with dask.config.set({"distributed.nanny.pre-spawn-environ": {}}):
+    settings = {
+        # Dask would otherwise set OMP_NUM_THREADS=1 in this process too, and slow the workers' allocator.
+        "distributed.nanny.pre-spawn-environ": {},
+        # Jobs place their own tasks, and a stolen one would drag its inputs along.
+        "distributed.scheduler.work-stealing": False,
+        # Only a dashboard would show the samples, and taking them holds the GIL.
+        "distributed.worker.profile.enabled": False,
+    }
+    with dask.config.set(settings):
         cluster = library.SpecCluster(
             workers=dict(enumerate(map(worker, specs))),
             scheduler={"cls": library.Scheduler, "options": private | {"port": 0}},
@@ -85,7 +92,7 @@ def start_workers(specs: Sequence[WorkerSpec]) -> Client:
             finally:
                 cluster.close()
 
-    client: Client = OwningClient(cluster, set_as_default=False)
+    client: Client = OwningClient(cluster, set_as_default=False, direct_to_workers=True)
     client.wait_for_workers(len(specs))
     return client
 

@@ -15,7 +15,7 @@ from weakref import WeakSet
 import torch
 
 from headrace.distributed.world import current_world
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, install_hint
 from headrace.execution.aggregation import Aggregation
 from headrace.execution.exchange import Exchange
 from headrace.execution.executor import Executor, Result, Scan
@@ -47,7 +47,7 @@ def distributed() -> ModuleType:
     try:
         return import_module("distributed")
     except ImportError as error:
-        raise HeadraceError("A cluster needs Dask. Install it with the extra 'headrace[dask]'.") from error
+        raise HeadraceError(f"A cluster needs Dask. {install_hint('dask')}") from error
 
 
 def check_client(client: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import pickle
 import time
 import uuid
@@ -9,7 +10,6 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
-from itertools import count
 from typing import Any, NamedTuple, Self
 from weakref import WeakKeyDictionary
 
@@ -18,21 +18,28 @@ from distributed import Client, Future, KilledWorker, wait
 
 from headrace.errors import HeadraceError
 from headrace.execution.dask.broadcast import Broadcaster
-from headrace.execution.dask.tasks import RemoteResult, RowSplitter, WorkerTask
-from headrace.execution.dask.worker import find_context, run_task
+from headrace.execution.dask.packing import Label, size_of, unpacked
+from headrace.execution.dask.tasks import (
+    COPIES_OF_STATISTICS,
+    RemoteResult,
+    RowSplitter,
+    WorkerTask,
+    beside_statistics,
+)
+from headrace.execution.dask.worker import Held, JobSettings, find_context, note_of, picked, run_task
 from headrace.execution.passes import SourceColumns, WorkerContext
 from headrace.runtime.device import DeviceLike
 from headrace.runtime.memory import format_size
 from headrace.runtime.progress import Advance, progress
 
-_POLL_SECONDS = 0.5
+_POLL_SECONDS, _SECONDS_BETWEEN_LISTS = 0.5, 0.1
 _SECONDS_WITHOUT_WORKERS = 30.0
 # A new worker must first import PyTorch.
 _SECONDS_TO_ANSWER = 90.0
-# Statistics are held with their index, and leave the rest of the budget to chunks.
-_COPIES_OF_STATISTICS = 3
 # A worker's first task also loads its kernels, which says little about its speed.
 _MIN_SPEED = 1 / 16
+# Like workers differ this much by chance, and smaller tasks for them would only be more tasks.
+_LIKE_SPEED = 0.5
 _NEARLY_LARGEST = 0.9
 
 
@@ -52,6 +59,7 @@ class _Running(NamedTuple):
     task: WorkerTask
     worker: WorkerContext
     since: float
+    future: Future[Any]
 
 
 class DaskJob:
@@ -64,13 +72,21 @@ class DaskJob:
             _known[client] = _ClientState(Broadcaster(client))
         self._client, self._known, self._label = client, _known[client], label
         self._settings = pickle.dumps((device, memory_limit))
-        self._statistics_room = self._max_room = 0
+        self._max_room, self._is_sent, self._is_prepared = 0, False, False
         self._asked: dict[str, Future[Any]] = {}
+        self._last_addresses = -math.inf, list[str]()
         self._rates: dict[str, float] = {}
         self._running: dict[Future[Any], _Running] = {}
-        self._subject = self._known.broadcaster.send(client, subject, self._check_room)
+        self._subject, nbytes = self._known.broadcaster.add(subject)
+        self._job = JobSettings(device, memory_limit, self._subject.labels, nbytes)
 
     def __enter__(self) -> Self:
+        try:
+            self._survey(wait_for_all=True)
+            self.workers()
+        except BaseException:
+            self._known.broadcaster.withdraw(self._client, self._subject)
+            raise
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *details: object) -> None:
@@ -81,15 +97,15 @@ class DaskJob:
                     del self._running[future]
         self._running.clear()
         self._asked.clear()
-        if self._client.status == "running":
-            self._known.broadcaster.withdraw(self._client, self._subject)
+        self._known.broadcaster.withdraw(self._client, self._subject)
 
     def workers(self, needs: int = 0) -> list[WorkerContext]:
         """The workers that can hold the job's statistics, largest first. That has room for `needs`."""
-        deadline = time.monotonic() + _SECONDS_WITHOUT_WORKERS
+        deadline, nbytes = time.monotonic() + _SECONDS_WITHOUT_WORKERS, self._job.statistics_bytes
+        room = nbytes * COPIES_OF_STATISTICS
         while True:
             ranked = sorted(self._survey(), key=lambda worker: -worker.budget.smallest)
-            able = [worker for worker in ranked if worker.budget.host >= self._statistics_room]
+            able = [beside_statistics(worker, nbytes) for worker in ranked if worker.budget.host >= room]
             if able and able[0].budget.smallest >= needs:
                 self._max_room = max(self._max_room, able[0].budget.smallest)
                 return able
@@ -97,13 +113,18 @@ class DaskJob:
             if needs >= self._max_room or time.monotonic() > deadline:
                 if able:
                     raise self._fits_nowhere(f"{self._label}: one piece of the work", needs, able[0])
-                raise self._fits_nowhere("The fitted statistics", self._statistics_room, ranked[0])
+                raise self._fits_nowhere("The fitted statistics", room, ranked[0])
             time.sleep(_POLL_SECONDS)
 
     def map(
         self, work: Callable[..., Any], items: Sequence[Any], rows: Callable[[Any], int] | None = None
     ) -> list[Any]:
-        return self.run(WorkerTask(work, (item,), rows=rows(item) if rows else 0) for item in items)
+        tasks = [WorkerTask(work, (item,), rows=rows(item) if rows else 0) for item in items]
+        if tasks and self._subject.statistics and not self._is_prepared:
+            # Workers that have no item fetch and index the statistics meanwhile, for the items that follow.
+            tasks += [WorkerTask(_nothing)] * (len(self.workers()) - len(tasks))
+            self._is_prepared = True
+        return self.run(tasks)[: len(items)]
 
     def map_rows(
         self,
@@ -123,7 +144,7 @@ class DaskJob:
         waiting = list(enumerate(tasks))
         rows = sum(task.rows for _, task in waiting)
         with progress(self._label, rows) if rows else nullcontext(lambda rows: None) as advance:
-            return self._run(waiting, lambda worker: None, advance, held or {})
+            return self._run(waiting, lambda worker: None, lambda task, _: advance(task.rows), held or {})
 
     def over_rows(
         self, columns: SourceColumns, rows: range, work: Callable[..., Any], *more: Any
@@ -133,89 +154,120 @@ class DaskJob:
             return self.over_next_rows(RowSplitter(columns, rows, len(self.workers())), advance, work, *more)
 
     def over_next_rows(
-        self,
-        splitter: RowSplitter,
-        advance: Advance,
-        work: Callable[..., Any],
-        *more: Any,
-        leave: int | None = None,
+        self, splitter: RowSplitter, advance: Advance, work: Callable[..., Any], *more: Any
     ) -> list[Any]:
-        """Like `over_rows`. With `leave` it runs at most so many tasks, and their results stay."""
-        numbers = count()
+        """Like `over_rows`, for as long as the splitter has rows for any worker."""
 
         def cut(worker: WorkerContext) -> tuple[int, WorkerTask] | None:
-            if not splitter.left or (leave is not None and next(numbers) >= leave):
-                return None
             fastest = max(self._rates.values(), default=1.0)
-            rows = splitter.cut(worker, max(_MIN_SPEED, self._rates.get(worker.name, fastest) / fastest))
-            return rows.start, WorkerTask(work, (rows, *more), rows=len(rows), stays=leave is not None)
+            speed = self._rates.get(worker.name, fastest) / fastest
+            rows = splitter.cut(worker, 1.0 if speed > _LIKE_SPEED else max(_MIN_SPEED, speed))
+            task = WorkerTask(work, (rows, *more), rows=len(rows), stays=splitter.stays)
+            return (rows.start, task) if rows else None
 
-        return self._run([], cut, advance, {})
+        def done(task: WorkerTask, result: Any) -> None:
+            splitter.note(task.rows, result)
+            advance(task.rows)
 
-    def beside(self, left: RemoteResult, pick: Callable[[Any], Any]) -> RemoteResult:
-        """`pick(value)`, which must be quick, on the worker that holds the value."""
-        return RemoteResult(self._submit(left.address, pick, left.future), left.address)
+        return self._run([], cut, done, {})
 
-    def fetch(self, results: Collection[RemoteResult]) -> list[Any]:
-        waiting = {left.future for left in results}
-        while waiting:
-            waiting -= self._ended(waiting)
-        return list(self._client.gather([left.future for left in results]))
+    def pick(self, result: RemoteResult, selections: Sequence[Collection[Any]]) -> list[RemoteResult]:
+        """For each selection of keys, those parts of a result, so that only they travel."""
+        futures = self._client.map(
+            picked,
+            [result.future] * len(selections),
+            list(map(frozenset, selections)),
+            key=[f"headrace_picked-{uuid.uuid4().hex}" for _ in selections],
+            **_placed(result.address),
+        )
+        return [RemoteResult(future, result.address) for future in futures]
+
+    def new_label(self) -> Label:
+        """A label under which a task may `hold` its result."""
+        return self._known.broadcaster.reserve(self._subject)
+
+    def adopted(self, held: Held) -> Any:
+        """The client's copy of the statistics. Later jobs find them on the workers."""
+        statistics = unpacked(held.frames)
+        self._known.broadcaster.adopt(held.label, statistics, size_of(held.frames), held.holder)
+        return statistics
 
     def _run(
         self,
         waiting: list[tuple[int, WorkerTask]],
         cut: Callable[[WorkerContext], tuple[int, WorkerTask] | None],
-        advance: Advance,
+        done: Callable[[WorkerTask, Any], None],
         held: Mapping[str, int],
     ) -> list[Any]:
         results: dict[int, Any] = {}
         while True:
-            workers = self.workers(max((task.needs for _, task in waiting), default=0))
-            busy = {running.worker.name for running in self._running.values()}
-            for worker in (worker for worker in workers if worker.name not in busy):
-                room = worker.budget.smallest
-                if worker is not workers[0]:
-                    room = min(room, worker.budget.host - held.get(worker.name, 0))
-                fitting = (at for at, (_, task) in enumerate(waiting) if task.needs <= room)
-                if chosen := cut(worker) if (at := next(fitting, None)) is None else waiting.pop(at):
-                    self._start(*chosen, worker)
+            self._fill_workers(waiting, cut, held)
             if not self._running:
                 return [results[number] for number in sorted(results)]
             for future in self._ended(self._running):
-                number, task, worker, since = self._running.pop(future)
-                roomy = int(self._max_room * _NEARLY_LARGEST)
-                # What a small worker refuses gets one more try, so that a large one has the last word.
-                if worker.budget.smallest < roomy and _is_refused(future):
-                    waiting.insert(0, (number, task._replace(needs=roomy)))
-                    continue
-                stays = task.stays and future.status != "error"
-                results[number] = RemoteResult(future, worker.name) if stays else self._result(future)
-                if task.rows:
-                    self._rates[worker.name] = task.rows / (time.monotonic() - since)
-                advance(task.rows)
+                self._collect(future, waiting, results, done)
+
+    def _fill_workers(
+        self,
+        waiting: list[tuple[int, WorkerTask]],
+        cut: Callable[[WorkerContext], tuple[int, WorkerTask] | None],
+        held: Mapping[str, int],
+    ) -> None:
+        workers = self.workers(max((task.needs for _, task in waiting), default=0))
+        busy, names = {each.worker.name for each in self._running.values()}, {each.name for each in workers}
+        for worker in (worker for worker in workers if worker.name not in busy):
+            room = worker.budget.smallest
+            if worker is not workers[0]:
+                room = min(room, worker.budget.host - held.get(worker.name, 0))
+            fitting = (
+                place
+                for place, (_, task) in enumerate(waiting)
+                if (task.at == worker.name if task.at in names else task.needs <= max(0, room))
+            )
+            if chosen := cut(worker) if (place := next(fitting, None)) is None else waiting.pop(place):
+                self._send(workers)
+                self._start(*chosen, worker)
+
+    def _collect(
+        self,
+        ended: Future[Any],
+        waiting: list[tuple[int, WorkerTask]],
+        results: dict[int, Any],
+        done: Callable[[WorkerTask, Any], None],
+    ) -> None:
+        number, task, worker, since, future = self._running.pop(ended)
+        roomy = int(self._max_room * _NEARLY_LARGEST)
+        # What a small worker refuses gets one more try, so that a large one has the last word.
+        if worker.budget.smallest < roomy and _is_refused(ended):
+            waiting.insert(0, (number, task._replace(needs=roomy, at=None)))
+            return
+        if task.rows:
+            self._rates[worker.name] = task.rows / (time.monotonic() - since)
+        result = self._result(ended)
+        results[number] = RemoteResult(future, worker.name, result) if task.stays else result
+        done(task, results[number])
+
+    def _send(self, workers: Sequence[WorkerContext]) -> None:
+        if not self._is_sent:
+            room = workers[-1].budget.host // (2 * COPIES_OF_STATISTICS)
+            self._known.broadcaster.send(self._client, [worker.name for worker in workers], room)
+            self._is_sent = True
 
     def _start(self, number: int, task: WorkerTask, worker: WorkerContext) -> None:
-        call = cloudpickle.dumps((task.work, task.arguments, task.stays))
-        inputs = [left.future for left in task.inputs]
-        future = self._submit(worker.name, run_task, self._settings, self._subject, call, *inputs)
-        self._running[future] = _Running(number, task, worker, time.monotonic())
+        call = cloudpickle.dumps((self._job, task.work, task.arguments, task.stays, self._is_prepared))
+        future = self._submit(worker.name, run_task, call, *(each.future for each in task.inputs))
+        ending = self._submit(worker.name, note_of, future) if task.stays else future
+        self._running[ending] = _Running(number, task, worker, time.monotonic(), future)
 
     def _submit(self, address: str, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
-        name = function.__name__ if function in (run_task, find_context) else "pick"
-        future: Future[Any] = self._client.submit(
-            function,
-            *arguments,
-            key=f"headrace_{name}-{uuid.uuid4().hex}",
-            workers=[address],
-            # Work that was bound to its worker would wait for ever once that is gone.
-            allow_other_workers=function is not find_context,
-        )
+        options = _placed(address, is_quick=function is not run_task, may_move=function is not find_context)
+        key = f"headrace_{function.__name__}-{uuid.uuid4().hex}"
+        future: Future[Any] = self._client.submit(function, *arguments, key=key, **options)
         return future
 
     def _result(self, future: Future[Any]) -> Any:
         try:
-            return pickle.loads(future.result())
+            return unpacked(future.result())
         except KilledWorker as error:
             raise HeadraceError(
                 f"{self._label} ended {error.allowed_failures + 1} workers in turn, the last of them "
@@ -256,7 +308,9 @@ class DaskJob:
             with self._client.as_current():
                 wait(list(futures), _POLL_SECONDS, "FIRST_COMPLETED")
         except TimeoutError:
-            self._addresses()
+            addresses = self._addresses()
+            running = [each.worker.name for each in self._running.values() if each.worker.name in addresses]
+            self._known.broadcaster.resend_lost(self._client, running or addresses)
         except CancelledError as error:
             raise HeadraceError(
                 f"{self._label} was cancelled: the scheduler has stopped or was restarted. "
@@ -266,6 +320,9 @@ class DaskJob:
 
     def _addresses(self) -> list[str]:
         """Those of the workers. It waits for one, since a cluster may be starting or restarting."""
+        asked_at, known = self._last_addresses
+        if time.monotonic() - asked_at < _SECONDS_BETWEEN_LISTS:
+            return known
         deadline = time.monotonic() + _SECONDS_WITHOUT_WORKERS
         while not (workers := self._client.nthreads()):
             if time.monotonic() > deadline:
@@ -274,12 +331,8 @@ class DaskJob:
                     f"{_SECONDS_WITHOUT_WORKERS:.0f} seconds. Start some, and run the same call again."
                 )
             time.sleep(_POLL_SECONDS)
+        self._last_addresses = time.monotonic(), list(workers)
         return list(workers)
-
-    def _check_room(self, statistics_bytes: int) -> None:
-        self._statistics_room = statistics_bytes * _COPIES_OF_STATISTICS
-        self._survey(wait_for_all=True)
-        self.workers()
 
     def _fits_nowhere(self, what: str, needs: int, largest: WorkerContext) -> HeadraceError:
         return HeadraceError(
@@ -287,6 +340,15 @@ class DaskJob:
             f"{format_size(largest.budget.smallest)}. Raise memory_limit or the workers' memory. "
             "Statistics that were fitted or loaded under the workers' budget stay on disk if they must."
         )
+
+
+def _placed(address: str, *, is_quick: bool = True, may_move: bool = True) -> dict[str, Any]:
+    """Dask's options for a task. One that was bound to its worker would wait for ever once that is gone."""
+    return {"workers": [address], "allow_other_workers": may_move, "priority": int(is_quick)}
+
+
+def _nothing(subject: object, worker: WorkerContext) -> None:
+    """A task that only has its worker get ready."""
 
 
 def _is_refused(future: Future[Any]) -> bool:
