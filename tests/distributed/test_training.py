@@ -1,4 +1,4 @@
-"""Every family that takes steps, on 1, 2 and 4 ranks. A job of two is killed, and goes on with others."""
+"""Every family on 1, 2 and 4 ranks. A job of two is killed, and goes on with others."""
 
 import shutil
 from pathlib import Path
@@ -199,6 +199,13 @@ def test_ranks_that_replay_graphs_at_different_steps_train_as_without_them(runs,
         assert of_update == steps - 2
         assert steps / 2 < sum(of_backward) <= steps - 2
     assert first["replays"] != second["replays"]
+
+
+def test_four_ranks_compute_the_families_without_steps_as_one_process_does(runs, device):
+    expected = script.fit_without_steps(device)
+    for rank in range(4):
+        found = torch.load(runs["DLRM"].folder.parent / f"without steps on rank {rank}.pt")
+        assert found == {name: pytest.approx(each, rel=1e-3) for name, each in expected.items()}
 
 
 def test_a_rank_without_rows_changes_nothing(run):

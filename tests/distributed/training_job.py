@@ -15,9 +15,9 @@ from torch import nn
 import headrace as hr
 from headrace.distributed.ranks import on_first_rank
 from headrace.distributed.world import current_world
-from headrace.training import checkpoint_blocks, checkpoints
-from headrace.training.parallel import distributed_step
+from headrace.training import checkpoint_blocks, checkpoints, distributed_step
 from tests.distributed.launching import join
+from tests.tasks.test_contract import CASES
 from tests.training.recorded_graphs import counting_replays
 
 # Neither 2 nor 4 ranks divide the rows.
@@ -163,6 +163,18 @@ def ending_in_a_save(number, *, by_signal=False):
                 raise
 
 
+def fit_without_steps(device):
+    """The metrics of the families that are computed at once."""
+    metrics = {}
+    for name in ("EASE", "TwoStage"):
+        _, data, build = CASES[name]
+        frame, outputs = data()
+        rows = hr.Workflow(outputs).fit_transform(hr.Dataset(frame.slice(0, 101), device=device))
+        torch.manual_seed(0)
+        metrics[name] = hr.Trainer(build(rows.schema), device=device).fit(rows, valid=rows)
+    return metrics
+
+
 def run(job, ranks):
     report = {}
     if job.kind in IN_DEPTH:
@@ -192,6 +204,8 @@ def main(folder):
     checkpoint_blocks.MAX_FILE_BYTES = 1 << 16
     jobs = [Job(folder, kind, this.device) for kind in KINDS]
     report = {job.kind: run(job, this.world_size) for job in jobs}
+    if this.world_size == 4:
+        torch.save(fit_without_steps(this.device), folder / f"without steps on rank {this.rank}.pt")
     torch.save(report, folder / f"rank {this.rank} of {this.world_size}.pt")
     for job in jobs if this.world_size == 2 else []:
         with ending_in_a_save(2, by_signal=job is jobs[-1]):

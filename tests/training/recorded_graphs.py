@@ -1,9 +1,11 @@
 """A stand-in for CUDA graphs on the CPU, which records PyTorch's operations once and replays them.
 
 Like a graph it runs no Python in a replay, keeps every tensor where it is, changes nothing while it records,
-and refuses a collective or a value read on the host.
+and refuses a collective or a value read on the host. A graph would read freed memory if a tensor that it uses
+were dropped, so that is refused too.
 """
 
+import weakref
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
@@ -18,7 +20,7 @@ from headrace.training import graphs
 class RecordedGraph(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.calls, self.overwritten = [], []
+        self.calls, self.overwritten, self.used = [], [], []
 
     @classmethod
     def _should_skip_dynamo(cls):
@@ -29,6 +31,7 @@ class RecordedGraph(TorchDispatchMode):
         keywords = keywords or {}
         assert operation.namespace != "c10d", operation
         assert operation is not torch.ops.aten._local_scalar_dense.default
+        self.used += [weakref.ref(each) for each in tree_leaves(arguments) if isinstance(each, torch.Tensor)]
         if operation.is_view or torch.Tag.inplace_view in operation.tags:
             return operation(*arguments, **keywords)
         for place, each in enumerate(operation._schema.arguments):
@@ -42,6 +45,7 @@ class RecordedGraph(TorchDispatchMode):
 
     @torch.no_grad()
     def replay(self):
+        assert all(each() is not None for each in self.used)
         for operation, arguments, keywords, outputs in self.calls:
             for output, result in zip(outputs, memory_of(operation(*arguments, **keywords)), strict=True):
                 assert output.shape == result.shape, operation
@@ -66,6 +70,7 @@ def filled_slot(batch, slack):
 def record(work, device, sibling):
     with RecordedGraph() as graph:
         result = work()
+    graph.used = [each for each in graph.used if each() is not None]
     for tensor, before in reversed(graph.overwritten):
         tensor.copy_(before)
     return graph, result

@@ -17,7 +17,6 @@ from headrace.io.remote import as_path, files_below
 from headrace.training import checkpoint_blocks, checkpoints
 from headrace.training.checkpoint_blocks import SavedTensors, files_to_write, whole_shapes
 from headrace.training.checkpoints import Checkpoints, has_checkpoint
-from tests.dataset.test_urls import s3_options, store  # noqa: F401
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "checkpoint_v1"
 ROWS, BATCH_SIZE = 60, 10
@@ -153,7 +152,7 @@ def test_the_ranks_write_equal_shares_of_a_replicated_table(monkeypatch):
     assert list(map(len, shares)) == [3] * 4
 
 
-def test_a_fit_saves_to_a_url_and_resumes_from_it(device, store):  # noqa: F811
+def test_a_fit_saves_to_a_url_and_resumes_from_it(device, store):
     at_url = {"folder": f"{store.url}/fit", "device": device, "storage_options": store.options}
     fit(**at_url, epochs=1)
     with pytest.raises(hr.HeadraceError, match="holds the checkpoint of an earlier fit"):
@@ -164,7 +163,7 @@ def test_a_fit_saves_to_a_url_and_resumes_from_it(device, store):  # noqa: F811
     assert sorted(store.names("fit")) == ["checkpoint-2/rank-0-0.safetensors", "checkpoint-2/state.json"]
 
 
-def test_a_store_that_cannot_be_written_is_found_before_the_first_step(s3_options, monkeypatch):  # noqa: F811
+def test_a_store_that_cannot_be_written_is_found_before_the_first_step(s3_options, monkeypatch):
     monkeypatch.setattr("headrace.training.loop.Loop.run", lambda loop: pytest.fail("it trained"))
     with pytest.raises(hr.HeadraceError, match="checkpoints in s3://no-such-bucket/fit"):
         fit("s3://no-such-bucket/fit", "cpu", storage_options=s3_options)

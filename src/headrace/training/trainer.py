@@ -29,12 +29,12 @@ from headrace.tasks.registry import family_of
 from headrace.training.agreement import model_facts
 from headrace.training.batches import EvaluationBatches, TrainingBatches, fits_on_every_rank
 from headrace.training.checkpoints import Checkpoint, Checkpoints
+from headrace.training.distributed_step import DistributedStep
 from headrace.training.divergence import advice_on_divergence, warn_of_huge_values
 from headrace.training.fit_state import FitState, resumed_hyperparameters
 from headrace.training.identity import check_identity, identity_of
 from headrace.training.logs import reporting, summary_writer
 from headrace.training.loop import CheckpointSchedule, Loop, Timings
-from headrace.training.parallel.distributed_step import DistributedStep
 from headrace.training.parallel.parallelism import Parallelism
 from headrace.training.parallel.replicated import Replicated
 from headrace.training.parallel.sharding import Sharded, shard
