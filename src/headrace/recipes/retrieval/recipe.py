@@ -38,6 +38,7 @@ from headrace.reporting.results import log_line, log_table
 from headrace.runtime.device import CPU, DeviceLike
 from headrace.runtime.launch import join_ranks
 from headrace.runtime.memory import budget_for
+from headrace.runtime.progress import progress
 from headrace.schema import Schema, Tags
 from headrace.tasks.baselines import BASELINES, is_cheap
 from headrace.tasks.retrieval import WITHOUT_HISTORY
@@ -275,7 +276,9 @@ def _cheap_baselines(
             )
             continue
         try:
-            found[name] = fit_named_baseline(name, splits, exclude_seen=exclude_seen, is_kept=False).metrics
+            with progress(f"The baseline {name}", rows.num_rows):
+                fitted = fit_named_baseline(name, splits, exclude_seen=exclude_seen, is_kept=False)
+            found[name] = fitted.metrics
         except HeadraceError as error:  # The model is trained by now, and must not be lost for a comparison.
             log_line(f"The baseline {name} is left out: {error}")
     return found
@@ -283,7 +286,7 @@ def _cheap_baselines(
 
 def metrics_table(model: str, metrics: Mapping[str, Any], others: Iterable[str]) -> list[list[str]]:
     models = {model: metrics} | {name: metrics[name] for name in others if name in metrics}
-    rows = [["", "", "users", *map(str.upper, _SHOWN)]]
+    rows = [["", "", "users", *(each.upper().replace("RECALL", "Recall") for each in _SHOWN)]]
     for part in ("valid", "test"):
         for suffix, label in (("", part), (WITHOUT_HISTORY, f"{part}, without history")):
             if users := metrics.get(part, {}).get(f"rows{suffix}"):

@@ -27,6 +27,7 @@ from headrace.models.two_stage.pairs import Pairs, strengths
 from headrace.models.two_stage.ranker import CandidateRanker
 from headrace.models.two_stage.sources import SOURCES
 from headrace.runtime.memory import format_size
+from headrace.runtime.progress import progress
 from headrace.tasks.retrieval import WITHOUT_HISTORY
 from headrace.tasks.two_stage.examples import (
     Examples,
@@ -108,17 +109,19 @@ def walk_forward(
     """
     latest = max(float(each.times.max()) for each in parts() if len(each.times))
     most, periods = _users_in_period(model, budget // len(moments)), list[Examples]()
-    for start, moment, end in zip(
-        [-math.inf, *moments], [*moments, latest], [*moments[1:], latest, None], strict=True
-    ):
-        model.counts.advance(
-            moment, ((each, (each.times > start) & (each.times <= moment)) for each in parts())
-        )
-        _fit_retrieval(model, events.where(events.times <= moment), budget)
-        if end is not None:
-            seed = 64 * model.seed + 4 * len(periods)
-            queries = with_short_histories(queries_of(events, moment, end, most, seed), seed)
-            periods.append(Examples.of(model, queries, seed))
+    with progress("Finding candidates", len(events.times)) as advance:
+        for start, moment, end in zip(
+            [-math.inf, *moments], [*moments, latest], [*moments[1:], latest, None], strict=True
+        ):
+            model.counts.advance(
+                moment, ((each, (each.times > start) & (each.times <= moment)) for each in parts())
+            )
+            _fit_retrieval(model, events.where(events.times <= moment), budget)
+            if end is not None:
+                seed = 64 * model.seed + 4 * len(periods)
+                queries = with_short_histories(queries_of(events, moment, end, most, seed), seed)
+                periods.append(Examples.of(model, queries, seed))
+            advance(len(events.times) // (len(moments) + 1))
     return periods
 
 

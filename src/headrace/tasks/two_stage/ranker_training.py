@@ -13,6 +13,7 @@ from torch import Tensor
 
 from headrace.errors import HeadraceError
 from headrace.models.two_stage.ranker import CandidateRanker
+from headrace.runtime.progress import progress
 from headrace.tasks.two_stage.examples import Examples, stacked
 
 _EPOCHS, _MIN_STEPS, _MAX_STEPS, _MAX_EPOCHS = 4, 400, 2500, 40
@@ -74,7 +75,7 @@ def train_ranker(ranker: CandidateRanker, examples: Sequence[Examples], settings
     rate, steps = settings.learning_rate or _LEARNING_RATE, epochs * batches
     optimiser = torch.optim.AdamW(ranker.parameters(), rate, weight_decay=_WEIGHT_DECAY, fused=True)
     generator = torch.Generator().manual_seed(settings.seed)
-    with torch.enable_grad():
+    with torch.enable_grad(), progress("Training the ranker", epochs * len(hits)) as advance:
         for epoch in range(epochs):
             order = torch.randperm(len(hits), generator=generator).to(hits.device)
             for step, rows in enumerate(order.split(size), epoch * batches):
@@ -85,6 +86,7 @@ def train_ranker(ranker: CandidateRanker, examples: Sequence[Examples], settings
                 optimiser.zero_grad()
                 loss.backward()
                 optimiser.step()
+                advance(len(rows))
     optimiser.zero_grad()
     if not all(weight.isfinite().all() for weight in ranker.parameters()):
         raise HeadraceError(
