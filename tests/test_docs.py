@@ -109,3 +109,9 @@ def test_every_link_leads_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+def test_the_site_and_the_readme_list_every_page():
+    navigation, readme = (ROOT / "mkdocs.yml").read_text(), (ROOT / "README.md").read_text()
+    names = [page.name for page in DOCS.glob("*.md") if page.name != "index.md"]
+    assert [name for name in names if name not in navigation or f"docs/{name}" not in readme] == []

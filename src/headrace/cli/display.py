@@ -53,7 +53,8 @@ def say_table(
         max(each.cell_len for each in column) for column in zip(map(Text, headings), *cells, strict=True)
     ]
     labels = len(headings) if numbers_from is None else numbers_from
-    for columns in _columns_that_fit(widths, labels, console.width):
+    numbers = [index for index in range(labels, len(headings)) if any(row[index] for row in cells)]
+    for columns in _columns_that_fit(widths, labels, numbers, console.width):
         table = Table(box=None, pad_edge=False)
         for index in columns:
             table.add_column(headings[index], justify="left" if index < labels else "right", overflow="fold")
@@ -64,10 +65,12 @@ def say_table(
     say()
 
 
-def _columns_that_fit(widths: Sequence[int], labels: int, room: int) -> Iterator[list[int]]:
+def _columns_that_fit(
+    widths: Sequence[int], labels: int, numbers: Sequence[int], room: int
+) -> Iterator[list[int]]:
     """The columns of each part of a table. A wide one is cut between its numbers, and repeats its labels."""
     part = list(range(labels))
-    for index in range(labels, len(widths)):
+    for index in numbers:
         if len(part) > labels and sum(widths[each] + _GAP for each in part) + widths[index] > room:
             yield part
             part = list(range(labels))

@@ -254,7 +254,8 @@ def count_positives(dataset: Dataset, label: str, where: str, first_row: int = 0
         shown = "is empty" if found is None else f"is {found!r} ({dtype})"
         return HeadraceError(
             f"The label {label!r} must be 0 or 1 (or false or true), but in row {row + 1:,} of {where} it "
-            f"{shown}. Name a binary column as the label, or mend or drop such rows."
+            f"{shown}. Name a binary column as the label, or mend or drop such rows. To predict a number, "
+            "use regression (--regression)."
         )
 
     def count(table: Table, start: int) -> int:
