@@ -45,7 +45,7 @@ nav:
   - Start: [index.md, install.md, quickstart.md, choosing-a-model.md, upgrading.md]
   - Tutorials: [retrieval.md, next-item.md, ranking.md, two-stage.md, Daily updates: daily-updates.md]
   - How to: [your-own-data.md, business-rules.md, gpus.md, migration.md]
-  - Data and features: [data.md, parquet.md, text.md, object-stores.md, ops.md, temporal.md, loader.md]
+  - Data and features: [data.md, parquet.md, text.md, lakehouse.md, object-stores.md, ops.md, temporal.md, loader.md]
   - Models: [ranking-features.md, next-item-model.md, baselines.md, training.md, evaluation.md]
   - Production: [inference.md, serving.md, export.md]
   - Scale and speed: [scaling.md, dask.md, sharding.md, torchrec.md, performance.md]

@@ -35,9 +35,11 @@ step() {
         serving) benchmark serving.throughput --device cuda --servers headrace --workers 3 --connections 64 128 --seconds 2 ;;
         soak) benchmark soak --data "$DATA" ;;
         memory) benchmark memory --device cuda --data "$DATA" --runs 1 --jobs 6 ;;
+        memory-on-cores) benchmark memory --data "$DATA" --runs 1 --jobs 6 ;;
         start-up) benchmark start_up --device cuda --rows 32000000 --data "$DATA" ;;
         ranks) benchmark ranks --workloads preprocess,sessions --rows 64000000 --runs 1 --file-size 32MB --data "$DATA" ;;
-        cluster) benchmark cluster --cases scaling,mixed --rows 16000000 --data "$DATA" ;;
+        cluster) benchmark cluster --cases scaling --rows 64000000 --data "$DATA" ;;
+        mixed-cluster) benchmark cluster --cases mixed --rows 16000000 --data "$DATA" ;;
 
         # These measure quality, so they can share the GPU.
         quality) at_once beauty diginetica gowalla ranking-quality ;;
@@ -58,5 +60,5 @@ step() {
 }
 
 [ $# -gt 0 ] || set -- prepare preprocess start-up sessions rolling ranking epoch top-k mlperf large-catalogue next-item predict \
-    quality serving soak memory ranks cluster
+    quality serving soak memory ranks cluster mixed-cluster memory-on-cores
 run_steps "$@"

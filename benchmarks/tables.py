@@ -138,6 +138,24 @@ def soak(result: KeptResult) -> str:
     return _table(result, [speed, "Peak in the first tenth", "Most growth after it"], rows)
 
 
+def memory(result: KeptResult) -> str:
+    names = {
+        "features": "`Categorify` and `Normalize`",
+        "groupby": "`Groupby` into lists",
+        "large_key": "`Groupby`, one key with half of the rows",
+        "lag": "`DifferenceLag`",
+        "rolling": "`Rolling` and `History`",
+        "shuffle": "A global shuffle",
+        "vocabulary": "A vocabulary larger than the budget",
+    }
+    budget, rows = result.arguments["budget"], []
+    for run in result.results:
+        peaks = (f"{run[key] / budget:.2f}" if run[key] else "" for key in ("host_bytes", "gpu_bytes"))
+        ratio = f"{run['seconds'] / run['tenth_seconds']:.1f}x"
+        rows.append([names[run["case"]], _seconds(run["seconds"]), ratio, *peaks])
+    return _table(result, ["Case", "Time", "Against a tenth", "Host peak", "GPU peak"], rows)
+
+
 def one_row(result: KeptResult) -> str:
     rows = [
         [f"{values:,}", keys, *(_milliseconds(median(each["milliseconds"])) for each in runs)]

@@ -160,7 +160,7 @@ def _of_scores(
     tally.add_all()
     results = tally.results()
     targets = " and ".join(map(repr, targets_of(recommender).names))
-    drawn = f" and {made['negatives']:,} sampled negatives for each" if "negatives" in made else ""
+    drawn = f" and sampled negatives, {made['negatives']:,} for each" if "negatives" in made else ""
     return results, (
         f"The model predicts {targets} for the rows of {data.origin}{drawn}. "
         "The constant gives every row their mean."

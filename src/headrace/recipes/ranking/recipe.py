@@ -194,7 +194,7 @@ def _train_and_finish(
 
     summary = f"Training on {train.num_rows:,} rows, on {place_of_training(train.device)}."
     if rows.sampler is not None:
-        summary += f" Each positive has {rows.sampler.count:,} sampled negatives, in the held-out rows too."
+        summary += f" Negatives are sampled, {rows.sampler.count:,} for each positive, held-out ones too."
     log_line(summary)
     trainer, validated = trained_model(train, valid, targets, options, run)
     module, evaluation = trainer.model, None if keys.group is None else ByGroup(GROUP)

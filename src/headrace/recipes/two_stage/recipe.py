@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from datetime import timedelta
 from itertools import chain
 from pathlib import PurePath
 from typing import Any
@@ -235,7 +236,9 @@ def _by_model(parts: Mapping[str, Mapping[str, Any]], without: Mapping[str, obje
 
 
 def _choices(model: TwoStage, fit: FitSummary, time: ColumnSchema) -> str:
-    horizon = as_python(float(model.counts.horizon), time.dtype)
+    horizon: object = as_python(float(model.counts.horizon), time.dtype)
+    if isinstance(horizon, timedelta) and horizon.days:
+        horizon = f"{horizon / timedelta(days=1):.1f} days"
     text = f"It retrieves by {model.retrieval.title}, and learnt from {fit.periods} periods of {horizon}."
     if fit.is_sampled:
         text += " The ranker and the retrieval model saw a sample of the users, which fits the memory budget."
