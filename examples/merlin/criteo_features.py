@@ -8,9 +8,9 @@ import sys
 
 import numpy as np
 import pandas as pd
-from headrace.compat.merlin.schema.tags import Tags
 
 import headrace.compat.nvtabular as nvt
+from headrace.compat.merlin.schema.tags import Tags
 from headrace.compat.nvtabular.ops import AddTags, Categorify, Clip, FillMissing, LogOp, Normalize
 
 COUNTS, IDS = ["I1", "I2", "I3"], ["C1", "C2", "C3"]

@@ -8,11 +8,11 @@ import sys
 
 import numpy as np
 import pandas as pd
-from headrace.compat.transformers4rec.utils.data_utils import save_time_based_splits
 
 import headrace.compat.nvtabular as nvt
 from headrace.compat.merlin.dag import ColumnSelector
 from headrace.compat.merlin.schema import Tags
+from headrace.compat.transformers4rec.utils.data_utils import save_time_based_splits
 
 LONGEST, SHORTEST = 4, 2
 os.chdir(sys.argv[1])

@@ -8,10 +8,10 @@ import sys
 
 import dask.dataframe as dd
 import numpy as np
-from headrace.compat.merlin.core.dispatch import get_lib
-from headrace.compat.merlin.dag.ops.subgraph import Subgraph
 
 import headrace.compat.nvtabular as nvt
+from headrace.compat.merlin.core.dispatch import get_lib
+from headrace.compat.merlin.dag.ops.subgraph import Subgraph
 from headrace.compat.merlin.io import Dataset
 from headrace.compat.merlin.schema import Tags
 from headrace.compat.nvtabular import ops

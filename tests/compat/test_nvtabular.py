@@ -1,7 +1,9 @@
 """NVTabular's spellings that the example scripts do not use, and the mistakes that scripts make."""
 
 import json
+import pickle
 import re
+import shutil
 from functools import reduce
 from importlib import import_module
 from pathlib import Path
@@ -12,17 +14,18 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from headrace.compat.merlin.models.utils.dataset import unique_rows_by_features
-from headrace.compat.merlin.models.utils.example_utils import workflow_fit_transform
-from headrace.compat.nvtabular.loader.torch import TorchAsyncItr
-from headrace.compat.transformers4rec.utils.data_utils import save_time_based_splits
 
 import headrace as hr
 import headrace.compat.nvtabular as nvt
 from headrace.compat import names
+from headrace.compat.merlin.core.utils import download_file
 from headrace.compat.merlin.dag import ColumnSelector, Subgraph
+from headrace.compat.merlin.models.utils.dataset import unique_rows_by_features
+from headrace.compat.merlin.models.utils.example_utils import workflow_fit_transform
 from headrace.compat.merlin.schema import ColumnSchema, Schema, Tags
 from headrace.compat.nvtabular import ops
+from headrace.compat.nvtabular.loader.torch import TorchAsyncItr
+from headrace.compat.transformers4rec.utils.data_utils import save_time_based_splits
 from tests.ops.harness import chunks_of
 
 TESTS = Path(__file__).parents[1]
@@ -109,10 +112,20 @@ def test_frames_from_a_dataset(dataset):
     assert [len(frame) for frame in dataset.repartition(3).to_iter(columns="user", indices=[2])] == [2]
     assert (dataset.head(2)["user"].tolist(), dataset.tail(1)["price"].tolist()) == ([1, 2], [6])
     assert columns_of(nvt.Dataset(dd.from_pandas(ROWS[["user"]], npartitions=3))) == {"user": list(ROWS.user)}
+    beside = dd.concat([dataset.to_ddf("user"), dataset.to_ddf("click")], axis=1)
+    assert beside.known_divisions
+    assert beside.compute().equals(ROWS[["user", "click"]])
     dataset.to_cpu()
     assert dataset.cpu
     merged = nvt.Dataset.merge(dataset, nvt.Dataset(pd.DataFrame({"user": [3], "age": [40]})), on="user")
     assert columns_of(merged)["age"] == [40]
+
+
+def test_a_download_is_unpacked():
+    Path("site").mkdir()
+    ROWS.to_parquet("site/rows.parquet")
+    download_file(Path(shutil.make_archive("rows", "zip", "site")).as_uri(), "data/rows.zip")
+    assert sorted(file.name for file in Path("data").iterdir()) == ["rows.parquet", "rows.zip"]
 
 
 def test_pandas_arguments_for_text():
@@ -122,6 +135,8 @@ def test_pandas_arguments_for_text():
         "x": [0xFF000001 - 2**32, None],
         "z": [3, 5],
     }
+    mixed = nvt.Dataset(pd.DataFrame({"n": [10], "s": ["10"]}), dtypes={"n": "hex", "s": "hex"})
+    assert columns_of(mixed) == {"n": [10], "s": [16]}
 
 
 def test_a_schema_tags_and_chooses_columns_but_hides_no_rows(dataset):
@@ -134,7 +149,7 @@ def test_a_schema_tags_and_chooses_columns_but_hides_no_rows(dataset):
     tagged = nvt.Workflow(ColumnSelector(tags=[Tags.USER]) >> ops.Categorify).fit(dataset)
     assert tagged.output_dtypes == {"user": np.int64}
     dataset.schema = whole
-    assert dataset.schema == whole == hr.Dataset(ROWS).schema
+    assert dataset.schema == whole == hr.Dataset(ROWS).schema == pickle.loads(pickle.dumps(dataset.schema))
     with pytest.raises(hr.HeadraceError, match="no column 'usr'"):
         nvt.Dataset(ROWS, schema=Schema(["usr"]))
 

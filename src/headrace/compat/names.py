@@ -19,8 +19,8 @@ drop_low_cardinality dropna fill filter groupby hash_bucket hashed_cross join_ex
 list_slice logop normalize operator reduce_dtype_size rename stat_operator target_encoding value_counts"""
 
 _STAND_FOR = {
-    "merlin.core": "merlin.core.compat merlin.core.dispatch merlin.core.utils nvtabular.dispatch "
-    "nvtabular.utils",
+    "merlin.core": "merlin.core.compat merlin.core.dispatch merlin.core.protocols merlin.core.utils "
+    "nvtabular.dispatch nvtabular.utils",
     "merlin.dag": "merlin.dag.base_operator merlin.dag.node merlin.dag.operator merlin.dag.selector "
     "merlin.dag.ops.stat_operator merlin.dag.ops.subgraph nvtabular.graph",
     "merlin.dataloader": "merlin.dataloader.torch merlin.loader merlin.loader.torch nvtabular.loader "
@@ -40,7 +40,6 @@ INSTEAD = {
     "Distributed Serial set_dask_client global_dask_client": (
         "`hr.local_cluster()`, or any Dask client. Datasets of files use the current one"
     ),
-    "download_file": "`urllib.request.urlretrieve`. A Dataset also reads URLs",
     "Graph Workflow.graph Workflow.column_group": "`workflow.output_node`, and `print(workflow)`",
     "Workflow.add_feature Workflow.add_preprocess Workflow.apply Workflow.update_stats": (
         "`Workflow(columns >> op).fit_transform(dataset)`"

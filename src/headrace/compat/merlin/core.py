@@ -1,7 +1,11 @@
 """The helpers of `merlin.core` that scripts use. Frames are always those of pandas."""
 
+import os
+import shutil
 from importlib import import_module
+from pathlib import Path
 from typing import Any
+from urllib.request import urlretrieve
 
 import psutil
 import torch
@@ -12,10 +16,12 @@ from headrace.errors import HeadraceError, install_hint
 __all__ = [
     "HAS_GPU",
     "DataFrameType",
+    "Transformable",
     "annotate",
     "cudf",
     "cupy",
     "device_mem_size",
+    "download_file",
     "get_lib",
     "get_rmm_size",
     "make_df",
@@ -25,7 +31,7 @@ __all__ = [
 
 # Scripts test these to choose between cuDF and pandas.
 HAS_GPU, cudf, cupy = False, None, None
-DataFrameType = Any
+DataFrameType = Transformable = Any
 
 
 def get_lib() -> Any:
@@ -46,6 +52,20 @@ def make_series(_like_ser: Any = None, device: object = None) -> Any:
 def annotate(*arguments: object, **keywords: object) -> Any:
     """The decorator that names a range for NVIDIA's profiler. Here it leaves the function as it is."""
     return lambda function: function
+
+
+def download_file(
+    url: str, local_filename: str | os.PathLike[str], unzip_files: bool = True, redownload: bool = True
+) -> None:
+    """Fetch a file, which appears only when whole, and unpack it beside itself if it is a ZIP or a TAR."""
+    file = Path(local_filename).absolute()
+    file.parent.mkdir(parents=True, exist_ok=True)
+    if redownload or not file.exists():
+        Path(urlretrieve(url, file.with_name(f".{file.name}.unfinished"))[0]).replace(file)
+    if unzip_files and file.suffix == ".zip":
+        shutil.unpack_archive(file, file.parent)
+    elif unzip_files and file.suffix == ".tgz":
+        shutil.unpack_archive(file, file.parent, filter="data")
 
 
 def device_mem_size(kind: str = "total", cpu: bool = False) -> int:

@@ -8,6 +8,7 @@ import os
 import re
 import sys
 import uuid
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -92,9 +93,12 @@ class Dataset(core.Dataset, Advising):
         if client == "auto":
             client = None if is_frame(source) else _current_client()
         in_hex = [name for name, dtype in (dtypes or {}).items() if _is_hex(dtype)]
-        stored = {**(dtypes or {}), **dict.fromkeys(in_hex, "string")}
-        options = _ours({**options, "cpu": cpu})
-        super().__init__(source, dtypes=stored, client=client, storage_options=storage_options, **options)
+        stored = {name: dtype for name, dtype in (dtypes or {}).items() if name not in in_hex}
+        options = _ours({**options, "cpu": cpu, "client": client, "storage_options": storage_options})
+        super().__init__(source, dtypes=stored | dict.fromkeys(in_hex, "string"), **options)
+        if in_hex and lazy_table_of(self).text is None:
+            # Numbers that are stored as such are not hexadecimal.
+            super().__init__(source, dtypes=stored, **options)
         table = _cast(lazy_table_of(self), dict.fromkeys(in_hex, _HEX))
         if in_hex:
             rebind(self, table)
@@ -107,7 +111,7 @@ class Dataset(core.Dataset, Advising):
     @property
     def schema(self) -> Schema:
         schema = Schema(super().schema)
-        schema.on_change = partial(setattr, self, "schema")
+        schema.on_change = partial(_reassign, weakref.ref(self))
         return schema
 
     @schema.setter
@@ -172,11 +176,14 @@ class Dataset(core.Dataset, Advising):
             raise HeadraceError(
                 f"to_ddf needs Dask: without it, use compute(). {install_hint('dask')}"
             ) from error
-        read = self._frames(columns)
+        read, partitions = self._frames(columns), self._partitions(shuffle, seed)
+        # With known divisions, the frames of two workflows over one dataset can be put side by side.
+        is_in_order = all(partitions) and not shuffle
+        divisions = [*(rows.start for rows in partitions), self.num_rows - 1] if is_in_order else None
         # Dask would otherwise turn lists into text.
         with dask.config.set({"dataframe.convert-string": False}):
             return frames.from_map(
-                read, self._partitions(shuffle, seed), meta=read(range(0)), enforce_metadata=False
+                read, partitions, divisions=divisions, meta=read(range(0)), enforce_metadata=False
             )
 
     def to_iter(
@@ -297,6 +304,12 @@ def with_client(dataset: core.Dataset, client: Any) -> core.Dataset:
     return dataset_of(replace(table, placement=replace(table.placement, client=client)), like=dataset)
 
 
+def _reassign(reference: weakref.ref[Dataset], before: Schema, after: Schema) -> None:
+    """A model keeps its schema, which must not keep the rows. The dataset may have another schema by now."""
+    if (dataset := reference()) is not None and dataset.schema == before:
+        dataset.schema = after
+
+
 def _readable(source: Any) -> Any:
     if is_frame_of("dask.dataframe", source):
         source = source.compute()
@@ -309,10 +322,12 @@ def _readable(source: Any) -> Any:
 
 
 def _current_client() -> Any:
+    """Workers that are threads of this process would add nothing, and Headrace refuses them."""
     try:
-        return sys.modules["distributed"].default_client()
+        client = sys.modules["distributed"].default_client()
     except (KeyError, ValueError):
         return None
+    return None if client.scheduler.address.startswith("inproc") else client
 
 
 def _ours(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -106,15 +106,18 @@ class ColumnSchema(core.ColumnSchema, Advising):
 class Schema(core.Schema, Advising):
     """Columns, from a list of names or of ColumnSchemas, or from a dict of those by name.
 
-    `on_change` is told when a column is assigned to.
+    When a column is assigned to, `on_change` gets the schema as it was and as it will be.
     """
 
-    on_change: Callable[[Schema], None] | None = None
+    on_change: Callable[[Schema, Schema], None] | None = None
 
     def __init__(self, column_schemas: Any = None) -> None:
         given = column_schemas.values() if isinstance(column_schemas, Mapping) else listed(column_schemas)
         self._by_name = {column.name: column for column in map(_as_column, given)}
         super().__init__(self._by_name.values())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Schema, (list(self),)
 
     @property
     def column_schemas(self) -> dict[str, ColumnSchema]:
@@ -135,7 +138,7 @@ class Schema(core.Schema, Advising):
     def __setitem__(self, name: str, column: core.ColumnSchema) -> None:
         changed = Schema({**self._by_name, name: column})
         if self.on_change:
-            self.on_change(changed)
+            self.on_change(self, changed)
         Schema.__init__(self, changed)
 
     def __add__(self, other: core.Schema | None) -> Schema:
