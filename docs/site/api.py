@@ -1,5 +1,6 @@
 """Generate the site's API reference from the docstrings of the names that programs may rely on."""
 
+import json
 import re
 from pathlib import Path
 
@@ -23,7 +24,8 @@ def on_files(files, config):
         if path.rpartition(".")[0] not in paths:
             members = sorted(each.rpartition(".")[2] for each in paths if each.rpartition(".")[0] == path)
             module = max((module for module in texts if path.startswith(f"{module}.")), key=len)
-            texts[module] += f"\n::: {path}\n    options:\n      members: {members}\n"
+            options = {"members": members, "show_root_full_path": path.rpartition(".")[0] != module}
+            texts[module] += f"\n::: {path}\n    options: {json.dumps(options)}\n"
     for page, (module, _) in PAGES.items():
         files.append(File.generated(config, page, content=texts[module]))
 
