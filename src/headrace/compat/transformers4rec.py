@@ -14,7 +14,7 @@ from headrace.compat.merlin.io import Dataset
 from headrace.compat.names import complete
 from headrace.dataset import dataset_of, lazy_table_of
 from headrace.errors import HeadraceError
-from headrace.io.commit.folders import FolderCommitter
+from headrace.io.commit.folders import folder_committer
 
 __all__ = ["save_time_based_splits"]
 
@@ -48,7 +48,7 @@ def save_time_based_splits(
         if len(partition_col) != 1:
             raise HeadraceError(f"partition_col is {partition_col}. Give the name of one column.")
         (partition_col,) = partition_col
-    with FolderCommitter(output_dir, overwrite=overwrite, is_ours=_is_day) as committer:
+    with folder_committer(output_dir, overwrite=overwrite, is_ours=_is_day) as committer:
         with TemporaryDirectory(dir=committer.staging) as scratch:
             dataset.to_parquet(Path(scratch, "days"), partition_on=partition_col)
             for day in Path(scratch, "days").glob("*=*"):

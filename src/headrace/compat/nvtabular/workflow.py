@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -23,6 +22,7 @@ from headrace.compat.nvtabular.pruning import removed_inputs, subgraphs_of, up_t
 from headrace.compat.nvtabular.user_code import portable
 from headrace.dataset import LazyTable, dataset_of, lazy_table_of
 from headrace.errors import HeadraceError
+from headrace.io.remote import Location, StorageOptions, located
 from headrace.ops import TargetEncoding, graph
 from headrace.runtime.device import DeviceLike
 from headrace.table.dtypes import is_numeric
@@ -141,7 +141,12 @@ class Workflow(core.Workflow, Advising):
         return workflow
 
     def save(
-        self, path: str | os.PathLike[str], modules_byvalue: object = None, *, overwrite: bool = True
+        self,
+        path: Location,
+        modules_byvalue: object = None,
+        *,
+        overwrite: bool = True,
+        storage_options: StorageOptions = None,
     ) -> None:
         """Write Headrace's format, and the vocabularies in `categories/`. Modules are saved only by name."""
         if modules_byvalue:
@@ -153,10 +158,11 @@ class Workflow(core.Workflow, Advising):
         steps = [] if fitted.inputs is None else fitted.plan_for(fitted.inputs).fitted_steps
         last = rewritten(fitted.graph, portable)
         saved = FittedGraph(last, fitted.inputs, fitted.states, fitted.text_settings, fitted.captured)
+        path = located(path, storage_options)
         save_workflow(path, saved, overwrite, add_categories=partial(write_categories, steps=steps))
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], client: Any = None, **options: Any) -> Workflow:
+    def load(cls, path: Location, client: Any = None, **options: Any) -> Workflow:
         """A workflow that holds a script's code needs `allow_imports=True`, since loading runs that code."""
         workflow = super().load(path, **options)
         assert isinstance(workflow, Workflow)

@@ -312,6 +312,7 @@ def _exchange(first: Path, second: Path) -> bool:
 
 def _local(path: str | os.PathLike[str]) -> Path:
     """The resolved path. It refuses one at which no folder could be."""
+    assert "://" not in str(path), "folder_committer takes URLs"
     target = Path(os.path.realpath(Path(path).expanduser()))
     try:
         target.stat()
