@@ -3,15 +3,15 @@
 source "$(dirname "$0")/run_steps.sh"
 machine=cpu
 
+warm_up() { unrecorded "$@" --data "$DATA" --engines headrace --runs 1; }
 served() {
     benchmark serving.throughput --model "$DATA/$1" --rows "$DATA/$1.parquet" --released "${FIRST_RELEASE:?}/src" --seconds 3
 }
 
 step() {
     case $name in
-        # This compiles the kernels, which would count in a whole process's time.
-        prepare) for each in preprocess rolling epoch; do
-            unrecorded $each --data "$DATA" --rows 200000 --engines headrace --runs 1 || return; done ;;
+        # This generates the data, and compiles the kernels, which would count in a whole process's time.
+        prepare) warm_up preprocess --forms int32,hex && warm_up rolling && warm_up epoch ;;
         preprocess) benchmark preprocess --data "$DATA" --forms int32,hex ;;
         rolling) benchmark rolling --data "$DATA" ;;
         epoch) benchmark epoch --data "$DATA" --runs 7 ;;
