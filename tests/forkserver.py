@@ -48,6 +48,7 @@ def forked_python():
                 pass_fds=[listener.fileno()],
                 env=os.environ | {"OMP_NUM_THREADS": "1"},
             )
+        atexit.register(server.wait)
         atexit.register(server.kill)
     client = folder / "python"
     client.write_text(f'#!/bin/sh\nexec {shlex.join([_PYTHON, "-I", "-S", __file__, str(folder)])} "$@"\n')
@@ -86,7 +87,7 @@ def _serve(listener):
     # Numba does this before it loads its first kernel.
     import_module("numba.core.registry").cpu_target.target_context.refresh()
     gc.freeze()
-    signal.signal(signal.SIGCHLD, lambda *_: os.wait())
+    signal.signal(signal.SIGCHLD, _reap)
     while listener in select.select([listener, sys.stdin], [], [])[0]:
         connection = listener.accept()[0]
         if not os.fork():
@@ -95,6 +96,15 @@ def _serve(listener):
             return connection
         connection.close()
     os._exit(0)
+
+
+def _reap(*_):
+    """Waiting, unlike ignoring the signal, counts the programs' CPU time as that of the tests."""
+    from contextlib import suppress
+
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
 
 
 def _supervise(connection):

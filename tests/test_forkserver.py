@@ -30,6 +30,11 @@ def test_successive_programs_hash_and_draw_differently():
     assert [len(set(each)) for each in (hashes[:3], *draws)] == [3, 4, 4]
 
 
+def test_the_servers_outlive_a_pause_of_their_programs():
+    run("import os, signal; os.kill(os.getppid(), signal.SIGSTOP); os.kill(os.getppid(), signal.SIGCONT)")
+    assert [run("print(1)").stdout for _ in range(3)] == ["1\n"] * 3
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_ends_the_program(number):
     command = [forked_python(), "-u", "-c", "import time; print(); time.sleep(200); print('alive')"]
