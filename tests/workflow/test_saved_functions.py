@@ -126,6 +126,11 @@ SCRIPTS = {
     "from a table of functions": """
         STEPS = {"last": lambda c: c * 2, "first": lambda c: STEPS["last"](c)}
         f = STEPS["first"]""",
+    "with a class inside it": """
+        k = 2
+        def f(c):
+            class Settings: factor = k
+            return c * Settings.factor""",
     "with a variable in a query": """
         k = 2
         f = lambda c: c.to_frame().eval("x * @k")""",
@@ -146,7 +151,7 @@ def test_a_scripts_function_comes_back_the_same(case, script, tmp_path):
         assert plan_facts(plan_of(each).steps) == plan_facts(plan_of(workflow).steps)
         assert fingerprint(each) == fingerprint(workflow)
     # Dask cannot send these to its workers, whether or not they were saved.
-    if "query" not in case and "cached" not in case:
+    if not re.search("query|cached|class", case):
         assert results(cloudpickle.loads(cloudpickle.dumps(loaded))) == [2, 4, 6]
 
 
@@ -244,12 +249,12 @@ def test_a_submodule_is_imported_when_loading(script, tmp_path, monkeypatch):
 
 REFUSALS = {
     "import argparse\nargs = argparse.Namespace(k=2)\nf = lambda c: c * args.k": (
-        r"'args' in `lambda c: c \* args.k` holds a argparse.Namespace.*limit=settings.limit"
+        r"'args' in `lambda c: c \* args.k` holds an instance of argparse.Namespace.*limit=settings.limit"
     ),
     "class K: k = 2\nf = lambda c: c * K.k": "'K' in .* holds the class K",
-    "class K:\n  def __call__(self, c): return c\nf = K()": "its function holds a __main__.K",
-    "class D(dict): pass\nd = [D()]\ndef g(c): return d and c\nf = lambda c: g(c)": "'d' in g holds a .*D",
-    "import pandas\ns = pandas.Series([1], dtype='category')\nf = lambda c, s=s: c": "a pandas.Series",
+    "class K:\n  def __call__(self, c): return c\nf = K()": "its function holds an instance of __main__.K",
+    "class D(dict): pass\nd = [D()]\ndef g(c): return d and c\nf = lambda c: g(c)": "'d' in g holds .*D",
+    "import pandas\ns = pandas.Series([1], dtype='category')\nf = lambda c, s=s: c": "of pandas.Series",
     f"big = [0] * {MAX_ITEMS + 1}\nf = lambda c: big and c": "'big' .* has 1,000,001 items.*JoinExternal",
     "d = []\nd.append(d)\nf = lambda c: d and c": "contains itself",
     "def f(c):\n  global n\n  n = 1\n  return c": "f assigns to the outer variable 'n'",

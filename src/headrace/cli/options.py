@@ -24,7 +24,8 @@ Out = Annotated[str, Option(metavar="DIR", help="A new or empty folder. It appea
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier output of this kind in --out.")]
 Resume = Annotated[bool, Option("--resume", help="Go on from where an unfinished run into --out stopped.")]
 AllowImports = Annotated[
-    bool, Option("--allow-imports", help="Import the Python code that the workflow names, if you trust it.")
+    bool,
+    Option("--allow-imports", help="Run the Python code that the workflow holds or names, if you trust it."),
 ]
 Device = Annotated[
     str | None,

@@ -164,7 +164,7 @@ class _Writer:
             return {kind: [self._value(part, what) for part in parts]}
         elif member := _as_member(value):
             return {"member": [self._value(member[0], what), member[1]]}
-        found = f"the class {value.__name__}" if isinstance(value, type) else f"a {kind}"
+        found = f"the class {value.__name__}" if isinstance(value, type) else f"an instance of {kind}"
         raise UnsavedError(
             f"{what} holds {found}, which is not plain data and cannot be imported by name. Capture only the "
             "values that are needed, as in `lambda c, limit=settings.limit: c > limit`"
@@ -222,7 +222,8 @@ def _globals_of(function: FunctionType, title: str) -> dict[str, object]:
                 f"{title} assigns to the outer variable {step.argval!r}. Make its result depend on its "
                 "arguments and on constants alone"
             )
-        if step.opname == "LOAD_GLOBAL":
+        # A class body looks a name up among its own first.
+        if step.opname == "LOAD_GLOBAL" or (step.opname == "LOAD_NAME" and step.argval in scope):
             names.append(step.argval)
     for name in names:
         if name not in scope and (name in _DYNAMIC or not hasattr(builtins, name)):
