@@ -5,6 +5,7 @@ import uuid
 from pathlib import Path
 from unittest.mock import patch
 
+import pyarrow as pa
 import pytest
 import torch
 from hypothesis import given, settings
@@ -39,7 +40,7 @@ def fit(folder, device, *, resume=False, rows=ROWS, width=2, **settings):
 
 def saved_group(folder, group):
     """The whole tensors of one group, such as "weights", in the latest checkpoint."""
-    saved = Checkpoints(folder, None).latest().tensors([group])
+    saved = Checkpoints(folder).latest().tensors([group])
     tensors = {name: torch.empty(shape) for name, shape in saved.shapes.items()}
     saved.copy_into(tensors, {}, World())
     return {name.removeprefix(f"{group}/"): each for name, each in tensors.items()}
@@ -163,6 +164,15 @@ def test_a_fit_saves_to_a_url_and_resumes_from_it(device, store):
     assert sorted(store.names("fit")) == ["checkpoint-2/rank-0-0.safetensors", "checkpoint-2/state.json"]
 
 
+def test_each_window_keeps_its_checkpoint_below_the_url(s3):
+    sessions = hr.Dataset(pa.table({"item": [[1, 2, 3], [2, 3, 1]]}), device="cpu")
+    rows = hr.Workflow(["item"] >> ops.Categorify()).fit_transform(sessions)
+    at_url = {"checkpoint_dir": f"{s3.url}/fit", "storage_options": s3.options}
+    trainer = hr.Trainer(hr.models.NextItem(rows.schema, width=8), epochs=1, device="cpu", **at_url)
+    hr.fit_over_windows(trainer, [rows, rows])
+    assert "window-1/checkpoint-1/state.json" in s3.names("fit")
+
+
 def test_a_store_that_cannot_be_written_is_found_before_the_first_step(s3_options, monkeypatch):
     monkeypatch.setattr("headrace.training.loop.Loop.run", lambda loop: pytest.fail("it trained"))
     with pytest.raises(hr.HeadraceError, match="checkpoints in s3://no-such-bucket/fit"):
@@ -176,7 +186,7 @@ def test_at_every_moment_of_a_save_there_is_one_whole_checkpoint_to_read(tmp_pat
     state, moments = {key: {} for key in ("fingerprint", "plan", "loader", "progress")}, []
 
     def save(folder, value):
-        Checkpoints(folder, None).save(state, {"weights/w": torch.full([6], value)}, {})
+        Checkpoints(folder).save(state, {"weights/w": torch.full([6], value)}, {})
 
     def watch(owner, name):
         change = getattr(owner, name)

@@ -39,7 +39,6 @@ from headrace.io.remote import (
     AnyPath,
     Location,
     RemotePath,
-    StorageOptions,
     as_path,
     entries_of,
     files_below,
@@ -111,8 +110,8 @@ class Checkpoint:
 class Checkpoints:
     """The folder or URL at which a fit keeps its latest checkpoint. Every rank calls each method."""
 
-    def __init__(self, folder: Location, storage_options: StorageOptions) -> None:
-        path = as_path(folder, storage_options)
+    def __init__(self, folder: Location) -> None:
+        path = as_path(folder, None)
         self.folder: AnyPath = check_writable(path) if isinstance(path, Path) else path
 
     def latest(self) -> Checkpoint | None:

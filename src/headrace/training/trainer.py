@@ -16,7 +16,7 @@ from headrace.distributed.collectives import is_alone
 from headrace.distributed.ranks import check_same_on_every_rank, on_every_rank
 from headrace.distributed.world import current_world
 from headrace.errors import HeadraceError, whole_number
-from headrace.io.remote import Location, StorageOptions
+from headrace.io.remote import Location, StorageOptions, located
 from headrace.metrics import Metrics
 from headrace.metrics.top_k import Evaluation
 from headrace.models.embedding_table import shards_of
@@ -110,8 +110,8 @@ class Trainer:
             checkpoint_steps = whole_number("checkpoint_steps", checkpoint_steps, minimum=1)
             if checkpoint_dir is None:
                 raise HeadraceError("checkpoint_steps needs a folder to save to. Give checkpoint_dir too.")
-        self.checkpoint_dir, self._checkpoint_steps, self._log_dir = checkpoint_dir, checkpoint_steps, log_dir
-        self._storage_options = storage_options
+        self.checkpoint_dir = None if checkpoint_dir is None else located(checkpoint_dir, storage_options)
+        self._checkpoint_steps, self._log_dir = checkpoint_steps, log_dir
         self._own_folders: set[str] = set()
         if log_dir is not None:
             summary_writer()
@@ -145,8 +145,7 @@ class Trainer:
                 **self._choices.given(),
             )
             task = self._task(self.evaluation)
-            folder = self.checkpoint_dir
-            checkpoints = None if folder is None else Checkpoints(folder, self._storage_options)
+            checkpoints = None if self.checkpoint_dir is None else Checkpoints(self.checkpoint_dir)
             checkpoint = self._checkpoint_to_resume(checkpoints, resume)
             train = self._examples(task, train, "the training data")
             valid = None if valid is None else self._examples(task, valid, "the validation data")
