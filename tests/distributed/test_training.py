@@ -201,11 +201,27 @@ def test_ranks_that_replay_graphs_at_different_steps_train_as_without_them(runs,
     assert first["replays"] != second["replays"]
 
 
+def reports_of_four(runs):
+    return [torch.load(runs["DLRM"].folder.parent / f"rank {rank} of 4.pt") for rank in range(4)]
+
+
 def test_four_ranks_compute_the_families_without_steps_as_one_process_does(runs, device):
     expected = script.fit_without_steps(device)
-    for rank in range(4):
-        found = torch.load(runs["DLRM"].folder.parent / f"without steps on rank {rank}.pt")
-        assert found == {name: pytest.approx(each, rel=1e-3) for name, each in expected.items()}
+    for report in reports_of_four(runs):
+        assert report["without steps"] == {
+            name: pytest.approx(each, rel=1e-3) for name, each in expected.items()
+        }
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("pooled", torch.bfloat16), ("mixed", torch.float32), ("unused", torch.float32)]
+)
+def test_every_rank_gathers_every_use_of_a_table(runs, device, name, dtype):
+    parts = [script.table_gradients(rank, device)[name].expanded(torch.float32) for rank in range(4)]
+    expected = [torch.cat(each) for each in zip(*parts, strict=True)]
+    for report in reports_of_four(runs):
+        assert report["gathered"][name][0] == dtype
+        torch.testing.assert_close(report["gathered"][name][1], expected, rtol=0, atol=0)
 
 
 def test_a_rank_without_rows_changes_nothing(run):

@@ -15,6 +15,7 @@ from torch import nn
 import headrace as hr
 from headrace.distributed.ranks import on_first_rank
 from headrace.distributed.world import current_world
+from headrace.kernels.adagrad import RowGradients
 from headrace.training import checkpoint_blocks, checkpoints, distributed_step
 from tests.distributed.launching import join
 from tests.tasks.test_contract import CASES
@@ -175,6 +176,29 @@ def fit_without_steps(device):
     return metrics
 
 
+def table_gradients(rank, device):
+    """As a GPU's lookups report them, in bfloat16 and with shared values. Rank 0 has none."""
+    random = torch.Generator().manual_seed(rank)
+    rows = torch.randint(-1, 5, (7 * rank,), generator=random, dtype=torch.int32)
+    values = torch.randn(2 * rank, 3, generator=random).to(device)
+    sources = torch.randint(max(1, len(values)), rows.shape, generator=random, dtype=torch.int32)
+    pooled = RowGradients(rows.to(device), values.bfloat16() if rank else values, sources.to(device))
+    plain = RowGradients(torch.arange(len(values), device=device), values)
+    return {
+        "pooled": pooled,
+        "mixed": plain if rank == 1 else pooled,
+        "unused": plain._replace(rows=plain.rows[:0], values=values[:0]),
+    }
+
+
+def gathered_gradients(rank, device):
+    own = table_gradients(rank, device)
+    with patch.object(distributed_step, "_compacted", lambda gradients, dtype: gradients):
+        gathers = distributed_step.start_gathering(own, dict.fromkeys(own, torch.float32))
+    found = {name: wait() for name, wait in gathers.items()}
+    return {name: (each.values.dtype, each.expanded(torch.float32)) for name, each in found.items()}
+
+
 def run(job, ranks):
     report = {}
     if job.kind in IN_DEPTH:
@@ -205,7 +229,8 @@ def main(folder):
     jobs = [Job(folder, kind, this.device) for kind in KINDS]
     report = {job.kind: run(job, this.world_size) for job in jobs}
     if this.world_size == 4:
-        torch.save(fit_without_steps(this.device), folder / f"without steps on rank {this.rank}.pt")
+        report["without steps"] = fit_without_steps(this.device)
+        report["gathered"] = gathered_gradients(this.rank, this.device)
     torch.save(report, folder / f"rank {this.rank} of {this.world_size}.pt")
     for job in jobs if this.world_size == 2 else []:
         with ending_in_a_save(2, by_signal=job is jobs[-1]):

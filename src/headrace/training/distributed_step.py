@@ -50,7 +50,7 @@ class DistributedStep(TrainStep):
         self, task: Task, parallelism: Parallelism, hyperparameters: Hyperparameters, device: torch.device
     ) -> None:
         super().__init__(task, parallelism, hyperparameters, device)
-        self._sharded, self._rank = parallelism.sharded_rows().keys(), current_world().rank
+        self._sharded = parallelism.sharded_rows().keys()
         self._table_types = {
             name: squares.dtype
             for name, squares in parallelism.table_state().items()
@@ -79,7 +79,7 @@ class DistributedStep(TrainStep):
             self._shares.copy_(self._divisor_and_shares(all_reduce(self._target_counts(batches)))[1])
         own = backward(*batches)
 
-        gathers = self._start_gathering(own.tables)
+        gathers = start_gathering(own.tables, self._table_types)
         reductions = [start_all_reduce(bucket) for bucket in self._buckets]
         self._parallelism.step_tables(own.tables | {name: wait() for name, wait in gathers.items()})
         for wait in reductions:
@@ -104,17 +104,6 @@ class DistributedStep(TrainStep):
             torch._foreach_copy_([self._summed[name] for name in used], list(map(gradients.pop, used)))
         return _Gradients(self._parallelism.take_table_gradients(), gradients, len(used) == len(self._summed))
 
-    def _start_gathering(self, tables: Mapping[str, RowGradients]) -> dict[str, Callable[[], RowGradients]]:
-        """The hosts know the gradients' sizes, and tell each other while the devices compute the values."""
-        if not self._table_types:
-            return {}
-        own = {name: _compacted(tables[name], dtype) for name, dtype in self._table_types.items()}
-        sizes = all_gather_ints([_Size.of(each) for each in own.values()])
-        return {
-            name: _start_gathering_rows(own[name], _Size(*largest), dtype, self._rank)
-            for (name, dtype), largest in zip(self._table_types.items(), sizes.max(0).tolist(), strict=True)
-        }
-
     def _update(self, gradients: Mapping[str, Tensor]) -> None:
         self._counts += self._targets
         self._update_dense(gradients, self._targets[0].clamp(min=1))
@@ -126,11 +115,11 @@ class DistributedStep(TrainStep):
 
 
 class _Size(NamedTuple):
-    """That of a table's gradient. Its values may be bfloat16, and else it `is_exact`."""
+    """The size of a table's gradient. It travels as bfloat16 unless that of some rank `is_wider`."""
 
     uses: int
     values: int
-    is_exact: int
+    is_wider: int
 
     @classmethod
     def of(cls, gradients: RowGradients) -> "_Size":
@@ -151,6 +140,23 @@ def _bucketed(tensors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     ]
 
 
+def start_gathering(
+    gradients: Mapping[str, RowGradients], dtypes: Mapping[str, torch.dtype]
+) -> dict[str, Callable[[], RowGradients]]:
+    """For each table in `dtypes`, a function that waits for the gradients of all ranks and gives them.
+
+    The hosts know the sizes, and tell each other while the devices still compute the values.
+    """
+    if not dtypes:
+        return {}
+    own = {name: _compacted(gradients[name], dtype) for name, dtype in dtypes.items()}
+    sizes = all_gather_ints([_Size.of(each) for each in own.values()]).max(0).tolist()
+    return {
+        name: _start_gathering_rows(own[name], _Size(*largest), dtype)
+        for (name, dtype), largest in zip(dtypes.items(), sizes, strict=True)
+    }
+
+
 def _compacted(gradients: RowGradients, dtype: torch.dtype) -> RowGradients:
     """On the CPU, with each row once. For a GPU the host would have to wait, to learn how many those are."""
     if gradients.values.is_cuda:
@@ -163,7 +169,7 @@ def _compacted(gradients: RowGradients, dtype: torch.dtype) -> RowGradients:
 
 
 def _start_gathering_rows(
-    own: RowGradients, largest: _Size, dtype: torch.dtype, rank: int
+    own: RowGradients, largest: _Size, dtype: torch.dtype
 ) -> Callable[[], RowGradients]:
     """The uses of a table on all ranks, in the order of the ranks. NCCL takes only dense tensors of one size.
 
@@ -175,8 +181,8 @@ def _start_gathering_rows(
     uses = torch.full((2, largest.uses), -1, dtype=torch.int32, device=rows.device)
     uses[0, : len(rows)] = rows
     uses[1, : len(rows)] = torch.arange(len(rows), device=rows.device) if sources is None else sources
-    uses[1] += rank * largest.values
-    values = values.to(dtype if largest.is_exact else torch.bfloat16)
+    uses[1] += current_world().rank * largest.values
+    values = values.to(dtype if largest.is_wider else torch.bfloat16)
     if len(values) < largest.values:
         values = torch.cat([values, values.new_zeros(largest.values - len(values), values.shape[1])])
     all_uses, all_values = start_all_gather(uses), start_all_gather(values)
