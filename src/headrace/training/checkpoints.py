@@ -202,7 +202,7 @@ class Checkpoints:
             for changed in (folder, self.folder, self.folder.parent):
                 with suppress(PermissionError):  # A folder may allow writing but not listing.
                     flush(changed)
-            self._remove_all_but(folder.name)
+            self._remove_all_but(self._latest_name())
 
     def _latest_name(self) -> str | None:
         with self._trying_to("list"):
