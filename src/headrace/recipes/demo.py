@@ -32,7 +32,7 @@ def _predict_clicks(folder: Path, rows: int, device: str | None, seed: int) -> N
     log_line(f"1. Who will click? {rows:,} rows of impressions.")
     logs, run, scores = (folder / name for name in ("logs.parquet", "run", "scores"))
     pq.write_table(click_logs(rows, seed=seed)[0], logs)
-    train_ranking(logs, label=LABEL, seed=seed, device=device).save(run)
+    train_ranking(logs, label=LABEL, search=False, seed=seed, device=device).save(run)
 
     test_rows = Dataset(logs, device=device).slice(-(rows // 10))
     written = Recommender.load(run, device=device).predict_to_parquet(test_rows, scores, keep=_SHOWN)
