@@ -199,6 +199,19 @@ def test_a_folder_keeps_its_other_files_and_loses_its_old_parts(dataset):
     assert nvt.Dataset("by_user").num_rows == 1
 
 
+def test_outputs_go_to_a_url(dataset, memory):
+    url = memory.url
+    workflow = nvt.Workflow(["user"] >> ops.Categorify(out_path=url))
+    for _ in range(2):
+        workflow.fit_transform(dataset).to_parquet(f"{url}/out")
+        workflow.save(f"{url}/workflow")
+        save_time_based_splits(dataset, f"{url}/days", "user", "price")
+    expected = columns_of(nvt.Workflow.load(f"{url}/workflow").transform(dataset))
+    assert columns_of(nvt.Dataset(f"{url}/out")) == expected
+    assert pd.read_parquet(f"{url}/categories/unique.user.parquet")["user"].tolist() == [1, 2, 3]
+    assert nvt.Dataset(f"{url}/days/1").num_rows == 3
+
+
 def test_the_schema_file_reads_back(dataset):
     graph = (["tags"] >> ops.Categorify() >> ops.ListSlice(2)) + (["price"] >> ops.AddTags(['é "q"']))
     workflow = nvt.Workflow(graph)

@@ -5,6 +5,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import PurePath
 from typing import Any
 
@@ -75,10 +76,8 @@ def write_folder(
     storage_options: Any,
 ) -> None:
     """`files` is their number, their names, or None for one for each input file. A `seed` shuffles."""
-    folder, keys = (
-        as_path(path, options_for(table, path, storage_options)),
-        partition_keys(table.schema, partition_on),
-    )
+    folder = as_path(path, options_for(table, path, storage_options))
+    keys = partition_keys(table.schema, partition_on)
     places = {name: place for place, name in enumerate(table.schema.names)}
     columns = {
         role: [{"col_name": name, "index": places[name]} for name in table.schema.select(names).names]
@@ -89,7 +88,8 @@ def write_folder(
     for rows, names, count in _writes(table, files, suffix):
         destination = _MerlinFolder(folder, table, names, suffix, overwrite if keys else None)
         output = Output(table.schema, keys, "auto", _FILE_SIZE, None if keys else count)
-        write_output(output, destination, rows if seed is None else rows.shuffle(seed), lambda: rows.num_rows)  # noqa: B023
+        ordered = rows if seed is None else rows.shuffle(seed)
+        write_output(output, destination, ordered, partial(getattr, rows, "num_rows"))
         base, longer = divmod(rows.num_rows, count)
         written |= {destination.part_name(each, count): base + (each < longer) for each in range(count)}
     table.origin.kept.release()

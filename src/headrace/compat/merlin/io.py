@@ -28,8 +28,10 @@ from headrace.compat.merlin.schema import Schema, listed, plain
 from headrace.compat.names import Advising, complete
 from headrace.dataset import LazyTable, dataset_of, lazy_table_of
 from headrace.dataset.dataset import rebind
+from headrace.dataset.lazy_table import LazySource
 from headrace.errors import HeadraceError, install_hint, unknown_column, whole_number
 from headrace.io.casting import cast_column
+from headrace.io.fingerprint import UNKNOWN
 from headrace.io.frames import arrow_to_pandas, is_frame, is_frame_of
 from headrace.ops.conversion import converted, numbers_of
 from headrace.runtime.device import DeviceLike
@@ -258,7 +260,9 @@ class Dataset(core.Dataset, Advising):
 
     def _frames(self, columns: Any) -> _Frames:
         table = self._whole() if columns is None else self._whole().select(listed(columns))
-        return _Frames(replace(table, placement=replace(table.placement, client=None)))
+        # Dask sends the frames' reader to its workers, so nothing in it may refer to the client.
+        origin, placement = LazySource.of(table.source), replace(table.placement, client=None)
+        return _Frames(LazyTable(table.schema, origin, UNKNOWN, placement))
 
     def _partitions(self, shuffle: bool, seed: int | None) -> list[range]:
         rows, count = self.num_rows, self.npartitions

@@ -158,8 +158,12 @@ class Workflow(core.Workflow, Advising):
         steps = [] if fitted.inputs is None else fitted.plan_for(fitted.inputs).fitted_steps
         last = rewritten(fitted.graph, portable)
         saved = FittedGraph(last, fitted.inputs, fitted.states, fitted.text_settings, fitted.captured)
-        path = located(path, storage_options)
-        save_workflow(path, saved, overwrite, add_categories=partial(write_categories, steps=steps))
+        save_workflow(
+            located(path, storage_options),
+            saved,
+            overwrite,
+            add_categories=partial(write_categories, steps=steps),
+        )
 
     @classmethod
     def load(cls, path: Location, client: Any = None, **options: Any) -> Workflow:
