@@ -188,13 +188,9 @@ def test_to_torchrec_refuses_what_it_cannot_split(device):
 @pytest.mark.parametrize(
     ("pytorch", "fbgemm", "message"),
     [
-        (
-            "2.11.0",
-            "1.8.0",
-            "FBGEMM 1.8.0 was not built .* Install PyTorch 2.13 with FBGEMM 1.8 and TorchRec 1.8",
-        ),
-        ("2.14.1+cpu", "1.8.0+cpu", "not built .* Install PyTorch 2.14 with FBGEMM 1.9 and TorchRec 1.9"),
-        ("2.13.0", "1.8.1", "needs TorchRec, .*undefined symbol.* Install PyTorch 2.13 with FBGEMM 1.8"),
+        ("2.11.0", "1.8.0", "FBGEMM 1.8.0 was not built for PyTorch 2.11"),
+        ("2.14.1+cpu", "1.8.0+cpu", "was not built for PyTorch 2.14"),
+        ("2.14.0", "1.9.1", "needs TorchRec, .*undefined symbol"),
     ],
 )
 def test_a_pytorch_and_an_fbgemm_that_belong_together_are_named(monkeypatch, pytorch, fbgemm, message):
@@ -207,7 +203,7 @@ def test_a_pytorch_and_an_fbgemm_that_belong_together_are_named(monkeypatch, pyt
     monkeypatch.setattr(conversions, "import_module", crash)
     monkeypatch.setattr(torch, "__version__", pytorch)
     for use in (batch.to_torchrec, lambda: hr.torchrec_tables(batch.schema)):
-        with pytest.raises(hr.HeadraceError, match=message):
+        with pytest.raises(hr.HeadraceError, match=f"{message}.* PyTorch 2.13 with FBGEMM and TorchRec 1.8"):
             use()
 
 

@@ -17,8 +17,9 @@ from headrace.schema import Schema, Tags
 
 # On a GPU, XLA takes a view at any address but then refuses to compute on it.
 _XLA_ALIGNMENT = 16
-# FBGEMM and TorchRec 1.n come out with PyTorch 2.(n + 5). The extra needs at least 1.8.
-_TORCH_AHEAD_OF_FBGEMM, _MIN_FBGEMM_MINOR = 5, 8
+# FBGEMM and TorchRec 1.n come out with PyTorch 2.(n + 5).
+_TORCH_AHEAD_OF_FBGEMM = 5
+_PAIRS = "PyTorch 2.13 with FBGEMM and TorchRec 1.8, or 2.14 with 1.9, and so on"
 
 BatchColumns = Mapping[str, Tensor | Ragged]
 
@@ -193,19 +194,17 @@ def _torchrec(module: str) -> ModuleType:
     Its FBGEMM does not pin the PyTorch that it was built for, and loading it beside another may crash.
     """
     fitting = int(torch.__version__.split(".")[1]) - _TORCH_AHEAD_OF_FBGEMM
-    minor = max(fitting, _MIN_FBGEMM_MINOR)
-    pair = f"PyTorch 2.{minor + _TORCH_AHEAD_OF_FBGEMM} with FBGEMM 1.{minor} and TorchRec 1.{minor}"
     for found in (*distributions(name="fbgemm_gpu"), *distributions(name="fbgemm_gpu_cpu")):
         # Nightly builds are numbered by their dates.
         if found.version.startswith("1.") and not found.version.startswith(f"1.{fitting}."):
             raise HeadraceError(
-                f"FBGEMM {found.version} was not built for PyTorch {torch.__version__}. Install {pair}."
+                f"FBGEMM {found.version} was not built for PyTorch {torch.__version__}. Install {_PAIRS}."
             )
     try:
         return import_module(f"torchrec.{module}")
     except (ImportError, OSError) as error:
         raise HeadraceError(
-            f"This conversion needs TorchRec, which cannot be imported ({error}). Install {pair}."
+            f"This conversion needs TorchRec, which cannot be imported ({error}). Install {_PAIRS}."
         ) from error
 
 
