@@ -243,12 +243,12 @@ def test_a_folder_that_leaves_the_current_metadata_in_doubt_is_refused(catalog, 
 
 def test_deletion_vectors_apply_to_older_files_only(table):
     first, second = data_files(table)
-    later = f"{table.location()}/data/later.parquet"
+    later = f"{folder_of(table)}/data/later.parquet"
     commit_file(table, puffin({first.file_path: [1], later: [0]}), first, form="PUFFIN")
     assert ids(table) == sorted(table.scan().to_arrow()["id"].to_pylist()) == [1, 3]
     content = table.io.new_input(second.file_path).open().read()
     commit_file(table, content, second, kind=0, location=later)
-    assert ids(table) == [1, 3, 3]
+    assert ids(table) == ids(f"{folder_of(table)}/*") == [1, 3, 3]
 
 
 def test_what_is_not_read_is_refused_by_name(table):

@@ -172,9 +172,7 @@ class _Log:
 def _snapshot(table: Any, root: AnyPath) -> Snapshot:
     metadata, protocol, described = table.metadata(), table.protocol(), table.schema()
     features = set(protocol.reader_features or ())
-    unused = (
-        set() if '"variant"' in re.sub(r'"name":"variant"', "", described.to_json()) else _VARIANT_FEATURES
-    )
+    unused = set() if re.search(r'ype":\s*"variant"', described.to_json()) else _VARIANT_FEATURES
     if others := sorted(features - _READER_FEATURES - unused):
         raise unsupported(f"Delta table {root}", " and ".join(others))
     is_mapped = protocol.min_reader_version == 2 or "columnMapping" in features

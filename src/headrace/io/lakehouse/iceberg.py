@@ -44,6 +44,7 @@ METADATA_FILE = re.compile(r"(?P<number>v[0-9]+(?=\.)|[0-9]{5,}(?=-))?.*\.metada
 
 _POSITION_DELETES, _EQUALITY_DELETES = 1, 2
 _KNOWN_TRANSFORM = re.compile(r"identity|year|month|day|hour|(bucket|truncate)\[[0-9]+\]")
+_SCHEME = re.compile(r"^([\w+]+:)?/*")
 _COMPACT = "Apply them with the procedure rewrite_data_files in Spark"
 
 
@@ -66,7 +67,9 @@ class _Locations:
     recorded_root: str
 
     def name_of(self, location: str) -> str:
-        return location.removeprefix(self.recorded_root.rstrip("/") + "/")
+        """Writers spell one scheme in several ways, such as s3:// and s3a://."""
+        path, root = (_SCHEME.sub("", each) for each in (location, self.recorded_root.rstrip("/") + "/"))
+        return path.removeprefix(root) if path.startswith(root) else location
 
     def path_of(self, location: str) -> AnyPath:
         name = self.name_of(location)
@@ -211,9 +214,8 @@ def read_iceberg_table(table: Any, version: Version, storage_options: StorageOpt
             root = RemotePath(system, system._strip_protocol(location))
         else:
             root = as_path(location, storage_options)
-        if (
-            first := first_ranks_choice([metadata.table_uuid], table.metadata_location)
-        ) != table.metadata_location:
+        first = first_ranks_choice([metadata.table_uuid], table.metadata_location)
+        if first != table.metadata_location:
             metadata = _read_metadata(_Locations(root, location).path_of(first))
         return _snapshot(metadata, root, version)
 
@@ -258,8 +260,8 @@ def _read_metadata(file: AnyPath) -> Any:
 
 def _chosen(metadata: Any, root: AnyPath, version: Version) -> Any:
     """pyiceberg's snapshot, which is None for a table that was never written to."""
-    if version is None:
-        return metadata.current_snapshot()
+    if (version := metadata.current_snapshot_id if version is None else version) is None:
+        return None
     if isinstance(version, str) and version in metadata.refs:
         return metadata.snapshot_by_name(version)
     number, time = number_in(version), milliseconds_in(version)
