@@ -42,6 +42,7 @@ SLOW_FILES = [
     "kernels/test_caching.py",
     "kernels/test_cuda_sources.py",
     "kernels/test_sanitizer.py",
+    "lakehouse/*",
     "loader/test_memory.py",
     "loader/test_resume.py",
     "loader/test_stopping.py",
