@@ -60,7 +60,7 @@ def identity_of(raw: LazyTable, request: Request, model: nn.Module, device: torc
 
     def in_version_1() -> Identity:
         with sampling_every_file():
-            earlier = fingerprint | {"input": {"digest": raw.lineage.digest()}}
+            earlier = fingerprint | {"input": (fingerprint["input"] or {}) | {"digest": raw.lineage.digest()}}
         return Identity(earlier, job_digests(earlier, weights))
 
     return Identity(fingerprint, job_digests(fingerprint, weights), in_version_1)
