@@ -6,12 +6,12 @@ import traceback
 
 import pyarrow as pa
 import pytest
-from tests.object_stores import CANARY
 
 import headrace as hr
 from headrace.cli.app import app
 from headrace.io.commit.job_committer import JobCommitter
 from tests.lakehouse.tables import DeltaLog, commit_file, deltalake, ids, new_catalog, position_deletes
+from tests.object_stores import CANARY
 
 
 def delta_table(root):
