@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from headrace.distributed.row_shards import blocks_of
 from headrace.models.embedding_table import ROWS_AT_ONCE
@@ -40,8 +40,12 @@ def over_blocks(work: Callable[[Tensor, Tensor], Tensor], queries: Tensor, count
     parts = []
     for block in blocks_of(range(count), ROWS_AT_ONCE):
         own = partial(work, torch.arange(block.start, block.stop, device=queries.device))
-        # The reentrant form repeats all of the work at one known point, as collectives within it need.
-        parts.append(checkpoint(own, queries, use_reentrant=True) if queries.requires_grad else own(queries))
+        if queries.requires_grad:
+            # The reentrant checkpoint repeats all of the work at one known point, as its collectives need.
+            # Calling it by way of `checkpoint` would import torch._dynamo, which takes a second.
+            parts.append(CheckpointFunction.apply(own, True, queries))
+        else:
+            parts.append(own(queries))
     return torch.stack(parts)
 
 
