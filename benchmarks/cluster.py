@@ -229,7 +229,8 @@ def run_all(arguments: argparse.Namespace, folder: Path) -> Iterator[Run]:
         for turn in turns:
             clients.append([])
             for cluster, first_core in turn:
-                client = cleanup.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+                client = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+                cleanup.callback(client.shutdown, wait=False)  # They stop while the outputs are checked.
                 cleanup.callback(client.submit, stop)
                 started.append(client.submit(start, cluster, first_core))
                 clients[-1].append((client, cluster))

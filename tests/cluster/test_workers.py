@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from distributed import get_worker
+from distributed import Client, get_worker
 
 import headrace as hr
 from benchmarks.cluster import socket_bytes
@@ -148,6 +148,24 @@ def test_a_vocabulary_passes_the_client_once_and_the_scheduler_never(client, log
     gc.collect()
     raw.head()
     assert [labels for _, labels in cached(client).values()] == [set(), set()]
+
+
+def test_a_client_that_talks_only_to_the_scheduler_works_and_leaves_nothing(client, logs):
+    def kept(name):
+        on_workers = client.run(lambda dask_worker: name in dask_worker.plugins).values()
+        return any(on_workers) or client.get_metadata([name], None) is not None
+
+    with Client(client.scheduler.address, set_as_default=False) as other:
+        raw = hr.Dataset(logs, client=other)
+        on_workers, here = (
+            hr.Workflow(["row"] >> ops.Categorify()).fit(each) for each in (raw, hr.Dataset(logs))
+        )
+        for workflow in (on_workers, here):
+            assert workflow.transform(raw.slice(9, 11)).to_arrow()["row"].to_pylist() == [12, 13]
+        assert kept(name := f"headrace-{other.id}")
+    while kept(name):
+        time.sleep(0.01)
+    assert on_workers.decode("row", [12]).tolist() == [9]
 
 
 def test_statistics_make_room_for_those_of_another_workflow(client, logs):
