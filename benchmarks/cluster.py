@@ -32,14 +32,13 @@ from distributed import Client
 import headrace as hr
 from benchmarks import criteo_shaped
 from benchmarks.arguments import add_names, data_parser, positive
-from benchmarks.criteo_shaped import CATEGORICAL, CONTINUOUS, LABEL
+from benchmarks.engines.with_headrace import preprocess_workflow
 from benchmarks.machine import CORES
 from benchmarks.measure import peak_host_bytes
 from benchmarks.outputs import differences, read_output
 from benchmarks.results import add_json_flag, write_result
 from benchmarks.sessions import events
 from benchmarks.sessions.with_headrace import sessions_workflow
-from headrace import ops
 from headrace.execution.dask.cluster import WorkerSpec, start_workers, visible_gpus
 
 CASES, WORKLOADS = ("scaling", "unlike", "mixed"), ("preprocess", "sessions")
@@ -165,10 +164,7 @@ def _open(files: list[str]) -> hr.Dataset:
 
 
 def _workflow(workload: str, max_size: int) -> hr.Workflow:
-    if workload == "sessions":
-        return sessions_workflow()
-    counts = CONTINUOUS >> ops.FillMissing() >> ops.Clip(min_value=0) >> ops.LogOp() >> ops.Normalize()
-    return hr.Workflow([LABEL] + counts + (CATEGORICAL >> ops.Categorify(max_size=max_size)))
+    return sessions_workflow() if workload == "sessions" else preprocess_workflow(max_size)
 
 
 def _pin(first_core: int, dask_worker) -> None:
@@ -252,7 +248,7 @@ def _criteo(form: str, data: Path, rows: int) -> criteo_shaped.Logs:
     return criteo_shaped.generate(data, rows, [form])[0]
 
 
-def check(runs: Sequence[Run], folder: Path, is_judged: bool) -> None:
+def check(runs: Sequence[Run], folder: Path) -> None:
     """Add the faults of runs of one workload in one case."""
     expected = read_output(folder / runs[0].name) if len(runs) > 1 else None
     for run in runs[1:]:
@@ -263,11 +259,16 @@ def check(runs: Sequence[Run], folder: Path, is_judged: bool) -> None:
             run.faults.append("other rows")
         print(f"{run.name}: {'; '.join(run.faults) or 'equal to ' + runs[0].name}", flush=True)
         shutil.rmtree(folder / run.name)
-    by_count = {run.workers: run for run in runs if run.case == "scaling"}
-    if 1 in by_count and 8 in by_count:
-        speed_up = by_count[1].seconds / by_count[8].seconds
-        print(f"{runs[0].workload}: 8 workers are {speed_up:.2f} times as fast as one.")
-        by_count[8].faults += [f"under {MIN_SPEED_UP}x"] * (is_judged and speed_up < MIN_SPEED_UP)
+
+
+def speed_ups(runs: Sequence[Run]) -> dict[str, float]:
+    """Of 8 workers over one, for each workload that ran on both."""
+    seconds = {(run.workload, run.workers): run.seconds for run in runs if run.case == "scaling"}
+    return {
+        workload: seconds[workload, 1] / seconds[workload, 8]
+        for workload in WORKLOADS
+        if {(workload, 1), (workload, 8)} <= seconds.keys()
+    }
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -296,14 +297,17 @@ def main(argv: list[str] | None = None) -> int:
             runs.append(run)
             print(run.line(), flush=True)
             save()
-        is_judged = arguments.rows >= MIN_JUDGED_ROWS and 8 * arguments.threads <= CORES
         for kind in dict.fromkeys((run.case, run.workload) for run in runs):
-            check([run for run in runs if (run.case, run.workload) == kind], Path(folder), is_judged)
+            check([run for run in runs if (run.case, run.workload) == kind], Path(folder))
             save()
     for run in runs:
         if run.faults or (run.peaks and run.case != "scaling"):
             print(f"\n{run.name}:", *run.faults, *sorted(run.peaks), sep="\n  ")
-    return int(any(run.faults for run in runs))
+    for workload, speed_up in speed_ups(runs).items():
+        print(f"{workload}: 8 workers are {speed_up:.2f} times as fast as one.")
+    is_judged = arguments.rows >= MIN_JUDGED_ROWS and 8 * arguments.threads <= CORES
+    is_slow = is_judged and any(each < MIN_SPEED_UP for each in speed_ups(runs).values())
+    return int(is_slow or any(run.faults for run in runs))
 
 
 if __name__ == "__main__":

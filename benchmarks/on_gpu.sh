@@ -38,7 +38,7 @@ step() {
         memory-on-cores) benchmark memory --data "$DATA" --runs 1 --jobs 6 ;;
         start-up) benchmark start_up --device cuda --rows 32000000 --data "$DATA" ;;
         ranks) benchmark ranks --workloads preprocess,sessions --rows 64000000 --runs 1 --file-size 32MB --data "$DATA" ;;
-        cluster) benchmark cluster --cases scaling --rows 64000000 --data "$DATA" ;;
+        cluster) benchmark cluster --cases scaling --in-turn --rows 64000000 --data "$DATA" ;;
         mixed-cluster) benchmark cluster --cases mixed --rows 16000000 --data "$DATA" ;;
 
         # These measure quality, so they can share the GPU.

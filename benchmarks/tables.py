@@ -255,6 +255,18 @@ def mean(result: KeptResult, figure: str, **equal: str) -> str:
     return _seconds(median(runs)) if figure.endswith("seconds") else f"{fmean(runs):.4f}"
 
 
+def workers(result: KeptResult) -> str:
+    """Each workload on each number of Dask workers, from `benchmarks.cluster`."""
+    rows = []
+    for (workload,), runs in _grouped(result.results, "workload"):
+        seconds = {run["workers"]: (run["fit_seconds"], run["write_seconds"]) for run in runs}
+        for count, both in sorted(seconds.items()):
+            speed_up = f"{_figure(sum(seconds[min(seconds)]) / sum(both))}x"
+            rows.append([workload.capitalize(), str(count), *map(_seconds, (*both, sum(both))), speed_up])
+    header = [f"{_count(result.arguments['rows'])} rows", "Workers", "Fit", "Write", "Both", "Speed-up"]
+    return _table(result, header, rows)
+
+
 def _table(result: KeptResult, header: list[str], rows: list[list[str]]) -> str:
     """Empty columns are left out, and a line below says where the figures come from."""
     columns = [column for column in zip(header, *rows, strict=True) if any(column[1:])]

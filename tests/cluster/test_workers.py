@@ -162,8 +162,8 @@ def test_a_client_that_talks_only_to_the_scheduler_works_and_leaves_nothing(clie
         )
         for workflow in (on_workers, here):
             assert workflow.transform(raw.slice(9, 11)).to_arrow()["row"].to_pylist() == [12, 13]
-        assert kept(name := f"headrace-{other.id}")
-    while kept(name):
+        assert kept(f"headrace-{other.id}")
+    while kept(f"headrace-{other.id}"):
         time.sleep(0.01)
     assert on_workers.decode("row", [12]).tolist() == [9]
 
