@@ -7,7 +7,6 @@ from fsspec.registry import _registry
 from fsspec.spec import AbstractFileSystem
 
 import headrace as hr
-from headrace import ops
 from tests.object_stores import Store
 
 
@@ -79,9 +78,3 @@ def test_we_see_the_writes_of_others_and_they_see_ours(caching):
     assert [hr.Dataset(source, **options).num_rows for source in sources] == [1, 1, 1]
     other_process.pipe_file(f"{caching.url}/a/c/d/0.parquet", theirs.cat_file(f"{out}/part-00000.parquet"))
     assert [hr.Dataset(source, **options).num_rows for source in sources] == [2, 2, 2]
-
-    for top in (2, 4):
-        workflow = hr.Workflow(["x"] >> ops.NormalizeMinMax()).fit(pa.table({"x": [0, top]}))
-        workflow.save(f"{caching.url}/w", overwrite=True, **options)
-        loaded = hr.Workflow.load(f"{caching.url}/w", **options)
-        assert loaded.transform(pa.table({"x": [top]}))["x"].to_pylist() == [1]

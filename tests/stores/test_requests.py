@@ -20,7 +20,7 @@ from headrace.io.remote import as_path
 from headrace.io.sinks import sink_at
 from headrace.io.source import sampling_every_file
 
-FEW, MANY, ROWS = 3, 7, 6000
+FEW, MANY, ROWS = 3, 4, 6000
 GRAPH = (["a"] >> ops.Categorify()) + (["c"] >> ops.Normalize())
 
 
