@@ -13,6 +13,7 @@ from headrace import ops
 from headrace.dataset import incremental_writer
 from headrace.inference import predictor
 from headrace.recipes.ranking.synthetic import click_logs
+from headrace.workflow.graph_text import op_text
 from tests.distributed.launching import run_python, torchrun
 
 SCRIPT = Path(__file__).with_name("killed_job.py")
@@ -106,3 +107,22 @@ def test_another_job_is_not_resumed_and_nothing_is_discarded_unasked(folder, unf
     with pytest.raises(hr.HeadraceError, match="the model changed"):
         recommender.predict_to_parquet(logs, out, keep=["row"], resume=True)
     assert recommender.predict_to_parquet(logs, out, overwrite=True).num_rows == ROWS
+
+
+def test_a_lambda_counts_by_its_source_except_in_a_job_of_the_first_release(tmp_path, monkeypatch):
+    pq.write_table(pa.table({"shop": [1, 2, 3, 4], "click": [0, 1, 1, 0]}), tmp_path / "logs.parquet")
+    raw = hr.Dataset(tmp_path / "logs.parquet", device="cpu")
+
+    def predict(function, name):
+        ids = ["shop"] >> hr.ops.LambdaOp(function) >> hr.ops.Categorify()
+        workflow = hr.Workflow(ids + (["click"] >> hr.ops.AddTags(["target"]))).fit(raw)
+        torch.manual_seed(0)
+        recommender = hr.Recommender(workflow, hr.models.DLRM(workflow.output_schema))
+        return recommender.predict_to_parquet(raw, tmp_path / name, resume=True).num_rows
+
+    with monkeypatch.context() as earlier:
+        earlier.setattr("headrace.inference.identity.by_name_or_source", op_text)
+        predict(lambda shops: shops % 5, "old")
+    assert predict(lambda shops: shops % 5, "old") == predict(lambda shops: shops % 5, "new") == 4
+    with pytest.raises(hr.HeadraceError, match="holds a finished output"):
+        predict(lambda shops: shops % 6, "new")

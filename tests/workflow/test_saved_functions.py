@@ -26,7 +26,7 @@ import torch
 import headrace as hr
 from headrace import ops
 from headrace.workflow import fitted_graph_of, function_source
-from headrace.workflow.digest import plan_digest
+from headrace.workflow.digest import by_name_or_source, plan_digest
 from headrace.workflow.facts import plan_facts
 from headrace.workflow.saved_functions import MAX_ITEMS, function_from_json, function_to_json
 from headrace.workflow.saved_ops import OpReader
@@ -68,7 +68,7 @@ def plan_of(workflow):
 
 
 def fingerprint(workflow):
-    return plan_digest(plan_of(workflow), torch.device("cpu"), trust_names=True)
+    return plan_digest(plan_of(workflow), torch.device("cpu"), by_name_or_source)
 
 
 SCRIPTS = {

@@ -27,19 +27,20 @@ from headrace.models.ranking.base import TABLE
 from headrace.models.scoring import needs_every_rank
 from headrace.tasks.registry import family_of
 from headrace.training.identity import model_fingerprint
-from headrace.workflow.digest import plan_digest
+from headrace.workflow.digest import by_name_or_source, plan_digest
+from headrace.workflow.graph_text import op_text
 
 _BLOCK_WORDS = 1 << 20
 _WORD_TYPES = {1: torch.int8, 2: torch.int16}
 
 
 def identity_of(raw: LazyTable, request: Request, model: nn.Module, device: torch.device) -> Identity:
-    """Every rank calls this, and gets the first one's view of the files. Code is known only by its name."""
+    """Every rank calls this, and gets the first one's view of the files."""
 
     def of_data() -> Fingerprint:
         if current_world().rank:
             return {}
-        workflow = plan_digest(request.inputs.plan, device, trust_names=True)
+        workflow = plan_digest(request.inputs.plan, device, by_name_or_source)
         digests = {"input": raw.lineage.digest(), "workflow": workflow}
         facts: Fingerprint = {name: digest and {"digest": digest} for name, digest in digests.items()}
         if facts["input"] and raw.table_version:
@@ -61,6 +62,8 @@ def identity_of(raw: LazyTable, request: Request, model: nn.Module, device: torc
     def in_version_1() -> Identity:
         with sampling_every_file():
             earlier = fingerprint | {"input": (fingerprint["input"] or {}) | {"digest": raw.lineage.digest()}}
+        # That release knew a lambda by its name alone.
+        earlier["workflow"] = {"digest": plan_digest(request.inputs.plan, device, op_text)}
         return Identity(earlier, job_digests(earlier, weights))
 
     return Identity(fingerprint, job_digests(fingerprint, weights), in_version_1)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,20 +20,22 @@ from headrace.workflow.saved_functions import digests_of, functions_of
 from headrace.workflow.saved_ops import OpWriter
 
 
-def plan_digest(plan: Plan, device: torch.device, *, trust_names: bool = False) -> str | None:
-    """None if the plan runs a user's code, which may change under one name, unless `trust_names`."""
+def plan_digest(
+    plan: Plan, device: torch.device, describe_user_code: Callable[[Op], object] = lambda op: None
+) -> str | None:
+    """None if the plan runs a user's code, which may change under one name, unless that is described."""
     with device_scope(device):
-        steps = [_described(step, trust_names) for step in plan.steps]
+        steps = [_described(step, describe_user_code) for step in plan.steps]
     if None in steps:
         return None
     outputs = [_origin(value) for value in plan.outputs.values()]
     return hashlib.sha256(json.dumps([steps, outputs], default=str).encode()).hexdigest()
 
 
-def _described(step: Step, trust_names: bool) -> list[Any] | None:
+def _described(step: Step, describe_user_code: Callable[[Op], object]) -> list[Any] | None:
     # An argument that is a node needs no place here: its columns are among the step's inputs.
     op, writer = step.op, OpWriter(defaultdict(int))
-    saved: Any = _built_in(op, writer) or (_with_user_code(op) if trust_names else None)
+    saved: Any = _built_in(op, writer) or describe_user_code(op)
     if saved is None:
         return None
     tables = writer.tables + ([op.save_state(step.state)] if isinstance(op, FittedOp) else [])
@@ -42,7 +45,7 @@ def _described(step: Step, trust_names: bool) -> list[Any] | None:
     return [step.key, saved, op.binding, list(map(_origin, step.inputs)), list(map(table_digest, tables))]
 
 
-def _with_user_code(op: Op) -> object:
+def by_name_or_source(op: Op) -> object:
     """What can be imported is known by its name, and another function by its source and captured values."""
     digests = [digest for function in functions_of(op) for _, digest in digests_of(function)]
     return [op_text(op), digests] if digests else op_text(op)
