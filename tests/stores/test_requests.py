@@ -112,6 +112,21 @@ def test_hive_folders_globs_and_lists(s3, counter):
     assert_at_most(counter, limits)
 
 
+def test_text_files(s3, counter):
+    texts = {"csv": b"a,b\n1,x\n", "json": b'{"a": 1, "b": "x"}\n', "long.csv": b"a,b\n" + b"1,x\n" * 40_000}
+    for files in (FEW, MANY):
+        for suffix, text in texts.items():
+            s3.system.pipe({f"{s3.url}/{files}/{suffix}/{each}.{suffix}": text for each in range(files)})
+            with counter.of(suffix):
+                rows = hr.Dataset(f"{s3.url}/{files}/{suffix}", storage_options=s3.options)
+                lazy_table_of(rows).source.fingerprint()
+            assert rows.to_arrow().to_pylist() == [{"a": 1, "b": "x"}] * files * text.count(b"x")
+    assert_at_most(counter, {"csv": (2, 17), "json": (2, 17), "long.csv": (4, 21)})
+    s3.system.pipe(f"{s3.url}/{MANY}/long.csv/0.long.csv", texts["long.csv"].replace(b"1", b"2"))
+    with pytest.raises(hr.HeadraceError, match=r"0\.long\.csv changed"):
+        rows.to_arrow()
+
+
 def test_a_file_is_one_upload_if_there_is_room(s3, s3_server):
     sink = sink_at(as_path(f"{s3.url}/x", s3.options), 64 << 20)
     s3_server.requests.clear()

@@ -15,7 +15,7 @@ from headrace.dataset.listing import EmptyTableError, Listed, list_files
 from headrace.dataset.table_formats import is_table_object, no_versions
 from headrace.errors import HeadraceError
 from headrace.execution.executor import Executor
-from headrace.io.files import InputFile
+from headrace.io.files import InputFile, keeping_heads
 from headrace.io.fingerprint import Lineage, table_digest
 from headrace.io.fingerprint_v1 import read_options_text
 from headrace.io.frames import FrameSource, frame_to_arrow, is_frame
@@ -142,14 +142,15 @@ def _versions(files: Sequence[InputFile]) -> str | None:
 def _open_files(
     files: Sequence[InputFile], listed: Sequence[Listed], options: ReadOptions
 ) -> CsvSource | JsonLinesSource | ParquetSource | TableSource:
-    parquet = [file for file, each in zip(files, listed, strict=True) if each.table or _is_parquet(file)]
-    if not parquet:
-        text: CsvSource | JsonLinesSource = options.executor.call(
-            "Surveying text",
-            partial(open_text, files, options.text, options.dtypes, remembered=options.remembered),
-        )
-        text.hidden |= frame_indexes(text.schema)
-        return text
+    with keeping_heads(files):
+        parquet = [file for file, each in zip(files, listed, strict=True) if each.table or _is_parquet(file)]
+        if not parquet:
+            text: CsvSource | JsonLinesSource = options.executor.call(
+                "Surveying text",
+                partial(open_text, files, options.text, options.dtypes, remembered=options.remembered),
+            )
+            text.hidden |= frame_indexes(text.schema)
+            return text
     if len(parquet) < len(files):
         other = next(file for file in files if file not in parquet)
         raise HeadraceError(f"{parquet[0]} is Parquet but {other} is not. Pick one kind with a glob.")

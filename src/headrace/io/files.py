@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,9 @@ _READ_AHEAD_BYTES = 1 << 20
 # A store sends about this much in the time that it takes to begin answering a request.
 _MAX_GAP_BYTES = 1 << 20
 _MAX_JOINED_BYTES = 32 << 20
+_HEAD_BYTES, _MAX_KEPT_HEADS = 1 << 17, 1024
+
+_heads: dict[InputFile, Callable[[], NDArray[np.uint8]]] = {}
 
 
 @dataclass(frozen=True)
@@ -138,12 +141,24 @@ class _RemoteFile(InputFile):
 
     @contextmanager
     def open(self) -> Iterator[ReadInto]:
+        is_kept = []
+
+        def read_into(offset: int, target: NDArray[np.uint8]) -> None:
+            head = _heads.get(self) if offset + len(target) <= _HEAD_BYTES else None
+            is_kept.append(bool(head))
+            target[:] = head()[offset:][: len(target)] if head else self._fetch(offset, len(target))
+
         try:
-            yield self._read_into
+            yield read_into
         except OSError as error:
             raise unreadable(self.path, error) from error
         finally:
-            self.check_unchanged()
+            if not (is_kept and all(is_kept)):
+                self.check_unchanged()
+
+    def head(self) -> NDArray[np.uint8]:
+        with self.open():
+            return self._fetch(0, min(self.size, _HEAD_BYTES))
 
     def check_unchanged(self) -> None:
         now = InputFile.at(self.path)
@@ -180,14 +195,25 @@ class _RemoteFile(InputFile):
         with self.open(), without_secrets(self.path), self.path.open("rb", _READ_AHEAD_BYTES) as stream:
             yield stream
 
-    def _read_into(self, offset: int, target: NDArray[np.uint8]) -> None:
-        target[:] = self._fetch(offset, len(target))
-
     def _fetch(self, offset: int, length: int) -> NDArray[np.uint8]:
         data = self.path.read_bytes(offset, offset + length) if length else b""
         if len(data) != length:
             raise OSError(f"its server gave {len(data):,} bytes for a range of {length:,}")
         return np.frombuffer(data, np.uint8)
+
+
+@contextmanager
+def keeping_heads(files: Sequence[InputFile]) -> Iterator[None]:
+    """For opening text, which looks at a file's first bytes many times. A store is asked for them once."""
+    remote = [
+        file for file in files[:_MAX_KEPT_HEADS] if isinstance(file, _RemoteFile) and file not in _heads
+    ]
+    _heads.update({file: cache(file.head) for file in remote})
+    try:
+        yield
+    finally:
+        for file in remote:
+            _heads.pop(file, None)
 
 
 def unreadable(path: object, error: OSError) -> HeadraceError:
