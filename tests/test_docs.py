@@ -21,6 +21,8 @@ DOCS = ROOT / "docs"
 PAGES = [page for page in sorted(DOCS.glob("*.md")) if "```python" in page.read_text()]
 
 _EXAMPLE = re.compile(r"^```(python|sh)\n(.*?)^```\n(?:\n```text\n(.*?)^```\n)?", re.DOTALL | re.MULTILINE)
+# A page is skipped from the first example on whose extra is not installed.
+_MODULE_BY_NAME = {"deltalake": "deltalake", "with_index": "faiss"}
 
 
 class Shell:
@@ -56,6 +58,8 @@ def run_examples(tmp_path, monkeypatch, capsys):
         examples = list(_EXAMPLE.finditer(text))
         assert len(examples) == text.count("```python") + text.count("```sh") > 0
         for example in examples:
+            for name in filter(example[2].__contains__, _MODULE_BY_NAME):
+                pytest.importorskip(_MODULE_BY_NAME[name])
             if example[1] == "sh":
                 for line in example[2].splitlines():
                     shell.run(line)
