@@ -27,7 +27,7 @@ venv/bin/python source/examples/demo.py | tee answer
 grep -qF '"items":["garden-' answer
 
 pip uninstall --yes headrace
-pip install --constraint source/constraints.txt "headrace[serve,report] @ git+file://$root"
+pip install --constraint source/constraints.txt "git+file://$root"
 venv/bin/python source/examples/demo.py | tee answer
 grep -qF '"items":["garden-' answer
 echo "Both installations work."
