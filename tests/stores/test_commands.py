@@ -12,11 +12,15 @@ import headrace as hr
 from headrace.dataset import lazy_table_of
 from headrace.inference.storage import recommender_version
 from headrace.io.remote import RemotePath
-from headrace.serving.service import Service
-from headrace.serving.settings import ServerSettings
 from tests.cli.conftest import headrace  # noqa: F401
 from tests.object_stores import CANARY
-from tests.serving.harness import events
+
+for package in ("msgspec", "prometheus_client", "starlette", "uvicorn"):
+    pytest.importorskip(package)
+
+from headrace.serving.service import Service  # noqa: E402
+from headrace.serving.settings import ServerSettings  # noqa: E402
+from tests.serving.harness import events  # noqa: E402
 
 
 def put_events(store, name, first_hour=0):
