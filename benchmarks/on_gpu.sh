@@ -38,6 +38,7 @@ step() {
         memory-on-cores) benchmark memory --data "$DATA" --runs 1 --jobs 6 ;;
         start-up) benchmark start_up --device cuda --rows 32000000 --data "$DATA" ;;
         ranks) benchmark ranks --workloads preprocess,sessions --rows 64000000 --runs 1 --file-size 32MB --data "$DATA" ;;
+        distributed-step) benchmark distributed_step --device cuda ;;
         cluster) benchmark cluster --cases scaling --in-turn --rows 64000000 --data "$DATA" ;;
         mixed-cluster) benchmark cluster --cases mixed --rows 16000000 --data "$DATA" ;;
 
@@ -60,5 +61,5 @@ step() {
 }
 
 [ $# -gt 0 ] || set -- prepare preprocess start-up sessions rolling ranking epoch top-k mlperf large-catalogue next-item predict \
-    quality serving soak memory ranks cluster mixed-cluster memory-on-cores
+    quality serving soak memory ranks distributed-step cluster mixed-cluster memory-on-cores
 run_steps "$@"
