@@ -109,6 +109,7 @@ def test_a_run_that_fails_and_resumes_shows_no_credential(s3, s3_server, caplog,
     ("url", "options"),
     [
         (f"s3://me:{CANARY}@bucket/model", {}),
+        (f"s3://me:{CANARY}/{CANARY}@bucket/model", {}),
         ("s3://bucket/model", {"token": f"{CANARY}\n{CANARY}"}),
         ("s3://bucket/model", {"endpoint_url": f"http://me:{CANARY}@127.0.0.1:bad"}),
         ("s3://bucket/model", {"username": "twice"}),

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from functools import reduce
 
 _URL = re.compile(r"(?<![\w+])(?P<scheme>[A-Za-z][\w+]*)://(?P<rest>[^\s\"<>]+?)(?=[.,:;')]*(?:[\s\"<>]|$))")
+# AWS's secret keys have slashes. Digits before the first one are a port, as in hdfs://host:8020/events@v3.
+_PASSWORD = r"[^/:\[]*:([^/]*|(?![0-9]+/)[^@\s]*)@"
 WEB = ("http", "https")
 _SECRET_OPTION = re.compile(r"key|secret|token|passw|credential|connection_string|auth|cookie", re.IGNORECASE)
 _MIN_SECRET_LENGTH = 6
@@ -19,13 +21,17 @@ def redacted(text: object) -> str:
 
     >>> redacted("https://me:secret@host/day.parquet?X-Amz-Signature=abc")
     'https://***@host/day.parquet?***'
+    >>> redacted("s3://me:se/cret@bucket/events@v3 and hdfs://host:8020/events@v3")
+    's3://***@bucket/events@v3 and hdfs://host:8020/events@v3'
     """
 
     def hide(url: re.Match[str]) -> str:
         # Elsewhere a question mark may be a wildcard, and a name before an @ is a user or a container.
         is_web = url["scheme"].lower() in WEB
         rest = re.sub(r"\?.+" if is_web else r"\?[\w.-]+=.*", "?***", url["rest"])
-        return f"{url['scheme']}://" + re.sub(r"^[^/]*@" if is_web else r"^[^/:]*:[^/]*@", "***@", rest)
+        return f"{url['scheme']}://" + re.sub(
+            f"^[^/]*@|^{_PASSWORD}" if is_web else f"^{_PASSWORD}", "***@", rest
+        )
 
     return _URL.sub(hide, str(text))
 
@@ -63,7 +69,8 @@ def _texts_of(error: BaseException) -> Iterator[str]:
 
 def secrets_in(url: str, options: object, is_secret: bool = False) -> Iterator[str]:
     """The password of a URL and the credentials among its options, which an error may quote alone."""
-    yield from re.findall(r"://[^/:]*:([^/]*)@", url)
+    for password in re.findall(f"://{_PASSWORD}", url):
+        yield from (password, *password.split("/"))
     if isinstance(options, Mapping):
         for name, value in options.items():
             yield from secrets_in("", value, is_secret or bool(_SECRET_OPTION.search(str(name))))
