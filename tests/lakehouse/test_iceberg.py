@@ -228,6 +228,15 @@ def test_a_table_is_given_by_object_folder_or_metadata_file(table, tmp_path):
     assert ids(moved) == [1, 2, 3]
 
 
+@pytest.mark.parametrize("warehouse", ["house", "file://house", "file://./house"])
+def test_a_warehouse_may_be_relative(tmp_path, monkeypatch, warehouse):
+    monkeypatch.chdir(tmp_path)
+    rows = pa.table({"id": [1, 2]})
+    table = new_catalog(tmp_path, warehouse=warehouse).create_table("shop.events", rows.schema)
+    table.append(rows)
+    assert ids(table) == ids(table.metadata_location) == [1, 2]
+
+
 def test_a_folder_that_leaves_the_current_metadata_in_doubt_is_refused(catalog, table):
     folder = folder_of(table)
     rival = shutil.copy(next(folder.glob("metadata/00001-*.json")), folder / "metadata/00002-a.metadata.json")

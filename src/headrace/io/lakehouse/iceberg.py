@@ -207,7 +207,7 @@ def read_iceberg_table(table: Any, version: Version, storage_options: StorageOpt
 
     metadata, location = table.metadata, table.metadata.location
     with log_errors(f"Iceberg table {redacted(location)}"):
-        if location.startswith(("/", "file:")):
+        if location.startswith("file:") or "://" not in location:
             root = on_same_store(location, Path())
         elif storage_options is None:
             system = FsspecFileIO(table.io.properties).new_input(location)._fs

@@ -128,7 +128,7 @@ def on_same_store(location: str, root: AnyPath) -> AnyPath:
     scheme, rest = re.fullmatch(r"(?s)(?:([\w+]+):)?(.*)", location).groups("file")  # type: ignore[union-attr]
     if isinstance(root, Path):
         if scheme == "file":
-            return Path("/", rest.lstrip("/"))
+            return Path(rest.removeprefix("//")).absolute()  # To pyiceberg, file://warehouse is relative.
     else:
         with suppress(ValueError, ImportError):
             if isinstance(root.system, get_filesystem_class(scheme)):
