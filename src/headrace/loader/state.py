@@ -72,7 +72,8 @@ def loaded_state(
         raise HeadraceError(
             f"The loader state was saved over other data ({saved.num_rows:,} rows then, "
             f"{settings.num_rows:,} now), "
-            "so its position means nothing here. Use the same files, or start afresh with set_epoch()."
+            "so its position means nothing here. Use the same files or the same version of a table, "
+            "or start afresh with set_epoch()."
         )
     for name, value in asdict(saved).items():
         if value != getattr(settings, name):
