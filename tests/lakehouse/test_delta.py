@@ -5,6 +5,7 @@ import os
 import pickle
 import random
 from datetime import date, timedelta
+from decimal import Decimal
 
 import pyarrow as pa
 import pytest
@@ -225,3 +226,32 @@ def test_other_reader_features_are_refused_by_name(tmp_path, feature):
         log.change_fields(lambda fields, _: fields.append(fields[0] | {"name": "v", "type": "variant"}))
     with pytest.raises(hr.HeadraceError, match=f"(?si)Delta table.*{feature.replace('M', '.?M')}"):
         hr.Dataset(tmp_path)
+
+
+def test_a_percent_sign_in_the_folder_does_not_lead_to_another_log(tmp_path):
+    write(tmp_path / "a b", 1)
+    (tmp_path / "a b").rename(tmp_path / "a%20b")
+    write(tmp_path / "a b", 2)
+    assert ids(tmp_path / "a%20b") == [1]
+
+
+def test_odd_partition_values_are_read_as_they_were_written(tmp_path):
+    keys = {
+        "text": ["é/%20 =", "", None],
+        "time": [START + timedelta(microseconds=1), START, None],
+        "day": [date.min, date.max, None],
+        "flag": [True, False, None],
+        "price": [Decimal("1.50"), Decimal("0.00"), None],
+    }
+    deltalake.write_deltalake(tmp_path, pa.table(keys | {"id": range(3)}), partition_by=list(keys))
+    keys["text"][1] = None  # So says the protocol.
+    assert_same_rows(hr.Dataset(tmp_path), pa.table(keys | {"id": range(3)}))
+
+
+def test_nothing_is_written_among_the_files_of_a_table(tmp_path):
+    write(tmp_path, 1)
+    rows = hr.Dataset(pa.table({"id": [2]}))
+    with pytest.raises(hr.HeadraceError, match=r"day=9 lies in the table .* outside it"):
+        rows.to_parquet(tmp_path / "new" / "day=9")
+    assert not (tmp_path / "new").exists()
+    assert rows.to_parquet(tmp_path / "_hidden").num_rows == 1

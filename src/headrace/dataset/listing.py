@@ -77,6 +77,13 @@ def list_files(
     return listed
 
 
+def table_around(folder: Path) -> Snapshot | None:
+    """The table that has the folder among those of its data. The folder need not exist."""
+    folder = folder.resolve()
+    place = None if _is_hidden(folder.name) else _Lister().place_of(folder.parent)
+    return place.table if place else None
+
+
 class _Lister:
     """Lists the entries of one dataset. It reads each table's log once, so all see one version."""
 

@@ -7,10 +7,12 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 from headrace.dataset.hive import split_by_folder
 from headrace.dataset.lazy_table import LazyTable
+from headrace.dataset.listing import table_around
 from headrace.dataset.part_writer import PartWriter
 from headrace.distributed.lockstep import in_lockstep
 from headrace.distributed.ranks import check_same_on_every_rank, from_first_rank, on_every_rank, on_first_rank
@@ -136,9 +138,14 @@ def destination_of(
     resume: bool = False,
 ) -> Destination:
     """The folder to write the table's rows to. It is refused if it holds the table's own input."""
-    return Destination(
-        as_path(path, options_for(table, path, options)), overwrite, table.inputs, resume=resume
-    )
+    folder = as_path(path, options_for(table, path, options))
+    # On a store this would take five requests for each folder above. There, opening the output refuses it.
+    if isinstance(folder, Path) and (around := table_around(folder)):
+        raise HeadraceError(
+            f"{folder} lies in the table {around.root}, whose log would not list the new files. "
+            "Choose a folder outside it."
+        )
+    return Destination(folder, overwrite, table.inputs, resume=resume)
 
 
 def options_for(table: LazyTable, path: str | os.PathLike[str], given: StorageOptions) -> StorageOptions:

@@ -95,11 +95,13 @@ def read_delta(root: AnyPath, version: Version = None) -> Snapshot:
         if (number := int(first_ranks_choice([root, version], str(own)))) > own:
             # A path remembers its listings.
             log = _Log(root if isinstance(root, Path) else RemotePath(root.system, root.key))
-        # deltalake has file systems and credentials of its own. For a copy, it needs none.
         if isinstance(root, RemotePath):
+            # deltalake has file systems and credentials of its own. For a copy, it needs none.
             log.copy(number, Path(copy, DELTA_LOG))
-        local = root if isinstance(root, Path) else Path(copy)
-        return _snapshot(DeltaTable(local.absolute().as_uri(), version=number), root)
+        else:
+            # However the folder `a%20b` is escaped, deltalake would read the log of `a b`.
+            Path(copy, DELTA_LOG).symlink_to(root.absolute() / DELTA_LOG)
+        return _snapshot(DeltaTable(Path(copy).as_uri(), version=number), root)
 
 
 def read_delta_table(table: Any, version: Version, storage_options: StorageOptions) -> Snapshot:
