@@ -55,7 +55,7 @@ def assert_same_rows(dataset, expected):
     found = dataset.to_arrow()
     assert found.column_names == expected.column_names
     assert dataset.num_rows == expected.num_rows
-    assert found.sort_by("id").to_pylist() == expected.cast(found.schema).sort_by("id").to_pylist()
+    assert found.sort_by("id").to_pylist() == sorted(expected.to_pylist(), key=lambda row: row["id"])
     for own, wanted in zip(found.schema.types, expected.schema.types, strict=True):
         assert own == wanted or not pa.types.is_primitive(wanted)
     for start, stop in ((1, len(found) // 2), (len(found) // 2, len(found) // 2 + 3)):
