@@ -185,6 +185,22 @@ def test_a_timed_cell_is_found_in_the_notebooks_history(tmp_path):
     assert results(reloaded(fitted(names["f"]), tmp_path / "saved")) == [2, 4, 6]
 
 
+@pytest.mark.parametrize(
+    ("history", "factor"),
+    [
+        (
+            "get_ipython().run_cell_magic('time', '', '!ls\\nf = lambda c: c * 41\\nif f:\\n    %pwd\\n')\n",
+            41,
+        ),
+        ("n = 1\nget_ipython().run_line_magic('time', 'f = lambda c: c * 43')\nn\n", 43),
+    ],
+)
+def test_timed_code_is_found_beside_other_lines(tmp_path, history, factor):
+    names = {"In": ["", history]}
+    exec(compile(f"f = lambda c: c * {factor}", "<timed exec>", "exec"), names)
+    assert results(reloaded(fitted(names["f"]), tmp_path / "saved")) == [factor, 2 * factor, 3 * factor]
+
+
 PARIS = zoneinfo.ZoneInfo("Europe/Paris")
 VALUES = [
     *(None, True, 2**70, -0.0, 0.1, float("inf"), 1j, "\ud800é", b"\xff", [1, 1.0, float("-inf")], (1, [2])),

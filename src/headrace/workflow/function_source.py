@@ -16,7 +16,8 @@ from types import CodeType, FunctionType
 from typing import NamedTuple
 
 _LAZY_ANNOTATIONS = __future__.annotations.compiler_flag
-_MAGIC = re.compile(r"get_ipython\(\)\.run_cell_magic(\('time', .*\))")
+_MAGIC = re.compile(r"^\s*get_ipython\(\)\.run_(?:cell|line)_magic(\('time', .*\))$", re.MULTILINE)
+_IPYTHON_LINE = re.compile(r"^([ \t]*)[!%].*", re.MULTILINE)
 _CALLING_FLAGS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR
 
 
@@ -86,9 +87,11 @@ def _modules(function: FunctionType) -> Iterator[tuple[str, ast.Module]]:
     with suppress(OSError):
         texts.append("".join(inspect.findsource(function)[0]))
     if function.__code__.co_filename.startswith("<timed "):
-        # IPython keeps what `%%time` ran only in its history, as the last argument of a call.
-        calls = (_MAGIC.fullmatch(cell.strip()) for cell in reversed(function.__globals__.get("In", [])))
-        texts += [ast.literal_eval(call[1])[-1] for call in calls if call]
+        # IPython keeps what `%time` ran only in its history, as the last argument of a call.
+        for call in reversed(_MAGIC.findall("\n".join(function.__globals__.get("In", [])))):
+            with suppress(SyntaxError, ValueError):
+                timed = ast.literal_eval(call)[-1]
+                texts += dict.fromkeys([timed, _IPYTHON_LINE.sub(r"\1pass", timed)])
     for text in texts:
         try:
             with warnings.catch_warnings(action="ignore"):
