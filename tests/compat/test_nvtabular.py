@@ -75,6 +75,7 @@ def test_a_name_that_is_not_offered_gives_the_alternative():
     owners = {
         "Workflow": nvt.Workflow(["user"]),
         "Dataset": nvt.Dataset(ROWS),
+        "Node": ["user"] >> ops.Categorify(),
         "ColumnSchema": ColumnSchema("user"),
         "Categorify": ops.Categorify(),
         "DataStats": ops.DataStats(),
@@ -121,6 +122,16 @@ def test_frames_from_a_dataset(dataset):
     assert columns_of(merged)["age"] == [40]
 
 
+def test_a_dask_frame_keeps_its_lists_and_partitions():
+    dataset = nvt.Dataset(dd.from_pandas(ROWS, npartitions=3))
+    assert (columns_of(dataset)["tags"], dataset.npartitions) == (ROWS["tags"].tolist(), 3)
+
+
+def test_after_shuffle_by_keys_no_key_is_in_two_frames(dataset):
+    frames = nvt.Workflow(["user"]).fit_transform(dataset.shuffle_by_keys("user")).to_ddf()
+    assert sorted(frames.map_partitions(pd.DataFrame.drop_duplicates).compute()["user"]) == [1, 2, 3]
+
+
 def test_a_download_is_unpacked():
     Path("site").mkdir()
     ROWS.to_parquet("site/rows.parquet")
@@ -137,6 +148,13 @@ def test_pandas_arguments_for_text():
     }
     mixed = nvt.Dataset(pd.DataFrame({"n": [10], "s": ["10"]}), dtypes={"n": "hex", "s": "hex"})
     assert columns_of(mixed) == {"n": [10], "s": [16]}
+
+
+def test_dates_in_text_stay_text_unless_they_are_named():
+    Path("rows.csv").write_text("a,b,c\n2020-01-02,2020-01-03 04:05:06,7\n2020-01-02,2020-01-04,8\n")
+    frame = nvt.Dataset("rows.csv", parse_dates=["b"], dtype={"c": "int8"}, low_memory=False).compute()
+    expected = pd.read_csv("rows.csv", dtype={"c": "int8"}).astype({"b": "datetime64[ns]"})
+    assert frame.equals(expected)
 
 
 def test_a_schema_tags_and_chooses_columns_but_hides_no_rows(dataset):
@@ -248,6 +266,8 @@ def test_nodes_and_operators_show_what_was_fitted(dataset):
     assert (median.medians, scale.mins, scale.maxs) == ({"price": 3}, {"price": 1}, {"price": 6})
     assert ops.get_embedding_sizes(both) == ({"user": (6, 16)}, {"tags": (5, 16)})
     assert (both.output_columns.names, users.op.freq_threshold) == (["user", "tags"], 0)
+    assert (users.input_columns.names, users.input_schema.first.cardinality) == (["user"], None)
+    assert [tag.value for tag in users.output_schema.first.tags] == ["categorical"]
     assert pd.read_parquet("stats/categories/unique.user.parquet")["user"].to_dict() == {3: 1, 4: 2, 5: 3}
     assert '"#0" -> "#1"' in users.graph.source
     assert "#0 >> Categorify(dtype=int64)" in repr(users.graph)
@@ -284,6 +304,23 @@ def test_inputs_are_removed_and_subgraphs_taken_with_their_statistics(dataset):
         assert part.input_schema.names == ["item"]
         assert part.transform(ROWS[["item"]])["item"].tolist() == [4, 3, 3, 1, 3, 4]
     assert columns_of(unique_rows_by_features(nvt.Dataset("out/train"), Tags.ITEM)) == {"item": [4, 3]}
+
+
+def test_a_renamed_target_is_removed_by_its_new_name(dataset):
+    graph = (["click"] >> ops.Rename(name="liked")) + (["user"] >> ops.Categorify()) + ["price"]
+    workflow = nvt.Workflow(graph).fit(dataset).remove_inputs(["price"]).remove_inputs(["liked"])
+    workflow.save("saved")
+    for each in (nvt.Workflow.load("saved"), workflow, workflow.fit(dataset)):
+        assert each.transform(ROWS[["user"]]).to_dict("list") == {"user": [3, 4, 3, 5, 3, 4]}
+
+
+def test_a_function_whose_frame_is_optional_gets_it(dataset):
+    total = ops.LambdaOp(lambda col, df=None: col if df is None else col + df["click"], dependency=["click"])
+    nvt.Workflow((["user"] >> total) + (["click"] >> ops.LambdaOp(lambda col, k=2: col * k))).fit(
+        dataset
+    ).save("out")
+    result = nvt.Workflow.load("out", allow_imports=True).transform(dataset)
+    assert columns_of(result) == {"user": list(ROWS.user + ROWS.click), "click": list(2 * ROWS.click)}
 
 
 def scripted():
@@ -362,11 +399,25 @@ class Overriding(ops.LogOp):
         return df
 
 
+class FirstRows(ops.Operator):
+    def __init__(self, like):
+        self.like = like
+
+    def transform(self, col_selector, df):
+        return df[: len(self.like)]
+
+
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
         (lambda rows: nvt.Dataset("x.avro", engine="avro"), "no engine 'avro'"),
         (lambda rows: nvt.Dataset("x.csv", header=3), "no header=3"),
+        (lambda rows: nvt.Dataset("x.csv", dtype=str), "dtype as a dict"),
+        (
+            lambda rows: nvt.Workflow(["user"] >> FirstRows("ab")).fit(rows),
+            "FirstRows's transform gave 2 rows",
+        ),
+        (lambda rows: nvt.Workflow(["user"] >> FirstRows(ROWS)).fit(rows).save("out"), "attribute 'like'"),
         (lambda rows: rows.to_parquet("out", dtypes={"prise": int}), "Did you mean 'price'"),
         (lambda rows: rows.to_parquet("out", cats=["usr"]), "Did you mean 'user'"),
         (lambda rows: rows.to_parquet("out", dtypes={"item": "hex"}, shuffle="full"), "shuffle is 'full'"),

@@ -44,6 +44,7 @@ INSTEAD = {
     "Workflow.add_feature Workflow.add_preprocess Workflow.apply Workflow.update_stats": (
         "`Workflow(columns >> op).fit_transform(dataset)`"
     ),
+    "Node.columns": "`node.output_columns.names`, after a fit",
     "Categorify.categories": "`workflow.decode(column, ids)`, or the files in `categories/`",
     "DataStats.output": '`workflow.output_schema[name].properties["stats"]`',
     "Dataset.to_hugectr Dataset.to_npy Dataset.regenerate_dataset Dataset.validate_dataset": (

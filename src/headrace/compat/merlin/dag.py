@@ -48,12 +48,17 @@ class Node(graph.Standalone, Advising):
         return self._schema
 
     @property
+    def input_schema(self) -> Schema | None:
+        """What its op is applied to, without the dependencies. A node with no op has its own columns."""
+        return self.output_schema if self.op is None else self.parents[0].output_schema
+
+    @property
+    def input_columns(self) -> ColumnSelector:
+        return _fitted_columns(self.input_schema)
+
+    @property
     def output_columns(self) -> ColumnSelector:
-        if (schema := self.output_schema) is None:
-            raise HeadraceError(
-                "A node's columns are not known until its workflow is fitted. Call fit first."
-            )
-        return ColumnSelector(schema.names)
+        return _fitted_columns(self.output_schema)
 
     @property
     def graph(self) -> Drawing:
@@ -326,6 +331,12 @@ def nodes_in(given: Any) -> list[Node]:
     return [
         each for each in (given if isinstance(given, list | tuple) else [given]) if isinstance(each, Node)
     ]
+
+
+def _fitted_columns(schema: Schema | None) -> ColumnSelector:
+    if schema is None:
+        raise HeadraceError("A node's columns are not known until its workflow is fitted. Call fit first.")
+    return ColumnSelector(schema.names)
 
 
 def _is_node(given: object) -> bool:

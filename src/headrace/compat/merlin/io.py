@@ -10,6 +10,7 @@ import sys
 import uuid
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -39,12 +40,19 @@ from headrace.runtime.memory import parse_size
 from headrace.schema import ColumnSchema, as_dtype
 from headrace.table import Column, Table
 from headrace.table.arrow import from_arrow, to_arrow
-from headrace.table.dtypes import is_numeric, is_text
+from headrace.table.dtypes import is_numeric, is_text, is_time
 
 __all__ = ["Dataset", "Shuffle"]
 
 _HEX = "hex"
 _CSV_ARGUMENTS = {"delimiter": "sep", "usecols": "columns", "skiprows": "skip_lines", "quotechar": "quote"}
+_READER_TUNING = (
+    "aggregate_files batch_size dataset_kwargs low_memory part_memory_fraction row_groups_per_part"
+)
+
+with suppress(ImportError):
+    # Dask would otherwise turn lists into text, also in the frames that a script makes for a Dataset.
+    import_module("dask").config.set({"dataframe.convert-string": False})
 
 
 class Shuffle(enum.Enum):
@@ -61,10 +69,11 @@ class Dataset(core.Dataset, Advising):
     Partitions are only what `to_ddf`, `to_iter` and `to_parquet` cut the rows into. No op sees them.
 
     Args:
-        npartitions: By default one for a frame, and for files one for each file or each `part_size`.
+        npartitions: By default those of a frame, and for files one for each file or each `part_size`.
         dtypes: Types by column. "hex" reads hexadecimal text as int32.
         client: By default, files are read by the current Dask client if there is one.
         schema: Tags and properties for the columns, and the choice of those that workflows and loaders see.
+        parse_dates: The columns of a text file that are times. As in pandas, its other dates stay text.
         options: The arguments of `headrace.Dataset`, or pandas' names for them.
     """
 
@@ -85,22 +94,32 @@ class Dataset(core.Dataset, Advising):
         cpu: bool | None = None,
         base_dataset: object = None,
         schema: headrace.schema.Schema | None = None,
+        *,
+        parse_dates: Sequence[str] | None = None,
         **options: Any,
     ) -> None:
         if engine not in (None, "parquet", "csv"):
             raise HeadraceError(
                 f"Headrace has no engine {engine!r}. Give it Parquet, CSV or JSON Lines files."
             )
+        if isinstance(parse_dates, bool | Mapping) or not isinstance(options.get("dtype", {}), Mapping):
+            raise HeadraceError("Give parse_dates as a list of columns, and dtype as a dict by column.")
+        if is_frame_of("dask.dataframe", path_or_source):
+            npartitions = npartitions or path_or_source.npartitions
         source = _readable(path_or_source)
+        times = dict.fromkeys(listed(parse_dates), pa.timestamp("ns"))
+        dtypes = {**times, **options.pop("dtype", {}), **(dtypes or {})}
         if client == "auto":
             client = None if is_frame(source) else _current_client()
-        in_hex = [name for name, dtype in (dtypes or {}).items() if _is_hex(dtype)]
-        stored = {name: dtype for name, dtype in (dtypes or {}).items() if name not in in_hex}
+        in_hex = [name for name, dtype in dtypes.items() if _is_hex(dtype)]
+        stored = {name: dtype for name, dtype in dtypes.items() if name not in in_hex}
         options = _ours({**options, "cpu": cpu, "client": client, "storage_options": storage_options})
         super().__init__(source, dtypes=stored | dict.fromkeys(in_hex, "string"), **options)
-        if in_hex and lazy_table_of(self).text is None:
-            # Numbers that are stored as such are not hexadecimal.
-            super().__init__(source, dtypes=stored, **options)
+        if (table := lazy_table_of(self)).text is None:
+            if in_hex:  # Numbers that are stored as such are not hexadecimal.
+                super().__init__(source, dtypes=stored, **options)
+        elif dates := [each.name for each in table.schema if is_time(each.dtype) and each.name not in stored]:
+            super().__init__(source, dtypes=stored | dict.fromkeys(in_hex + dates, "string"), **options)
         table = _cast(lazy_table_of(self), dict.fromkeys(in_hex, _HEX))
         if in_hex:
             rebind(self, table)
@@ -151,6 +170,11 @@ class Dataset(core.Dataset, Advising):
         other.npartitions = whole_number("npartitions", npartitions, minimum=1)
         return other
 
+    def shuffle_by_keys(self, keys: str | Sequence[str], *tuning: object, **more_tuning: object) -> Self:
+        """The same rows in one partition, so that code which works on each frame sees all of a key's rows."""
+        super().shuffle_by_keys(keys)
+        return self.repartition(1)
+
     def persist(self) -> Dataset:
         """The same rows, in memory."""
         rows = dataset_of(self._whole()).to_arrow()
@@ -173,7 +197,7 @@ class Dataset(core.Dataset, Advising):
     def to_ddf(self, columns: Any = None, shuffle: bool = False, seed: int | None = None) -> Any:
         """A lazy Dask frame. `shuffle` changes the order of its partitions."""
         try:
-            dask, frames = import_module("dask"), import_module("dask.dataframe")
+            frames = import_module("dask.dataframe")
         except ImportError as error:
             raise HeadraceError(
                 f"to_ddf needs Dask: without it, use compute(). {install_hint('dask')}"
@@ -182,11 +206,9 @@ class Dataset(core.Dataset, Advising):
         # With known divisions, the frames of two workflows over one dataset can be put side by side.
         is_in_order = all(partitions) and not shuffle
         divisions = [*(rows.start for rows in partitions), self.num_rows - 1] if is_in_order else None
-        # Dask would otherwise turn lists into text.
-        with dask.config.set({"dataframe.convert-string": False}):
-            return frames.from_map(
-                read, partitions, divisions=divisions, meta=read(range(0)), enforce_metadata=False
-            )
+        return frames.from_map(
+            read, partitions, divisions=divisions, meta=read(range(0)), enforce_metadata=False
+        )
 
     def to_iter(
         self,
@@ -337,7 +359,7 @@ def _current_client() -> Any:
 def _ours(options: Mapping[str, Any]) -> dict[str, Any]:
     """The options without those that only tune Merlin's reader, and with our names for pandas'."""
     ours = {_CSV_ARGUMENTS.get(name, name): value for name, value in options.items()}
-    for tuning in ("row_groups_per_part", "batch_size", "aggregate_files", "dataset_kwargs"):
+    for tuning in _READER_TUNING.split():
         ours.pop(tuning, None)
     header = ours.pop("header", "infer")
     if header == 0 and ours.get("names"):

@@ -20,6 +20,7 @@ __all__ = ["ColumnSchema", "Schema", "Tags"]
 _EXCLUSIVE = frozenset({Tags.CATEGORICAL, Tags.CONTINUOUS})
 _FROM_CARDINALITY = ("domain", "embedding_sizes")
 _FROM_DOMAIN: Any = object()
+_MEMBERS = {str(tag): tag for tag in Tags}
 
 
 class Domain(NamedTuple):
@@ -62,6 +63,8 @@ class ColumnSchema(core.ColumnSchema, Advising):
             known["domain"] = {"min": 0, "max": cardinality - 1, "name": name}
             known["embedding_sizes"] = {"cardinality": cardinality, "dimension": embedding_size(cardinality)}
         super().__init__(name, dtype, frozenset(tags), cardinality, known)
+        # Scripts read a tag's `value` and `name`.
+        object.__setattr__(self, "tags", frozenset(_MEMBERS.get(tag, tag) for tag in self.tags))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, core.ColumnSchema) and plain(self) == plain(other)

@@ -28,6 +28,10 @@ def each_column(f: Callable[..., Any], takes_frame: bool, names: Sequence[str], 
     }
 
 
+def with_frame(f: Callable[[Any, Any], Any], column: Any, frame: Any) -> Any:
+    return f(column, frame)
+
+
 def transformed(operator: Operator, selected: Sequence[Any], frame: Any) -> Any:
     return operator.transform(ColumnSelector(selected), frame.drop(columns=ONE_KEY, errors="ignore"))
 

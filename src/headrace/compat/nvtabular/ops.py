@@ -5,6 +5,8 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from headrace import ops
@@ -19,6 +21,7 @@ from headrace.compat.merlin.dag import (
 )
 from headrace.compat.merlin.io import Dataset
 from headrace.compat.names import complete
+from headrace.compat.nvtabular.calls import with_frame
 from headrace.compat.nvtabular.categories import write_categories
 from headrace.dataset import Dataset as AnyDataset
 from headrace.dataset import dataset_of, lazy_table_of
@@ -124,7 +127,6 @@ Groupby = _same_as(ops.Groupby)
 HashBucket = _same_as(ops.HashBucket)
 HashedCross = _same_as(ops.HashedCross)
 JoinGroupby = _same_as(ops.JoinGroupby)
-LambdaOp = UDF = _same_as(ops.LambdaOp)
 LogOp = _same_as(ops.LogOp)
 ReduceDtypeSize = _same_as(ops.ReduceDtypeSize)
 Rename = _same_as(ops.Rename)
@@ -208,6 +210,22 @@ class JoinExternal(_BuiltIn):
     def __init__(self, df_ext: Any, *arguments: Any, **keywords: Any) -> None:
         table = df_ext if isinstance(df_ext, AnyDataset) else Dataset(df_ext, cpu=True, client=None)
         super().__init__(dataset_of(lazy_table_of(table)), *arguments, **keywords)
+
+
+class LambdaOp(_BuiltIn):
+    """A function such as `f(col, df=None)` gets the frame too."""
+
+    kind = ops.LambdaOp
+
+    def __init__(self, f: Callable[..., Any], *arguments: Any, **keywords: Any) -> None:
+        with suppress(TypeError, ValueError):  # It has no signature, or not two parameters.
+            _, second = inspect.signature(f).parameters.values()
+            if second.default is None and second.kind is second.POSITIONAL_OR_KEYWORD:
+                f = partial(with_frame, f)
+        super().__init__(f, *arguments, **keywords)
+
+
+UDF = LambdaOp
 
 
 class ListSlice(_BuiltIn):

@@ -27,8 +27,13 @@ def up_to(fitted: FittedGraph, inputs: Schema, node: Node) -> FittedGraph:
     return FittedGraph(node, selected, states, fitted.text_settings, fitted.captured)
 
 
-def without_inputs(fitted: FittedGraph, inputs: Schema, removed: Collection[str]) -> FittedGraph:
-    """The outputs that do not need these inputs. The graph ends by dropping them, so a save records them."""
+def without_inputs(
+    fitted: FittedGraph, inputs: Schema, removed: Collection[str], outputs: Collection[str]
+) -> FittedGraph:
+    """The graph without these outputs and those that need the `removed` inputs.
+
+    It ends by dropping those inputs, so a save records them.
+    """
     made: dict[Node, Node] = {}
 
     def needing(node: Node) -> list[str]:
@@ -58,7 +63,8 @@ def without_inputs(fitted: FittedGraph, inputs: Schema, removed: Collection[str]
         return node
 
     graph = rewritten_nodes(fitted.graph, change)[fitted.graph]
-    pruned = _with_graph(fitted, Drop(graph - needing(graph), Select(None, tuple(removed))), made)
+    kept = graph - list(dict.fromkeys([*needing(graph), *outputs]))
+    pruned = _with_graph(fitted, Drop(kept, Select(None, tuple(removed))), made)
     pruned.plan_for(inputs)  # It refuses a graph that is left without outputs.
     return pruned
 

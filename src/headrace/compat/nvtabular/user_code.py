@@ -31,7 +31,7 @@ from headrace.workflow.fitted_graph import not_fitted
 from headrace.workflow.function_source import nested_code
 from headrace.workflow.plan import Resolution
 from headrace.workflow.sample import Sample
-from headrace.workflow.saved_functions import import_name
+from headrace.workflow.saved_functions import UnsavedError, function_to_json, import_name
 
 OnFrame = Callable[[Any], Any]
 
@@ -78,6 +78,7 @@ class UserCode:
         }
         dtypes |= given
         if (rows := self._sample.inputs_of(Apply(inputs, FrameOp(function, dtypes)))) is not None:
+            _refuse_other_rows(function, rows, operator.label)
             dtypes |= _types_of(function, rows, list(dtypes), given)
         if rows is not None and _needs_other_rows(function, dtypes, rows):
             return annotated(_on_all_rows(inputs, schema.names[0], function, dtypes, operator.label), outputs)
@@ -114,6 +115,15 @@ def portable(node: Node) -> Node:
     operator, selected = arguments
     kind = type(operator)
     base = next(each for each in kind.__mro__ if import_name(each) and issubclass(each, Operator))
+    for name, value in vars(operator).items():
+        try:
+            function_to_json(partial(id, value))
+        except UnsavedError as error:
+            raise HeadraceError(
+                f"The operator {operator.label} cannot be saved: its attribute {name!r} is a "
+                f"{type(value).__name__} that is not plain data. Keep numbers, text, lists, dicts, arrays or "
+                "Series in it, and join a table with JoinExternal."
+            ) from error
     members = _members_to_save([each for each in kind.__mro__ if each not in base.__mro__])
     parts = partial(calls.transformed_by_parts, kind.__name__, base, members, vars(operator), selected)
     return replace(node, op=replace(node.op, f=parts))
@@ -150,6 +160,17 @@ def _members_to_save(classes: Sequence[type]) -> calls.Members:
             named = {each for code in nested_code(function.__code__) for each in code.co_names}
             kept += sorted(named & members.keys() - set(kept))
     return {name: members[name] for name in kept}
+
+
+def _refuse_other_rows(function: OnFrame, rows: pa.Table, label: str) -> None:
+    count = len(rows)
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):
+        count = function(arrow_to_pandas(rows).copy()).shape[0]
+    if count != len(rows):
+        raise HeadraceError(
+            f"{label}'s transform gave {count} rows for {len(rows)}, and must give one for each. Drop rows "
+            "with Filter, combine them with Groupby, and add them with JoinExternal."
+        )
 
 
 def _types_of(

@@ -119,12 +119,17 @@ class Workflow(core.Workflow, Advising):
         self._unfitted_plan = None
 
     def remove_inputs(self, input_cols: Sequence[str]) -> Self:
-        """Leave out these inputs, such as the targets, and all the outputs that need them."""
-        fitted, inputs = fitted_graph_of(self), super().input_schema
-        unwanted = {*listed(input_cols), *removed_inputs(fitted, inputs)}
-        if removed := [name for name in inputs.names if name in unwanted]:
-            rebind(self, without_inputs(fitted, inputs, removed))
-            self._removed = removed
+        """Leave out these inputs, such as the targets, and all the outputs that need them.
+
+        A name that only an output has, such as a renamed target's, leaves out that output.
+        """
+        fitted, inputs, names = fitted_graph_of(self), super().input_schema, listed(input_cols)
+        unwanted = {*names, *removed_inputs(fitted, inputs)}
+        removed = [name for name in inputs.names if name in unwanted]
+        outputs = [name for name in self.output_schema.names if name in names and name not in inputs]
+        if removed or outputs:
+            rebind(self, without_inputs(fitted, inputs, removed, outputs))
+            self._removed = list(dict.fromkeys([*self._removed, *removed, *outputs]))
         return self
 
     def get_subworkflow(self, subgraph_name: str) -> Workflow:
