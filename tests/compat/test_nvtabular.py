@@ -217,6 +217,19 @@ def test_a_folder_keeps_its_other_files_and_loses_its_old_parts(dataset):
     assert nvt.Dataset("by_user").num_rows == 1
 
 
+def test_a_folder_is_read_without_the_workflow_inside_it(dataset):
+    workflow = nvt.Workflow(["user"] >> ops.Categorify(out_path="out/stats"))
+    workflow.fit_transform(dataset).to_parquet("out")
+    workflow.save("out/workflow")
+    written = nvt.Dataset("out")
+    assert (columns_of(written), written.schema) == ({"user": [3, 4, 3, 5, 3, 4]}, workflow.output_schema)
+    with pytest.warns(UserWarning, match="changes a copy"):
+        workflow.output_schema["user"] = written.schema["user"].with_tags("mine")
+    Path("out/_metadata.json").write_text("{}")
+    with pytest.raises(hr.HeadraceError, match="lists no files"):
+        nvt.Dataset("out")
+
+
 def test_outputs_go_to_a_url(dataset, memory):
     url = memory.url
     workflow = nvt.Workflow(["user"] >> ops.Categorify(out_path=url))

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 from headrace.dataset import LazyTable
@@ -61,6 +61,20 @@ class _MerlinFolder(Destination):
             elif entry.name in self._names if self._names else numbered.fullmatch(entry.name):
                 found.append(entry)
         return found
+
+
+def listed_parts(folder: Path) -> list[Path]:
+    """The parts that a folder's description names, if it also has subfolders, such as a saved workflow."""
+    if not (folder / _METADATA).is_file():
+        return []
+    if not any(entry.is_dir() and entry.name[0] not in "._" for entry in folder.iterdir()):
+        return []
+    try:
+        return [
+            folder / each["file_name"] for each in json.loads((folder / _METADATA).read_bytes())["file_stats"]
+        ]
+    except (ValueError, LookupError, TypeError) as error:
+        raise HeadraceError(f"{folder / _METADATA} lists no files. Name them with a glob.") from error
 
 
 def write_folder(

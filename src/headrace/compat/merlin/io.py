@@ -15,6 +15,7 @@ from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -24,7 +25,7 @@ import pyarrow.compute as pc
 import headrace.dataset as core
 import headrace.schema
 from headrace.compat.merlin.core import device_mem_size
-from headrace.compat.merlin.folders import write_folder
+from headrace.compat.merlin.folders import listed_parts, write_folder
 from headrace.compat.merlin.schema import Schema, listed, plain
 from headrace.compat.names import Advising, complete
 from headrace.dataset import LazyTable, dataset_of, lazy_table_of
@@ -341,6 +342,9 @@ def _readable(source: Any) -> Any:
         source = source.compute()
     if is_frame_of("cudf", source):
         return source.to_arrow(preserve_index=False)
+    if isinstance(source, str | os.PathLike):
+        with suppress(OSError):  # Opening it says what is wrong.
+            return listed_parts(Path(source)) or source
     if isinstance(source, list | tuple) and all(isinstance(each, str | os.PathLike) for each in source):
         # Merlin reads a list of files in the order of their names.
         return sorted(source, key=lambda path: re.sub(r"\d+", lambda run: run[0].zfill(32), os.fspath(path)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -65,7 +66,9 @@ class Workflow(core.Workflow, Advising):
     @property
     def output_schema(self) -> Schema:
         plan = self._unfitted_plan or fitted_graph_of(self).plan_for(super().input_schema)
-        return Schema(plan.output_schema)
+        schema = Schema(plan.output_schema)
+        schema.on_change = _warn_of_copy
+        return schema
 
     @property
     def input_dtypes(self) -> dict[str, np.dtype[Any]]:
@@ -208,6 +211,14 @@ class Workflow(core.Workflow, Advising):
         self._adapt_to(table, may_fit=False)
         fitted = fitted_graph_of(self)
         self._unfitted_plan = Plan(fitted.graph, table.schema, fitted.states)
+
+
+def _warn_of_copy(before: Schema, after: Schema) -> None:
+    warnings.warn(
+        "This changes a copy of the workflow's output_schema, and neither the workflow nor its outputs. "
+        "For those, put AddTags or AddProperties in the graph.",
+        stacklevel=3,
+    )
 
 
 def _has_folds(fitted: FittedGraph) -> bool:
