@@ -72,7 +72,7 @@ def test_a_conflict_names_both_files_and_dtypes_settles_it(device, tmp_path):
         ("data", {"dtypes": {"x": "int8"}}, "no column 'x'"),
         ("data", {"dtypes": {"id": "huge"}}, "unknown type 'huge'"),
         ("data", {"sep": ","}, "applies to CSV and TSV files"),
-        ({"id": [1]}, {}, "cannot be made from dict"),
+        ({"id": [1]}, {}, r"cannot be made from dict \['id'\]\. "),
         (pd.DataFrame({"id": [1, "a"]}), {}, "column id"),
     ],
 )

@@ -84,8 +84,10 @@ def open_source(source: Any, options: ReadOptions) -> Opened:
     if not entries or not all(
         isinstance(each, str | os.PathLike) or is_table_object(each) for each in entries
     ):
+        # A dict may be the storage options, given in the wrong place.
+        shown = list(source) if isinstance(source, Mapping) else source
         raise HeadraceError(
-            f"A Dataset cannot be made from {type(source).__name__} {redacted(source)[:60]}. "
+            f"A Dataset cannot be made from {type(source).__name__} {redacted(shown)[:60]}. "
             "Give a file, folder or glob, a Delta or Iceberg table, a list of those, "
             "or an Arrow, pandas or Polars frame."
         )
