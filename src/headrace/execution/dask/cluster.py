@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import psutil
@@ -85,12 +85,14 @@ def start_workers(specs: Sequence[WorkerSpec]) -> Client:
             silence_logs=logging.CRITICAL,
         )
 
+    # A client is closed again when it is collected, and a cluster whose first close failed may then hang.
+    once = ExitStack()
+    once.callback(cluster.close)
+
     class OwningClient(library.Client):  # type: ignore[misc, name-defined]
         def close(self, *arguments: Any, **options: Any) -> Any:
-            try:
+            with once:
                 return super().close(*arguments, **options)
-            finally:
-                cluster.close()
 
     client: Client = OwningClient(cluster, set_as_default=False, direct_to_workers=True)
     client.wait_for_workers(len(specs))
