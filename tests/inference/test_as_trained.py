@@ -413,7 +413,7 @@ def test_times_as_text_order_a_session_or_get_a_warning(device, times, is_in_ord
 @pytest.mark.parametrize(
     ("function", "fitted", "given", "expected"),
     [
-        (lambda ids: ids.astype(str), one([5]), pd.DataFrame({"x": [5, None]}), ["5", None]),
+        (lambda ids: ids.astype("string"), one([5]), pd.DataFrame({"x": [5, None]}), ["5", None]),
         (lambda ids: "n" + ids.astype(str), one([5.0]), one([5]), ["n5.0"]),
         (
             lambda sizes: sizes.map(lambda size: "large" if size > 2 else "small"),

@@ -53,10 +53,11 @@ def assert_as_in_a_batch(predict, tolerance=1e-6):
             for row, wanted in zip(found[name].to_pylist(), values, strict=True):
                 assert row == pytest.approx(wanted, rel=1e-5, abs=tolerance)
         elif name == "items":
-            for row, wanted, scores in zip(found[name].to_pylist(), values, expected["scores"], strict=True):
-                # Items whose scores differ only by rounding may swap places.
-                gaps = -np.diff([np.inf, *scores.as_py(), -np.inf])
-                is_close = (gaps > 0) & (gaps < tolerance) | (np.array([0, *scores.as_py()]) < -900)
+            both = zip(found["scores"].to_pylist(), expected["scores"].to_pylist(), strict=True)
+            for row, wanted, scores in zip(found[name].to_pylist(), values, both, strict=True):
+                # Items whose scores differ only by rounding, on either path, may swap places.
+                gaps = np.max([-np.diff([np.inf, *each, -np.inf]) for each in scores], axis=0)
+                is_close = (gaps > 0) & (gaps < tolerance) | (np.array([0, *scores[1]]) < -900)
                 assert sorted(row) == sorted(wanted)
                 assert all(
                     a == b or is_close[at : at + 2].any()
