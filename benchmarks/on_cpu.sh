@@ -17,6 +17,8 @@ step() {
         epoch) benchmark epoch --data "$DATA" --runs 7 ;;
         start-up) benchmark start_up --data "$DATA" ;;
         ranks) benchmark ranks --workloads groupby --ranks 1,4 --rows 20000000 --data "$DATA" ;;
+        core-each) benchmark ranks --ranks 1,2 --threads 1 --rows 8000000 --file-size 32MB --data "$DATA" ;;
+        sharding) benchmark sharding ;;
         top-k) benchmark top_k ;;
         one-row) benchmark transform_row --frames arrow,pandas ;;
 
@@ -32,5 +34,5 @@ step() {
     esac
 }
 
-[ $# -gt 0 ] || set -- prepare preprocess start-up ranks rolling epoch top-k one-row
+[ $# -gt 0 ] || set -- prepare preprocess start-up ranks core-each sharding rolling epoch top-k one-row
 run_steps "$@"

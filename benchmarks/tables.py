@@ -267,6 +267,45 @@ def workers(result: KeptResult) -> str:
     return _table(result, header, rows)
 
 
+def ranks(result: KeptResult) -> str:
+    """Each workload on each number of torchrun's ranks, against the fewest."""
+    rows = []
+    for (workload,), runs in _grouped(result.results, "workload"):
+        times = {run["ranks"]: (median(run["seconds"]), median(run["cpu_seconds"])) for run in runs}
+        first_clock, first_cpu = times[min(times)]
+        for count, (clock, cpu) in sorted(times.items()):
+            speed = [_seconds(clock), f"{_figure(first_clock / clock)}x"]
+            work = f"{_seconds(cpu)} ({_figure(cpu / first_cpu)}x)"
+            rows.append([workload.capitalize(), str(count), *speed, work])
+    header = [f"{_count(result.arguments['rows'])} rows", "Ranks", "Time", "Speed-up", "All ranks' CPU time"]
+    return _table(result, header, rows)
+
+
+def sharding(result: KeptResult) -> str:
+    names = {
+        "ranking": "DLRM with 26 columns",
+        "next-item": "NextItem of width 64, with 2,048 samples",
+        "two-tower": "TwoTower, likewise",
+        "replicated-ranking": "The same DLRM, not sharded",
+    }
+    counts, rows = ("2 ranks", "4 ranks"), []
+    for run in result.results:
+        sizes = (f"{max(run[count]) / 1e6:.2f} MB" for count in counts)
+        rows.append([names[run["case"]], *sizes, f"{run['ratio']:.2f}"])
+    return _table(result, ["Model", *counts, "Ratio"], rows)
+
+
+def start_up(result: KeptResult) -> str:
+    names = {"first time": "The first time after installing", "new process": "A later process"}
+    figures = {"seconds": "After PyTorch", "import_seconds": "Of which imports"}
+    figures["process_seconds"] = "Whole process"
+    rows = [
+        [names[each["case"]], *(_seconds(median(run[name] for run in each["runs"])) for name in figures)]
+        for each in result.results
+    ]
+    return _table(result, [f"{_count(result.arguments['rows'])} rows", *figures.values()], rows)
+
+
 def _table(result: KeptResult, header: list[str], rows: list[list[str]]) -> str:
     """Empty columns are left out, and a line below says where the figures come from."""
     columns = [column for column in zip(header, *rows, strict=True) if any(column[1:])]
