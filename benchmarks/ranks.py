@@ -102,12 +102,12 @@ def faults_of(result: dict, first: dict, folder: Path, arguments: Namespace) -> 
         faults = differences(actual, expected, ordered=True)
     else:
         faults = [] if actual.equals(expected) else ["other rows"]
-    if workload == "groupby":
-        return faults + [f"over {MAX_CPU_RATIO}x the CPU time"] * (
-            counts == (1, 4) and cpu_ratio > MAX_CPU_RATIO
-        )
     is_judged = counts == (1, 8) and arguments.rows >= MIN_JUDGED_ROWS and 8 * arguments.threads <= CORES
-    return faults + [f"under {MIN_SPEED_UP}x"] * (is_judged and speed_up < MIN_SPEED_UP)
+    if workload == "groupby" and counts == (1, 4) and cpu_ratio > MAX_CPU_RATIO:
+        faults.append(f"over {MAX_CPU_RATIO}x the CPU time")
+    if workload != "groupby" and is_judged and speed_up < MIN_SPEED_UP:
+        faults.append(f"under {MIN_SPEED_UP}x")
+    return faults
 
 
 def main() -> int:
