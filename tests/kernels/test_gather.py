@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from headrace.kernels.gather import Values, gather_block, shuffled_positions
+from headrace.kernels.gather import TiledGather, Values, gather_block, host_gather, shuffled_positions
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 17, 1024, 1025, 100_003])
@@ -28,3 +28,26 @@ def test_a_block_takes_plain_and_coded_columns(device, dtype):
     rows = torch.tensor([2, 0, 3], dtype=torch.int32, device=device)
     block = gather_block([Values(values), Values(values, codes)], rows)
     assert torch.equal(block.cpu(), torch.tensor([[2, 0, 0], [1, 0, 2]]).to(dtype))
+
+
+@pytest.mark.parametrize("size", [1, 1 << 16, 200_003])
+@pytest.mark.parametrize("dtype", [np.bool_, np.float16, np.float32, np.int64])
+def test_a_gather_by_tiles_equals_numpys(size, dtype):
+    random = np.random.default_rng(size)
+    # With repeats, and with no row in the second tile.
+    rows = random.integers(size, size=size, dtype=np.int32)
+    rows[rows >> 16 == 1] = size - 1
+    gather = TiledGather(torch.from_numpy(rows), size)
+    for entries in (None, 1 << 16, (1 << 16) + 1):
+        values = random.integers(2 if dtype is np.bool_ else 2000, size=entries or size).astype(dtype)
+        codes = entries and np.append(random.integers(entries, size=size - 1), entries - 1).astype(np.int32)
+        target = torch.from_numpy(np.empty(size, dtype))
+        gather(target, Values(torch.from_numpy(values), torch.from_numpy(codes) if entries else None))
+        np.testing.assert_array_equal(target, (values[codes] if entries else values)[rows])
+
+
+def test_only_many_rows_of_many_long_columns_are_worth_sorting():
+    rows = torch.arange(1 << 18, dtype=torch.int32)
+    shapes = [(1 << 20, 40), (1 << 20, 1), (1 << 18, 40), (1 << 24, 40)]
+    kinds = [isinstance(host_gather(rows, *shape), TiledGather) for shape in shapes]
+    assert kinds == [True, False, False, False]

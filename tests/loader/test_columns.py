@@ -119,8 +119,9 @@ def test_a_workflow_loads_straight_from_raw_files(tmp_path, device, cache):
     assert [path.name for path in tmp_path.iterdir()] == ["raw.parquet"]
 
 
-def test_a_window_read_a_few_columns_at_a_time_keeps_its_rows_whole(tmp_path, monkeypatch):
-    ids = np.arange(300_000)
+@pytest.mark.parametrize("rows", [300_000, 600_000], ids=["direct", "by tiles"])
+def test_a_window_read_a_few_columns_at_a_time_keeps_its_rows_whole(tmp_path, monkeypatch, rows):
+    ids = np.arange(rows)
     columns = {
         "id": ids,
         "few": (ids % 7).astype(np.int8),
@@ -129,7 +130,7 @@ def test_a_window_read_a_few_columns_at_a_time_keeps_its_rows_whole(tmp_path, mo
         "huge": ids.astype(np.uint64) + 2**63,
     }
     pq.write_table(pa.table(columns), tmp_path / "rows.parquet")
-    monkeypatch.setattr("headrace.loader.loader._VALUES_IN_CACHE", 2 * len(ids))
+    monkeypatch.setattr("headrace.loader.batching._VALUES_IN_CACHE", 2 * len(ids))
     (batch,) = hr.Loader(hr.Dataset(tmp_path, device="cpu"), len(ids), shuffle=True)
     order = batch["id"].numpy()
     assert np.array_equal(np.sort(order), ids)

@@ -1,6 +1,7 @@
 """Moving rows: gathers of flat and ragged columns, and a shuffle that is the same on every device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,11 +11,13 @@ from torch import Tensor
 from headrace.kernels import cuda
 from headrace.kernels.buffers import empty, upload
 from headrace.kernels.cpu import gather as cpu
+from headrace.kernels.cpu.primitives import Array
 from headrace.runtime.threads import spread
 
 _SAME_SIZE_INTEGER = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _LANES_PER_RANGE = 8
 _SPARSE = 4
+_TILED_FROM_ROWS, _TILED_FROM_COLUMNS = 1 << 19, 4
 _POSITIONS_PER_TASK = 1 << 17
 
 
@@ -57,6 +60,41 @@ def gather_on_host(target: Tensor, column: Values, rows: Tensor) -> None:
         expanded = empty(len(codes), bits, rows.device).numpy()
         cpu.gather(expanded, values, codes.numpy())
         cpu.gather(into, expanded, rows.numpy())
+
+
+class TiledGather:
+    """`gather_on_host` of the same `rows` from many columns, which are too long for a core's own cache.
+
+    The rows are sorted by tile once. A column then takes two passes that stay in the cache: one reads a tile
+    at a time, and the other reads on in each tile's result.
+    """
+
+    def __init__(self, rows: Tensor, size: int) -> None:
+        self._places = empty(len(rows), torch.int32, rows.device)
+        self._within = empty(len(rows), torch.uint16, rows.device).numpy()
+        self._ends = np.zeros((size >> cpu.TILE_BITS) + 1, np.int64)
+        cpu.sort_by_tile(self._places.numpy(), self._within, self._ends, rows.numpy())
+
+    def __call__(self, target: Tensor, column: Values) -> None:
+        bits, places = _SAME_SIZE_INTEGER[target.itemsize], self._places.numpy()
+        into, values = target.view(bits).numpy(), column.values.view(bits).numpy()
+        if column.codes is None:
+            cpu.gather(into, self._by_tile(values, bits), places)
+        else:
+            code_type = torch.uint16 if len(values) <= 1 << 16 else torch.uint32
+            cpu.gather_coded(into, values, self._by_tile(column.codes.numpy(), code_type), places)
+
+    def _by_tile(self, values: Array, dtype: torch.dtype) -> Array:
+        result = empty(len(self._places), dtype, self._places.device).numpy()
+        cpu.gather_by_tile(result, values, self._within, self._ends)
+        return result
+
+
+def host_gather(rows: Tensor, size: int, columns: int) -> Callable[[Tensor, Values], None]:
+    """The quicker way to gather `rows` from this many columns of `size` rows."""
+    if columns >= _TILED_FROM_COLUMNS and _TILED_FROM_ROWS <= size <= _SPARSE * len(rows):
+        return TiledGather(rows, size)
+    return partial(gather_on_host, rows=rows)
 
 
 def compacted(values: Tensor, kept: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from headrace.errors import HeadraceError
 from headrace.kernels.buffers import download, empty
-from headrace.kernels.gather import Values, gather_block, gather_on_host
+from headrace.kernels.gather import Values, gather_block, host_gather
 from headrace.loader.batch import Batch, BlockLayout
 from headrace.loader.ragged import Ragged
 from headrace.runtime.device import CPU
@@ -20,6 +20,8 @@ from headrace.schema import ColumnSchema, Schema, Tags
 from headrace.table import Coded, Column, Flat, Lists, Numbers, Table
 from headrace.table.dtypes import is_bytes, is_fixed_bytes, is_opaque, storage_dtype
 from headrace.table.numbers import as_numbers, number_schema
+
+_VALUES_IN_CACHE = 1 << 22
 
 
 class Batcher:
@@ -60,8 +62,10 @@ class Batcher:
         }
         return self._assembled(blocks, lists, len(rows))
 
-    def batch_by_columns(self, read: Callable[[Sequence[str]], Table], rows: Tensor, at_once: int) -> Batch:
-        """The same on the CPU, reading `at_once` columns at a time, which then never leave the cache."""
+    def batch_by_columns(self, read: Callable[[Sequence[str]], Table], rows: Tensor, size: int) -> Batch:
+        """The same on the CPU, reading a few columns of `size` rows at a time, so they stay in the cache."""
+        at_once = max(1, _VALUES_IN_CACHE // size)
+        gather = host_gather(rows, size, sum(map(len, self._blocks)))
         blocks = [
             empty((len(names), len(rows)), self._storage_of(names), rows.device) for names in self._blocks
         ]
@@ -71,7 +75,7 @@ class Batcher:
             table = self._with_numbers(read(names)) if self._converted else read(names)
             for name in names:
                 if place := self._layout.places[name]:
-                    gather_on_host(blocks[place[0]][place[1]], _values(name, table[name]), rows)
+                    gather(blocks[place[0]][place[1]], _values(name, table[name]))
                 else:
                     lists[name] = _list_column(self._schema[name], table[name].take(rows))
 

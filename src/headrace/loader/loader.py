@@ -43,7 +43,6 @@ from headrace.table import Table
 # makes a window faster than Python can issue the calls for it, so there several windows share each call.
 _FASTEST_PREFETCH = {"cpu": PrefetchPlan(ahead=2), "cuda": PrefetchPlan(ahead=2, together=4)}
 _CORES_FOR_ONE_WINDOW = 2
-_VALUES_IN_CACHE = 1 << 22
 _ALONE = "For a Loader that only one rank uses, or that has a rank's own data, pass rank=0, world_size=1."
 
 _log = logging.getLogger(__name__)
@@ -363,10 +362,8 @@ class Loader(IterableDataset[Batch]):
             [self._rows_of(each).add_(first) for each, first in zip(slices, firsts, strict=False)]
         )
         if self._device.type == "cpu" and self._source.is_columnar and not self._prefetch.part:
-            at_once = max(1, _VALUES_IN_CACHE // sum(span.rows for span in spans))
-            return self._batcher.batch_by_columns(
-                partial(self._source.read, spans, device=self._device), rows, at_once
-            )
+            read = partial(self._source.read, spans, device=self._device)
+            return self._batcher.batch_by_columns(read, rows, sum(span.rows for span in spans))
         return self._batcher.batch(self._read(spans), rows)
 
     def _rows_of(self, window_slice: WindowSlice) -> torch.Tensor:

@@ -4,6 +4,7 @@ import numpy as np
 
 from headrace.kernels.cpu.primitives import Array, Bytes, compiled, copy_bytes, load64, mix, prefetch, store64
 
+TILE_BITS = 16
 _ROUNDS = 6
 _AHEAD = 16
 
@@ -19,6 +20,28 @@ def gather(target: Array, values: Array, rows: Array) -> None:
 def gather_coded(target: Array, values: Array, codes: Array, rows: Array) -> None:
     for index in range(len(rows)):
         target[index] = values[codes[np.uint32(rows[index])]]
+
+
+@compiled
+def sort_by_tile(places: Array, within: Array, ends: Array, rows: Array) -> None:
+    """A stable counting sort of `rows` by their tiles. `ends` comes zeroed."""
+    for row in rows:
+        ends[np.uint32(row) >> TILE_BITS] += 1
+    start = 0
+    for tile in range(len(ends)):
+        ends[tile], start = start, start + ends[tile]
+    for index in range(len(rows)):
+        own = np.uint32(rows[index]) >> TILE_BITS
+        places[index], within[np.uint64(ends[own])] = ends[own], rows[index] & ((1 << TILE_BITS) - 1)
+        ends[own] += 1
+
+
+@compiled
+def gather_by_tile(target: Array, values: Array, within: Array, ends: Array) -> None:
+    start = 0
+    for tile, end in enumerate(ends):
+        gather(target[start:end], values[tile << TILE_BITS :], within[start:end])
+        start = end
 
 
 @compiled
