@@ -16,6 +16,7 @@ import torch
 from headrace.execution.passes import Pass
 from headrace.execution.spill import SpillBlock, as_batch, spill
 from headrace.kernels.buffers import upload
+from headrace.kernels.sorting import order_by_bounds
 from headrace.runtime.scratch import Scratch
 from headrace.runtime.threads import spread_on
 from headrace.schema import Schema
@@ -103,9 +104,12 @@ def _cut(schema: Schema, bounds: RangeBounds, table: Table) -> list[pa.RecordBat
 
 
 def _order_and_cuts(bounds: Table, table: Table) -> tuple[torch.Tensor, list[int]]:
-    # The sort is stable, so a bound's two copies end up just before and just after its own rows.
     keys = [concat([bound, table[name], bound]) for name, bound in bounds.columns.items()]
-    order = order_by([field for key in keys for field in sort_fields(key)]) - bounds.num_rows
+    fields, count = [field for key in keys for field in sort_fields(key)], bounds.num_rows
+    if len(fields) == 1 and table.device.type == "cpu":
+        return order_by_bounds(fields[0][count:-count], fields[0][:count])
+    # The sort is stable, so a bound's two copies end up just before and just after its own rows.
+    order = order_by(fields) - count
     is_row = (order >= 0) & (order < table.num_rows)
     places = (~is_row).nonzero().view(-1).tolist()
     return order[is_row], [place - number for number, place in enumerate(places)]

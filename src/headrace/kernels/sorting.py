@@ -1,5 +1,6 @@
 """Stable sorts of integers, and of strings by their bytes."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +17,17 @@ def order_of_integers(values: Tensor) -> Tensor:
         return torch.argsort(values, stable=True)
     items, spare = (empty(len(values), torch.int64, values.device).numpy() for _ in range(2))
     return torch.from_numpy(cpu.radix_order(values.numpy(), items, spare))
+
+
+def order_by_bounds(values: Tensor, bounds: Tensor) -> tuple[Tensor, list[int]]:
+    """The rows (int32) cut at some ascending `bounds`, and where each bound's own rows start and end.
+
+    Between two cuts the rows keep their order. It runs on the CPU, where it is far quicker than a sort.
+    """
+    order, parts = (empty(len(values), torch.int32, values.device) for _ in range(2))
+    ends = np.zeros(2 * len(bounds) + 1, np.int64)
+    cpu.order_by_bounds(order.numpy(), ends, parts.numpy(), values.numpy(), bounds.numpy())
+    return order, ends[:-1].tolist()
 
 
 def order_of_strings(data: Tensor, offsets: Tensor) -> Tensor:

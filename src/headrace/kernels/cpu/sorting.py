@@ -15,6 +15,7 @@ from headrace.kernels.cpu.primitives import (
 
 _SIGN = -(1 << 63)
 _MAX_DIGIT_BITS = 11
+_SEARCHES = 1024
 
 
 @compiled
@@ -66,6 +67,31 @@ def radix_order(values: Array, items: Array, spare: Array) -> Array:
     for index in range(count):
         items[index] &= row_mask
     return items
+
+
+@compiled
+def order_by_bounds(order: Array, ends: Array, parts: Array, values: Array, bounds: Array) -> None:
+    """A counting sort into the parts below, at and above each bound. `ends` comes zeroed."""
+    for first in range(0, len(values), _SEARCHES):
+        some, found = values[first : first + _SEARCHES], parts[first : first + _SEARCHES]
+        # Many binary searches go in step. One at a time, they are compiled to branches that mispredict.
+        found[:], left = 0, len(bounds)
+        while left > 1:
+            half = left >> 1
+            for row in range(len(some)):
+                found[row] += half * (bounds[np.uint32(found[row] + half)] <= some[row])
+            left -= half
+        for row in range(len(some)):
+            bound = bounds[np.uint32(found[row])]
+            found[row] = 2 * found[row] + (bound <= some[row]) + (bound < some[row])
+            ends[np.uint32(found[row])] += 1
+    start = 0
+    for part in range(len(ends)):
+        ends[part], start = start, start + ends[part]
+    for row in range(len(values)):
+        own = np.uint32(parts[row])
+        order[np.uint64(ends[own])] = row
+        ends[own] += 1
 
 
 @compiled
