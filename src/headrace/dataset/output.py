@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -281,7 +281,8 @@ def _sample_sizes(
     nbytes = columns.estimated_bytes(rows)
     scale = nbytes // _SHORT_SAMPLE_BYTES if nbytes > _MAX_SAMPLE_BYTES else 1
     first = rows[: max(1, len(rows) // scale)]
-    with columns.start_pass(worker, first) as scan:
+    # What a fit has kept must stay for the write.
+    with replace(columns, kept=None).start_pass(worker, first) as scan:
         sizes = [size for chunk in scan.map("Sizing files", measure) for size in chunk]
     return [(folder, size * len(rows) // len(first)) for folder, size in sizes]
 

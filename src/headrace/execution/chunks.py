@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Self
 
 import torch
@@ -139,8 +139,18 @@ class ChunkCache(SourceView):
         self._place = (rows, device)
         self._columns: dict[Chunk, dict[str, Column]] = {chunk: {} for chunk in chunks}
 
-    def chunks(self, rows: range, device: torch.device) -> list[Chunk] | None:
-        return list(self._columns) if self._columns and self._place == (rows, device) else None
+    def holds(self, rows: range, device: torch.device) -> bool:
+        """Whether the kept chunks are exactly these rows."""
+        return bool(self._columns) and self._place == (rows, device)
+
+    def chunks_in(self, rows: range, device: torch.device) -> dict[range, Chunk]:
+        """The kept chunks that lie wholly in `rows`, in order and by their own rows."""
+        bounds = pairwise(accumulate(map(rows_of, self._columns), initial=self._place[0].start))
+        return {
+            range(start, stop): chunk
+            for (start, stop), chunk in zip(bounds, self._columns, strict=True)
+            if device == self._place[1] and rows.start <= start and stop <= rows.stop
+        }
 
     def release(self) -> None:
         """Call it between passes only: a kept tensor may be in use on another thread's stream."""

@@ -107,16 +107,24 @@ class Pass:
         self.budget, self._limits = budget, ChunkLimits.within(budget, device)
         if max_rows:
             self._limits = replace(self._limits, rows=min(self._limits.rows, max_rows))
-        chunks = kept.chunks(rows, device)
-        if chunks is None or max(map(self._size, chunks)) > 2 * self._limits.nbytes:
+        plan = partial(plan_chunks, source, names, limits=self._limits)
+        held = {} if keep and not kept.holds(rows, device) else kept.chunks_in(rows, device)
+        if held and max(map(self._size, held.values())) <= 2 * self._limits.nbytes:
+            # A rank writes whole files, so its rows are only about those that it has fitted.
+            start, stop = min(each.start for each in held), max(each.stop for each in held)
+            before, after = (
+                plan(each) if each else [] for each in (range(rows.start, start), range(stop, rows.stop))
+            )
+            chunks = [*before, *held.values(), *after]
+        else:
             kept.release()
-            chunks = plan_chunks(source, names, rows, self._limits)
+            chunks = plan(rows)
             if keep and sum(map(self._size, chunks)) <= budget.device * _SHARE_FOR_KEPT_CHUNKS:
                 kept.keep(rows, chunks, device)
         self._chunks = chunks
         if any(span.rows < source.segment_rows[span.segment] for chunk in chunks for span in chunk):
             self._limits = self._limits.with_cut_segments(len(names))
-        self._keeps_what_it_reads = keep and source is kept and kept.chunks(rows, device) is not None
+        self._keeps_what_it_reads = keep and source is kept and kept.holds(rows, device)
         self.pool, self._sweeper = ThreadPool(device), Sweeper(device, budget)
 
     @staticmethod
