@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import torch
 from numpy.typing import NDArray
@@ -14,7 +15,6 @@ from headrace.kernels.buffers import download, empty
 from headrace.kernels.gather import Values, gather_block, host_gather
 from headrace.loader.batch import Batch, BlockLayout
 from headrace.loader.ragged import Ragged
-from headrace.runtime.device import CPU
 from headrace.runtime.threads import spread
 from headrace.schema import ColumnSchema, Schema, Tags
 from headrace.table import Coded, Column, Flat, Lists, Numbers, Table
@@ -122,13 +122,13 @@ class StackBatcher:
     def __init__(self, batcher: Batcher, places: Mapping[str, tuple[int, int, int]]) -> None:
         self._batcher = batcher
         self._lists = [(each, places[each.name][0]) for each in batcher._schema if each.is_list]
-        self._blocks: list[tuple[list[int], Tensor | None]] = []
+        self._blocks: list[tuple[list[int], NDArray[Any] | None]] = []
         for names in batcher._blocks:
             sizes = {places[name][0]: places[name][2] for name in names}
             starts = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
             order = [starts[places[name][0]] + places[name][1] for name in names]
             is_in_order = order == list(range(sum(sizes.values())))
-            self._blocks.append((list(sizes), None if is_in_order else torch.tensor(order, device=CPU)))
+            self._blocks.append((list(sizes), None if is_in_order else np.array(order)))
 
     def batch(self, stacks: Mapping[int, Column], rows: int) -> Batch | None:
         """None if a column must be converted or refused, which is left to the Batcher."""
@@ -141,13 +141,13 @@ class StackBatcher:
                 stack = stacks[number].expanded()
                 assert isinstance(stack, Numbers)
                 if stack.valid is None:
-                    parts.append(stack.values)
+                    parts.append(stack.values.numpy())
                 elif stack.values.is_floating_point():
-                    parts.append(stack.values.where(stack.valid, torch.nan))
+                    parts.append(np.where(stack.valid.numpy(), stack.values.numpy(), np.nan))
                 else:
                     return None
-            block = torch.cat(parts).view(-1, rows)
-            blocks.append(block if order is None else block.index_select(0, order))
+            block = np.concatenate(parts).reshape(-1, rows)
+            blocks.append(torch.from_numpy(block if order is None else block.take(order, 0)))
         lists = {each.name: _copied(_list_column(each, stacks[stack])) for each, stack in self._lists}
         return self._batcher._assembled(blocks, lists, rows)
 

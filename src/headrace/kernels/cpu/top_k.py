@@ -6,7 +6,10 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from headrace.kernels.cpu.primitives import Array, compiled
+from headrace.kernels.cpu.primitives import Array, compiled, prefetch
+
+# In float32. The processor's own prefetching stops at the end of each page.
+_AHEAD, _CACHE_LINE = 1024, 16
 
 
 @compiled
@@ -43,7 +46,10 @@ def block_scores(out: Array, queries: Array, vectors: Array, blocks: Array, allo
 @compiled
 def all_scores(out: Array, queries: Array, vectors: Array) -> None:
     """`out[query, item]` is their dot product. It reads the vectors once."""
+    width = vectors.shape[1]
     for item in range(len(vectors)):
+        for ahead in range(_AHEAD, _AHEAD + width, _CACHE_LINE):
+            prefetch(vectors, item * width + ahead)
         for query in range(len(queries)):
             out[query, item] = dot(queries[query], vectors[item])
 
