@@ -2,7 +2,7 @@
 
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from unittest import mock
 
 import numpy as np
@@ -365,3 +365,37 @@ def test_a_servers_call_is_silent_and_its_restocking_shares_the_model(device):
     for lowest, items in [(0, {7}), (-1, {5, 7}), (0, {7})]:
         assert set(stocked.predict(events()[:1], where=[("stock", ">", lowest)])["items"][0].as_py()) == items
     assert restocked(stocked, {"item": [4321], "stock": [1]}).model is not recommender.model
+
+
+def test_wide_arrow_tables_give_the_features_of_dicts_as_their_schema_changes(device):
+    random = np.random.default_rng(0)
+    numbers, ids, texts = ([f"{kind}{number}" for number in range(3)] for kind in "nit")
+    columns = {name: random.normal(size=50) for name in numbers}
+    columns |= {name: random.integers(9, size=50) for name in ids}
+    columns |= {name: random.integers(9, size=50).astype(str).tolist() for name in texts}
+    workflow = hr.Workflow((numbers >> ops.Normalize()) + ([*ids, *texts] >> ops.Categorify()))
+    model = Recorder(workflow.fit(hr.Dataset(pa.table(columns), device=device)).output_schema, device)
+    recommender = hr.Recommender(workflow, model)
+    table = request_from(pa.table(columns), 20, random, 0.2).append_column("note", [list(range(20))])
+
+    def with_column(name, values):
+        return table.set_column(table.column_names.index(name), name, values)
+
+    requests = [
+        table,
+        table.slice(11, 1),
+        table.select(table.column_names[::-1]),
+        pa.concat_tables([table, table]),
+        with_column("i1", table["i1"].cast(pa.int32())),
+        with_column("t1", table["t1"].dictionary_encode()),
+        with_column("t2", pa.nulls(20)),
+    ]
+    for request in requests:
+        for keep in ([], ["t0"], ["note"]):
+            model.batches = []
+            found, expected = (
+                outcome(partial(recommender.predict, each, keep=keep))
+                for each in (request, request.to_pydict())
+            )
+            assert (found[0].to_pydict(), found[1]) == (expected[0].to_pydict(), expected[1])
+            assert str(model.batches[0]) == str(model.batches[1])  # As text, NaN equals NaN.

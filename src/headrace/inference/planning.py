@@ -2,6 +2,7 @@
 
 import copy
 import operator
+from collections.abc import Mapping
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -19,16 +20,19 @@ from headrace.io.frames import frame_to_arrow, is_frame, table_of_python
 from headrace.io.small_frames import arrays_of, arrays_of_python
 from headrace.models.features import declared_features
 from headrace.schema import Schema
+from headrace.table.wide_batch import BatchLayout, WideBatch
 from headrace.workflow import Workflow, fitted_graph_of
+from headrace.workflow.fusion import MAX_FUSED_ROWS
 
 _MAX_CACHED_PREDICTORS = 64
+_MIN_WIDE_COLUMNS = 8
 
 
 class PlannedCall(NamedTuple):
     """A frame's columns and its number of rows, with the predictor for them."""
 
     predictor: Predictor
-    arrays: dict[str, pa.Array]
+    arrays: Mapping[str, pa.Array]
     rows: int
 
 
@@ -40,8 +44,12 @@ class Planner:
     ) -> None:
         self._sources, workflow = _sources(workflow, model, catalogue), copy.copy(workflow)
         self._inputs, self._unfiltered = workflow.input_schema, unfiltered_columns(workflow)
-        self._predictor = lru_cache(_MAX_CACHED_PREDICTORS)(partial(_predictor, workflow, model, features))
+        predictor = lru_cache(_MAX_CACHED_PREDICTORS)(partial(_predictor, workflow, model, features))
+        self._predictor = predictor
+        # A layout is hashed by its address, and a type by its text.
+        self._for_layout = lru_cache(1)(lambda layout, *rest: predictor(layout.names, layout.types, *rest))
         self.items = cache(partial(ModelItems, workflow, model, catalogue))
+        self._layout: BatchLayout | None = None
 
     def holds_for(self, workflow: Workflow, model: nn.Module, catalogue: Catalogue | None) -> bool:
         return all(map(operator.is_, self._sources, _sources(workflow, model, catalogue)))
@@ -50,6 +58,8 @@ class Planner:
         self, method: str, frame: Any, options: PredictOptions, device: torch.device
     ) -> PlannedCall:
         """Anything else than a frame or Python's rows is refused in the name of `method`."""
+        if (wide := self._for_wide_table(frame, options, device)) is not None:
+            return wide
         if is_frame(frame):
             arrays, rows = arrays_of(frame, self._inputs), len(frame)
             if others := [name for name in options.keep if name not in arrays]:
@@ -71,6 +81,23 @@ class Planner:
         arrays, rows = complete_arrays(self._unfiltered, arrays, rows)
         types = tuple([array.type for array in arrays.values()])
         return PlannedCall(self._predictor(tuple(arrays), types, options, device), arrays, rows)
+
+    def _for_wide_table(
+        self, frame: Any, options: PredictOptions, device: torch.device
+    ) -> PlannedCall | None:
+        """For a few rows of an Arrow table with many columns, which need no change before the workflow."""
+        if type(frame) is not pa.Table or frame.num_columns < _MIN_WIDE_COLUMNS or self._unfiltered:
+            return None
+        rows, schema, layout = frame.num_rows, frame.schema, self._layout
+        if not 0 < rows <= MAX_FUSED_ROWS or len(batches := frame.to_batches()) > 1:
+            return None
+        if layout is None or not layout.schema.equals(schema):
+            if self._inputs is None or pa.null() in schema.types or len(set(schema.names)) < len(schema):
+                return None
+            layout = self._layout = BatchLayout(schema, self._inputs)
+        if not layout.names or any(name not in layout.places for name in options.keep):
+            return None
+        return PlannedCall(self._for_layout(layout, options, device), WideBatch(batches[0], layout), rows)
 
 
 def _sources(workflow: Workflow, model: nn.Module, catalogue: Catalogue | None) -> tuple[object, ...]:

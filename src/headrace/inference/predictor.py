@@ -104,7 +104,7 @@ class Predictor:
                     predictions = self._to_arrow(self.predict_chunks([chunk], ranks, InputCounts()))
             else:
                 counts = InputCounts()
-                raw = Dataset(pa.table(arrays), columns=list(arrays), device=self.device)
+                raw = Dataset(pa.table(dict(arrays)), columns=list(arrays), device=self.device)
                 table = self.inputs.rows(lazy_table_of(raw))
                 with table.start_pass(range(table.num_rows), max_rows=CHUNK_ROWS) as scan:
                     chunks = scan.map("Scoring", self.inputs.of_chunk)

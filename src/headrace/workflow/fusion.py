@@ -18,6 +18,7 @@ from headrace.table import Column, Table
 from headrace.table.arrow import from_arrow, to_arrow
 from headrace.table.concat import concat
 from headrace.table.dtypes import is_opaque
+from headrace.table.wide_batch import WideBatch
 from headrace.workflow.evaluation import inputs_in_use
 from headrace.workflow.plan import Group, Plan, StateKey, States, Step, Value, steps_behind, values_behind
 
@@ -136,6 +137,8 @@ class FusedPlan:
     ) -> Column:
         """A stack that no call has made as it is."""
         if names := self._raw_names[number]:
+            if type(arrays) is WideBatch and device.type == "cpu" and (stack := arrays.stacked(names)):
+                return stack
             read = [arrays[name] for name in names]
             # A fused state goes by position, which a dictionary would hide.
             if len(read) == 1 or pa.DictionaryArray not in map(type, read):
