@@ -3,6 +3,7 @@
 import numpy as np
 
 from headrace.kernels.cpu.primitives import Array, Bytes, compiled, copy_bytes, load64, mix, prefetch, store64
+from headrace.kernels.cpu.sorting import counts_to_starts
 
 TILE_BITS = 16
 _ROUNDS = 6
@@ -27,9 +28,7 @@ def sort_by_tile(places: Array, within: Array, ends: Array, rows: Array) -> None
     """A stable counting sort of `rows` by their tiles. `ends` comes zeroed."""
     for row in rows:
         ends[np.uint32(row) >> TILE_BITS] += 1
-    start = 0
-    for tile in range(len(ends)):
-        ends[tile], start = start, start + ends[tile]
+    counts_to_starts(ends)
     for index in range(len(rows)):
         own = np.uint32(rows[index]) >> TILE_BITS
         places[index], within[np.uint64(ends[own])] = ends[own], rows[index] & ((1 << TILE_BITS) - 1)

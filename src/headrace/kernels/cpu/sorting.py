@@ -19,17 +19,24 @@ _SEARCHES = 1024
 
 
 @compiled
+def counts_to_starts(counts: Array) -> None:
+    """Replace each count by the sum of those before it, as a counting sort needs."""
+    total = 0
+    for index in range(len(counts)):
+        counts[index], total = total, total + counts[index]
+
+
+@compiled
 def _sort_by_bits(items: Array, spare: Array, low: int, high: int) -> tuple[Array, Array]:
     """Sort stably by the bits from `low` up to `high`. Returns the result, and the other array."""
     passes = -(-(high - low) // _MAX_DIGIT_BITS)
     bits = -(-(high - low) // passes)
     mask = (1 << bits) - 1
     for shift in range(low, high, bits):
-        places, total = np.zeros(mask + 1, np.int64), 0
+        places = np.zeros(mask + 1, np.int64)
         for item in items:
             places[np.uint64(shift_right(item, shift) & mask)] += 1
-        for digit in range(mask + 1):
-            places[digit], total = total, total + places[digit]
+        counts_to_starts(places)
         for item in items:
             own = np.uint64(shift_right(item, shift) & mask)
             store64(spare, 8 * places[own], item)
@@ -85,9 +92,7 @@ def order_by_bounds(order: Array, ends: Array, parts: Array, values: Array, boun
             bound = bounds[np.uint32(found[row])]
             found[row] = 2 * found[row] + (bound <= some[row]) + (bound < some[row])
             ends[np.uint32(found[row])] += 1
-    start = 0
-    for part in range(len(ends)):
-        ends[part], start = start, start + ends[part]
+    counts_to_starts(ends)
     for row in range(len(values)):
         own = np.uint32(parts[row])
         order[np.uint64(ends[own])] = row
