@@ -56,7 +56,7 @@ def clicks_of(count: int, device: torch.device) -> hr.Dataset:
 
 def compare(build: Callable[[], torch.nn.Module], rows: hr.Dataset, batch_size: int, runs: int) -> dict:
     """The two take turns, so that a change in the machine's speed affects both."""
-    seconds, losses = {"single": [], "distributed": []}, {}
+    seconds, losses = ({"single": [], "distributed": []} for _ in range(2))
     for _ in range(runs):
         for way, times in seconds.items():
             torch.manual_seed(0)
@@ -64,10 +64,10 @@ def compare(build: Callable[[], torch.nn.Module], rows: hr.Dataset, batch_size: 
             as_a_rank = patch("headrace.training.trainer.is_alone", return_value=False)
             with as_a_rank if way == "distributed" else nullcontext():
                 times.append(batch_size / rows_per_second(trainer, rows))
-            losses[way] = next(value for name, value in trainer.history[-1].items() if "loss" in name)
+            losses[way].append(next(value for name, value in trainer.history[-1].items() if "loss" in name))
     ratio = median(seconds["distributed"]) / median(seconds["single"])
     is_slow = rows.device.type == "cuda" and ratio > MAX_RATIO_ON_GPU
-    failed = is_slow or not math.isclose(*losses.values(), rel_tol=0.01)
+    failed = is_slow or not math.isclose(*map(median, losses.values()), rel_tol=0.01)
     return {"seconds_per_step": seconds, "ratio": ratio, "losses": losses, "failed": failed}
 
 

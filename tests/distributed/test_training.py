@@ -187,7 +187,7 @@ def test_what_two_ranks_began_ends_on_four_or_one_as_in_one_process(runs, kind):
 
 
 @pytest.mark.parametrize("kind", script.GRAPHED)
-def test_ranks_that_replay_graphs_at_different_steps_train_as_without_them(runs, kind):
+def test_ranks_that_replay_graphs_at_different_steps_train_as_without_them(runs, kind, device):
     run, (rows, batch_size) = runs[kind], script.GRAPHED[kind]
     steps = 2 * -(-rows // batch_size)
     first, second = (report["graphed"] for report in run.two)
@@ -195,9 +195,11 @@ def test_ranks_that_replay_graphs_at_different_steps_train_as_without_them(runs,
     torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
     # The update is replayed in all but the first two steps, and the backward pass where the batch allows.
     replays = [sorted(each["replays"]) for each in (first, second)]
-    for *of_backward, of_update in replays:
+    # So is the update of DLRM's table, but only on a GPU, since the stand-in cannot record a Numba kernel.
+    kinds = 2 if device.type == "cuda" else 1
+    for *of_others, of_update in replays:
         assert of_update == steps - 2
-        assert steps / 2 < sum(of_backward) <= steps - 2
+        assert (kinds if kind == "DLRM" else 1) * steps / 2 < sum(of_others) <= kinds * (steps - 2)
     assert first["replays"] != second["replays"]
 
 
@@ -213,13 +215,12 @@ def test_four_ranks_compute_the_families_without_steps_as_one_process_does(runs,
         }
 
 
-@pytest.mark.parametrize(
-    ("name", "dtype"), [("pooled", torch.bfloat16), ("mixed", torch.float32), ("unused", torch.float32)]
-)
+@pytest.mark.parametrize(("name", "dtype"), [("pooled", torch.bfloat16), ("mixed", torch.float32)])
 def test_every_rank_gathers_every_use_of_a_table(runs, device, name, dtype):
     parts = [script.table_gradients(rank, device)[name].expanded(torch.float32) for rank in range(4)]
     expected = [torch.cat(each) for each in zip(*parts, strict=True)]
     for report in reports_of_four(runs):
+        assert report["gathered"].keys() == {"pooled", "mixed"}
         assert report["gathered"][name][0] == dtype
         torch.testing.assert_close(report["gathered"][name][1], expected, rtol=0, atol=0)
 

@@ -16,7 +16,7 @@ import headrace as hr
 from headrace.distributed.ranks import on_first_rank
 from headrace.distributed.world import current_world
 from headrace.kernels.adagrad import RowGradients
-from headrace.training import checkpoint_blocks, checkpoints, distributed_step
+from headrace.training import checkpoint_blocks, checkpoints, table_gather
 from tests.distributed.launching import join
 from tests.tasks.test_contract import CASES
 from tests.training.recorded_graphs import counting_replays
@@ -125,7 +125,7 @@ class Job:
         """Gradients travel as a GPU sends them. The result has the number of `replays` of each graph."""
         with (
             counting_replays(self.device) as replays,
-            patch.object(distributed_step, "_compacted", lambda gradients, dtype: gradients),
+            patch.object(table_gather, "_compacted", lambda gradients, dtype: gradients),
         ):
             result = self.fit_few_rows()
         return result | {"replays": [replays.count(graph) for graph in dict.fromkeys(replays)]}
@@ -193,9 +193,9 @@ def table_gradients(rank, device):
 
 def gathered_gradients(rank, device):
     own = table_gradients(rank, device)
-    with patch.object(distributed_step, "_compacted", lambda gradients, dtype: gradients):
-        gathers = distributed_step.start_gathering(own, dict.fromkeys(own, torch.float32))
-    found = {name: wait() for name, wait in gathers.items()}
+    gather = table_gather.TableGather(dict.fromkeys(own, torch.float32))
+    with patch.object(table_gather, "_compacted", lambda gradients, dtype: gradients):
+        found = gather.start(gather.prepared(own))().gradients()
     return {name: (each.values.dtype, each.expanded(torch.float32)) for name, each in found.items()}
 
 

@@ -53,17 +53,17 @@ def start_all_reduce(tensor: Tensor) -> Callable[[], None]:
     return wait
 
 
-def start_all_gather(tensor: Tensor) -> Callable[[], Tensor]:
-    """Begin to stack the ranks' tensors, which have one shape. The result gives the stack."""
+def start_all_gather(tensor: Tensor, stack: Tensor) -> Callable[[], None]:
+    """Begin to fill `stack` with the ranks' tensors, all of one shape. Call the result before using it."""
     sent = _sendable(tensor)
-    stack = sent.new_empty(group_size(), *sent.shape)
+    received = stack if sent.device == stack.device else torch.empty_like(stack, device=sent.device)
     # PyTorch 2.13 renamed it.
     gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-    work: Any = gather(stack.flatten(0, 1), sent, async_op=True)
+    work: Any = gather(received.flatten(0, 1), sent, async_op=True)
 
-    def wait() -> Tensor:
+    def wait() -> None:
         work.wait()
-        return stack.to(tensor.device)
+        stack.copy_(received)
 
     return wait
 

@@ -2,7 +2,7 @@
 
     forward and backward passes, which leave the dense gradients in buckets        a CUDA graph
     all-gather of the replicated tables' gradients, then all-reduce of the buckets
-    the tables' update, while the buckets travel
+    the tables' update, while the buckets travel                                   a CUDA graph
     clipping, AdamW and the moving average                                         a CUDA graph
 
 No graph holds a collective. So each rank captures, replays or launches a step as its own batch allows, and
@@ -18,15 +18,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from headrace.distributed.collectives import all_gather_ints, all_reduce, start_all_gather, start_all_reduce
-from headrace.distributed.world import current_world
+from headrace.distributed.collectives import all_reduce, start_all_reduce
 from headrace.kernels.adagrad import RowGradients
 from headrace.loader import Batch
 from headrace.tasks.family import Task
 from headrace.tasks.hyperparameters import Hyperparameters
-from headrace.training.graphs import GraphedCall, GraphedStep
+from headrace.training.graphs import GraphedCalls, GraphedStep
 from headrace.training.parallel.parallelism import Parallelism
 from headrace.training.step import TrainStep
+from headrace.training.table_gather import OwnGradients, TableGather
 
 # PyTorch's fused kernels are slower on a tensor whose address is not a multiple of this many numbers.
 _ALIGNMENT = 8
@@ -35,7 +35,8 @@ _ALIGNMENT = 8
 class _Gradients(NamedTuple):
     """What a rank's backward passes leave outside the buckets, and whether they used all that is in them."""
 
-    tables: dict[str, RowGradients]
+    tables: dict[str, OwnGradients]
+    table_shards: dict[str, RowGradients]
     dense_shards: dict[str, Tensor]
     uses_all: bool
 
@@ -51,11 +52,8 @@ class DistributedStep(TrainStep):
     ) -> None:
         super().__init__(task, parallelism, hyperparameters, device)
         self._sharded = parallelism.sharded_rows().keys()
-        self._table_types = {
-            name: squares.dtype
-            for name, squares in parallelism.table_state().items()
-            if name not in self._sharded
-        }
+        tables = parallelism.table_state().items()
+        self._gather = TableGather({name: each.dtype for name, each in tables if name not in self._sharded})
         replicated = {name: each for name, each in self._dense.items() if name not in self._sharded}
         # Each head's targets and each parameter's users travel with the gradients, in no further collective.
         counters = self._head_weights, self._head_weights.new_empty(len(replicated))
@@ -69,26 +67,29 @@ class DistributedStep(TrainStep):
     def graphed(self) -> Callable[..., None]:
         if not self._is_capturable:
             return self
-        update_all = GraphedCall(partial(self._update, self._summed), self.device)
-        return partial(self._run_with, GraphedStep(self._backward, self.device), update_all)
+        return partial(self._run_with, GraphedStep(self._backward, self.device), GraphedCalls(self.device))
 
     def _run_with(
-        self, backward: Callable[..., _Gradients], update_all: GraphedCall | None, *batches: Batch
+        self, backward: Callable[..., _Gradients], graphs: GraphedCalls | None, *batches: Batch
     ) -> None:
         if len(self._shares) > 1:  # A single head's share does not depend on its count.
             self._shares.copy_(self._divisor_and_shares(all_reduce(self._target_counts(batches)))[1])
         own = backward(*batches)
 
-        gathers = start_gathering(own.tables, self._table_types)
+        wait_for_tables = self._gather.start(own.tables)
         reductions = [start_all_reduce(bucket) for bucket in self._buckets]
-        self._parallelism.step_tables(own.tables | {name: wait() for name, wait in gathers.items()})
+        tables = wait_for_tables()
+        if graphs is not None and tables.messages and self.device.type == "cuda":
+            graphs.run(tables.place, lambda: self._parallelism.step_tables(tables.gradients()))
+        else:
+            self._parallelism.step_tables(tables.gradients() | own.table_shards)
         for wait in reductions:
             wait()
 
         # A parameter that no rank used is left out, so that AdamW does not decay it.
         used = self._summed if own.uses_all else dict(compress(self._summed.items(), self._users.tolist()))
-        if update_all is not None and len(used) == len(self._dense):
-            update_all()
+        if graphs is not None and len(used) == len(self._dense):
+            graphs.run("dense", partial(self._update, self._summed))
         else:
             self._update(used | own.dense_shards)
 
@@ -102,7 +103,9 @@ class DistributedStep(TrainStep):
                 self._users[index].zero_()
         if used := [name for name in self._summed if name in gradients]:
             torch._foreach_copy_([self._summed[name] for name in used], list(map(gradients.pop, used)))
-        return _Gradients(self._parallelism.take_table_gradients(), gradients, len(used) == len(self._summed))
+        tables = self._parallelism.take_table_gradients()
+        shards = {name: each for name, each in tables.items() if name in self._sharded}
+        return _Gradients(self._gather.prepared(tables), shards, gradients, len(used) == len(self._summed))
 
     def _update(self, gradients: Mapping[str, Tensor]) -> None:
         self._counts += self._targets
@@ -112,19 +115,6 @@ class DistributedStep(TrainStep):
         shards = {name: each for name, each in gradients.items() if name in self._sharded}
         norm = super()._norm_of({name: each for name, each in gradients.items() if name not in shards})
         return (norm.square() + all_reduce(super()._norm_of(shards).square())).sqrt() if shards else norm
-
-
-class _Size(NamedTuple):
-    """The size of a table's gradient. It travels as bfloat16 unless that of some rank `is_wider`."""
-
-    uses: int
-    values: int
-    is_wider: int
-
-    @classmethod
-    def of(cls, gradients: RowGradients) -> "_Size":
-        rows, values, _ = gradients
-        return cls(len(rows), len(values), len(values) > 0 and values.dtype != torch.bfloat16)
 
 
 def _bucketed(tensors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
@@ -138,57 +128,3 @@ def _bucketed(tensors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         buckets[each.dtype].as_strided(each.shape, torch.empty_like(each, device="meta").stride(), start)
         for each, start in zip(tensors, starts, strict=True)
     ]
-
-
-def start_gathering(
-    gradients: Mapping[str, RowGradients], dtypes: Mapping[str, torch.dtype]
-) -> dict[str, Callable[[], RowGradients]]:
-    """For each table in `dtypes`, a function that waits for the gradients of all ranks and gives them.
-
-    The hosts know the sizes, and tell each other while the devices still compute the values.
-    """
-    if not dtypes:
-        return {}
-    own = {name: _compacted(gradients[name], dtype) for name, dtype in dtypes.items()}
-    sizes = all_gather_ints([_Size.of(each) for each in own.values()]).max(0).tolist()
-    return {
-        name: _start_gathering_rows(own[name], _Size(*largest), dtype)
-        for (name, dtype), largest in zip(dtypes.items(), sizes, strict=True)
-    }
-
-
-def _compacted(gradients: RowGradients, dtype: torch.dtype) -> RowGradients:
-    """On the CPU, with each row once. For a GPU the host would have to wait, to learn how many those are."""
-    if gradients.values.is_cuda:
-        return gradients
-    rows, values = gradients.expanded(dtype)
-    distinct, slots = rows.unique(return_inverse=True)
-    return RowGradients(
-        distinct, values.new_zeros(len(distinct), values.shape[1]).index_add_(0, slots, values)
-    )
-
-
-def _start_gathering_rows(
-    own: RowGradients, largest: _Size, dtype: torch.dtype
-) -> Callable[[], RowGradients]:
-    """The uses of a table on all ranks, in the order of the ranks. NCCL takes only dense tensors of one size.
-
-    Every rank gets the same, and its update gives equal bits for equal inputs, so the copies cannot drift.
-    """
-    rows, values, sources = own
-    if largest.uses == 0:
-        return lambda: own
-    uses = torch.full((2, largest.uses), -1, dtype=torch.int32, device=rows.device)
-    uses[0, : len(rows)] = rows
-    uses[1, : len(rows)] = torch.arange(len(rows), device=rows.device) if sources is None else sources
-    uses[1] += current_world().rank * largest.values
-    values = values.to(dtype if largest.is_wider else torch.bfloat16)
-    if len(values) < largest.values:
-        values = torch.cat([values, values.new_zeros(largest.values - len(values), values.shape[1])])
-    all_uses, all_values = start_all_gather(uses), start_all_gather(values)
-
-    def wait() -> RowGradients:
-        all_rows, all_sources = all_uses().transpose(0, 1).contiguous().flatten(1)
-        return RowGradients(all_rows, all_values().flatten(0, 1), all_sources)
-
-    return wait

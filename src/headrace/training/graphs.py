@@ -5,7 +5,7 @@ spare, and a few graphs with slots of different sizes cover a loader's batches.
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -85,18 +85,21 @@ class GraphedStep(Generic[Result]):
         return _Recording(graph, slot, result)
 
 
-class GraphedCall:
-    """Likewise, work that takes no batch and gives no result, and so needs only one graph."""
+class GraphedCalls:
+    """Likewise, kinds of work that take no batch and give no result, each of which needs only one graph."""
 
-    def __init__(self, work: Callable[[], None], device: torch.device) -> None:
-        self._work, self._device, self._calls = work, device, 0
-        self._graph: torch.cuda.CUDAGraph | None = None
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
+        self._unrecorded_calls: Counter[Hashable] = Counter()
 
-    def __call__(self) -> None:
-        if self._calls == _STEPS_BEFORE_CAPTURE:
-            self._graph, _ = capture(self._work, self._device, None)
-        self._calls += 1
-        if self._graph is None:
-            self._work()
+    def run(self, kind: Hashable, work: Callable[[], None]) -> None:
+        """All work of one `kind` makes the same calls, on tensors with the same shapes and addresses."""
+        if kind not in self._graphs and len(self._graphs) < _MAX_GRAPHS:
+            if self._unrecorded_calls[kind] == _STEPS_BEFORE_CAPTURE:
+                self._graphs[kind], _ = capture(work, self._device, next(iter(self._graphs.values()), None))
+            self._unrecorded_calls[kind] += 1
+        if kind in self._graphs:
+            self._graphs[kind].replay()
         else:
-            self._graph.replay()
+            work()

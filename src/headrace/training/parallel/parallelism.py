@@ -41,7 +41,7 @@ class Parallelism(Protocol):
         """What this rank's backward passes have found for each table, which is left without a gradient."""
 
     def step_tables(self, gradients: Mapping[str, RowGradients]) -> None:
-        """Apply the gradients, which must be those of all ranks."""
+        """Apply the gradients, which must be those of all ranks. A table without one stays as it is."""
 
     def broadcast_weights(self) -> None:
         """Give all ranks rank 0's values of the weights and buffers of which each has a copy."""

@@ -72,8 +72,8 @@ class Replicated:
         }
 
     def step_tables(self, gradients: Mapping[str, RowGradients]) -> None:
-        for name, (_, optimizer) in self._tables.items():
-            optimizer.step(gradients[name])
+        for name, each in gradients.items():
+            self._tables[name][1].step(each)
 
     def broadcast_weights(self) -> None:
         sharded = self.sharded_rows()
