@@ -18,7 +18,7 @@ from benchmarks.criteo_shaped import Logs, generate
 from benchmarks.results import add_json_flag, write_result
 
 MAX_SECONDS, JUDGED_ROWS = {"first time": 6.0, "new process": 1.8}, 32_000_000
-CACHES = ("NUMBA_CACHE_DIR", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH", "TRITON_CACHE_DIR")
+CACHES = ("NUMBA_CACHE_DIR", "XDG_CACHE_HOME", "CUDA_CACHE_PATH", "TRITON_CACHE_DIR")
 
 
 # As a program of its own, so that nothing is imported before its time.

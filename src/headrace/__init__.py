@@ -3,7 +3,10 @@
 Names are imported on first use, so that the command line starts without PyTorch.
 """
 
+import gc
+import sys
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from headrace.version import __version__
@@ -98,10 +101,24 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
-        return getattr(import_module(f"headrace.{_HOMES[name]}"), name)
+        return getattr(_imported(_HOMES[name]), name)
     if name in ("models", "ops"):
-        return import_module(f"headrace.{name}")
+        return _imported(name)
     raise AttributeError(f"module 'headrace' has no attribute {name!r}")
+
+
+def _imported(name: str) -> ModuleType:
+    """The collector is kept off the new objects, since its passes would add half to the import's time."""
+    if (name := f"headrace.{name}") in sys.modules or not gc.isenabled():
+        return import_module(name)
+    gc.disable()
+    try:
+        return import_module(name)
+    finally:
+        if not gc.get_freeze_count():  # This moves them to the oldest generation without a pass.
+            gc.freeze()
+            gc.unfreeze()
+        gc.enable()
 
 
 def __dir__() -> list[str]:

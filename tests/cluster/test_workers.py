@@ -332,8 +332,6 @@ def test_each_worker_of_a_local_cluster_binds_and_measures_its_own_gpu(monkeypat
         "get_per_process_memory_fraction": lambda index: 1.0,
     }.items():
         monkeypatch.setattr(torch.cuda, name, answer)
-    cupy = SimpleNamespace(Device=lambda index: SimpleNamespace(use=lambda: bound.append(index)))
-    monkeypatch.setattr("headrace.runtime.device.cupy", lambda: SimpleNamespace(cuda=cupy))
     monkeypatch.setattr("distributed.SpecCluster", environments_of)
     state, manager = SimpleNamespace(nthreads=1), SimpleNamespace(memory_limit=None)
     monkeypatch.setattr(
@@ -348,7 +346,7 @@ def test_each_worker_of_a_local_cluster_binds_and_measures_its_own_gpu(monkeypat
         monkeypatch.setenv(name, value)
         for asked in (None, "cuda"):
             context = on_worker._context(asked, None)
-            assert bound[-2:] == [context.device, index] == [torch.device("cuda", index), index]
+            assert bound[-1] == context.device == torch.device("cuda", index)
             assert context.budget.device == int(0.6 * free[index])
         assert on_worker._context("cpu", None).device.type == "cpu"
     assert index == 1

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from headrace.kernels import cuda
+from headrace.kernels.cuda import compiler
 
 KERNELS = Path(cuda.__file__).parents[1]
 
@@ -115,9 +116,9 @@ def test_an_installation_that_cannot_be_written_to_runs_the_new_code(tmp_path, h
     assert installed.run() == ([1, 2, 1, 1], False)
 
 
-def test_the_text_that_cupy_keys_its_cache_on_holds_all_of_a_kernels_source():
+def test_the_text_that_the_gpus_cache_is_keyed_on_holds_all_of_a_kernels_source():
     headers = [header.read_text() for header in KERNELS.glob("cuda/*.cuh")]
-    sources = [cuda.source_of(file.stem) for file in KERNELS.glob("cuda/*.cu")]
+    sources = [compiler.source_of(file.stem) for file in KERNELS.glob("cuda/*.cu")]
     assert headers
     assert sources
     for source in sources:

@@ -12,7 +12,6 @@ import torch
 from headrace.kernels import cuda
 from headrace.kernels.cpu import gather
 from headrace.kernels.cuda import nvcomp
-from headrace.runtime import device as devices
 from headrace.runtime import threads
 from tests.loader.watching import gpus_named, tensors_in
 
@@ -20,7 +19,7 @@ from tests.loader.watching import gpus_named, tensors_in
 class FakeGpus:
     def __init__(self, monkeypatch):
         self.uses = []
-        """(thread, what, the GPU that was named, the thread's current GPU for PyTorch and for CuPy)"""
+        """(thread, what, the GPU that was named, the thread's current GPU)"""
         self._thread = threading.local()
         replacements = {
             "is_available": lambda: True,
@@ -28,7 +27,6 @@ class FakeGpus:
             "current_device": self.current,
             "set_device": lambda device: setattr(self._thread, "torch", device.index),
             "device": self._scope,
-            "Stream": self._stream,
             "current_stream": self._stream,
             "set_stream": lambda stream: self._note("set_stream", stream.device),
             "Event": lambda: SimpleNamespace(record=lambda stream: self._note("event", stream.device)),
@@ -40,8 +38,7 @@ class FakeGpus:
         for name, replacement in replacements.items():
             monkeypatch.setattr(torch.cuda, name, replacement)
         monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0, raising=False)
-        cupy = SimpleNamespace(cuda=SimpleNamespace(Device=self._cupy_device))
-        monkeypatch.setattr(devices, "cupy", lambda: cupy)
+        monkeypatch.setattr(threads, "new_stream", self._stream)
         monkeypatch.setattr(threads, "_streams", threads._streams.__wrapped__)
         monkeypatch.setattr(nvcomp, "library", lambda: None)
         monkeypatch.setattr(cuda, "launch", self._launch)
@@ -49,9 +46,6 @@ class FakeGpus:
     def current(self):
         """A new thread starts on GPU 0."""
         return getattr(self._thread, "torch", 0)
-
-    def bound(self):
-        return self.current(), getattr(self._thread, "cupy", 0)
 
     def run(self, function, args, kwargs):
         """For `intercepting_torch`."""
@@ -76,7 +70,7 @@ class FakeGpus:
         return result
 
     def _note(self, what, device):
-        self.uses.append((threading.current_thread().name, what, str(device), self.bound()))
+        self.uses.append((threading.current_thread().name, what, str(device), self.current()))
 
     def _answer(self, answer):
         return lambda device=None: self._note("query", device) or answer
@@ -86,9 +80,6 @@ class FakeGpus:
         return SimpleNamespace(
             device=device, cuda_stream=0, synchronize=lambda: None, wait_event=lambda _: None
         )
-
-    def _cupy_device(self, index):
-        return SimpleNamespace(use=lambda: setattr(self._thread, "cupy", index))
 
     @contextmanager
     def _scope(self, device):

@@ -45,7 +45,7 @@ def test_L12_a_rank_uses_its_own_gpu_and_no_other(tmp_path, monkeypatch, file_ro
     in_pools = [(what, bound) for thread, what, _, bound in gpus.uses if thread.startswith("headrace")]
     if sum(file_rows) > 1:
         assert {what for what, _ in in_pools} >= {"allocate", "pin", "set_stream", "event"}
-        assert {bound for _, bound in in_pools} == {(1, 1)}
+        assert {bound for _, bound in in_pools} == {1}
     assert gpus.current() == 0
 
 
@@ -53,7 +53,7 @@ def test_init_binds_the_local_ranks_gpu(monkeypatch):
     gpus = FakeGpus(monkeypatch)
     monkeypatch.setenv("LOCAL_RANK", "3")
     assert hr.init().device == torch.device("cuda:3")
-    assert gpus.bound() == (3, 3)
+    assert gpus.current() == 3
 
 
 @pytest.fixture

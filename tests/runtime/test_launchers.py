@@ -32,7 +32,6 @@ def launch(monkeypatch, variables, *, gpus=4, bound=0, cores=16, quota=None):
     monkeypatch.setattr(threads, "cgroup_cores", lambda: quota)
     monkeypatch.setattr(memory, "cgroup_room", lambda: None)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=2000))
-    monkeypatch.setattr(devices, "cupy", lambda: None)
     answers = {"is_available": True, "is_initialized": True, "device_count": gpus, "current_device": bound}
     answers |= {"mem_get_info": (2000, 2000), "memory_reserved": 0, "memory_allocated": 0}
     for name, answer in answers.items():

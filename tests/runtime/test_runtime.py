@@ -34,7 +34,6 @@ def test_a_missing_device_is_an_error_and_never_a_fallback(asked):
 def test_the_local_rank_picks_the_gpu(monkeypatch, visible, local_rank, index):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
-    monkeypatch.setattr(devices, "cupy", lambda: None)
     for name, value in {"RANK": 7, "WORLD_SIZE": 8, "LOCAL_RANK": local_rank}.items():
         monkeypatch.setenv(name, str(value))
     if index is None:

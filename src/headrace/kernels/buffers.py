@@ -1,7 +1,7 @@
 """Allocation, and copies between the host and a device that go through pinned memory.
 
-PyTorch's pinned allocator reuses a buffer only after the event of the last copy from it, so a
-staging buffer may be dropped as soon as its copy is queued.
+PyTorch's pinned allocator reuses a buffer only after the event of the last copy from it, so a small
+buffer may be dropped as soon as its copy is queued. The copy of a large one is waited for.
 """
 
 import math
@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from headrace.runtime import pinned
 from headrace.runtime.device import synchronize
 
 _POOLED_FROM_BYTES = 1 << 18
@@ -30,11 +31,18 @@ def empty(shape: int | tuple[int, ...], dtype: torch.dtype, device: torch.device
     return torch.empty(shape, dtype=dtype, device=device)
 
 
-def staging(count: int, device: torch.device, dtype: torch.dtype = torch.uint8) -> Tensor:
-    """A host buffer to fill and then move to `device` with `non_blocking=True`."""
+def staging(count: int, device: torch.device) -> Tensor:
+    """Bytes on the host, to fill and then `send` to `device`."""
     if device.type == "cpu":
-        return empty(count, dtype, device)
-    return torch.empty(count, dtype=dtype, pin_memory=True)
+        return empty(count, torch.uint8, device)
+    if count >= pinned.MIN_BYTES:
+        return pinned.pinned_bytes(count, device)
+    return torch.empty(count, dtype=torch.uint8, pin_memory=True)
+
+
+def send(staged: Tensor, target: Tensor) -> Tensor:
+    """Copy all of a `staging` buffer to `target`. The buffer may be dropped afterwards."""
+    return target.copy_(staged, non_blocking=len(staged) < pinned.MIN_BYTES)
 
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
@@ -47,10 +55,13 @@ def download(tensor: Tensor) -> NDArray[Any]:
     """`tensor` on the host for a short while: a GPU's lands in pinned memory, which is scarce."""
     if not tensor.is_cuda:
         return tensor.numpy()
-    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
-    pinned.copy_(tensor, non_blocking=True)
+    if tensor.nbytes >= pinned.MIN_BYTES:
+        target = pinned.pinned_bytes(tensor.nbytes, tensor.device).view(tensor.dtype).view(tensor.shape)
+    else:
+        target = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+    target.copy_(tensor, non_blocking=True)
     synchronize(tensor.device)
-    return pinned.numpy()
+    return target.numpy()
 
 
 @cache

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from headrace.errors import HeadraceError, whole_number
 from headrace.loader.ragged import Ragged
-from headrace.runtime.device import cupy, device_scope
+from headrace.runtime.device import cuda_extra, device_scope
 from headrace.schema import Schema, Tags
 
 # On a GPU, XLA takes a view at any address but then refuses to compute on it.
@@ -148,7 +148,7 @@ def to_cupy(columns: BatchColumns) -> dict[str, Any]:
             raise HeadraceError("CuPy needs a batch on a GPU. Load with device='cuda', or use to_numpy().")
         # Given the tensor and not its capsule, CuPy has its stream wait for PyTorch's.
         with torch.cuda.device(tensor.device):
-            return cupy().from_dlpack(tensor)
+            return cuda_extra("cupy").from_dlpack(tensor)
 
     return _converted(columns, convert)
 

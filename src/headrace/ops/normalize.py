@@ -88,8 +88,10 @@ class Normalize(Extendable[Moments], Fusable, ReadsNumbers):
         return _summary(values, weights, None)
 
     def merge(self, summaries: Table) -> Table:
-        counts, means, squares = (summaries.tensor(name) for name in _SUMMARY)
-        return _summary(means, counts, squares.sum())
+        # They are short, and a GPU would take longer to load its kernels than the host takes for the sums.
+        counts, means, squares = (summaries.tensor(name).cpu() for name in _SUMMARY)
+        merged = _summary(means, counts, squares.sum())
+        return _as_table(*(merged.tensor(name).to(summaries.device) for name in _SUMMARY))
 
     def finish(self, summary: Table, inputs: Schema) -> Moments:
         count, mean, squares = torch.cat([summary.tensor(name) for name in _SUMMARY]).tolist()

@@ -13,6 +13,7 @@ import torch
 from headrace.runtime.device import device_scope
 from headrace.runtime.forking import ForkSafeLock
 from headrace.runtime.memory import Budget
+from headrace.runtime.pinned import release_free_blocks
 
 Result = TypeVar("Result")
 
@@ -121,7 +122,9 @@ def _return_host_memory(device: torch.device) -> None:
     pa.default_memory_pool().release_unused()
     if _malloc_trim:
         _malloc_trim(0)
-    # PyTorch rounds pinned buffers up to powers of two, and keeps some of every size.
-    if device.type == "cuda" and (empty_pinned_cache := getattr(torch._C, "_host_emptyCache", None)):
-        with device_scope(device):
-            empty_pinned_cache()
+    # Pinned buffers are rounded up to powers of two, and some of every size are kept.
+    if device.type == "cuda":
+        release_free_blocks(device)
+        if empty_pinned_cache := getattr(torch._C, "_host_emptyCache", None):
+            with device_scope(device):
+                empty_pinned_cache()

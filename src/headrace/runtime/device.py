@@ -7,7 +7,6 @@ always has an index here, and every thread enters `device_scope` before it touch
 import os
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
-from functools import cache
 from importlib import import_module
 from types import ModuleType
 from typing import Any, TypeVar
@@ -98,7 +97,6 @@ def _existing_gpu(index: int | None) -> torch.device:
             f"cuda:{index} was asked for, but the visible GPUs end at cuda:{count - 1}. "
             "Name one of them, or start no more ranks on this machine than it has GPUs."
         )
-    cupy()
     return torch.device("cuda", index)
 
 
@@ -108,25 +106,22 @@ def _own_gpu_index() -> int:
     return bound or current_world().local_rank
 
 
-@cache
-def cupy() -> ModuleType:
-    if "CUPY_CACHE_DIR" not in os.environ and not os.access(os.path.expanduser("~"), os.W_OK):  # noqa: PTH111
-        os.environ.setdefault("CUPY_CACHE_IN_MEMORY", "1")  # It would fail to save what it compiles.
+def cuda_extra(name: str) -> ModuleType:
+    """A module that the extra `cuda12` or `cuda13` installs."""
     try:
-        return import_module("cupy")
+        return import_module(name)
     except ImportError as error:
         major = (torch.version.cuda or "13").split(".")[0]
         raise HeadraceError(
-            f"Headrace needs CuPy to use the GPU; the device 'cpu' does not. {install_hint(f'cuda{major}')}"
+            f"Headrace needs {name} to do this on a GPU. {install_hint(f'cuda{major}')}"
         ) from error
 
 
 def bind_device(device: torch.device) -> None:
-    """Make `device` current in this thread for PyTorch and CuPy, and leave it so."""
+    """Make `device` current in this thread, and leave it so. CuPy follows PyTorch in this."""
     if device.type == "cuda":
         check_usable(device)
         torch.cuda.set_device(device)
-        cupy().cuda.Device(device.index).use()
 
 
 @contextmanager
@@ -136,7 +131,6 @@ def device_scope(device: torch.device) -> Iterator[None]:
         yield
         return
     check_usable(device)
-    # CuPy follows the context that PyTorch makes current. Its own scope would open GPU 0 on leaving.
     with torch.cuda.device(device):
         yield
 

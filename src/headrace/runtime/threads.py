@@ -23,6 +23,7 @@ import torch
 from headrace.distributed.world import allotted_cores, current_world
 from headrace.errors import HeadraceError
 from headrace.runtime.cgroups import cgroup_cores
+from headrace.runtime.cuda_driver import new_stream
 from headrace.runtime.device import bind_device, check_usable, is_usable, synchronize
 from headrace.runtime.forking import ForkSafeLock
 
@@ -231,7 +232,7 @@ os.register_at_fork(before=_finish_tasks, after_in_child=_restart_pools)
 @cache
 def _streams(device: torch.device) -> list[torch.cuda.Stream]:
     # PyTorch pools freed memory by stream, so fresh streams would allocate afresh on every pass.
-    return [torch.cuda.Stream(device) for _ in range(GPU_STREAMS)]
+    return [new_stream(device) for _ in range(GPU_STREAMS)]
 
 
 def _run_torch_ops_serially() -> None:

@@ -80,10 +80,10 @@ _SNAPPY_MAX_GROWTH = 22
 @compiled
 def read_header(buffer: Bytes, at: int, end: int, part: Any, page: Any, table: Array) -> int:
     """Describe the page at `at`, whose body may go on past `end`. Pages of other types get the kind -1."""
-    body_at, _ = read_records(buffer, at, end, ROOT, _HEADER, table)
+    body_at, _ = read_records(buffer, at, end, ROOT, table[0], table[1:])
     if body_at < 0:
         return BAD_HEADER
-    header = table[0]
+    header = table[1]
     stored, size = header[_STORED], header[_INFLATED]
     if not (0 <= stored < _INT32_LIMIT and 0 <= size < _INT32_LIMIT):
         return BAD_SIZE
@@ -147,7 +147,11 @@ def _data_kind(encoding: int, width: int) -> int:
 
 @compiled
 def header_table() -> Array:
-    return np.empty((1, len(_HEADER)), np.int64)
+    """The fields' paths above room for their values. The constant would compile `read_records` again."""
+    table = np.empty((2, len(_HEADER)), np.int64)
+    for column in range(len(_HEADER)):
+        table[0, column] = _HEADER[column]
+    return table
 
 
 @compiled

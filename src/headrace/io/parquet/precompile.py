@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
@@ -18,12 +19,14 @@ import numba
 import numpy as np
 import torch
 
+from headrace.errors import HeadraceError
 from headrace.io.parquet import encoder, footer_template, page_layout, pages
 from headrace.io.parquet.footer_template import NEW_CHUNK
 from headrace.io.parquet.page_layout import NEW_PAGE
 from headrace.io.parquet.pages import PAGE, PART, TOTALS
 from headrace.kernels.cpu import decode, encode, hashing, snappy, sorting
 from headrace.kernels.cpu.disk_cache import is_uncached
+from headrace.kernels.cuda.compiler import binary_of
 from headrace.kernels.decode import JOB, RESULT
 from headrace.kernels.encode import DICTIONARY, PIECE
 from headrace.kernels.inflate import BLOCK
@@ -49,6 +52,7 @@ WITHOUT_GPU: list[Call] = [
     (sorting.radix_order, [_I64] * 3),
     (encode.assemble, [_U8, PIECE, _U8]),
 ]
+ON_GPU = ("snappy", "decode", "gather", "hashing", "encode")
 # A child may inherit a lock that another thread held. It then ends, and frees the kernel that it had locked.
 _MAX_SECONDS_FOR_KERNEL = 60
 
@@ -65,12 +69,21 @@ def precompile(device: torch.device) -> None:
         for child in range(children):
             own = missing[child::children]
             multiprocessing.get_context("fork").Process(target=_compile, args=[own], daemon=True).start()
+    if missing and device.type == "cuda":  # A thread will do, since NVRTC lets go of the GIL.
+        capability = torch.cuda.get_device_capability(device)
+        threading.Thread(target=_compile_for_gpu, args=[capability], name="headrace-nvrtc").start()
 
 
 def signature(arguments: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(
         numba.typeof(np.empty(0, each) if isinstance(each, np.dtype) else each) for each in arguments
     )
+
+
+def _compile_for_gpu(capability: tuple[int, int]) -> None:
+    with suppress(HeadraceError, RuntimeError):  # The first launch raises it again.
+        for name in ON_GPU:
+            binary_of(name, capability)
 
 
 def _compile(calls: Sequence[Call]) -> None:

@@ -19,7 +19,7 @@ from headrace.io.parquet import spec
 from headrace.io.parquet.footer import damaged
 from headrace.io.text.limits import MAX_PAGE_BYTES
 from headrace.kernels import inflate
-from headrace.kernels.buffers import empty, staging
+from headrace.kernels.buffers import empty, send, staging
 from headrace.kernels.cpu.primitives import Array, Bytes
 from headrace.kernels.decode import PADDING
 from headrace.runtime.device import CPU
@@ -132,7 +132,7 @@ def _inflate(
 ) -> tuple[Tensor, Array]:
     compressed = pages["codec"] != spec.UNCOMPRESSED
     if not compressed.any():
-        return stored.to(device, non_blocking=True), pages
+        return stored if device == CPU else send(stored, empty(len(stored), torch.uint8, device)), pages
     known_sound = (pages["codec"] == spec.SNAPPY) | (pages["checksum"] >= 0)
     by_gpu = compressed & known_sound & inflate.has_nvcomp(device)
     on_host, on_gpu = np.flatnonzero(compressed & ~by_gpu), np.flatnonzero(by_gpu)
@@ -146,7 +146,7 @@ def _inflate(
     if device == CPU:
         return stored, pages
     buffer = empty(end + PADDING, torch.uint8, device)
-    buffer[: len(stored)].copy_(stored, non_blocking=True)
+    send(stored, buffer[: len(stored)])
     for number, codec in _CODECS.items():
         if len(chosen := on_gpu[pages["codec"][on_gpu] == number]):
             failed = inflate.inflate_on_gpu(codec, buffer, _blocks(pages, chosen))

@@ -50,7 +50,8 @@ def read_records(
             if kind == STRUCT and key == record:
                 if rows == len(table):
                     return -1, rows
-                table[rows] = MISSING
+                for column in range(len(fields)):  # An assignment to the row takes far longer to compile.
+                    table[rows, column] = MISSING
                 rows += 1
             elif kind != STRUCT:
                 at, counters[depth], item_types[depth] = _open_collection(buffer, at, end, kind)

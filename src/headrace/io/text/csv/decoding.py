@@ -20,7 +20,7 @@ from headrace.io.text import value_kinds as kind
 from headrace.io.text.column_types import TextColumn
 from headrace.io.text.conversion import cast_text, misfit
 from headrace.io.text.csv.survey import Block
-from headrace.kernels.buffers import empty, staging, upload
+from headrace.kernels.buffers import empty, send, staging, upload
 from headrace.kernels.cpu.fields import LF
 from headrace.kernels.fields import PADDING, Field, Wanted, line_starts, split_fields
 from headrace.kernels.gather import range_positions
@@ -108,7 +108,7 @@ def _load(parts: Sequence[BlockRows], device: torch.device) -> Tensor:
         size = sum(part.block.size for part in piece)
         target = text[at : at + size]
         if text.is_cuda:
-            target.copy_(_filled(staging(size, device), piece), non_blocking=True)
+            send(_filled(staging(size, device), piece), target)
         else:
             _filled(target, piece)
         at += size
