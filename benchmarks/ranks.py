@@ -11,6 +11,7 @@ Each job runs once on a few rows, which loads its kernels, and is then timed.
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -54,10 +55,12 @@ def files_of(workload: str, arguments: Namespace) -> list[str]:
 def run_rank(arguments: Namespace) -> None:
     def timed(workload: str, raw: hr.Dataset) -> list[float]:
         """The time on the clock, this process's CPU time, and the part of that which the system took."""
+        if rank == 0:
+            shutil.rmtree(arguments.rank_out / workload, ignore_errors=True)
         dist.barrier()
         began = np.array([time.perf_counter(), time.process_time(), os.times().system])
         rows = WORKLOADS[workload]().fit(raw).transform(raw)
-        rows.to_parquet(arguments.rank_out / workload, overwrite=True, file_size=arguments.file_size)
+        rows.to_parquet(arguments.rank_out / workload, file_size=arguments.file_size)
         return ([time.perf_counter(), time.process_time(), os.times().system] - began).tolist()
 
     rank, seconds = hr.init(device="cpu").rank, {}

@@ -1,7 +1,7 @@
 """Passes that only look at the rows, which the ranks of a test job divide: surveys, counts and fits."""
 
 import json
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from unittest import mock
 
@@ -14,10 +14,11 @@ from headrace.dataset.recounted import ChangedRows
 from headrace.execution import rank_aggregation, rank_exchange
 from headrace.io.text import json_blocks, json_lines, opening
 from headrace.io.text.csv import survey
+from headrace.ops.vocabulary import Vocabulary
 from headrace.workflow import fitting
 
 # Under the last rank's budget, its own statistics spill; or only those of all ranks together are too large.
-FIT_BUDGETS = {"by ranges": None, "spilled": "2MB", "in rounds": "8MB"}
+FIT_BUDGETS = {"by ranges": None, "spilled": "2MB", "in rounds": "8MB", "by ranges, then in rounds": None}
 
 
 def fitted_features(folder, **options):
@@ -70,18 +71,29 @@ def read_together(folder, this, failure_of):
         seen.clear()
         hr.Dataset(folder / "events.parquet", filters=[("time", "<", 1000)]).to_parquet(folder / "filtered")
         report["counted"] = sum(seen)
+        use_index = Vocabulary.use_host_index
         for name, limit in FIT_BUDGETS.items():
             seen.clear()
             with (
                 mock.patch.object(rank_aggregation, "MIN_DIVIDED_ROWS", 1),
+                mock.patch.object(rank_aggregation, "SHARE_FOR_STATES", 0)
+                if "then" in name
+                else nullcontext(),
                 spy(fitting._Fit, "summarise", lambda aggregation, chunk: chunk.num_rows),
                 mock.patch.object(
                     rank_aggregation, "range_bounds", wraps=rank_aggregation.range_bounds
                 ) as bounds,
+                mock.patch.object(
+                    Vocabulary, "use_host_index", autospec=True, side_effect=use_index
+                ) as shared,
             ):
                 features = fitted_features(
                     folder, memory_limit=limit if this.rank == this.world_size - 1 else None
                 )
             pq.write_table(features, folder / f"{name}-{this.rank}.parquet")
-            report[name] = {"summarised": sum(seen), "divided": bounds.call_count}
+            report[name] = {
+                "summarised": sum(seen),
+                "divided": bounds.call_count,
+                "shared": shared.call_count,
+            }
     return report

@@ -164,7 +164,9 @@ def check_shared_reading(job):
         for name in shared_reading.FIT_BUDGETS:
             assert_frame_equal(pq.read_table(job.folder / f"{name}-{rank}.parquet").to_pandas(), alone)
             assert report[name]["summarised"] == 2 * exchanges.ROWS // job.size
-            assert bool(report[name]["divided"]) == (name == "by ranges" and job.size > 1)
+            assert bool(report[name]["divided"]) == ("by ranges" in name and job.size > 1)
+            is_shared = name == "by ranges" and job.size > 1 and job.device == "cpu"
+            assert bool(report[name]["shared"]) == is_shared
 
 
 def check_ending(job):

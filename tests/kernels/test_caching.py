@@ -124,3 +124,22 @@ def test_the_text_that_the_gpus_cache_is_keyed_on_holds_all_of_a_kernels_source(
     for source in sources:
         assert not re.search(r"#\s*include", source)
         assert all(header in source for header in headers)
+
+
+@pytest.mark.parametrize("fault", [None, "cut short", "no folder"])
+def test_a_gpu_kernel_is_compiled_again_only_if_its_binary_is_not_whole(tmp_path, monkeypatch, fault):
+    compiled = []
+    monkeypatch.setattr(compiler, "_compiled", lambda *given: compiled.append(given) or repr(given).encode())
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    if fault == "no folder":
+        (tmp_path / "headrace").touch()
+    first = compiler.binary_of("sorting", (9, 0))
+    if fault == "cut short":
+        (file,) = tmp_path.glob("headrace/*")
+        file.write_bytes(file.read_bytes()[:-1])
+    assert compiler.binary_of("sorting", (9, 0)) == first
+    assert len(compiled) == (2 if fault else 1)
+    assert first not in (
+        compiler.binary_of("sorting", (8, 0)),
+        compiler.binary_of("sorting", (9, 0), ["A=1"]),
+    )

@@ -22,6 +22,10 @@ class Combiner(Protocol):
     def can_spill(self) -> bool:
         """Whether its summaries may be divided by key. Only then are the methods from `keys` on called."""
 
+    @property
+    def is_same_on_every_rank(self) -> bool:
+        """Whether one rank's result can stand for those of the others."""
+
     def merge(self, summaries: Table) -> Table:
         """One summary from several that stand end to end. It runs at least once before `finish`."""
 

@@ -7,7 +7,6 @@ each range's parts to `Combiner.merge_sorted`. The merged ranges, end to end, ar
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
-import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
@@ -22,7 +21,7 @@ from headrace.table.ordering import order_by, ordered_words, sort_fields
 
 def key_sample(summary: pa.Table, keys: Sequence[str], count: int) -> pa.Table:
     """At most `count` of a summary's keys, evenly spaced."""
-    return summary.select(list(keys)).take(np.arange(0, len(summary), len(summary) // count + 1))
+    return summary.select(list(keys)).take(pa.arange(0, len(summary), len(summary) // count + 1))
 
 
 def range_bounds(samples: Sequence[pa.Table], ranges: int, device: torch.device) -> Table:

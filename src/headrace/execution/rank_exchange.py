@@ -3,15 +3,12 @@
 Every rank ends with all the answers in spill files, so that it can later read any of them on its own.
 """
 
-import shutil
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
 from headrace.distributed.lockstep import offers_for, step
 from headrace.distributed.world import World
-from headrace.errors import HeadraceError
 from headrace.execution.exchange import MIN_BUDGET_TO_SPILL, Exchange, range_count
 from headrace.execution.exchange_tasks import ExchangeTasks, exchanged_in_tasks
 from headrace.execution.partitions import by_range
@@ -20,7 +17,7 @@ from headrace.execution.rank_files import RankFiles
 from headrace.execution.spill import SpillBlock
 from headrace.io.source import Source
 from headrace.runtime.memory import Budget
-from headrace.runtime.scratch import Scratch
+from headrace.runtime.scratch import Scratch, free_disk_bytes
 
 # Fewer rows take each rank less time than the ranks take to agree.
 MIN_SHARED_ROWS = 1 << 18
@@ -49,7 +46,8 @@ def exchanged_between_ranks(
     # A GPU keeps what fits its memory there, and would wait longer for the files than for its own sort.
     gains = worker.device.type == "cpu" and rows >= MIN_SHARED_ROWS and not exchange.is_best_held
     work = (exchange.label, list(exchange.keys), exchange.schema.names, list(columns.names), rows)
-    offers = offers_for(work, _Offer(worker.budget, must_spill, gains and _has_room(nbytes)))
+    gains = gains and free_disk_bytes() > _COPIES_ON_DISK * nbytes
+    offers = offers_for(work, _Offer(worker.budget, must_spill, gains))
     if not offers or not (any(each.must_spill for each in offers) or all(each.gains for each in offers)):
         return None
     least = Budget(min(each.budget.device for each in offers), min(each.budget.host for each in offers))
@@ -57,14 +55,6 @@ def exchanged_between_ranks(
         return None
     run = _Run(worker, world, least, columns)
     return exchanged_in_tasks(run.answers, exchange, columns.source, columns.schema, Scratch())
-
-
-def _has_room(nbytes: int) -> bool:
-    try:
-        scratch = Scratch()
-        return shutil.disk_usage(scratch.path).free > _COPIES_ON_DISK * nbytes
-    except (OSError, HeadraceError):
-        return False
 
 
 @dataclass(frozen=True)
@@ -87,7 +77,7 @@ class _Run:
         finally:
             partitioning.scratch.remove()
         answers = {number: blocks for found in by_rank for number, blocks in found.items()}
-        files = RankFiles(tasks.scratch, self.world.rank, self.least.host)
+        files = RankFiles(tasks.scratch, self.world.rank, self.least.host, step)
         return files.replicated([answers[number] for number in sorted(answers)])
 
     def _own_partitions(self, tasks: ExchangeTasks) -> dict[int, list[SpillBlock]]:
@@ -103,8 +93,9 @@ class _Run:
         partitions = by_range(filter(None, step(lambda: tasks.partition(worker, own, bounds))))
         if self.columns.kept:
             self.columns.kept.release()
-        numbers = _assigned([sum(block.rows for block in each) for each in partitions], self.world)
-        files = RankFiles(tasks.scratch, self.world.rank, self.least.host)
+        numbers = self.world.balanced_share([sum(block.rows for block in each) for each in partitions])
+        numbers = [number for number in numbers if any(block.rows for block in partitions[number])]
+        files = RankFiles(tasks.scratch, self.world.rank, self.least.host, step)
         fetched = iter(files.fetched([block for number in numbers for block in partitions[number]]))
         return {number: [next(fetched) for _ in partitions[number]] for number in numbers}
 
@@ -115,14 +106,3 @@ class _Run:
             for_cache = rows // _ROWS_PER_RANGE if self.worker.device.type == "cpu" else 0
             wanted = max(int(needed / (self.least.smallest * _FILL)) + 1, for_cache)
             return max(_RANGES_PER_RANK * size, range_count(wanted, self.least, scan.chunk_count * size))
-
-
-def _assigned(sizes: Sequence[int], world: World) -> list[int]:
-    """This rank's ranges. The largest go first, each to the rank that has the fewest rows so far."""
-    loads, own = [0] * world.size, []
-    for number in sorted(range(len(sizes)), key=lambda number: -sizes[number]):
-        rank = loads.index(min(loads))
-        loads[rank] += sizes[number]
-        if rank == world.rank and sizes[number]:
-            own.append(number)
-    return own

@@ -50,28 +50,32 @@ def string_keys(data: Tensor, offsets: Tensor) -> Keys:
 class HashIndex:
     """A hash table from a key to its row, for fewer than 2^31 keys.
 
-    `representatives[i]` is one row whose key equals that of row i, the same for all such rows.
+    `representatives[i]` is one row whose key equals that of row i, the same for all such rows. It is
+    missing if the `slots` of another index of these keys are given.
 
     >>> index = HashIndex(Keys(torch.tensor([30, 10, 20])))
     >>> index.find(Keys(torch.tensor([20, 99]))).tolist()
     [2, -1]
     """
 
-    def __init__(self, keys: Keys) -> None:
+    def __init__(self, keys: Keys, slots: Tensor | None = None) -> None:
         count, device = len(keys.words), keys.words.device
         assert count < 2**31
         self._keys = keys
-        self._slots = empty(1 << (count + count // 2).bit_length(), torch.int64, device).zero_()
+        if slots is not None:
+            self.slots = slots
+            return
+        self.slots = empty(1 << (count + count // 2).bit_length(), torch.int64, device).zero_()
         self.representatives = empty(count, torch.int32, device)
         if device.type == "cuda":
-            slots = self._slots
+            slots = self.slots
             cuda.launch("hashing.insert", count, slots, len(slots), *keys, count, self.representatives)
         else:
-            cpu.probe(self._slots.numpy(), *_arrays(keys), *_arrays(keys), self.representatives.numpy(), True)
+            cpu.probe(self.slots.numpy(), *_arrays(keys), *_arrays(keys), self.representatives.numpy(), True)
 
     def find(self, queries: Keys) -> Tensor:
         """Each query's row among the keys, or -1."""
-        slots, count = self._slots, queries.words.shape[0]
+        slots, count = self.slots, queries.words.shape[0]
         if count <= _FEW_KEYS and slots.is_cpu:
             found = np.empty(count, np.int32)
             cpu.probe(*self._host_arrays, *_arrays(queries), found, False)
@@ -85,7 +89,7 @@ class HashIndex:
 
     @cached_property
     def _host_arrays(self) -> tuple[Array, Array, Array, Array]:
-        return self._slots.numpy(), *_arrays(self._keys)
+        return self.slots.numpy(), *_arrays(self._keys)
 
 
 class IndexStack:
@@ -94,10 +98,10 @@ class IndexStack:
     def __init__(self, indexes: Sequence[Any]) -> None:
         """An index is a HashIndex, or anything else with its `find`."""
         self._indexes = indexes
-        on_host = all(type(index) is HashIndex and not index._slots.is_cuda for index in indexes)
+        on_host = all(type(index) is HashIndex and not index.slots.is_cuda for index in indexes)
         # The arrays are kept for as long as their addresses are.
         self._host_arrays = [
-            [np.ascontiguousarray(each) for each in (index._slots.numpy(), *_arrays(index._keys))]
+            [np.ascontiguousarray(each) for each in (index.slots.numpy(), *_arrays(index._keys))]
             for index in indexes
             if on_host
         ]

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from headrace.execution.dask.tasks import SentOnce
 from headrace.execution.large_table import PLACE, LargeTable
+from headrace.kernels.buffers import upload
 from headrace.kernels.hashing import HashIndex, IndexStack, Keys
 from headrace.ops.counts import counts_table, in_key_type, key_names, keys_of, merged, rows_of
 from headrace.ops.summaries import table_of
@@ -106,6 +107,14 @@ class Vocabulary(SentOnce):
     def prepare(self, device: torch.device) -> None:
         if len(self.dtypes) == 1 and len(self):
             self.index(device)
+
+    def host_index(self) -> NDArray[Any] | None:
+        index = self.index(CPU) if len(self.dtypes) == 1 else None
+        return index.slots.numpy() if isinstance(index, HashIndex) else None
+
+    def use_host_index(self, index: NDArray[Any]) -> None:
+        keys = keys_of(self._on(CPU))[0]
+        self._prepared.get("values", CPU, lambda: HashIndex(hash_keys(keys), upload(index, CPU)))
 
     @property
     def is_in_memory(self) -> bool:

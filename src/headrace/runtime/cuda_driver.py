@@ -18,7 +18,7 @@ def new_stream(device: torch.device) -> torch.cuda.Stream:
     """A stream that lasts as long as the process. The first of PyTorch's own brings 127 others with it."""
     handle = ctypes.c_void_p()
     _call_on(device.index, "cuStreamCreate", ctypes.byref(handle), _STREAM_NON_BLOCKING)
-    return torch.cuda.ExternalStream(handle.value or 0, device)  # type: ignore[no-untyped-call]
+    return torch.cuda.ExternalStream(handle.value or 0, device)
 
 
 def load_module(index: int, binary: bytes) -> ctypes.c_void_p:
@@ -64,7 +64,7 @@ def _call_on(index: int, function: str, *arguments: object) -> None:
 @cache
 def _context(index: int) -> ctypes.c_void_p:
     """The primary one, which is also PyTorch's."""
-    torch.cuda.init()  # type: ignore[no-untyped-call]
+    torch.cuda.init()
     driver, gpu, context = _library(keeps_gil=False), ctypes.c_int(), ctypes.c_void_p()
     _check("cuDeviceGet", driver.cuDeviceGet(ctypes.byref(gpu), index))
     _check("cuDevicePrimaryCtxRetain", driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), gpu))

@@ -110,6 +110,15 @@ class Scratch:
             raise
 
 
+def free_disk_bytes() -> int:
+    """The room for spill files, which is 0 if none can be made."""
+    try:
+        scratch = Scratch()
+        return shutil.disk_usage(scratch.path).free
+    except (OSError, HeadraceError):
+        return 0
+
+
 @contextmanager
 def spill_errors(folder: Path) -> Iterator[None]:
     try:

@@ -110,7 +110,9 @@ def _sketch(table: pa.Table, counted: NDArray[np.bool_] | None = None) -> list[o
             numbers = values.cast(pa.float64()).to_numpy(zero_copy_only=False)
             floats.append((np.nan_to_num(numbers, posinf=1, neginf=-1), rows))
         elif not (is_opaque(values.type) or pa.types.is_nested(values.type)):
-            if values.null_count < len(values):
+            if not values.null_count and not is_list_type(column.type):
+                hashes += _hashes(values)
+            elif values.null_count < len(values):
                 present = rows[values.is_valid().to_numpy(zero_copy_only=False)]
                 np.add.at(hashes, present, _hashes(values.drop_null()))
             hashes = (hashes % _PRIME) ** 2 % _PRIME

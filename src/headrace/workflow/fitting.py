@@ -137,6 +137,11 @@ class _StepCombiner:
     def can_spill(self) -> bool:
         return isinstance(self.step.op, Spillable)
 
+    @property
+    def is_same_on_every_rank(self) -> bool:
+        # Each rank's budget decides whether its earlier state is on disk.
+        return not self.extends
+
     def merge(self, summaries: Table) -> Table:
         return _fitted_op(self.step).merge(summaries)
 

@@ -7,6 +7,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
+from numpy.typing import NDArray
 
 from headrace.execution.passes import SourceColumns, WorkerContext
 from headrace.runtime.memory import Budget
@@ -21,6 +22,13 @@ class SentOnce:
 
     def prepare(self, device: torch.device) -> None:
         """Build now what work on `device` would otherwise build at its first use."""
+
+    def host_index(self) -> NDArray[Any] | None:
+        """What `prepare` builds for the CPU, if a copy in another process can use it as it is."""
+        return None
+
+    def use_host_index(self, index: NDArray[Any]) -> None:
+        """Take another copy's `host_index`."""
 
 
 class WorkerTask(NamedTuple):

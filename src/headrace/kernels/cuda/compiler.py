@@ -79,4 +79,4 @@ def _nvrtc(function: str, *arguments: object) -> list[Any]:
     status, *results = getattr(nvrtc, f"nvrtc{function}")(*arguments)
     if status:
         raise RuntimeError(f"nvrtc{function} failed with {status.name}")
-    return results
+    return list(results)
