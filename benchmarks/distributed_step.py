@@ -67,7 +67,8 @@ def compare(build: Callable[[], torch.nn.Module], rows: hr.Dataset, batch_size: 
             losses[way].append(next(value for name, value in trainer.history[-1].items() if "loss" in name))
     ratio = median(seconds["distributed"]) / median(seconds["single"])
     is_slow = rows.device.type == "cuda" and ratio > MAX_RATIO_ON_GPU
-    failed = is_slow or not math.isclose(*map(median, losses.values()), rel_tol=0.01)
+    # On a GPU, NextItem's loss differs by up to 1% between two fits of one kind.
+    failed = is_slow or not math.isclose(*map(median, losses.values()), rel_tol=0.02)
     return {"seconds_per_step": seconds, "ratio": ratio, "losses": losses, "failed": failed}
 
 

@@ -91,7 +91,11 @@ def with_headrace(folder: Path, recall: float, most_epochs: int) -> list[Point]:
         seconds = time.perf_counter() - started
         top = recommender.predict(train[train.user.isin(held.user)], top_k=K)
         lists = dict(zip(top.user, top["items"], strict=True))
-        points.append(Point(f"{epochs} epochs", seconds, protocols.measured(lists, held, K)["recall"]))
+        points.append(
+            Point(
+                f"{epochs} epoch{'s' * (epochs > 1)}", seconds, protocols.measured(lists, held, K)["recall"]
+            )
+        )
         if points[-1].recall >= recall:
             break
     return points

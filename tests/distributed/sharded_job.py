@@ -23,6 +23,7 @@ from headrace.models.skipped_items import Boosts
 from headrace.recipes.retrieval.synthetic import shop
 from headrace.training.parallel.sharding import joined
 from tests.distributed.launching import join
+from tests.distributed.training_job import ending_in_a_save
 
 EPOCHS, SAVE_AT_STEP = 3, 1
 LARGE_IDS, LARGE_WIDTH = 800_000, 23
@@ -57,7 +58,7 @@ RANDOM = {
 }
 """Models that are compared with replicated ones on the same ranks, which draw the same numbers."""
 RECOMMENDING = [name for name, (kind, _) in EXACT.items() if kind in ("NextItem", "TwoTower")]
-RESUMED = ["DLRM", "next item"]
+RESUMED, KILLED = ["DLRM", "next item"], "towers"
 
 
 class Interruption(Exception):
@@ -154,7 +155,7 @@ class Case:
     def requests(self, recommender, rank):
         """Each rank has other rows and filters, and one filter leaves too few items."""
         rows = pq.read_table(self.data / "valid").slice(0, 9 * rank)
-        filters = [{}, {"block": range(0, 60, 2)}, {"allow": [1, 4, 7, 58]}][rank]
+        filters = [{}, {"block": range(0, 60, 2)}, {"allow": [1, 4, 7, 58]}][min(rank, 2)]
         calls = [{"top_k": 5}, {"top_k": 100, "exclude_seen": True}]
         found = [recommender.predict(rows, **call, **filters) for call in calls]
         return [each.to_pydict() for each in found]
@@ -271,7 +272,7 @@ def memory_of_large_tables(folder, device):
     return peaks
 
 
-def on_three_ranks(folder, this):
+def on_many_ranks(folder, this):
     report, device = {"searches": list(searched(this))}, this.device
     for name, (kind, arguments) in EXACT.items():
         case = Case(folder, device, kind, arguments)
@@ -315,6 +316,7 @@ def on_two_ranks(folder, this):
         report[f"resumed {name}"] = Case(folder, device, *EXACT[name]).resume(
             folder / f"sharded checkpoints of {name}", table_device="meta", shard_tables=True
         )
+    report["killed"] = Case(folder, device, *EXACT[KILLED]).resume(folder / "killed", shard_tables=True)
     events, trained = from_recipes(device, folder)
     for name, recommender in trained.items():
         report[f"recipe {name}"] = {
@@ -337,5 +339,10 @@ def on_two_ranks(folder, this):
 if __name__ == "__main__":
     place, this = Path(sys.argv[1]), join()
     with small_and_exact():
-        found = {2: on_two_ranks, 3: on_three_ranks}[this.world_size](place, this)
-    torch.save(found, place / f"{this.rank} of {this.world_size}.pt")
+        found = (on_two_ranks if this.world_size == 2 else on_many_ranks)(place, this)
+        torch.save(found, place / f"{this.rank} of {this.world_size}.pt")
+        if this.world_size > 2:
+            killed = Case(place, this.device, *EXACT[KILLED])
+            settings = {"checkpoint_dir": place / "killed", "checkpoint_steps": SAVE_AT_STEP}
+            with ending_in_a_save(2, by_signal=True):
+                killed.fit(killed.trainer(shard_tables=True, **settings))

@@ -26,6 +26,7 @@ FILE_ROWS = {"train": [10, 70, 0, 3, 38], "valid": [3, 38], "later": [30], "one 
 ROWS = sum(map(sum, FILE_ROWS.values()))
 IDS = ["user_id", "item_id", "category", "platform", "seen"]
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
+RANKS = {"cpu": 3, "cuda": 4}
 TABLES = {"DLRM": "embedding.table.weight", "next item": "items.ids.weight"}
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
@@ -88,17 +89,19 @@ def run(tmp_path_factory, device):
         for name, case in cases.items():
             trainer, alone[name] = case.fit_and_go_on()
             hr.Recommender(case.workflow, trainer.model).save(folder / f"plain {name}")
-        torchrun(Path(job.__file__), folder, ranks_by_node=[3], device=device)
+        ranks = RANKS[device.type]
+        output = torchrun(Path(job.__file__), folder, ranks_by_node=[ranks], device=device, status=1)
+        assert "SIGKILL" in output, output
         for name in job.RESUMED:
             copy = shutil.copytree(folder / f"sharded checkpoints of {name}", folder / f"copy of {name}")
             alone[f"resumed {name}"] = cases[name].resume(copy)
         torchrun(Path(job.__file__), folder, ranks_by_node=[2], device=device)
-    two, three = ([torch.load(folder / f"{rank} of {n}.pt") for rank in range(n)] for n in (2, 3))
+    two, many = ([torch.load(folder / f"{rank} of {n}.pt") for rank in range(n)] for n in (2, ranks))
 
     def plain(name):
         return hr.Recommender.load(folder / f"plain {name}", device=device)
 
-    return SimpleNamespace(folder=folder, cases=cases, alone=alone, two=two, three=three, plain=plain)
+    return SimpleNamespace(folder=folder, cases=cases, alone=alone, two=two, many=many, plain=plain)
 
 
 def assert_same_fit(found, expected, parts=("history", "weights", "one row", "then")):
@@ -118,7 +121,7 @@ def assert_same_predictions(found, expected):
 
 @pytest.mark.parametrize("name", job.EXACT)
 def test_training_and_validation_agree_with_one_process(run, name):
-    found, expected = run.three[0][name], run.alone[name]
+    found, expected = run.many[0][name], run.alone[name]
     assert_same_fit(found, expected)
     torch.testing.assert_close(
         load_file(run.folder / f"sharded {name}" / "weights.safetensors"), found["then"], equal_nan=True
@@ -126,7 +129,7 @@ def test_training_and_validation_agree_with_one_process(run, name):
     untrained = run.cases[name].trainer().model.state_dict()
     for table in found["shapes"]:
         assert (found["weights"][table] - untrained[table].cpu()).abs().max() > 1e-3
-    for other in run.three[1:]:
+    for other in run.many[1:]:
         assert other[name]["history"] == found["history"]
 
 
@@ -134,25 +137,27 @@ def test_training_and_validation_agree_with_one_process(run, name):
 def test_a_full_softmax_gives_each_rank_its_rows_of_the_gradient(run, name):
     with job.small_and_exact():
         loss, gradients = run.cases[name].gradients(run.plain(name).model)
-    assert sum(report[name]["gradients"][0] for report in run.three) == pytest.approx(loss, rel=1e-5)
-    assert sum(report[name]["rounded loss"] for report in run.three) == pytest.approx(loss, rel=0.02)
-    for rank, report in enumerate(run.three):
+    assert sum(report[name]["gradients"][0] for report in run.many) == pytest.approx(loss, rel=1e-5)
+    assert sum(report[name]["rounded loss"] for report in run.many) == pytest.approx(loss, rel=0.02)
+    for rank, report in enumerate(run.many):
         for table in report[name]["shapes"]:
             found, whole = report[name]["gradients"][1][table], gradients[table]
-            torch.testing.assert_close(found, whole[rank::3], rtol=1e-5, atol=1e-6 * float(whole.norm()))
+            torch.testing.assert_close(
+                found, whole[rank :: len(run.many)], rtol=1e-5, atol=1e-6 * float(whole.norm())
+            )
 
 
-def test_each_rank_holds_a_third_of_every_large_table(run):
-    assert set(run.three[0]["next item"]["shapes"]) == {
+def test_each_rank_holds_its_share_of_every_large_table(run):
+    assert set(run.many[0]["next item"]["shapes"]) == {
         "items.ids.weight",
         "items.features.encoders.0.weight",
         "inputs.context.encoders.0.weight",
     }
     for name in job.EXACT:
-        for table in run.three[0][name]["shapes"]:
+        for table in run.many[0][name]["shapes"]:
             whole = run.alone[name]["weights"][table]
-            assert [each[name]["shapes"][table] for each in run.three] == [
-                whole[r::3].shape for r in range(3)
+            assert [each[name]["shapes"][table] for each in run.many] == [
+                whole[r :: len(run.many)].shape for r in range(len(run.many))
             ]
 
 
@@ -174,7 +179,7 @@ def test_a_batch_without_rows_reaches_every_table_in_the_backward_pass(run, devi
 
 
 def test_the_search_agrees_with_a_plain_sort(run):
-    for rank, report in enumerate(run.three):
+    for rank, report in enumerate(run.many):
         for (ids, scores), search in zip(report["searches"], job.searches(rank), strict=True):
             vectors, first, queries, k, allowed, excluded, boosts = search
             every = (queries @ vectors.T).numpy()
@@ -191,7 +196,7 @@ def test_the_search_agrees_with_a_plain_sort(run):
 @pytest.mark.parametrize("name", job.RECOMMENDING)
 def test_each_rank_gets_the_items_for_its_own_rows_and_filters(run, name):
     plain = run.plain(name)
-    for rank, report in enumerate(run.three):
+    for rank, report in enumerate(run.many):
         for found, expected in zip(
             report[name]["requests"], run.cases[name].requests(plain, rank), strict=True
         ):
@@ -214,16 +219,21 @@ def test_checkpoints_pass_between_world_sizes_and_layouts(run, name):
         assert resumed["rows"] == sum(FILE_ROWS["train"]) * (job.EPOCHS - job.SAVE_AT_STEP)
 
 
+def test_a_job_that_lost_a_rank_resumes_on_fewer(run):
+    assert_same_fit(run.two[0]["killed"], run.alone[job.KILLED], ["history", "weights"])
+    assert run.two[0]["killed"]["rows"] == sum(FILE_ROWS["train"]) * (job.EPOCHS - job.SAVE_AT_STEP)
+
+
 @pytest.mark.parametrize("name", job.RESUMED)
 def test_a_table_on_the_meta_device_is_drawn_alike_at_any_world_size(run, name):
     alone = job.whole_weights(run.cases[name].trainer(table_device="meta", shard_tables=True).model)
-    torch.testing.assert_close(run.three[0][name]["drawn"], alone, equal_nan=True)
+    torch.testing.assert_close(run.many[0][name]["drawn"], alone, equal_nan=True)
     assert alone[TABLES[name]][:, :-1].std() == pytest.approx(0.025, rel=0.35)
 
 
 @pytest.mark.parametrize("name", job.RESUMED)
 def test_growing_keeps_known_ids_and_training_goes_on(run, name):
-    found, model = run.three[0][name], hr.Recommender.load(run.folder / f"sharded {name}", device="cpu").model
+    found, model = run.many[0][name], hr.Recommender.load(run.folder / f"sharded {name}", device="cpu").model
     grown = job.workflow_in(run.cases[name].data / "grown workflow").output_schema
     with torch.no_grad():
         for weight in model.parameters():
@@ -258,13 +268,13 @@ def test_an_update_agrees_with_that_of_replicated_tables(run):
 
 def test_no_rank_holds_the_whole_table(run):
     whole = job.LARGE_IDS * (job.LARGE_WIDTH + 1) * 4
-    peaks = [peak for report in run.three for peak in report["memory"].values()]
+    peaks = [peak for report in run.many for peak in report["memory"].values()]
     # A shard this small fits one checkpoint file, so a rank holds it twice while it writes.
-    assert 0.5 * whole / 3 < min(peaks) <= max(peaks) < whole
+    assert 0.5 * whole / len(run.many) < min(peaks) <= max(peaks) < whole
 
 
 def test_what_a_sharded_model_cannot_do_is_refused_on_every_rank(run):
-    for report in run.three:
+    for report in run.many:
         assert "with the same top_k" in report["refusals"].pop("top_k")
         for call, message in report["refusals"].items():
             assert re.fullmatch(f"{call}.* without shard_tables.", message)

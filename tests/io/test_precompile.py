@@ -43,5 +43,5 @@ def test_the_signatures_are_those_of_real_calls(tmp_path):
     pq.write_table(pa.table({"key": keys}), tmp_path / "in.parquet")
     raw = hr.Dataset(tmp_path / "in.parquet", device="cpu")
     hr.Workflow(["key"] >> hr.ops.Categorify()).fit_transform(raw).to_parquet(tmp_path / "out")
-    for kernel, arguments in precompile.ON_HOST + precompile.WITHOUT_GPU:
+    for kernel, arguments in [precompile.FOOTER, *precompile.ON_HOST, *precompile.WITHOUT_GPU]:
         assert precompile.signature(arguments) in kernel.signatures, kernel

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 
 from headrace.errors import HeadraceError
-from headrace.io.parquet import encoder, footer_template, page_layout, pages
+from headrace.io.parquet import encoder, footer_template, page_layout, pages, thrift
 from headrace.io.parquet.footer_template import NEW_CHUNK
 from headrace.io.parquet.page_layout import NEW_PAGE
 from headrace.io.parquet.pages import PAGE, PART, TOTALS
@@ -36,6 +36,7 @@ Call = tuple[Any, Sequence[Any]]
 """A kernel and its arguments: for a flat array the type of its items, and otherwise an example."""
 
 _U8, _I32, _I64 = map(np.dtype, (np.uint8, np.int32, np.int64))
+FOOTER: Call = (thrift.read_records, [_U8, 0, 0, 0, _I64, np.empty((0, 0), np.int64)])
 # The slowest of those that are needed soonest come first.
 ON_HOST: list[Call] = [
     (pages.scan_parts, [_U8, PART, 0, 0, PAGE]),
@@ -64,6 +65,8 @@ def precompile(device: torch.device) -> None:
         return
     calls = [*WITHOUT_GPU, *ON_HOST] if device.type == "cpu" else ON_HOST
     missing = [call for call in calls if is_uncached(call[0])]
+    if core_count() > len(missing) + 1 and missing and is_uncached(FOOTER[0]):
+        missing.insert(0, FOOTER)  # This process needs it at once, but its threads would slow the compiler.
     children = min(len(missing), core_count() - 1)
     with suppress(OSError):  # This process compiles what it needs all the same.
         for child in range(children):
