@@ -15,11 +15,14 @@ def spill_object(scratch: Scratch, item: object) -> SpillBlock:
     buffers: list[pickle.PickleBuffer] = []
     payload = pickle.dumps(item, protocol=5, buffer_callback=buffers.append)
     head = pickle.dumps((payload, [len(each.raw()) for each in buffers]))
+    parts: list[bytes | memoryview] = [
+        len(head).to_bytes(_ALIGNMENT),
+        head,
+        *(each.raw() for each in buffers),
+    ]
     path = scratch.new_file()
     with spill_errors(scratch.path), path.open("wb") as file:
-        for part in map(
-            memoryview, (len(head).to_bytes(_ALIGNMENT), head, *(each.raw() for each in buffers))
-        ):
+        for part in parts:
             file.write(part)
             file.write(bytes(-len(part) % _ALIGNMENT))
         return SpillBlock(path, 0, file.tell(), rows=0, uneven_bytes=())
