@@ -16,7 +16,7 @@ at_once() {
 # shellcheck disable=SC2046
 step() {
     case $name in
-        tests) HEADRACE_REQUIRE_GPU=1 XLA_PYTHON_CLIENT_PREALLOCATE=false OMP_NUM_THREADS=1 "$PYTHON" -m pytest -q -n auto ;;
+        tests) HEADRACE_REQUIRE_GPU=1 XLA_PYTHON_CLIENT_PREALLOCATE=false OMP_NUM_THREADS=1 "$PYTHON" -m pytest -q -n auto --dist loadfile ;;
         # This generates the data, and compiles the kernels, which would count in a whole process's time.
         prepare) at_once prepare-preprocess prepare-sessions prepare-rolling ;;
         prepare-preprocess) unrecorded preprocess $(rows 32000000) --engines headrace --runs 1 ;;

@@ -26,7 +26,7 @@ from tests.distributed.launching import join
 from tests.distributed.training_job import ending_in_a_save
 
 EPOCHS, SAVE_AT_STEP = 3, 1
-LARGE_IDS, LARGE_WIDTH = 800_000, 23
+LARGE_IDS, LARGE_WIDTH = 1_600_000, 23
 
 _RANKER = {"width": 6, "top_layers": [8]}
 _SESSIONS = {"item": "item", "width": 8, "max_length": 5, "dropout": 0.0}

@@ -195,11 +195,11 @@ def test_ranks_that_replay_graphs_at_different_steps_train_as_without_them(runs,
     torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
     # The update is replayed in all but the first two steps, and the backward pass where the batch allows.
     replays = [sorted(each["replays"]) for each in (first, second)]
-    # So is the update of DLRM's table, but only on a GPU, since the stand-in cannot record a Numba kernel.
-    kinds = 2 if device.type == "cuda" else 1
+    # So is the tables' update, but only on a GPU, since the stand-in cannot record a Numba kernel.
+    on_gpu = device.type == "cuda"
     for *of_others, of_update in replays:
         assert of_update == steps - 2
-        assert (kinds if kind == "DLRM" else 1) * steps / 2 < sum(of_others) <= kinds * (steps - 2)
+        assert steps / 2 < sum(of_others) <= (1 + on_gpu) * (steps - 2)
     assert first["replays"] != second["replays"]
 
 

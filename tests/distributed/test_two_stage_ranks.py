@@ -35,4 +35,5 @@ def test_two_ranks_agree_with_each_other_and_with_one(device, tmp_path):
 
 if __name__ == "__main__":
     result = trained(sys.argv[2])
+    assert torch.distributed.is_initialized()  # Without a group, no rank would get the first one's weights.
     torch.save(result, Path(sys.argv[1], f"{current_world().rank}.pt"))

@@ -17,6 +17,7 @@ from headrace.inference.model_items import ModelItems
 from headrace.io.frames import frame_to_arrow, is_frame, table_of_python
 from headrace.models.item_ids import ItemIds
 from headrace.models.next_item.items import ItemTable
+from headrace.runtime.cuda_graphs import capturing
 from headrace.schema import ColumnSchema, Schema, Tags
 from headrace.tasks.family import HoldsItemTable
 from headrace.workflow import Workflow
@@ -81,7 +82,8 @@ def _grown_copy(model: Any, schema: Schema) -> Any:
     twin = copy.deepcopy(model)
     if all(schema[column.name].cardinality == column.cardinality for column in model.schema):
         return twin
-    twin.grow(schema)
+    with capturing:  # Growing draws random rows, while other threads may be predicting.
+        twin.grow(schema)
     earlier = dict(model.named_parameters())
     with torch.no_grad():
         for name, weight in twin.named_parameters():

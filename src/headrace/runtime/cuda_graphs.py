@@ -8,7 +8,12 @@ from typing import TypeVar
 
 import torch
 
+from headrace.runtime.forking import ForkSafeLock
+
 Result = TypeVar("Result")
+
+capturing = ForkSafeLock()
+"""Held during a capture, in which PyTorch refuses to draw random numbers on that GPU in any other thread."""
 
 
 def capture(
@@ -16,7 +21,7 @@ def capture(
 ) -> tuple[torch.cuda.CUDAGraph, Result]:
     """Record `work` without running it. The graph works in the memory of `sibling`, if there is one."""
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(capture_stream(device)), _without_collection():
+    with capturing, torch.cuda.stream(capture_stream(device)), _without_collection():
         # Other threads go on allocating and waiting meanwhile.
         graph.capture_begin(None if sibling is None else sibling.pool(), capture_error_mode="thread_local")
         try:

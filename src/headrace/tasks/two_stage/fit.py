@@ -26,6 +26,7 @@ from headrace.models.two_stage.model import TwoStage
 from headrace.models.two_stage.pairs import Pairs, strengths
 from headrace.models.two_stage.ranker import CandidateRanker
 from headrace.models.two_stage.sources import SOURCES
+from headrace.runtime.launch import join_ranks
 from headrace.runtime.memory import format_size
 from headrace.runtime.progress import progress
 from headrace.tasks.retrieval import WITHOUT_HISTORY
@@ -92,7 +93,7 @@ def fit_two_stage(model: TwoStage, log: EventLog, settings: RankerSettings, *, t
     parts = (lambda: [events]) if is_whole else log.batches
     periods = walk_forward(model, events, parts, moments, log.budget)
     model.ranker, summary = _fitted_ranker(model, periods, settings, tests=tests)
-    broadcast(model.state_dict().values())  # A GPU adds in no fixed order, and ranks must have the same bits.
+    _take_first_ranks_weights(model)
     return summary._replace(is_sampled=not is_whole)
 
 
@@ -157,8 +158,14 @@ def advance_two_stage(
             events = UserEvents.joined([others, events])
         _fit_retrieval(model, events, new.budget)
         counts.unfitted = torch.zeros_like(counts.unfitted)
-    broadcast(model.state_dict().values())
+    _take_first_ranks_weights(model)
     return metrics
+
+
+def _take_first_ranks_weights(model: TwoStage) -> None:
+    """A GPU adds in no fixed order, and the ranks must have the same bits."""
+    join_ranks(model.device)
+    broadcast(model.state_dict().values())
 
 
 def _users_in_period(model: TwoStage, budget: int) -> int:
