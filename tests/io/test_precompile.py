@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import headrace as hr
-from headrace.io.parquet import precompile
+from headrace.io.parquet import pages, precompile
 
 SCRIPT = """
 import multiprocessing, os, torch
@@ -43,5 +43,8 @@ def test_the_signatures_are_those_of_real_calls(tmp_path):
     pq.write_table(pa.table({"key": keys}), tmp_path / "in.parquet")
     raw = hr.Dataset(tmp_path / "in.parquet", device="cpu")
     hr.Workflow(["key"] >> hr.ops.Categorify()).fit_transform(raw).to_parquet(tmp_path / "out")
+    # Numba does not note the helpers of a kernel that it loads from its cache.
+    part, page = np.zeros(1, pages.PART)[0], np.zeros(1, pages.PAGE)[0]
+    pages.read_header.py_func(np.zeros(1, np.uint8), 0, 1, part, page, pages.header_room())
     for kernel, arguments in [precompile.FOOTER, *precompile.ON_HOST, *precompile.WITHOUT_GPU]:
         assert precompile.signature(arguments) in kernel.signatures, kernel

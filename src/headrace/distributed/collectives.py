@@ -14,7 +14,7 @@ import torch.distributed as dist
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from headrace.distributed.ranks import all_gather_int, all_to_all_bytes
+from headrace.distributed.ranks import all_gather_int, all_to_all_bytes, all_to_all_rows
 from headrace.errors import HeadraceError
 
 _PURPOSE_AND_COUNT = struct.Struct("<Iq")
@@ -70,9 +70,7 @@ def start_all_gather(tensor: Tensor, stack: Tensor) -> Callable[[], None]:
 
 def all_gather_ints(numbers: ArrayLike) -> NDArray[np.int64]:
     """The ranks' arrays, which have one shape, stacked. They go from host to host, in one round."""
-    own = np.asarray(numbers, np.int64)
-    received = all_to_all_bytes([own.tobytes()] * group_size(), [own.nbytes] * group_size())
-    return np.frombuffer(b"".join(received), np.int64).reshape(-1, *own.shape)
+    return all_to_all_rows(np.array([numbers] * group_size(), np.int64))
 
 
 def all_gather(*tensors: Tensor) -> list[list[Tensor]]:

@@ -9,8 +9,10 @@ from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch.distributed.rendezvous import rendezvous
 
 from headrace.distributed.world import current_world, launched_by_torchrun, restart_count
@@ -145,6 +147,13 @@ def all_to_all_bytes(sent: Sequence[bytes], expected: Sequence[int]) -> list[mem
     target = torch.empty(sum(expected), dtype=torch.uint8, device="cpu")
     _host_group().alltoall_base(target, source, list(expected), list(map(len, sent))).wait()
     return [part.numpy().data for part in target.split(list(expected))]
+
+
+def all_to_all_rows(sent: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Send each rank its row, from host to host, and receive one from each. It costs least of these calls."""
+    received = np.empty_like(sent)
+    _host_group().alltoall_base(torch.from_numpy(received), torch.from_numpy(sent), [], []).wait()
+    return received
 
 
 def _host_group() -> Any:

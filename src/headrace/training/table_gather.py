@@ -63,6 +63,7 @@ class TableGather:
     def __init__(self, dtypes: Mapping[str, torch.dtype]) -> None:
         self._dtypes = dtypes
         self._buffers: dict[str, Tensor] = {}
+        self._stacks: dict[str, Tensor] = {}
 
     def prepared(self, gradients: Mapping[str, RowGradients]) -> dict[str, OwnGradients]:
         """The part that needs no other rank, which a CUDA graph can hold."""
@@ -99,10 +100,13 @@ class TableGather:
 
     def _stack(self, name: str, message: Tensor) -> Tensor:
         """Room for the messages of all ranks. It moves only when it must grow."""
-        nbytes = group_size() * message.nbytes
-        if name not in self._buffers or len(self._buffers[name]) < nbytes:
-            self._buffers[name] = message.new_empty(nbytes, dtype=torch.uint8)
-        return self._buffers[name][:nbytes].view(message.dtype).view(-1, *message.shape)
+        last = self._stacks.get(name)
+        if last is None or last.shape[1:] != message.shape or last.dtype != message.dtype:
+            nbytes = group_size() * message.nbytes
+            if name not in self._buffers or len(self._buffers[name]) < nbytes:
+                self._buffers[name] = message.new_empty(nbytes, dtype=torch.uint8)
+            self._stacks[name] = self._buffers[name][:nbytes].view(message.dtype).view(-1, *message.shape)
+        return self._stacks[name]
 
 
 def _compacted(gradients: RowGradients, dtype: torch.dtype) -> RowGradients:

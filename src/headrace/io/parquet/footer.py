@@ -205,7 +205,9 @@ def _check_limits(file: InputFile, footer: Bytes) -> None:
     # A list has two groups above its leaf.
     children = np.empty((min(len(footer), 4 * MAX_COLUMNS), 1), np.int64)
     fields = np.array([thrift.path(2, 5)])
-    _, count = thrift.read_records(footer, 0, len(footer) - _TAIL, thrift.path(2), fields, children)
+    _, count = thrift.read_records(
+        footer, 0, len(footer) - _TAIL, thrift.path(2), fields, children, thrift.new_stack()
+    )
     counts, unread = children[:count, 0], list[int]()
     check_columns(file, int((counts <= 0).sum()))
     for own in counts.tolist() if (counts > 0).sum() > MAX_NESTING else ():
@@ -256,7 +258,9 @@ def _read_chunks(file: InputFile, footer: Bytes, groups: int, leaves: int) -> Ar
         raise damaged(file, None, "its footer lacks some column chunks")
     table = np.empty((groups * leaves, len(_CHUNK_FIELDS)), np.int64)
     fields = np.array(list(_CHUNK_FIELDS.values()))
-    end, count = thrift.read_records(footer, 0, len(footer) - _TAIL, thrift.path(4, 1), fields, table)
+    end, count = thrift.read_records(
+        footer, 0, len(footer) - _TAIL, thrift.path(4, 1), fields, table, thrift.new_stack()
+    )
     if end < 0 or count != len(table):
         raise damaged(file, None, "its footer does not list each column chunk once")
     chunks = table.reshape(-1).view(CHUNK).reshape(groups, leaves)

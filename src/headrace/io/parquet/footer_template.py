@@ -63,7 +63,7 @@ class FooterTemplate:
 
         footer = np.frombuffer(empty_file, np.uint8)[len(spec.MAGIC) : -4 - len(spec.MAGIC)].copy()
         places, fields = np.empty((1, 2), np.int64), np.array([thrift.path(4), thrift.path(6)])
-        thrift.read_records(footer, 0, len(footer), thrift.ROOT, fields, places)
+        thrift.read_records(footer, 0, len(footer), thrift.ROOT, fields, places, thrift.new_stack())
         groups_at, creator_at = places[0].tolist()
         # Before the empty list of row groups stand its field header, and the row count of 0 with its own.
         self._head = footer[: groups_at - 3].tobytes()

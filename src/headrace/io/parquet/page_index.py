@@ -12,7 +12,7 @@ import torch
 from headrace.io.parquet import pages as page_tables
 from headrace.io.parquet.footer import ParquetFile
 from headrace.io.parquet.leaves import Leaf
-from headrace.io.parquet.pages import PAGE, PART, header_table, read_header
+from headrace.io.parquet.pages import PAGE, PART, HeaderRoom, header_room, read_header
 from headrace.io.parquet.staging import ColumnRequest, stage
 from headrace.kernels.cpu import decode
 from headrace.kernels.cpu.primitives import Array, Bytes, compiled
@@ -105,7 +105,7 @@ def _walk_chunk(request: ColumnRequest) -> Array:
     at, end, slots, found = int(part["at"]), int(part["at"] + part["bytes"]), 0, []
     while at < end and slots < part["slots"]:
         block, pages = file.read(at, min(end - at, _BLOCK_BYTES)), np.empty(_PAGES_PER_WALK, PAGE)
-        status, count = _walk_block(block, part, pages)
+        status, count = _walk_block(block, part, pages, header_room())
         if count == 0:
             raise request.refusal(0, status)
         pages = pages[:count]
@@ -122,11 +122,11 @@ def _walk_chunk(request: ColumnRequest) -> Array:
 
 
 @compiled
-def _walk_block(block: Bytes, part: Any, pages: Array) -> tuple[int, int]:
+def _walk_block(block: Bytes, part: Any, pages: Array, room: HeaderRoom) -> tuple[int, int]:
     """Stops at a header that cannot be read, which may only be cut short by the block's end."""
-    at, count, status, table = 0, 0, page_tables.OK, header_table()
+    at, count, status = 0, 0, page_tables.OK
     while at < len(block) and count < len(pages):
-        status = read_header(block, at, len(block), part, pages[count], table)
+        status = read_header(block, at, len(block), part, pages[count], room)
         if status != page_tables.OK:
             break
         at, count = pages[count]["end"], count + 1

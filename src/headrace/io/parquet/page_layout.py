@@ -67,11 +67,16 @@ def _levels(literals: Bytes, at: int, piece: Any, source: int, slots: int, large
     return end
 
 
-@compiled
 def lay_out(pages: Array) -> tuple[Array, Bytes]:
     """The pieces, with their targets end to end from 0, and the literals that they refer to."""
     pieces = np.zeros(len(pages) * PIECES_PER_PAGE, PIECE)
     literals = np.empty(len(pages) * _MAX_LITERAL_BYTES, np.uint8)
+    return pieces, literals[: fill_pieces(pages, pieces, literals)]
+
+
+@compiled
+def fill_pieces(pages: Array, pieces: Array, literals: Bytes) -> int:
+    """Returns the end of the literals."""
     at = target = 0
     for index in range(len(pages)):
         page, own = pages[index], pieces[index * PIECES_PER_PAGE : (index + 1) * PIECES_PER_PAGE]
@@ -98,4 +103,4 @@ def lay_out(pages: Array) -> tuple[Array, Bytes]:
         header["literal_bytes"] = at - header["literal_at"]
         for piece in own:
             piece["target"], target = target, target + piece["literal_bytes"] + piece["bytes"]
-    return pieces, literals[:at]
+    return at

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from headrace.io.parquet import spec
-from headrace.io.parquet.thrift import MISSING, ROOT, path, read_records
+from headrace.io.parquet.thrift import MISSING, ROOT, new_stack, path, read_records
 from headrace.io.text.limits import MAX_PAGE_BYTES
 from headrace.kernels.cpu import decode
 from headrace.kernels.cpu.primitives import Array, Bytes, compiled, record
@@ -72,18 +72,28 @@ _V1_SLOTS, _V1_ENCODING, _V1_LEVEL_ENCODING, _V1_REPEAT_ENCODING = range(4, 8)
 _DICTIONARY_SLOTS, _DICTIONARY_ENCODING = range(8, 10)
 _V2_SLOTS, _V2_ENCODING, _V2_LEVEL_BYTES, _V2_REPEAT_BYTES, _V2_COMPRESSED = range(10, 15)
 
+HeaderRoom = tuple[Array, Array, Array]
+
 _INT32_LIMIT = 1 << 31
 # A three-byte copy makes at most 64 bytes.
 _SNAPPY_MAX_GROWTH = 22
 
 
+def header_room() -> HeaderRoom:
+    """What `read_header` works in. As a constant, the fields would compile `read_records` a second time."""
+    return _HEADER, np.empty((1, len(_HEADER)), np.int64), new_stack()
+
+
 @compiled
-def read_header(buffer: Bytes, at: int, end: int, part: Any, page: Any, table: Array) -> int:
+def read_header(buffer: Bytes, at: int, end: int, part: Any, page: Any, room: HeaderRoom) -> int:
     """Describe the page at `at`, whose body may go on past `end`. Pages of other types get the kind -1."""
-    body_at, _ = read_records(buffer, at, end, ROOT, table[0], table[1:])
-    if body_at < 0:
-        return BAD_HEADER
-    header = table[1]
+    fields, table, stack = room
+    body_at, _ = read_records(buffer, at, end, ROOT, fields, table, stack)
+    return BAD_HEADER if body_at < 0 else describe_page(table[0], at, body_at, part, page)
+
+
+@compiled
+def describe_page(header: Array, at: int, body_at: int, part: Any, page: Any) -> int:
     stored, size = header[_STORED], header[_INFLATED]
     if not (0 <= stored < _INT32_LIMIT and 0 <= size < _INT32_LIMIT):
         return BAD_SIZE
@@ -146,18 +156,11 @@ def _data_kind(encoding: int, width: int) -> int:
 
 
 @compiled
-def header_table() -> Array:
-    """The fields' paths above room for their values. The constant would compile `read_records` again."""
-    table = np.empty((2, len(_HEADER)), np.int64)
-    for column in range(len(_HEADER)):
-        table[0, column] = _HEADER[column]
-    return table
-
-
-@compiled
-def scan_parts(buffer: Bytes, parts: Array, first: int, last: int, pages: Array) -> tuple[int, int]:
+def scan_parts(
+    buffer: Bytes, parts: Array, first: int, last: int, pages: Array, room: HeaderRoom
+) -> tuple[int, int]:
     """List the pages of parts `first` to `last`. Returns OK and their number, or a fault and its part."""
-    count, table = 0, header_table()
+    count = 0
     for index in range(first, last):
         part = parts[index]
         at, end = part["staged_at"], part["staged_at"] + part["dictionary_bytes"] + part["bytes"]
@@ -166,7 +169,7 @@ def scan_parts(buffer: Bytes, parts: Array, first: int, last: int, pages: Array)
             if count == len(pages):
                 return TABLE_FULL, index
             page = pages[count]
-            status = read_header(buffer, at, end, part, page, table) if at < end else BAD_COUNT
+            status = read_header(buffer, at, end, part, page, room) if at < end else BAD_COUNT
             if status != OK:
                 return status, index
             at, page["part"] = page["end"], index
@@ -189,15 +192,19 @@ def scan_parts(buffer: Bytes, parts: Array, first: int, last: int, pages: Array)
     return OK, count
 
 
-@compiled
 def plan_jobs(parts: Array, pages: Array, totals: Array) -> Array:
     """A decoder job for each page, in order. Fills the TOTALS of each column."""
+    fill_jobs(parts, pages, totals, jobs := np.zeros(len(pages), JOB))
+    return jobs
+
+
+@compiled
+def fill_jobs(parts: Array, pages: Array, totals: Array, jobs: Array) -> None:
     for page in pages:
         part = parts[page["part"]]
         if page["kind"] == decode.DICTIONARY or part["width"] == decode.STRING:
             totals[part["column"]]["coded"] = totals[part["column"]]["entries"] = 1
 
-    jobs = np.zeros(len(pages), JOB)
     current, slot, dictionary_start, dictionary_size = -1, 0, 0, 0
     for index in range(len(pages)):
         page, job = pages[index], jobs[index]
@@ -223,4 +230,3 @@ def plan_jobs(parts: Array, pages: Array, totals: Array) -> Array:
             job["first_entry"], job["dictionary_size"] = dictionary_start, dictionary_size
         else:
             total["entries"] += job["keep_to"] - job["keep_from"]
-    return jobs

@@ -36,12 +36,14 @@ Call = tuple[Any, Sequence[Any]]
 """A kernel and its arguments: for a flat array the type of its items, and otherwise an example."""
 
 _U8, _I32, _I64 = map(np.dtype, (np.uint8, np.int32, np.int64))
-FOOTER: Call = (thrift.read_records, [_U8, 0, 0, 0, _I64, np.empty((0, 0), np.int64)])
+_MATRIX = np.empty((0, 0), np.int64)
+FOOTER: Call = (thrift.read_records, [_U8, 0, 0, 0, _I64, _MATRIX, _MATRIX])
 # The slowest of those that are needed soonest come first.
 ON_HOST: list[Call] = [
-    (pages.scan_parts, [_U8, PART, 0, 0, PAGE]),
-    (pages.plan_jobs, [PART, PAGE, TOTALS]),
-    (page_layout.lay_out, [NEW_PAGE]),
+    (pages.scan_parts, [_U8, PART, 0, 0, PAGE, pages.header_room()]),
+    (pages.describe_page, [_I64, 0, 0, np.zeros(1, PART)[0], np.zeros(1, PAGE)[0]]),
+    (pages.fill_jobs, [PART, PAGE, TOTALS, JOB]),
+    (page_layout.fill_pieces, [NEW_PAGE, PIECE, _U8]),
     (encoder._find_min_max, [_U8, NEW_PAGE, PIECE, NEW_CHUNK]),
     (footer_template._put_row_groups, [_U8, np.empty((0, 0), NEW_CHUNK), _I64, _U8, _I64]),
 ]

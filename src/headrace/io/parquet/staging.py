@@ -115,7 +115,9 @@ def _scan(request: ColumnRequest, first: int, last: int, buffer: Bytes) -> Array
     capacity, status = 128 * (last - first), page_tables.TABLE_FULL
     while status == page_tables.TABLE_FULL:
         pages, capacity = np.empty(capacity, page_tables.PAGE), capacity * 8
-        status, count = page_tables.scan_parts(buffer, request.parts, first, last, pages)
+        status, count = page_tables.scan_parts(
+            buffer, request.parts, first, last, pages, page_tables.header_room()
+        )
     if status != page_tables.OK:
         raise request.refusal(count, status)
     pages = pages[:count]

@@ -23,6 +23,11 @@ def path(*numbers: int) -> int:
     return key
 
 
+def new_stack() -> Array:
+    """Room for `read_records` to work in. A kernel that allocates is far slower to compile and to load."""
+    return np.empty((3, _MAX_DEPTH), np.int64)
+
+
 @compiled
 def _signed(zigzag: int) -> int:
     return shift_right(zigzag, 1) ^ -(zigzag & 1)
@@ -30,7 +35,7 @@ def _signed(zigzag: int) -> int:
 
 @compiled
 def read_records(
-    buffer: Bytes, at: int, end: int, record: int, fields: Array, table: Array
+    buffer: Bytes, at: int, end: int, record: int, fields: Array, table: Array, stack: Array
 ) -> tuple[int, int]:
     """Walk the struct at `at`, and fill a row of `table` with `fields` for each struct at the path `record`.
 
@@ -38,11 +43,11 @@ def read_records(
     Returns the end of the struct, or -1 if it is damaged or has too many records, and the rows filled.
     """
     # For each open struct or list: its path, then the last field number or the items left, and their types.
-    keys, counters, item_types = np.empty((3, _MAX_DEPTH), np.int64)
+    keys, counters, item_types = stack[0], stack[1], stack[2]
     depth, rows, kind, key = -1, 0, STRUCT, ROOT
     while True:
         value, in_list = at, depth >= 0 and item_types[depth] != 0
-        if kind in (STRUCT, LIST, SET, MAP):
+        if LIST <= kind <= STRUCT:
             depth += 1
             if depth == _MAX_DEPTH:
                 return -1, rows
@@ -57,15 +62,15 @@ def read_records(
                 at, counters[depth], item_types[depth] = _open_collection(buffer, at, end, kind)
                 if item_types[depth] == I32 << 4 | I32:
                     value = 0
-        elif kind in (TRUE, FALSE) and not in_list:
-            value = int(kind == TRUE)
-        elif kind in (I16, I32, I64):
+        elif TRUE <= kind <= FALSE and not in_list:
+            value = FALSE - kind
+        elif I16 <= kind <= I64:
             value, at = varint(buffer, at, end, 10)
             value = _signed(value)
         elif kind == BINARY:
             length, at = varint(buffer, at, end, 10)
             at = at + length if 0 <= length <= end - at else end + 1
-        elif kind in (TRUE, FALSE, BYTE, DOUBLE, UUID):
+        elif TRUE <= kind <= UUID:
             at += 8 if kind == DOUBLE else 16 if kind == UUID else 1
         else:
             return -1, rows
