@@ -68,8 +68,8 @@ def compare(build: Callable[[], torch.nn.Module], rows: hr.Dataset, batch_size: 
     ratio = median(seconds["distributed"]) / median(seconds["single"])
     is_slow = rows.device.type == "cuda" and ratio > MAX_RATIO_ON_GPU
     # On a GPU, NextItem's loss differs by up to 1% between two fits of one kind.
-    failed = is_slow or not math.isclose(*map(median, losses.values()), rel_tol=0.02)
-    return {"seconds_per_step": seconds, "ratio": ratio, "losses": losses, "failed": failed}
+    failed = not math.isclose(*map(median, losses.values()), rel_tol=0.02)
+    return {"seconds_per_step": seconds, "ratio": ratio, "losses": losses, "slow": is_slow, "failed": failed}
 
 
 def main() -> int:
@@ -103,12 +103,12 @@ def main() -> int:
         single, distributed = (1e3 * median(each) for each in result["seconds_per_step"].values())
         print(
             f"{model}, batches of {batch_size:,}: {single:.2f} ms alone and {distributed:.2f} ms as a rank, "
-            f"{result['ratio']:.2f}x{'  FAILED' * result['failed']}",
+            f"{result['ratio']:.2f}x{'  SLOW' * result['slow']}{'  WRONG' * result['failed']}",
             flush=True,
         )
         write_result(arguments, results)
     leave_group()
-    return int(any(result["failed"] for result in results))
+    return int(any(result["slow"] or result["failed"] for result in results))
 
 
 if __name__ == "__main__":

@@ -35,6 +35,7 @@ from benchmarks.sessions.with_headrace import sessions_workflow
 from headrace import ops
 
 MAX_CPU_RATIO, MIN_SPEED_UP, MIN_JUDGED_ROWS = 1.6, 4, 64_000_000
+TOO_COSTLY, TOO_SLOW = f"over {MAX_CPU_RATIO}x the CPU time", f"under {MIN_SPEED_UP}x"
 WARM_UP_ROWS = 300_000
 
 
@@ -107,9 +108,9 @@ def faults_of(result: dict, first: dict, folder: Path, arguments: Namespace) -> 
         faults = [] if actual.equals(expected) else ["other rows"]
     is_judged = counts == (1, 8) and arguments.rows >= MIN_JUDGED_ROWS and 8 * arguments.threads <= CORES
     if workload == "groupby" and counts == (1, 4) and cpu_ratio > MAX_CPU_RATIO:
-        faults.append(f"over {MAX_CPU_RATIO}x the CPU time")
+        faults.append(TOO_COSTLY)
     if workload != "groupby" and is_judged and speed_up < MIN_SPEED_UP:
-        faults.append(f"under {MIN_SPEED_UP}x")
+        faults.append(TOO_SLOW)
     return faults
 
 
@@ -134,10 +135,10 @@ def main() -> int:
             for number, result in enumerate(run_job(ranks, arguments, Path(folder, str(ranks)))):
                 results.append(result)
                 faults = faults_of(result, results[number], Path(folder), arguments)
-                result |= {"faults": faults, "failed": bool(faults)}
+                result |= {"faults": faults, "failed": bool(set(faults) - {TOO_COSTLY, TOO_SLOW})}
                 print(*(f"  FAILED: {fault}\n" for fault in faults), end="")
             write_result(arguments, results)
-    return int(any(result["failed"] for result in results))
+    return int(any(result["faults"] for result in results))
 
 
 if __name__ == "__main__":

@@ -58,7 +58,8 @@ def add_json_flag(parser: argparse.ArgumentParser) -> None:
 def write_result(arguments: argparse.Namespace, results: object) -> None:
     """Write to the file of `--json`, if there is one. Call it after each case, so a cut run keeps the rest.
 
-    `results` holds every raw time, and not only medians. Paths are left out of the arguments.
+    `results` holds every raw time, and not only medians. A run has `failed` if it is wrong, and not if it
+    only misses a target, so that slow runs are published too. Paths are left out of the arguments.
     """
     if arguments.json is None:
         return

@@ -122,16 +122,16 @@ def main() -> int:
     two, four, results = run_job(2), run_job(4), []
     for case in arguments.cases:
         ratio = max(four[case]) / max(two[case])
-        failed = ratio > MAX_RATIO and not case.startswith("replicated")
+        missed = ratio > MAX_RATIO and not case.startswith("replicated")
         results.append(
-            {"case": case, "2 ranks": two[case], "4 ranks": four[case], "ratio": ratio, "failed": failed}
+            {"case": case, "2 ranks": two[case], "4 ranks": four[case], "ratio": ratio, "missed": missed}
         )
         print(
             f"{case}: the busiest rank moves {max(two[case]) / 1e6:.2f} MB of 2 ranks and "
             f"{max(four[case]) / 1e6:.2f} MB of 4, which is {ratio:.2f} times as much."
         )
     write_result(arguments, results)
-    return int(any(each["failed"] for each in results))
+    return int(any(each["missed"] for each in results))
 
 
 if __name__ == "__main__":

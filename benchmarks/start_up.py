@@ -57,9 +57,9 @@ def main(argv: list[str] | None = None) -> int:
             runs = [timed(logs, Path(folder), arguments.device) for _ in range(count)]
             seconds, imports, whole = (median(run[name] for run in runs) for name in runs[0])
             print(f"{case}: {seconds:.2f} s, with {imports:.2f} s of imports. Whole process: {whole:.2f} s.")
-            results.append({"case": case, "runs": runs, "failed": is_judged and seconds > MAX_SECONDS[case]})
+            results.append({"case": case, "runs": runs, "slow": is_judged and seconds > MAX_SECONDS[case]})
             write_result(arguments, results)
-    return int(any(result["failed"] for result in results))
+    return int(any(result["slow"] for result in results))
 
 
 if __name__ == "__main__":

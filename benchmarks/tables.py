@@ -295,6 +295,18 @@ def sharding(result: KeptResult) -> str:
     return _table(result, ["Model", *counts, "Ratio"], rows)
 
 
+def distributed_step(result: KeptResult) -> str:
+    rows = [
+        [
+            f"{run['model']}, batches of {run['batch_size']:,}",
+            *(_milliseconds(1000 * median(each)) for each in run["seconds_per_step"].values()),
+            f"{run['ratio']:.2f}",
+        ]
+        for run in result.results
+    ]
+    return _table(result, ["A step", "In one process", "As a rank", "Ratio"], rows)
+
+
 def start_up(result: KeptResult) -> str:
     names = {"first time": "The first time after installing", "new process": "A later process"}
     figures = {"seconds": "After PyTorch", "import_seconds": "Of which imports"}
