@@ -56,6 +56,7 @@ def files_of(workload: str, arguments: Namespace) -> list[str]:
 def run_rank(arguments: Namespace) -> None:
     def timed(workload: str, raw: hr.Dataset) -> list[float]:
         """The time on the clock, this process's CPU time, and the part of that which the system took."""
+        dist.barrier()  # The others may still be opening the last output.
         if rank == 0:
             shutil.rmtree(arguments.rank_out / workload, ignore_errors=True)
         dist.barrier()

@@ -128,10 +128,14 @@ def _fitting(
 
 
 class ChunkCache(SourceView):
-    """A source that holds the chunks which a fit has decoded, for the pass that follows it."""
+    """A source that holds the chunks which a fit has decoded, for the pass that follows it.
 
-    def __init__(self, parent: Source) -> None:
+    With `only`, it holds those columns and no others.
+    """
+
+    def __init__(self, parent: Source, only: Sequence[str] | None = None) -> None:
         super().__init__(parent)
+        self._only = only
         self.is_columnar = parent.is_columnar
         self.release()
 
@@ -160,6 +164,8 @@ class ChunkCache(SourceView):
         kept = self._columns.get(tuple(spans)) if device == self._place[1] else None
         if kept is None:
             return self.parent.read(spans, names, device)
-        if missing := [name for name in names if name not in kept]:
-            kept |= self.parent.read(spans, missing, device).columns
-        return Table({name: kept[name] for name in names}, sum(span.rows for span in spans), device)
+        missing = [name for name in names if name not in kept]
+        read = self.parent.read(spans, missing, device).columns if missing else {}
+        columns = {name: read[name] if name in missing else kept[name] for name in names}
+        kept |= {name: each for name, each in read.items() if self._only is None or name in self._only}
+        return Table(columns, sum(span.rows for span in spans), device)

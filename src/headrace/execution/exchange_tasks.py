@@ -12,7 +12,7 @@ from functools import partial
 
 import pyarrow as pa
 
-from headrace.execution.chunks import ChunkLimits
+from headrace.execution.chunks import ChunkCache, ChunkLimits
 from headrace.execution.exchange import Exchange, exchanged, room_for_range, with_row_key
 from headrace.execution.partitions import RangeBounds, choose_bounds, sample_keys, spill_by_range
 from headrace.execution.passes import Pass, SourceColumns, WorkerContext
@@ -57,6 +57,8 @@ class ExchangeTasks:
     source: Source
     schema: Schema
     scratch: Scratch
+    kept: ChunkCache | None = None
+    """Where `sample` leaves the keys that it has decoded, if `partition` follows in the same process."""
 
     @property
     def answer_schema(self) -> Schema:
@@ -65,7 +67,7 @@ class ExchangeTasks:
     def sample(self, worker: WorkerContext, rows: range, share: float) -> list[pa.RecordBatch]:
         self.scratch.check_visible(f"{self.exchange.label} exchanges rows", worker.name)
         keys = self.schema.select(self.exchange.keys)
-        with SourceColumns(self.source, keys.names).start_pass(worker, rows) as scan:
+        with self._columns(keys.names).start_pass(worker, rows, keep=self.kept is not None) as scan:
             return list(
                 scan.map("Sampling keys", lambda table, first: sample_keys(keys, share, table, first))
             )
@@ -76,7 +78,7 @@ class ExchangeTasks:
         return bounds
 
     def partition(self, worker: WorkerContext, rows: range, bounds: RangeBounds) -> list[list[SpillBlock]]:
-        with SourceColumns(self.source, self.schema.names).start_pass(worker, rows) as scan:
+        with self._columns(self.schema.names).start_pass(worker, rows) as scan:
             return spill_by_range(scan, bounds, self.scratch)
 
     def answers(
@@ -121,6 +123,9 @@ class ExchangeTasks:
 
         with Pass.over(made, made.schema.names, worker.device, worker.budget) as scan:
             return [block for blocks in scan.map("Grouping", spilled) for block in blocks]
+
+    def _columns(self, names: Sequence[str]) -> SourceColumns:
+        return SourceColumns(self.source if self.kept is None else self.kept, names, self.kept)
 
     def _stored(self, blocks: Sequence[SpillBlock]) -> Spilled:
         return Spilled(self.schema, Provenance(), blocks, self.scratch)

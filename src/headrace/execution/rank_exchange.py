@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from headrace.distributed.lockstep import offers_for, step
 from headrace.distributed.world import World
+from headrace.execution.chunks import ChunkCache
 from headrace.execution.exchange import MIN_BUDGET_TO_SPILL, Exchange, range_count
 from headrace.execution.exchange_tasks import ExchangeTasks, exchanged_in_tasks
 from headrace.execution.partitions import by_range
@@ -25,6 +26,7 @@ MIN_SHARED_ROWS = 1 << 18
 _RANGES_PER_RANK, _ROWS_PER_RANGE = 4, 1 << 18
 _SAMPLES_PER_RANGE = 256
 _COPIES_ON_DISK = 4
+_SHARE_FOR_KEYS = 1 / 16
 # Ranges come from a sample, so they are planned short of what fits.
 _FILL = 0.7
 
@@ -84,6 +86,10 @@ class _Run:
         """The rows of all the ranks in the ranges that this one answers, by the range's number."""
         worker, rows = self.worker, tasks.source.num_rows
         own = self.world.share_of(rows)
+        key_bytes = SourceColumns(tasks.source, tasks.exchange.keys).estimated_bytes(own)
+        is_kept = self.columns.kept is not None and self.columns.kept.holds(own, worker.device)
+        if not is_kept and key_bytes <= worker.budget.device * _SHARE_FOR_KEYS:
+            tasks = replace(tasks, kept=ChunkCache(tasks.source, only=tasks.exchange.keys))
         ranges = max(step(lambda: self._range_count(tasks, own)))
         share = min(1.0, ranges * _SAMPLES_PER_RANGE / rows)
         samples = [each for some in step(lambda: tasks.sample(worker, own, share)) for each in some]

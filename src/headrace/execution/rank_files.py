@@ -48,7 +48,8 @@ class RankFiles:
             return list(missing.values())
 
         moved = self._transferred(self._step(missing_by_owner))
-        return [moved.get(block) or block._replace(file=self._own(block.file)) for block in blocks]
+        links = {file: self._own(file) for file in {block.file for block in blocks}}
+        return [moved.get(block) or block._replace(file=links[block.file]) for block in blocks]
 
     def replicated(self, parts: Sequence[Sequence[SpillBlock]]) -> list[SpillBlock]:
         """All the blocks of `parts`, which every rank gives alike. Each machine receives them only once."""
