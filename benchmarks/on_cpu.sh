@@ -16,7 +16,7 @@ step() {
         rolling) benchmark rolling --data "$DATA" ;;
         epoch) benchmark epoch --data "$DATA" --runs 7 ;;
         start-up) benchmark start_up --data "$DATA" ;;
-        ranks) benchmark ranks --workloads groupby --ranks 1,4 --rows 20000000 --data "$DATA" ;;
+        ranks) benchmark ranks --workloads groupby --ranks 1,4 --rounds 5 --rows 20000000 --data "$DATA" ;;
         core-each) benchmark ranks --ranks 1,2 --threads 1 --rows 8000000 --file-size 32MB --data "$DATA" ;;
         sharding) benchmark sharding ;;
         top-k) benchmark top_k ;;

@@ -17,6 +17,7 @@ import sys
 import tempfile
 import time
 from argparse import Namespace
+from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
@@ -75,7 +76,7 @@ def run_rank(arguments: Namespace) -> None:
 
 def run_job(ranks: int, arguments: Namespace, out: Path) -> list[dict]:
     """For each workload, the times of each run. The ranks divide the cores that the job is given."""
-    out.mkdir()
+    out.mkdir(exist_ok=True)
     cores = sorted(os.sched_getaffinity(0))[: ranks * arguments.threads]
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     job = [f"--nproc-per-node={ranks}", "-m", "benchmarks.ranks", *sys.argv[1:], f"--rank-out={out}"]
@@ -88,6 +89,12 @@ def run_job(ranks: int, arguments: Namespace, out: Path) -> list[dict]:
         times = {"seconds": clock.max(1), "cpu_seconds": cpu.sum(1), "system_seconds": system.sum(1)}
         results.append({"workload": workload, "ranks": ranks, **times})
     return results
+
+
+def pooled(*rounds: dict) -> dict:
+    """The runs of one workload in all rounds. Taking turns evens out a machine whose speed drifts."""
+    times = [name for name in rounds[0] if name.endswith("seconds")]
+    return rounds[0] | {name: np.concatenate([each[name] for each in rounds]) for name in times}
 
 
 def faults_of(result: dict, first: dict, folder: Path, arguments: Namespace) -> list[str]:
@@ -121,6 +128,7 @@ def main() -> int:
     add_names(parser, "--ranks", ("1", "2", "4", "8"))
     parser.add_argument("--threads", type=positive, default=2, help="cores for each rank (default: 2)")
     parser.add_argument("--runs", type=positive, default=3, help="default: %(default)s")
+    parser.add_argument("--rounds", type=positive, default=1, help="of all the jobs in turn (default: 1)")
     parser.add_argument("--file-size", default="256MB", help="a file has one writer (default: %(default)s)")
     parser.add_argument("--rank-out", type=Path, help="given to the ranks by the benchmark itself")
     add_json_flag(parser)
@@ -132,8 +140,12 @@ def main() -> int:
         files_of(workload, arguments)
     results: list[dict] = []
     with tempfile.TemporaryDirectory(dir=arguments.data) as folder:
-        for ranks in sorted(map(int, arguments.ranks)):
-            for number, result in enumerate(run_job(ranks, arguments, Path(folder, str(ranks)))):
+        counts, earlier = sorted(map(int, arguments.ranks)), defaultdict(list)
+        for ranks in counts * (arguments.rounds - 1):
+            earlier[ranks].append(run_job(ranks, arguments, Path(folder, str(ranks))))
+        for ranks in counts:
+            rounds = [*earlier[ranks], run_job(ranks, arguments, Path(folder, str(ranks)))]
+            for number, result in enumerate(map(pooled, *rounds)):
                 results.append(result)
                 faults = faults_of(result, results[number], Path(folder), arguments)
                 result |= {"faults": faults, "failed": bool(set(faults) - {TOO_COSTLY, TOO_SLOW})}
