@@ -81,12 +81,12 @@ def _plain(value: object) -> object:
 
 
 def _commit() -> str | None:
-    """HEADRACE_COMMIT names it in a copy without git's history."""
+    """HEADRACE_COMMIT names it in a copy whose history is missing or out of date."""
 
     def git(*arguments: str) -> str:
         return subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True, text=True).stdout.strip()
 
-    if not (ROOT / ".git").exists():
-        return os.environ.get("HEADRACE_COMMIT")
+    if (named := os.environ.get("HEADRACE_COMMIT")) or not (ROOT / ".git").exists():
+        return named
     is_edited = git("status", "--porcelain", "--", "src", "benchmarks/*.py")
     return git("rev-parse", "--short", "HEAD") + ("-dirty" if is_edited else "")

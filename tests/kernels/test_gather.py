@@ -3,7 +3,14 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from headrace.kernels.gather import TiledGather, Values, gather_block, host_gather, shuffled_positions
+from headrace.kernels.gather import (
+    TiledGather,
+    Values,
+    gather_block,
+    gather_runs,
+    host_gather,
+    shuffled_positions,
+)
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 17, 1024, 1025, 100_003])
@@ -51,3 +58,13 @@ def test_only_many_rows_of_many_long_columns_are_worth_sorting():
     shapes = [(1 << 20, 40), (1 << 20, 1), (1 << 18, 40), (1 << 24, 40)]
     kinds = [isinstance(host_gather(rows, *shape), TiledGather) for shape in shapes]
     assert kinds == [True, False, False, False]
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float16, torch.int32, torch.float64])
+@pytest.mark.parametrize("count", [0, 5, 1 << 16, 100_001])
+def test_runs_are_gathered_whether_or_not_their_rows_ascend(dtype, count):
+    random = torch.Generator().manual_seed(count)
+    values, parts = (torch.randint(size, (count,), generator=random) for size in (2000, 7))
+    values, cuts = (values - 1000).relu().to(dtype), parts.bincount(minlength=9).cumsum(0).tolist()
+    for rows in (parts.argsort(stable=True), torch.randperm(count, generator=random)):
+        assert torch.equal(gather_runs(values, rows.int(), cuts), values[rows])

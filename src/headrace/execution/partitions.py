@@ -16,11 +16,12 @@ import torch
 from headrace.execution.passes import Pass
 from headrace.execution.spill import SpillBlock, as_batch, spill
 from headrace.kernels.buffers import upload
+from headrace.kernels.gather import gather_runs
 from headrace.kernels.sorting import order_by_bounds
 from headrace.runtime.scratch import Scratch
-from headrace.runtime.threads import spread_on
+from headrace.runtime.threads import spread, spread_on
 from headrace.schema import Schema
-from headrace.table import Table
+from headrace.table import Coded, Column, Numbers, Table
 from headrace.table.concat import concat
 from headrace.table.groups import Groups
 from headrace.table.ordering import order_by, sort_fields
@@ -99,8 +100,23 @@ def _cut(schema: Schema, bounds: RangeBounds, table: Table) -> list[pa.RecordBat
     """The rows of each range."""
     order, around = _order_and_cuts(Table.from_arrow(bounds.keys, table.device), table)
     cuts = [cut for place, cut in enumerate(around) if place % 2 == 0 or bounds.is_common[place // 2]]
-    batch = as_batch(taken(table, order), schema)
+    batch = as_batch(_taken_in_runs(table, order, around), schema)
     return [batch.slice(start, stop - start) for start, stop in pairwise([0, *cuts, table.num_rows])]
+
+
+def _taken_in_runs(table: Table, rows: torch.Tensor, cuts: Sequence[int]) -> Table:
+    def take(column: Column) -> Column:
+        if isinstance(column, Coded):
+            return Coded(gather_runs(column.codes, rows, cuts), column.entries)
+        if isinstance(column, Numbers):
+            valid = None if column.valid is None else gather_runs(column.valid, rows, cuts)
+            return Numbers(column.dtype, gather_runs(column.values, rows, cuts), valid)
+        return column.take(rows)
+
+    if not rows.is_cpu:
+        return taken(table, rows)
+    columns = spread(take, list(table.columns.values()))
+    return Table(dict(zip(table.columns, columns, strict=True)), len(rows), table.device)
 
 
 def _order_and_cuts(bounds: Table, table: Table) -> tuple[torch.Tensor, list[int]]:

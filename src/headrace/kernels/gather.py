@@ -97,6 +97,17 @@ def host_gather(rows: Tensor, size: int, columns: int) -> Callable[[Tensor, Valu
     return partial(gather_on_host, rows=rows)
 
 
+def gather_runs(values: Tensor, rows: Tensor, cuts: Sequence[int]) -> Tensor:
+    """`values[rows]` on the CPU, for int32 rows that ascend between the `cuts`, as those of partitions do.
+
+    Each run reads from all of `values`, so the runs take turns at one tile while it is in the cache.
+    """
+    bits, target = _SAME_SIZE_INTEGER[values.itemsize], empty(len(rows), values.dtype, values.device)
+    into, source = target.view(bits).numpy(), values.view(bits).numpy()
+    cpu.gather_runs(into, source, rows.numpy(), np.array([0, *cuts]), np.array([*cuts, len(rows)]))
+    return target
+
+
 def compacted(values: Tensor, kept: Tensor) -> Tensor:
     """`values[kept]`, which PyTorch is slow at on the CPU."""
     if values.is_cuda:

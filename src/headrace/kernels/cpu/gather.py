@@ -6,6 +6,7 @@ from headrace.kernels.cpu.primitives import Array, Bytes, compiled, copy_bytes, 
 from headrace.kernels.cpu.sorting import counts_to_starts
 
 TILE_BITS = 16
+_RUN_TILE = 1 << 15
 _ROUNDS = 6
 _AHEAD = 16
 
@@ -41,6 +42,18 @@ def gather_by_tile(target: Array, values: Array, within: Array, ends: Array) -> 
     for tile, end in enumerate(ends):
         gather(target[start:end], values[tile << TILE_BITS :], within[start:end])
         start = end
+
+
+@compiled
+def gather_runs(target: Array, values: Array, rows: Array, nexts: Array, ends: Array) -> None:
+    """`nexts` comes with the start of each run. After the last tile no row is left, whatever their order."""
+    for stop in range(_RUN_TILE, len(values) + _RUN_TILE, _RUN_TILE):
+        for run in range(len(ends)):
+            at, end = nexts[run], ends[run]
+            while at < end and rows[np.uint64(at)] < stop:
+                target[np.uint64(at)] = values[np.uint32(rows[np.uint64(at)])]
+                at += 1
+            nexts[run] = at
 
 
 @compiled
