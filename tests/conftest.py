@@ -63,6 +63,29 @@ SLOW_FILES = [
 # The tests of the release are never edited, so they cannot mark themselves.
 SLOW_TESTS = ["test_a_training_command_resumes"]
 
+# Each takes ten seconds or more, and CI has no time for them.
+THOROUGH_TESTS = (
+    "cluster/test_results.py::test_statistics_that_fit_no_worker",
+    "cluster/test_temporal.py::test_fit_transform_and_advance_with_a_large_key",
+    "dataset/test_crashes.py::test_a_full_disk_keeps",
+    "distributed/test_baselines.py::test_two_ranks",
+    "distributed/test_catalogue.py::test_ranks_share",
+    "distributed/test_examples.py::test_an_example_learns_and_evaluates_every_row[cpu-train_torchrec",
+    "distributed/test_examples.py::test_lightnings_own_launcher",
+    "distributed/test_retrieval.py::test_two_ranks",
+    "distributed/test_torchrun.py::test_a_job[2-machines",
+    "inference/test_resuming.py::test_a_job_killed_at_random_moments",
+    "io/test_folders.py::test_ctrl_c_at_any_line",
+    "io/test_parquet_damage.py::test_the_parsers_stay_in_bounds",
+    "kernels/test_caching.py::test_an_upgrade_of_only_a_helper",
+    "lakehouse/test_iceberg.py::test_every_snapshot_of_a_history",
+    "models/next_item/test_cases.py::test_a_planted_pattern_is_learnt",
+    "recipes/test_retrieval.py::test_a_run_that_is_stopped_in_any_fit",
+    "serving/test_command.py::test_workers_share_the_state",
+    "tasks/test_wide_data.py::test_the_recipe_refuses_before",
+    "update/test_command.py::test_two_ranks",
+)
+
 
 # These run code that starts Python itself, and get `forked_subprocesses`.
 FORKING_FILES = ["released/*", "test_predict_benchmark.py", "test_two_stage_benchmark.py"]
@@ -80,6 +103,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path in slow_files or item.originalname in SLOW_TESTS:
             item.add_marker(pytest.mark.slow)
+        if item.nodeid.removeprefix("tests/").startswith(THOROUGH_TESTS):
+            item.add_marker(pytest.mark.thorough)
         if item.path in forking_files and item.get_closest_marker("slow"):
             item.fixturenames.append("forked_subprocesses")
     yield
