@@ -130,7 +130,9 @@ def test_a_vocabulary_passes_the_client_once_and_the_scheduler_never(client, log
         dask_worker.handlers[cache] = counting
 
     raw, vocabulary_bytes, cache = hr.Dataset(logs, client=client), 240_000 * 16, f"headrace-{client.id}"
+    gc.collect()
     raw.head()
+    earlier = cached(client)  # What other tests' workflows still need.
     client.run(count_fetches)
     before = socket_bytes()
     workflow = hr.Workflow(["row"] >> ops.Categorify()).fit(
@@ -143,11 +145,12 @@ def test_a_vocabulary_passes_the_client_once_and_the_scheduler_never(client, log
     assert vocabulary_bytes < socket_bytes() - before < 1.5 * vocabulary_bytes
     fetched = [each for own in client.run(lambda dask_worker: dask_worker.fetched).values() for each in own]
     assert len(fetched) == len(set(fetched)) > 0
-    assert [size // vocabulary_bytes for sizes, _ in cached(client).values() for size in sizes] == [1]
+    held, before = (sum(sum(sizes) for sizes, _ in each.values()) for each in (cached(client), earlier))
+    assert (held - before) // vocabulary_bytes == 1
     del workflow
     gc.collect()
     raw.head()
-    assert [labels for _, labels in cached(client).values()] == [set(), set()]
+    assert cached(client) == earlier
 
 
 def test_a_client_that_talks_only_to_the_scheduler_works_and_leaves_nothing(client, logs):
