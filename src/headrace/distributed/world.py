@@ -3,7 +3,6 @@
 import os
 import re
 import sys
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from headrace.errors import HeadraceError
@@ -25,15 +24,6 @@ class World:
     def share_of(self, rows: int) -> range:
         """This rank's part of so many rows."""
         return range(rows * self.rank // self.size, rows * (self.rank + 1) // self.size)
-
-    def balanced_share(self, sizes: Sequence[int]) -> list[int]:
-        """This rank's places among `sizes`. The largest go first, each to the rank with the least so far."""
-        loads, own = [0] * self.size, []
-        for place in sorted(range(len(sizes)), key=lambda place: -sizes[place]):
-            rank = loads.index(min(loads))
-            loads[rank] += sizes[place]
-            own += [place] if rank == self.rank else []
-        return own
 
 
 def launched_by_torchrun() -> bool:

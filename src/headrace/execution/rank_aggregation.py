@@ -18,6 +18,7 @@ import pyarrow as pa
 from headrace.distributed.ranks import on_every_rank
 from headrace.distributed.world import World
 from headrace.execution.aggregation import Aggregation
+from headrace.execution.balancing import balanced
 from headrace.execution.dask.tasks import SentOnce
 from headrace.execution.key_ranges import key_sample, range_bounds, split_by_range
 from headrace.execution.large_table import LargeTable
@@ -149,7 +150,9 @@ class _Run:
             return self.aggregation.combiners[number].merge_sorted(self._joined(received[number])).to_arrow()
 
         by_rank = on_every_rank(lambda: self._for_each(split, self._longest_first(samples)))
-        received = _fetched(files, {n: [each[n][self.world.rank] for each in by_rank] for n in samples})
+        received = files.fetched_by_number(
+            {n: [each[n][self.world.rank] for each in by_rank] for n in samples}
+        )
         order = sorted(received, key=lambda number: -sum(block.nbytes for block in received[number]))
         on_every_rank(lambda: self.own.update(self._for_each(merge, order)))
 
@@ -158,7 +161,8 @@ class _Run:
         combiners, on_cpu = self.aggregation.combiners, self.worker.device == CPU
         numbers = sorted(sizes, key=lambda number: -sizes[number])
         shared = [number for number in numbers if combiners[number].is_same_on_every_rank]
-        owned = [shared[place] for place in self.world.balanced_share([sizes[each] for each in shared])]
+        owners = balanced({number: sizes[number] for number in shared}, self.world.size)
+        owned = [number for number in shared if owners[number] == self.world.rank]
 
         def spill_range(number: int) -> SpillBlock:
             return spill_object(files.scratch, self.own.pop(number))
@@ -176,7 +180,7 @@ class _Run:
 
         by_rank, results = on_every_rank(lambda: self._for_each(spill_range, numbers)), dict[int, Any]()
         own = [number for number in numbers if number in owned or number not in shared]
-        ranges = _fetched(files, {number: [each[number] for each in by_rank] for number in own})
+        ranges = files.fetched_by_number({number: [each[number] for each in by_rank] for number in own})
         blocks = {number: block for each in on_every_rank(finish_own) for number, block in each.items()}
         for number, block in zip(shared, files.replicated([[blocks[each]] for each in shared]), strict=True):
             results[number], index = mapped_object(block)
@@ -218,8 +222,3 @@ class _Run:
 
     def _joined(self, blocks: Sequence[SpillBlock]) -> Table:
         return Table.concat([self._uploaded(mapped_object(block)) for block in blocks])
-
-
-def _fetched(files: RankFiles, wanted: Mapping[int, Sequence[SpillBlock]]) -> dict[int, list[SpillBlock]]:
-    fetched = iter(files.fetched([block for blocks in wanted.values() for block in blocks]))
-    return {number: [next(fetched) for _ in blocks] for number, blocks in wanted.items()}

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from headrace.distributed.lockstep import offers_for, step
 from headrace.distributed.world import World
+from headrace.execution.balancing import balanced
 from headrace.execution.chunks import ChunkCache
 from headrace.execution.exchange import MIN_BUDGET_TO_SPILL, Exchange, range_count
 from headrace.execution.exchange_tasks import ExchangeTasks, exchanged_in_tasks
@@ -99,11 +100,11 @@ class _Run:
         partitions = by_range(filter(None, step(lambda: tasks.partition(worker, own, bounds))))
         if self.columns.kept:
             self.columns.kept.release()
-        numbers = self.world.balanced_share([sum(block.rows for block in each) for each in partitions])
-        numbers = [number for number in numbers if any(block.rows for block in partitions[number])]
+        sizes = {number: sum(block.rows for block in each) for number, each in enumerate(partitions)}
+        owners = balanced(sizes, self.world.size)
+        numbers = [number for number, rank in owners.items() if rank == self.world.rank and sizes[number]]
         files = RankFiles(tasks.scratch, self.world.rank, self.least.host, step)
-        fetched = iter(files.fetched([block for number in numbers for block in partitions[number]]))
-        return {number: [next(fetched) for _ in partitions[number]] for number in numbers}
+        return files.fetched_by_number({number: partitions[number] for number in numbers})
 
     def _range_count(self, tasks: ExchangeTasks, own: range) -> int:
         rows, size = tasks.source.num_rows, self.world.size

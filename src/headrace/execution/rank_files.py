@@ -5,7 +5,7 @@ fails, as it does between machines, the blocks' bytes go all to all over Gloo, a
 """
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -50,6 +50,11 @@ class RankFiles:
         moved = self._transferred(self._step(missing_by_owner))
         links = {file: self._own(file) for file in {block.file for block in blocks}}
         return [moved.get(block) or block._replace(file=links[block.file]) for block in blocks]
+
+    def fetched_by_number(self, wanted: Mapping[int, Sequence[SpillBlock]]) -> dict[int, list[SpillBlock]]:
+        """`fetched` for several lists at once."""
+        fetched = iter(self.fetched([block for blocks in wanted.values() for block in blocks]))
+        return {number: [next(fetched) for _ in blocks] for number, blocks in wanted.items()}
 
     def replicated(self, parts: Sequence[Sequence[SpillBlock]]) -> list[SpillBlock]:
         """All the blocks of `parts`, which every rank gives alike. Each machine receives them only once."""

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from headrace.execution.aggregation import Aggregation
+from headrace.execution.balancing import balanced
 from headrace.execution.dask.jobs import DaskJob
 from headrace.execution.dask.summary_tasks import COPIES, SAMPLED_KEYS, Part, SummaryNote, SummaryTasks
 from headrace.execution.dask.tasks import RemoteResult, RowSplitter, WorkerTask
@@ -128,7 +129,7 @@ class _Summaries:
             )
             for number in self._blocks
         ]
-        held, groups = _held_bytes(self._remote), _balanced(sizes, _group_count(sizes, workers))
+        held, groups = _held_bytes(self._remote), balanced(sizes, _group_count(sizes, workers))
         for own in self._regrouped(lambda part: groups[part.statistic]).values():
             labels = {number: job.new_label() for number in _totals(own)}
             tasks.append(_task(SummaryTasks.finish, own, labels))
@@ -168,7 +169,7 @@ class _Summaries:
         samples = {number: self._samples(number) for number, size in sizes.items() if size > least}
         samples = {number: each for number, each in samples.items() if each}
         bounds = self._job.run([WorkerTask(SummaryTasks.bounds, (samples, count))])[0] if samples else {}
-        groups = _balanced({number: size for number, size in sizes.items() if number not in bounds}, count)
+        groups = balanced({number: size for number, size in sizes.items() if number not in bounds}, count)
         by_worker, rooms = defaultdict(list), {each.name: each.budget.smallest for each in workers}
         while self._remote:
             by_worker[self._remote[-1].result.address].append(self._remote.pop())
@@ -252,15 +253,6 @@ def _group_count(sizes: Mapping[int, int], workers: Sequence[WorkerContext]) -> 
     total = sum(sizes.values())
     fitting = int(total * COPIES / (workers[0].budget.smallest * _SHARE_FOR_TASK))
     return 1 + max(fitting, min(len(workers) - 1, total // _MIN_GROUP_BYTES))
-
-
-def _balanced(sizes: Mapping[int, int], count: int) -> dict[int, int]:
-    """A group for each statistic. The largest go first, each to the group that is smallest so far."""
-    loads, groups = [0] * count, {}
-    for number in sorted(sizes, key=sizes.__getitem__, reverse=True):
-        groups[number] = loads.index(min(loads))
-        loads[groups[number]] += sizes[number]
-    return groups
 
 
 def _batches(summaries: Sequence[_Remote], room: float, *, fewest: int) -> list[list[_Remote]]:
