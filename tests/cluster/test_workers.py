@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import warnings
+from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
@@ -145,8 +146,10 @@ def test_a_vocabulary_passes_the_client_once_and_the_scheduler_never(client, log
     assert vocabulary_bytes < socket_bytes() - before < 1.5 * vocabulary_bytes
     fetched = [each for own in client.run(lambda dask_worker: dask_worker.fetched).values() for each in own]
     assert len(fetched) == len(set(fetched)) > 0
-    held, before = (sum(sum(sizes) for sizes, _ in each.values()) for each in (cached(client), earlier))
-    assert (held - before) // vocabulary_bytes == 1
+    held, held_earlier = (
+        Counter(size for sizes, _ in each.values() for size in sizes) for each in (cached(client), earlier)
+    )
+    assert [size // vocabulary_bytes for size in (held - held_earlier).elements()] == [1]
     del workflow
     gc.collect()
     raw.head()
