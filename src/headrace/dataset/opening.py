@@ -32,6 +32,7 @@ from headrace.io.text.json_lines import JsonLinesSource
 from headrace.io.text.opening import open_text
 from headrace.io.text.options import TextOptions
 from headrace.io.views import RowRange
+from headrace.kernels.cuda.preloading import preloading
 from headrace.runtime.device import CPU
 from headrace.runtime.threads import on_all_cores
 from headrace.schema import ColumnSchema, Schema
@@ -158,9 +159,10 @@ def _open_files(
         raise HeadraceError(f"{parquet[0]} is Parquet but {other} is not. Pick one kind with a glob.")
     options.text.refuse_for(f"the Parquet file {files[0]}")
     precompile(options.executor.driver_device)
-    if any(places := [each.table for each in listed]):
-        return TableSource(files, places, options.dtypes)
-    return ParquetSource(files, options.dtypes)
+    with preloading(options.executor.driver_device):
+        if any(places := [each.table for each in listed]):
+            return TableSource(files, places, options.dtypes)
+        return ParquetSource(files, options.dtypes)
 
 
 def _open_hive(

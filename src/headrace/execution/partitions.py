@@ -4,7 +4,7 @@ A sample of the keys gives the bounds between the ranges. A bound that is common
 to itself, which sets apart any key that is too large to share one.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import chain, pairwise
 from typing import NamedTuple
@@ -19,7 +19,7 @@ from headrace.kernels.buffers import upload
 from headrace.kernels.gather import gather_runs
 from headrace.kernels.sorting import order_by_bounds
 from headrace.runtime.scratch import Scratch
-from headrace.runtime.threads import spread, spread_on
+from headrace.runtime.threads import spread_on
 from headrace.schema import Schema
 from headrace.table import Coded, Column, Numbers, Table
 from headrace.table.concat import concat
@@ -92,8 +92,12 @@ def choose_bounds(ranges: int, device: torch.device, samples: Sequence[pa.Record
 
 
 def taken(table: Table, rows: torch.Tensor) -> Table:
-    columns = spread_on(table.device, lambda column: column.take(rows), list(table.columns.values()))
-    return Table(dict(zip(table.columns, columns, strict=True)), len(rows), table.device)
+    return _mapped(table, lambda column: column.take(rows), len(rows))
+
+
+def _mapped(table: Table, take: Callable[[Column], Column], num_rows: int) -> Table:
+    columns = spread_on(table.device, take, list(table.columns.values()))
+    return Table(dict(zip(table.columns, columns, strict=True)), num_rows, table.device)
 
 
 def _cut(schema: Schema, bounds: RangeBounds, table: Table) -> list[pa.RecordBatch]:
@@ -113,10 +117,7 @@ def _taken_in_runs(table: Table, rows: torch.Tensor, cuts: Sequence[int]) -> Tab
             return Numbers(column.dtype, gather_runs(column.values, rows, cuts), valid)
         return column.take(rows)
 
-    if not rows.is_cpu:
-        return taken(table, rows)
-    columns = spread(take, list(table.columns.values()))
-    return Table(dict(zip(table.columns, columns, strict=True)), len(rows), table.device)
+    return _mapped(table, take, len(rows)) if rows.is_cpu else taken(table, rows)
 
 
 def _order_and_cuts(bounds: Table, table: Table) -> tuple[torch.Tensor, list[int]]:

@@ -55,10 +55,7 @@ def download(tensor: Tensor) -> NDArray[Any]:
     """`tensor` on the host for a short while: a GPU's lands in pinned memory, which is scarce."""
     if not tensor.is_cuda:
         return tensor.numpy()
-    if tensor.nbytes >= pinned.MIN_BYTES:
-        target = pinned.pinned_bytes(tensor.nbytes, tensor.device).view(tensor.dtype).view(tensor.shape)
-    else:
-        target = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+    target = staging(tensor.nbytes, tensor.device).view(tensor.dtype).view(tensor.shape)
     target.copy_(tensor, non_blocking=True)
     synchronize(tensor.device)
     return target.numpy()

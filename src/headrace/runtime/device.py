@@ -40,6 +40,12 @@ def check_usable(device: torch.device) -> None:
         )
 
 
+def may_start_early(device: torch.device) -> bool:
+    """Whether to start on a GPU before work needs it. Not where the program keeps CUDA unstarted to fork."""
+    will_fork = os.environ.get("PYTORCH_NVML_BASED_CUDA_CHECK") == "1" and not torch.cuda.is_initialized()
+    return device.type == "cuda" and not will_fork
+
+
 class ForkGuard(Generator[Item, None, None]):
     """A generator that works on a device, and is refused in a forked child that cannot use it.
 

@@ -30,6 +30,7 @@ from headrace.kernels.cuda.compiler import binary_of
 from headrace.kernels.decode import JOB, RESULT
 from headrace.kernels.encode import DICTIONARY, PIECE
 from headrace.kernels.inflate import BLOCK
+from headrace.runtime.device import may_start_early
 from headrace.runtime.threads import core_count
 
 Call = tuple[Any, Sequence[Any]]
@@ -74,7 +75,7 @@ def precompile(device: torch.device) -> None:
         for child in range(children):
             own = missing[child::children]
             multiprocessing.get_context("fork").Process(target=_compile, args=[own], daemon=True).start()
-    if missing and device.type == "cuda":  # A thread will do, since NVRTC lets go of the GIL.
+    if missing and may_start_early(device):  # A thread will do, since NVRTC lets go of the GIL.
         capability = torch.cuda.get_device_capability(device)
         threading.Thread(target=_compile_for_gpu, args=[capability], name="headrace-nvrtc").start()
 
