@@ -18,6 +18,7 @@ step() {
         start-up) benchmark start_up --data "$DATA" ;;
         ranks) benchmark ranks --workloads groupby --ranks 1,4 --rounds 5 --rows 20000000 --data "$DATA" ;;
         core-each) benchmark ranks --ranks 1,2 --threads 1 --rows 8000000 --file-size 32MB --data "$DATA" ;;
+        memory) benchmark memory --data "$DATA" --runs 1 ;;
         sharding) benchmark sharding ;;
         top-k) benchmark top_k ;;
         one-row) benchmark transform_row --frames arrow,pandas ;;
@@ -34,5 +35,5 @@ step() {
     esac
 }
 
-[ $# -gt 0 ] || set -- prepare preprocess start-up ranks core-each sharding rolling epoch top-k one-row
+[ $# -gt 0 ] || set -- prepare preprocess start-up ranks core-each sharding rolling epoch top-k one-row memory
 run_steps "$@"

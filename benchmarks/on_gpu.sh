@@ -18,8 +18,9 @@ step() {
     case $name in
         tests) HEADRACE_REQUIRE_GPU=1 XLA_PYTHON_CLIENT_PREALLOCATE=false OMP_NUM_THREADS=1 "$PYTHON" -m pytest -q -n auto --dist loadfile ;;
         # This generates the data, and compiles the kernels, which would count in a whole process's time.
-        prepare) at_once prepare-preprocess prepare-sessions prepare-rolling ;;
+        prepare) at_once prepare-preprocess prepare-sessions prepare-rolling prepare-ranking ;;
         prepare-preprocess) unrecorded preprocess $(rows 32000000) --engines headrace --runs 1 ;;
+        prepare-ranking) unrecorded ranking $(rows 1000000) --engines headrace --runs 1 ;;
         prepare-sessions | prepare-rolling) unrecorded "${name#prepare-}" $(rows 100000000) --engines headrace --runs 1 ;;
 
         preprocess) benchmark preprocess $(rows 32000000) --engines headrace,polars,duckdb ;;
@@ -35,7 +36,6 @@ step() {
         serving) benchmark serving.throughput --device cuda --servers headrace --workers 3 --connections 64 128 --seconds 2 ;;
         soak) benchmark soak --data "$DATA" ;;
         memory) benchmark memory --device cuda --data "$DATA" --runs 1 --jobs 6 ;;
-        memory-on-cores) benchmark memory --data "$DATA" --runs 1 --jobs 6 ;;
         start-up) benchmark start_up --device cuda --rows 32000000 --data "$DATA" ;;
         ranks) benchmark ranks --workloads preprocess,sessions --rows 64000000 --runs 1 --file-size 32MB --data "$DATA" ;;
         distributed-step) benchmark distributed_step --device cuda ;;
@@ -61,5 +61,5 @@ step() {
 }
 
 [ $# -gt 0 ] || set -- prepare preprocess start-up sessions rolling ranking epoch top-k mlperf large-catalogue next-item predict \
-    quality serving soak memory ranks distributed-step cluster mixed-cluster memory-on-cores
+    quality serving soak memory ranks distributed-step cluster mixed-cluster
 run_steps "$@"

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import headrace as hr
+from benchmarks import measure
 from benchmarks.ranking import cases, quality, run
 from benchmarks.ranking.plain import Sizes
 from tests.models.ranking_rows import IDS, SCHEMA, batch_on, scrambled
@@ -33,7 +34,8 @@ def results_of(folder, device, *flags):
     return status, json.loads((folder / "results.json").read_text())["results"]
 
 
-def test_every_case_runs(tmp_path, device):
+def test_every_case_runs(tmp_path, device, monkeypatch):
+    monkeypatch.setattr(measure, "in_fresh_process", lambda function, *arguments: function(*arguments))
     status, results = results_of(tmp_path, device)
     assert status == 0
     assert [result["engine"] for result in results] == ["headrace", "plain", "tuned", "headrace", "resident"]

@@ -3,7 +3,7 @@
 import math
 import shutil
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -13,7 +13,7 @@ import torch
 
 import headrace as hr
 from benchmarks.criteo_shaped import CATEGORICAL, CONTINUOUS, LABEL, Logs
-from benchmarks.measure import Runs, measure
+from benchmarks.measure import Measurement, Runs, measure, measure_process
 from benchmarks.outputs import bytes_in, read_output
 from benchmarks.ranking import plain
 from benchmarks.report import HEADRACE, Result
@@ -25,10 +25,10 @@ PEERS = {"plain": plain.PlainDLRM, "tuned": plain.TunedDLRM}
 
 @dataclass(frozen=True)
 class Setting:
-    """`features` is the folder of the `logs` as the `workflow` transformed them."""
+    """`features` is the folder of the `logs` as a workflow transformed them, and `schema` is theirs."""
 
     logs: Logs
-    workflow: hr.Workflow
+    schema: hr.Schema
     features: Path
     sizes: plain.Sizes
     batch_size: int
@@ -39,7 +39,7 @@ class Setting:
 
     def model(self) -> hr.models.DLRM:
         torch.manual_seed(0)
-        model = hr.models.DLRM(self.workflow.output_schema, **asdict(self.sizes), table_device=self.device)
+        model = hr.models.DLRM(self.schema, **asdict(self.sizes), table_device=self.device)
         return model.to(self.device)
 
 
@@ -54,6 +54,18 @@ class Renewed:
         self.model = self._make()
         if (device := next(self.model.parameters()).device).type == "cuda":
             torch.cuda.synchronize(device)
+
+
+def train(engine: str, setting: Setting, runs: Runs) -> list[Result]:
+    """In a process of its own. A peer's whole process also reads its batches, with Headrace's loader."""
+    timed, result = measure_process(_train_here, engine, setting, runs)
+    return [replace(result, measurement=timed)]
+
+
+def _train_here(engine: str, setting: Setting, runs: Runs) -> tuple[Measurement, Result]:
+    way = train_from_files if engine == HEADRACE else partial(train_on_resident_batches, engine)
+    result = way(setting, runs)
+    return result.measurement, result
 
 
 def train_from_files(setting: Setting, runs: Runs) -> Result:
@@ -77,7 +89,7 @@ def train_on_resident_batches(peer: str, setting: Setting, runs: Runs) -> Result
             (batch.stack(CONTINUOUS).contiguous(), batch.stack(CATEGORICAL).long(), batch[LABEL].float())
             for batch in loader
         ]
-    cardinalities = [setting.workflow.output_schema[name].cardinality for name in CATEGORICAL]
+    cardinalities = [setting.schema[name].cardinality for name in CATEGORICAL]
 
     def make() -> torch.nn.Module:
         torch.manual_seed(0)
@@ -92,13 +104,13 @@ def train_on_resident_batches(peer: str, setting: Setting, runs: Runs) -> Result
     return Result(TRAIN, peer, timed, note, failed=not math.isfinite(losses[-1]))
 
 
-def predict(setting: Setting, runs: Runs) -> list[Result]:
+def predict(workflow: hr.Workflow, setting: Setting, runs: Runs) -> list[Result]:
     """From raw files to Parquet, and the same model alone on batches that are ready."""
     model, out = setting.model().eval(), setting.features.with_name("scores")
 
     def from_raw_files() -> None:
         raw = hr.Dataset(setting.logs.files, device=setting.device)
-        hr.Recommender(setting.workflow, model).predict_to_parquet(raw, out)
+        hr.Recommender(workflow, model).predict_to_parquet(raw, out)
 
     reset = partial(shutil.rmtree, out, ignore_errors=True)
     from_files = measure(from_raw_files, runs, device=setting.device, reset=reset)

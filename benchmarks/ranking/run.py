@@ -8,7 +8,6 @@ predict: raw files to Parquet scores, beside the same model alone on resident ba
 """
 
 import gc
-from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -22,7 +21,7 @@ from benchmarks.engines.with_headrace import preprocess
 from benchmarks.measure import Runs
 from benchmarks.ranking import cases
 from benchmarks.ranking.plain import Sizes
-from benchmarks.report import HEADRACE, Report, Result, failure
+from benchmarks.report import HEADRACE, Report, failure
 
 SIZES = {"published": Sizes(16, (512, 256, 64), (512, 256)), "default": Sizes(16, (64,), (128, 64))}
 
@@ -46,16 +45,20 @@ def main(argv: list[str] | None = None) -> int:
     with TemporaryDirectory(prefix="output-", dir=arguments.data) as scratch:
         features = Path(scratch) / "features"
         workflow = preprocess(logs, features, device=arguments.device)
-        setting = cases.Setting(
-            logs, workflow, features, SIZES[arguments.layers], arguments.batch_size, arguments.device
-        )
-        for case, engine, work in _chosen(arguments.cases, arguments.engines, setting, runs, peer_runs):
+        sizes, schema = SIZES[arguments.layers], workflow.output_schema
+        setting = cases.Setting(logs, schema, features, sizes, arguments.batch_size, arguments.device)
+        chosen = [
+            (cases.TRAIN, each, partial(cases.train, each, setting, runs if each == HEADRACE else peer_runs))
+            for each in arguments.engines
+        ]
+        chosen.append((cases.PREDICT, HEADRACE, partial(cases.predict, workflow, setting, runs)))
+        for case, engine, work in (each for each in chosen if each[0] in arguments.cases):
             _forget_peaks(arguments.device)
             try:
                 results = work()
             except Exception as error:
-                results = failure(case, engine, error)
-            for result in results if isinstance(results, list) else [results]:
+                results = [failure(case, engine, error)]
+            for result in results:
                 report.add(result)
 
     status = report.finish()
@@ -69,20 +72,8 @@ def main(argv: list[str] | None = None) -> int:
     return status
 
 
-def _chosen(
-    names: list[str], engines: list[str], setting: cases.Setting, runs: Runs, peer_runs: Runs
-) -> Iterator[tuple[str, str, Callable[[], Result | list[Result]]]]:
-    for engine in engines if cases.TRAIN in names else []:
-        if engine == HEADRACE:
-            yield cases.TRAIN, engine, partial(cases.train_from_files, setting, runs)
-        else:
-            yield cases.TRAIN, engine, partial(cases.train_on_resident_batches, engine, setting, peer_runs)
-    if cases.PREDICT in names:
-        yield cases.PREDICT, HEADRACE, partial(cases.predict, setting, runs)
-
-
 def _forget_peaks(device: str) -> None:
-    """The cases share a process, since all of them use PyTorch. Each reports its own peak memory."""
+    """Prediction runs in this process, whose peaks must leave out the preprocessing."""
     gc.collect()
     with suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")

@@ -11,7 +11,9 @@ from benchmarks.outputs import ATOL, RTOL
 from benchmarks.rolling import AGGS, WINDOWS
 
 NUMBERS = ["user", "time", *(f"user_amount_{agg}_{window}" for agg in AGGS for window in WINDOWS)]
-COLUMNS = [*NUMBERS, "item_history"]
+LISTS = "item_history"
+COLUMNS = [*NUMBERS, LISTS]
+_ROWS_AT_ONCE = 1_000_000
 
 
 def differences(actual: pa.Table, expected: pa.Table) -> list[str]:
@@ -22,21 +24,25 @@ def differences(actual: pa.Table, expected: pa.Table) -> list[str]:
     if len(actual) != len(expected):
         return [f"{len(actual):,} rows against {len(expected):,}"]
 
-    def is_equal(name: str) -> bool:
-        if name not in NUMBERS:
-            ours, theirs = (
-                table[name].cast(pa.large_list(pa.int32())).take(order) for table, order in in_order
-            )
-            return ours.equals(theirs)
-        ours, theirs = (table[name].to_numpy()[order] for table, order in in_order)
+    def numbers_agree(name: str) -> bool:
+        ours, theirs = (table[name].to_numpy()[order] for table, order in zip(tables, orders, strict=True))
         if ours.dtype.kind != "f":
             return np.array_equal(ours, theirs)
         return np.allclose(ours, theirs, RTOL, ATOL, equal_nan=True)
 
-    with ThreadPoolExecutor(min(CORES, 6)) as pool:
-        orders = pool.map(
-            lambda table: pc.cast(table["time"], pa.int64()).to_numpy().argsort(), (actual, expected)
+    def lists_agree(start: int) -> bool:
+        ours, theirs = (
+            own.take(order[start : start + _ROWS_AT_ONCE]) for own, order in zip(lists, orders, strict=True)
         )
-        in_order = list(zip((actual, expected), orders, strict=True))
-        checks = zip(COLUMNS[::-1], pool.map(is_equal, COLUMNS[::-1]), strict=True)
-        return [f"the values of {name}" for name, is_right in checks if not is_right]
+        return ours.equals(theirs)
+
+    tables = actual, expected
+    with ThreadPoolExecutor(CORES) as pool:
+        sorting = pool.map(lambda table: pc.cast(table["time"], pa.int64()).to_numpy().argsort(), tables)
+        joining = pool.map(
+            lambda table: table[LISTS].cast(pa.large_list(pa.int32())).combine_chunks(), tables
+        )
+        orders, lists = list(sorting), list(joining)
+        checks = dict(zip(NUMBERS, pool.map(numbers_agree, NUMBERS), strict=True))
+        checks[LISTS] = all(pool.map(lists_agree, range(0, len(actual), _ROWS_AT_ONCE)))
+    return [f"the values of {name}" for name in COLUMNS[::-1] if not checks[name]]
