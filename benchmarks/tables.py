@@ -9,8 +9,8 @@ from benchmarks.results import KeptResult
 
 
 def hardware(result: KeptResult) -> str:
-    cores = f"{result.machine['cores']} cores of {result.machine['cpu']}"
-    return f"{result.gpu} and {cores}" if result.gpu else cores
+    """For a sentence or a cell."""
+    return f"one {result.gpu}" if result.gpu else _cores(result)
 
 
 def engines(result: KeptResult) -> str:
@@ -152,8 +152,10 @@ def memory(result: KeptResult) -> str:
     for run in result.results:
         peaks = (f"{run[key] / budget:.2f}" if run[key] else "" for key in ("host_bytes", "gpu_bytes"))
         ratio = f"{run['seconds'] / run['tenth_seconds']:.1f}x"
-        rows.append([names[run["case"]], _seconds(run["seconds"]), ratio, *peaks])
-    return _table(result, ["Case", "Time", "Against a tenth", "Host peak", "GPU peak"], rows)
+        growth = f"{run['host_bytes'] / max(1, run['tenth_host_bytes']):.2f}x"
+        rows.append([names[run["case"]], _seconds(run["seconds"]), ratio, growth, *peaks])
+    header = ["Case", "Time", "Against a tenth", "Host memory against a tenth", "Host peak", "GPU peak"]
+    return _table(result, header, rows)
 
 
 def one_row(result: KeptResult) -> str:
@@ -226,7 +228,7 @@ def history_pooling(result: KeptResult) -> str:
         for (problem,), runs in _grouped(result.results, "problem")
     ]
     return _table(
-        result, [f"Test AUC over {len(result.arguments['seeds'])} seeds", "Attention", "Mean"], rows
+        result, [f"{result.arguments['model']}'s test AUC over {len(result.arguments['seeds'])} seeds", "Attention", "Mean"], rows
     )
 
 
@@ -328,9 +330,14 @@ def _table(result: KeptResult, header: list[str], rows: list[list[str]]) -> str:
         ["torch", "pyarrow", *(each.get("engine") or each.get("server") for each in result.results)]
     )
     software = ", ".join(f"{name} {versions[name]}" for name in used if name in versions)
-    source = f"`benchmarks/on_{device}.sh {step}` measured this on {hardware(result)}, "
+    machine = f"{hardware(result)} and {_cores(result)}" if result.gpu else _cores(result)
+    source = f"`benchmarks/on_{device}.sh {step}` measured this on {machine}, "
     source += f"at commit {result.commit}, with {software}."
     return "\n".join(["", "", head, "|---" * len(columns) + "|", *body, "", source, "", ""])
+
+
+def _cores(result: KeptResult) -> str:
+    return f"{result.machine['cores']} cores of {result.machine['cpu']}"
 
 
 def _grouped(runs: list[dict], *keys: str) -> Iterable[tuple[tuple, list[dict]]]:
