@@ -227,9 +227,8 @@ def history_pooling(result: KeptResult) -> str:
         [names[problem], *(cell(own) for _, own in _grouped(runs, "history"))]
         for (problem,), runs in _grouped(result.results, "problem")
     ]
-    return _table(
-        result, [f"{result.arguments['model']}'s test AUC over {len(result.arguments['seeds'])} seeds", "Attention", "Mean"], rows
-    )
+    title = f"{result.arguments['model']}'s test AUC over {len(result.arguments['seeds'])} seeds"
+    return _table(result, [title, "Attention", "Mean"], rows)
 
 
 def time_features(result: KeptResult) -> str:

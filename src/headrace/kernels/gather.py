@@ -79,14 +79,16 @@ class TiledGather:
         bits, places = _SAME_SIZE_INTEGER[target.itemsize], self._places.numpy()
         into, values = target.view(bits).numpy(), column.values.view(bits).numpy()
         if column.codes is None:
-            cpu.gather(into, self._by_tile(values, bits), places)
-        else:
-            code_type = torch.uint16 if len(values) <= 1 << 16 else torch.uint32
-            cpu.gather_coded(into, values, self._by_tile(column.codes.numpy(), code_type), places)
+            tiled, entries = self._by_tile(values, None, bits), None
+        elif len(values) <= 1 << 16:
+            tiled, entries = self._by_tile(column.codes.numpy(), None, torch.uint16), values
+        else:  # A tile's rows come from few row groups, and so use only a part of a long dictionary.
+            tiled, entries = self._by_tile(column.codes.numpy(), values, bits), None
+        cpu.gather_prefetching(into, tiled, entries, places, places[cpu.VALUES_AHEAD :])
 
-    def _by_tile(self, values: Array, dtype: torch.dtype) -> Array:
+    def _by_tile(self, values: Array, entries: Array | None, dtype: torch.dtype) -> Array:
         result = empty(len(self._places), dtype, self._places.device).numpy()
-        cpu.gather_by_tile(result, values, self._within, self._ends)
+        cpu.gather_by_tile(result, values, entries, self._within, self._ends)
         return result
 
 

@@ -6,9 +6,11 @@ from headrace.kernels.cpu.primitives import Array, Bytes, compiled, copy_bytes, 
 from headrace.kernels.cpu.sorting import counts_to_starts
 
 TILE_BITS = 16
+VALUES_AHEAD = 512
 _RUN_TILE = 1 << 15
 _ROUNDS = 6
 _AHEAD = 16
+_LINE = 16  # Values of four bytes in a cache line.
 
 
 @compiled
@@ -37,10 +39,28 @@ def sort_by_tile(places: Array, within: Array, ends: Array, rows: Array) -> None
 
 
 @compiled
-def gather_by_tile(target: Array, values: Array, within: Array, ends: Array) -> None:
+def gather_prefetching(
+    target: Array, values: Array, entries: Array | None, rows: Array, coming: Array
+) -> None:
+    """A gather that prefetches as many of `coming` meanwhile. With `entries`, the values are their codes."""
+    whole = len(rows) - len(rows) % _LINE
+    for line in range(0, whole, _LINE):
+        prefetch(coming, line)
+        prefetch(target, line + VALUES_AHEAD)
+        for lane in range(_LINE):
+            value = values[np.uint32(rows[np.uint64(line + lane)])]
+            target[np.uint64(line + lane)] = value if entries is None else entries[np.uint32(value)]
+    for index in range(whole, len(rows)):
+        target[index] = values[rows[index]] if entries is None else entries[values[rows[index]]]
+
+
+@compiled
+def gather_by_tile(target: Array, values: Array, entries: Array | None, within: Array, ends: Array) -> None:
+    """The processor does not foresee reads at random, so each tile prefetches the next."""
     start = 0
     for tile, end in enumerate(ends):
-        gather(target[start:end], values[tile << TILE_BITS :], within[start:end])
+        own = values[tile << TILE_BITS :]
+        gather_prefetching(target[start:end], own, entries, within[start:end], own[1 << TILE_BITS :])
         start = end
 
 
