@@ -166,6 +166,6 @@ class ChunkCache(SourceView):
             return self.parent.read(spans, names, device)
         missing = [name for name in names if name not in kept]
         read = self.parent.read(spans, missing, device).columns if missing else {}
-        columns = {name: read[name] if name in missing else kept[name] for name in names}
+        columns = {name: read[name] if name in read else kept[name] for name in names}
         kept |= {name: each for name, each in read.items() if self._only is None or name in self._only}
         return Table(columns, sum(span.rows for span in spans), device)
